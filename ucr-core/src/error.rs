@@ -1,0 +1,96 @@
+//! The one error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// The result of anything that can fail in this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. [`Error`]'s text says why, for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting has a value that it does not accept.
+    Config,
+    /// An argument, address or key is malformed or past a stated limit.
+    InvalidInput,
+    /// The message was longer than the buffer, which holds its beginning.
+    Truncated {
+        /// The message's true length in bytes.
+        len: usize,
+    },
+    /// The operation was cancelled, or the sender withdrew the message that it had matched.
+    Cancelled,
+    /// The deadline passed.
+    TimedOut,
+    /// No lane reaches the peer.
+    Unreachable,
+    /// The peer declined the connection or the active message.
+    Rejected,
+    /// One side closed the endpoint or dropped its worker.
+    Closed,
+    /// The peer died, or the link to it was cut.
+    PeerLost,
+    /// The peer broke the protocol or speaks another version of it.
+    Protocol,
+    /// The key is stale or forged, or does not allow this access.
+    Access,
+    /// Memory, descriptors or another resource of the system ran out or was denied.
+    Resource,
+    /// The handle was inherited through `fork`.
+    Forked,
+    /// The ranks could not form a job.
+    Job,
+}
+
+/// A failure, with its cause and, where there is one, its remedy. Cheap to clone.
+///
+/// ```
+/// let error = "nonsense".parse::<ucr_core::Lane>().unwrap_err();
+/// assert_eq!(error.kind(), ucr_core::ErrorKind::InvalidInput);
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self(Arc::new((kind, text.into())))
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Config | ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::Truncated { .. } | ErrorKind::Protocol => io::ErrorKind::InvalidData,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
+            ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
+            ErrorKind::Closed => io::ErrorKind::BrokenPipe,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Access => io::ErrorKind::PermissionDenied,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

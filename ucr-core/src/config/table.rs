@@ -1,0 +1,185 @@
+//! Every setting, declared once: its field, name, default, grammar and help.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Origin;
+use super::grammar::{self as g, DeviceFilter, Parsed};
+use crate::lane::LaneSet;
+
+pub(super) struct Declared {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub accepts: &'static str,
+    pub help: &'static str,
+    pub apply: fn(&mut Config, &str) -> Parsed<()>,
+}
+
+impl Declared {
+    /// What may be printed in place of `value`.
+    pub fn shown<'a>(&self, value: &'a str) -> &'a str {
+        if self.name == "UCR_TOKEN" { "<hidden>" } else { value }
+    }
+}
+
+macro_rules! settings {
+    ($($(#[$meta:meta])* $field:ident: $type:ty = $parse:expr,
+        $name:literal = $default:literal, $accepts:expr, $help:literal;)*) => {
+        /// The library's settings. [`Default`] ignores the environment.
+        ///
+        /// ```
+        /// # use ucr_core as ucr;
+        /// let config = ucr::Config::from_env()?.set("TLS", "^tcp")?.set("PEER_TIMEOUT", "5s")?;
+        /// let lanes = config.settings().into_iter().find(|setting| setting.name == "UCR_TLS");
+        /// assert_eq!(lanes.map(|setting| setting.origin), Some(ucr::Origin::Builder));
+        /// # Ok::<(), ucr::Error>(())
+        /// ```
+        #[derive(Clone)]
+        pub struct Config {
+            $($(#[$meta])* #[doc = $help] pub(crate) $field: $type,)*
+            /// The printable text of each value that was set, by index into `DECLARED`.
+            pub(super) given: BTreeMap<usize, (String, Origin)>,
+            pub(super) warnings: Vec<String>,
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self {
+                    $($field: $parse($default).expect("defaults are constants that parse"),)*
+                    given: BTreeMap::new(),
+                    warnings: Vec::new(),
+                }
+            }
+        }
+
+        pub(super) const DECLARED: &[Declared] = &[$(Declared {
+            name: $name,
+            default: $default,
+            accepts: $accepts,
+            help: $help,
+            apply: |config, text| $parse(text).map(|value| config.$field = value),
+        }),*];
+    };
+}
+
+const TIME: &str = "a time such as 500ms, 30s, 10m or 1h, or inf";
+const SWITCH: &str = "y or n";
+
+settings! {
+    tls: LaneSet = g::lanes,
+    "UCR_TLS" = "all",
+    "all, or a comma list of self, mm, cma, rc, ud, tcp, sm or shm (mm and cma) and ib (rc and \
+     ud); a leading ^ means all but these",
+    "The lanes that may be used.";
+
+    net_devices: DeviceFilter = g::devices,
+    "UCR_NET_DEVICES" = "all",
+    "all, or a comma list such as eth0,mlx5_0:1; a leading ^ means all but these",
+    "The network interfaces and RDMA ports that may be used.";
+
+    tcp_port_range: RangeInclusive<u16> = g::ports,
+    "UCR_TCP_PORT_RANGE" = "0",
+    "a port or a range such as 40000-40099; 0 means any",
+    "The ports on which workers listen for TCP peers. Each worker takes one.";
+
+    socket_dir: Option<PathBuf> = g::text,
+    "UCR_SOCKET_DIR" = "",
+    "a directory",
+    "A directory that processes in different network namespaces all see, through which they \
+     set up shared memory.";
+
+    rndv_thresh: Option<usize> = g::auto(g::size),
+    "UCR_RNDV_THRESH" = "auto",
+    "a size such as 8192, 64k or 1M, inf, or auto",
+    "Messages from this size wait for the matching receive. The lane's largest frame caps it.";
+
+    adaptive: bool = g::switch,
+    "UCR_ADAPTIVE" = "y",
+    SWITCH,
+    "Choose between cma and the shared-memory copy by observed speed, not by rank alone.";
+
+    eager_limit: usize = g::at_least(256 << 10, g::size),
+    "UCR_EAGER_LIMIT" = "16M",
+    "a size of at least 256k, or inf",
+    "The bytes of unmatched messages that one sender can make a receiver hold. Beyond it, \
+     payloads wait at the sender.";
+
+    unexpected_limit: usize = g::at_least(64, g::size),
+    "UCR_UNEXPECTED_LIMIT" = "262144",
+    "a number of at least 64, or inf",
+    "How many such waiting messages one sender can announce. Beyond it, sends queue at the sender.";
+
+    peer_timeout: Duration = g::time,
+    "UCR_PEER_TIMEOUT" = "30s",
+    TIME,
+    "How long a network link may be silently cut before it is an error.";
+
+    connect_timeout: Duration = g::time,
+    "UCR_CONNECT_TIMEOUT" = "10m",
+    TIME,
+    "How long a TCP peer may take to answer the handshake.";
+
+    close_timeout: Duration = g::time,
+    "UCR_CLOSE_TIMEOUT" = "5s",
+    TIME,
+    "How long closing an endpoint or dropping a worker waits for unsent messages.";
+
+    join_timeout: Duration = g::time,
+    "UCR_JOIN_TIMEOUT" = "5m",
+    TIME,
+    "How long a rank waits for all the others to join the job.";
+
+    cma_ptracer: bool = g::switch,
+    "UCR_CMA_PTRACER" = "n",
+    SWITCH,
+    "Let every process of this user trace this one, which allows cma under Yama's ptrace_scope 1 \
+     and weakens the whole process.";
+
+    log_level: &'static str = g::log_level,
+    "UCR_LOG_LEVEL" = "warn",
+    "off, error, warn, info, debug or trace",
+    "What ucr-bench and ucr-info log to standard error. Applications filter with their own \
+     tracing subscriber.";
+
+    ib_gid_index: Option<u32> = g::auto(g::number),
+    "UCR_IB_GID_INDEX" = "auto",
+    "an index into the port's GID table, or auto",
+    "The GID that RDMA ports use.";
+
+    ib_pkey: Option<u16> = g::auto(g::number),
+    "UCR_IB_PKEY" = "auto",
+    "a 16-bit key such as 0x8001, or auto",
+    "The partition key that InfiniBand ports use.";
+
+    ib_fork_init: bool = g::switch,
+    "UCR_IB_FORK_INIT" = "n",
+    SWITCH,
+    "Call ibv_fork_init, which affects every user of libibverbs in the process.";
+
+    rc_max_peers: usize = g::size,
+    "UCR_RC_MAX_PEERS" = "256",
+    "a number, or inf",
+    "How many peers a worker reaches by rc. Further ones get ud.";
+
+    rank: Option<usize> = g::optional(g::number),
+    "UCR_RANK" = "",
+    "a number from 0",
+    "This process's rank, in a job that no launcher started.";
+
+    size: Option<usize> = g::optional(g::at_least(1, g::number)),
+    "UCR_SIZE" = "",
+    "a number from 1",
+    "The number of ranks in such a job.";
+
+    root: Option<String> = g::text,
+    "UCR_ROOT" = "",
+    "host:port",
+    "Where rank 0 listens and the other ranks meet it.";
+
+    token: Option<String> = g::text,
+    "UCR_TOKEN" = "",
+    "any text",
+    "The secret that the ranks of a job share. It is never printed.";
+}

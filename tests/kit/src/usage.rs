@@ -1,0 +1,30 @@
+//! What the calling process uses.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// A field of `/proc/self/status`.
+pub fn status(field: &str) -> String {
+    let text = fs::read_to_string("/proc/self/status").unwrap();
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    value.unwrap_or_else(|| panic!("no {field} in /proc/self/status")).trim().to_owned()
+}
+
+/// Resident bytes, private and shared, without mapped program files.
+pub fn resident() -> usize {
+    let kib = |field| status(field).trim_end_matches(" kB").parse::<usize>().unwrap();
+    (kib("RssAnon") + kib("RssShmem")) * 1024
+}
+
+/// The number of open descriptors.
+pub fn descriptors() -> usize {
+    // One of them reads the directory.
+    fs::read_dir("/proc/self/fd").unwrap().count() - 1
+}
+
+/// CPU time used by all threads.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}

@@ -1,7 +1,7 @@
 //! Starts a test's ranks, serves them, and judges how they ended.
 
 use std::cell::Cell;
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use tempfile::TempDir;
 
 use crate::DEADLINE;
@@ -116,9 +117,10 @@ impl Ranks {
         for (host, script) in &self.scripts {
             network.as_ref().expect("prepare needs hosts").shell(*host, script);
         }
+        let port = reserve_port();
         let root = self.job.then(|| match self.hosts.first() {
             Some(host) => format!("192.0.2.{}:7000", host + 1),
-            None => TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string(),
+            None => port.local_addr().unwrap().to_string(),
         });
         let start = |(rank, scenarios): (usize, &String)| {
             let mut confinement: Confinement = scenarios.parse().unwrap();
@@ -139,7 +141,7 @@ impl Ranks {
             Process::start(confinement, command)
         };
         let processes = self.scenarios.iter().enumerate().map(start).collect();
-        Group { processes, ranks: self.clone(), network, _directory: directory }
+        Group { processes, ranks: self.clone(), network, _port: port, _directory: directory }
     }
 
     /// Runs `body` in one process per rank, and panics unless each returns or is
@@ -195,6 +197,16 @@ impl Ranks {
     }
 }
 
+/// Bound but not listening: the kernel hands the port to nobody else, yet rank 0 can listen on it.
+fn reserve_port() -> TcpListener {
+    let socket =
+        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+            .unwrap();
+    net::sockopt::set_socket_reuseaddr(&socket, true).unwrap();
+    net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
+    socket.into()
+}
+
 /// The test process's side of one rank.
 struct Seat {
     socket: UnixStream,
@@ -246,6 +258,7 @@ pub struct Group {
     pub processes: Vec<Process>,
     ranks: Ranks,
     network: Option<Network>,
+    _port: TcpListener,
     _directory: TempDir,
 }
 

@@ -47,3 +47,77 @@ pub enum Sent {
     /// The lane has no room and took nothing.
     Full,
 }
+
+/// The one kind of frame whose payload a lane may deliver in pieces, each under the same header.
+pub const DIVISIBLE: u8 = 0xff;
+
+/// A received frame, still in the lane's memory.
+///
+/// A peer may be able to write that memory, so the payload is only ever copied out: whatever is
+/// checked has been read once.
+#[derive(Debug)]
+pub struct Frame {
+    /// The header.
+    pub header: Header,
+    payload: *const u8,
+    len: usize,
+}
+
+impl Frame {
+    /// # Safety
+    /// `payload` must stay readable for `len` bytes for as long as the frame exists.
+    #[inline]
+    pub unsafe fn new(header: Header, payload: *const u8, len: usize) -> Self {
+        Self { header, payload, len }
+    }
+
+    /// Payload bytes not yet taken.
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.len
+    }
+
+    /// Moves up to `len` payload bytes to `target`, and returns how many.
+    ///
+    /// # Safety
+    /// `target` must be writable for `len` bytes.
+    #[inline]
+    pub unsafe fn take_into(&mut self, target: *mut u8, len: usize) -> usize {
+        let len = len.min(self.len);
+        // SAFETY: `new`'s and this function's contracts cover both ranges.
+        unsafe {
+            crate::copy::copy(self.payload, target, len);
+            self.payload = self.payload.add(len);
+        }
+        self.len -= len;
+        len
+    }
+
+    /// Takes `N` little-endian words, if there are that many.
+    #[inline]
+    pub fn take_words<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let mut words = [0_u64; N];
+        // SAFETY: `words` has `N * 8` bytes, and any bytes are a `u64`.
+        let taken = unsafe { self.take_into(words.as_mut_ptr().cast(), N * 8) };
+        (taken == N * 8).then(|| words.map(u64::from_le))
+    }
+
+    /// Appends up to `len` payload bytes to `bytes`.
+    #[inline]
+    pub fn take_onto(&mut self, bytes: &mut Vec<u8>, len: usize) {
+        let len = len.min(self.len);
+        bytes.reserve(len);
+        // SAFETY: `len` bytes were just reserved, and `take_into` initializes all of them.
+        unsafe {
+            self.take_into(bytes.as_mut_ptr().add(bytes.len()), len);
+            bytes.set_len(bytes.len() + len);
+        }
+    }
+
+    /// Takes the rest of the payload.
+    pub fn take_vec(&mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.take_onto(&mut bytes, self.len);
+        bytes
+    }
+}

@@ -3,4 +3,11 @@
 //! This crate is internal to [`ucr`](https://docs.rs/ucr). What it exports is for `ucr-core` alone
 //! and is outside the compatibility promise.
 
+pub mod channel;
+pub mod cma;
+pub mod copy;
+pub mod deframer;
 pub mod frame;
+pub mod heap;
+pub mod mm;
+pub mod sys;

@@ -1,0 +1,53 @@
+//! Copying payloads.
+
+/// Copies `len` bytes. Short copies are inlined, since calling `memcpy` costs more than they do.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: each arm stays within `len` bytes, which the caller vouches for.
+    unsafe {
+        if len <= 16 {
+            if len >= 8 {
+                copy_ends::<8>(source, target, len);
+            } else if len >= 4 {
+                copy_ends::<4>(source, target, len);
+            } else if len > 0 {
+                copy_ends::<1>(source, target, len);
+                *target.add(len / 2) = *source.add(len / 2);
+            }
+        } else if len <= 32 {
+            copy_ends::<16>(source, target, len);
+        } else {
+            std::ptr::copy_nonoverlapping(source, target, len);
+        }
+    }
+}
+
+/// Copies the first and the last `N` of `len >= N` bytes.
+#[inline(always)]
+unsafe fn copy_ends<const N: usize>(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: both pieces lie within `len` bytes.
+    unsafe {
+        std::ptr::copy_nonoverlapping(source, target, N);
+        std::ptr::copy_nonoverlapping(source.add(len - N), target.add(len - N), N);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_length_is_copied_exactly() {
+        let source: Vec<u8> = (0..9000).map(|at| (at % 251) as u8 + 1).collect();
+        for len in (0..1100).chain([4095, 4096, 8191]) {
+            for skew in [0, 1, 63] {
+                let mut target = vec![0; len + 128];
+                // SAFETY: both vectors hold at least `skew + len` bytes.
+                unsafe { super::copy(source.as_ptr(), target.as_mut_ptr().add(skew), len) };
+                assert_eq!(target[skew..skew + len], source[..len]);
+                assert!(target[..skew].iter().chain(&target[skew + len..]).all(|&byte| byte == 0));
+            }
+        }
+    }
+}

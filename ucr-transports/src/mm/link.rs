@@ -1,0 +1,268 @@
+//! One side's view of a pair's segment.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use super::bell::{self, Bell};
+use super::claim::{CLAIMS, Claim};
+use super::ring::{Consumer, Corrupt, INLINE_BYTES, Producer, Ring, SLOTS};
+use super::spill::{SPILL_BYTES, Spill};
+use super::sync::{Padded, fence};
+use crate::copy::copy;
+use crate::frame::{Frame, Header};
+use crate::sys::mapping::{self, Mapping};
+
+/// The largest payload of one frame.
+pub const MAX_PAYLOAD: usize = 34 << 10;
+/// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
+const PUBLISH_BYTES: usize = 16 << 10;
+const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
+/// Where the byte rings start: a multiple of every page size.
+const SPILL_OFFSET: usize = 64 << 10;
+const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * SPILL_BYTES;
+
+/// All that concerns messages in one direction. Any bytes are a valid value.
+#[repr(C)]
+struct Direction {
+    /// The consumer's.
+    bell: Bell,
+    /// How often the producer has taken back memory that it had announced.
+    withdrawals: Padded,
+    claims: [Claim; CLAIMS],
+    ring: Ring,
+}
+
+#[cfg(not(loom))]
+const _: () =
+    assert!(size_of::<Direction>() == 163 * 128 && 2 * size_of::<Direction>() <= SPILL_OFFSET);
+
+/// Frames to and from one peer through shared memory.
+#[derive(Debug)]
+pub struct Link {
+    outward: NonNull<Direction>,
+    inward: NonNull<Direction>,
+    producer: Producer,
+    consumer: Consumer,
+    unpublished: usize,
+    /// Both processes are registered for `membarrier`, and whoever sleeps calls it.
+    pub sleeper_pays: bool,
+    /// The peer sleeps, and must be woken through the socket.
+    pub kick: bool,
+    spill: Spill,
+    spill_offsets: [usize; 2],
+    /// Pages of a file that is not a memfd stay reserved, or their return could raise SIGBUS.
+    trimmable: bool,
+    /// Why the byte ring could not get its first pages.
+    pub starved: Option<io::Error>,
+    mapping: Mapping,
+}
+
+impl Link {
+    fn new(mapping: Mapping, [outward, inward]: [usize; 2], trimmable: bool) -> io::Result<Self> {
+        mapping.reserve(0, 2 * size_of::<Direction>())?;
+        let direction =
+            |index| NonNull::new(mapping.start().cast::<Direction>().wrapping_add(index));
+        Ok(Self {
+            outward: direction(outward).ok_or(io::ErrorKind::OutOfMemory)?,
+            inward: direction(inward).ok_or(io::ErrorKind::OutOfMemory)?,
+            producer: Producer::default(),
+            consumer: Consumer::default(),
+            unpublished: 0,
+            sleeper_pays: false,
+            kick: false,
+            spill: Spill::default(),
+            spill_offsets: [outward, inward].map(|index| SPILL_OFFSET + index * SPILL_BYTES),
+            trimmable,
+            starved: None,
+            mapping,
+        })
+    }
+
+    /// Makes a segment, and returns the file that the peer passes to [`attach`](Self::attach).
+    ///
+    /// Without memfd it is a nameless temporary file, at the last resort in `directory`.
+    pub fn create(directory: Option<&Path>) -> io::Result<(Self, OwnedFd)> {
+        let sealed = mapping::sealed_memory("ucr-ring", SEGMENT_BYTES, true);
+        let trimmable = sealed.is_ok();
+        let (file, mapping) =
+            sealed.or_else(|_| mapping::temporary_memory(SEGMENT_BYTES, directory))?;
+        Ok((Self::new(mapping, [0, 1], trimmable)?, file))
+    }
+
+    /// Maps the peer's segment. Only a `trusted` peer may pass a file that it could shrink.
+    pub fn attach(file: BorrowedFd, trusted: bool) -> io::Result<Self> {
+        let sealed = Mapping::import(file, SEGMENT_BYTES, true, false);
+        let trimmable = sealed.is_ok();
+        Self::new(
+            sealed.or_else(|_| Mapping::import(file, SEGMENT_BYTES, true, trusted))?,
+            [1, 0],
+            trimmable,
+        )
+    }
+
+    /// A link that receives what it sends.
+    pub fn looped() -> io::Result<Self> {
+        let link = Self::new(Mapping::private(0, SEGMENT_BYTES)?, [0, 0], false)?;
+        Ok(Self { sleeper_pays: true, ..link })
+    }
+
+    /// The lifetime is free so that the other fields stay usable; no caller lets it outlive `self`.
+    #[inline(always)]
+    fn directions<'a>(&self) -> (&'a Direction, &'a Direction) {
+        // SAFETY: both lie in `mapping`, aligned, and consist of atomics and cells alone.
+        unsafe { (self.outward.as_ref(), self.inward.as_ref()) }
+    }
+
+    /// Sends a frame whose payload is `prefix` and then `payload`, if there is room.
+    ///
+    /// There never is for more than [`MAX_PAYLOAD`] bytes.
+    #[inline(always)]
+    pub fn try_send(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> bool {
+        let (outward, _) = self.directions();
+        let len = prefix.len() + payload.len();
+        // SAFETY: it is called only with room for `len` bytes in the mapping, which no slice borrows.
+        let write = |target: *mut u8| unsafe {
+            copy(payload.as_ptr(), target.add(prefix.len()), payload.len());
+            copy(prefix.as_ptr(), target, prefix.len());
+        };
+        if !self.producer.has_room(&outward.ring) {
+            return false;
+        }
+        if len <= INLINE_BYTES {
+            self.producer.push(&outward.ring, header, len, write);
+        } else {
+            let Some(offset) = self.place(len) else { return false };
+            write(self.mapping.start().wrapping_add(self.spill_offsets[0] + offset));
+            // SAFETY: a slot's body is aligned and longer than a word.
+            self.producer.push(&outward.ring, header, len, |body| unsafe {
+                body.cast::<u64>().write(offset as u64)
+            });
+        }
+        if outward.bell.wants_kick(bell::FRAME, self.sleeper_pays) {
+            self.kick = true;
+        }
+        true
+    }
+
+    fn place(&mut self, len: usize) -> Option<usize> {
+        if len > MAX_PAYLOAD {
+            return None;
+        }
+        self.spill.reclaim(self.producer.consumed);
+        self.spill.place(self.producer.position, len).or_else(|| {
+            self.refresh();
+            self.spill.place(self.producer.position, len).or_else(|| self.grow_and_place(len))
+        })
+    }
+
+    #[cold]
+    fn grow_and_place(&mut self, len: usize) -> Option<usize> {
+        let limit = self.spill.next_limit()?;
+        match self.mapping.reserve(self.spill_offsets[0], limit) {
+            Ok(()) => self.spill.limit = limit,
+            Err(error) if self.spill.limit == 0 => self.starved = Some(error),
+            Err(_) => {}
+        }
+        self.spill.place(self.producer.position, len)
+    }
+
+    fn refresh(&mut self) {
+        self.producer.refresh(&self.directions().0.ring);
+        self.spill.reclaim(self.producer.consumed);
+    }
+
+    /// The next frame, which stays the next until [`release`](Self::release).
+    ///
+    /// # Safety
+    /// The frame must be dropped before the link.
+    #[inline(always)]
+    pub unsafe fn peek(&self) -> Result<Option<Frame>, Corrupt> {
+        let Some((header, len, mut payload)) = self.consumer.peek(&self.directions().1.ring)?
+        else {
+            return Ok(None);
+        };
+        if len > INLINE_BYTES {
+            // SAFETY: a slot's body is aligned and longer than a word.
+            let offset = unsafe { payload.cast::<u64>().read_volatile() };
+            if len > MAX_PAYLOAD || offset > (SPILL_BYTES - len) as u64 {
+                return Err(Corrupt);
+            }
+            payload = self.mapping.start().wrapping_add(self.spill_offsets[1] + offset as usize);
+        }
+        // SAFETY: the payload lies in the slot or, as just checked, in the byte ring.
+        Ok(Some(unsafe { Frame::new(header, payload, len) }))
+    }
+
+    /// Whether [`peek`](Self::peek) has anything to report.
+    #[inline(always)]
+    pub fn is_readable(&self) -> bool {
+        !matches!(self.consumer.peek(&self.directions().1.ring), Ok(None))
+    }
+
+    /// Moves past the frame that `peek` returned, whose payload had `len` bytes.
+    #[inline(always)]
+    pub fn release(&mut self, len: usize) {
+        self.consumer.advance();
+        self.unpublished += len.max(SLOT_COST);
+        if self.unpublished >= PUBLISH_BYTES {
+            self.publish();
+        }
+    }
+
+    #[inline]
+    fn publish(&mut self) {
+        let (outward, inward) = self.directions();
+        self.unpublished = 0;
+        self.consumer.publish(&inward.ring);
+        self.kick |= outward.bell.wants_kick(bell::ROOM, self.sleeper_pays);
+    }
+
+    /// Asks to be kicked for the next frame, and for freed room if `blocked`.
+    ///
+    /// With `sleeper_pays`, a heavy barrier must follow. Then look at the link once more.
+    pub fn arm(&mut self, blocked: bool) {
+        if self.unpublished > 0 {
+            self.publish();
+        }
+        self.directions().1.bell.arm(if blocked { bell::FRAME | bell::ROOM } else { bell::FRAME });
+    }
+
+    /// Spares the peer its kicks while this side polls.
+    pub fn disarm(&mut self) {
+        self.directions().1.bell.arm(0);
+    }
+
+    /// Gives the byte ring's pages back if all of it has been read. True if it holds none now.
+    pub fn trim(&mut self) -> bool {
+        self.refresh();
+        if self.trimmable && self.spill.limit > 0 && self.spill.is_empty() {
+            self.mapping.release(self.spill_offsets[0], SPILL_BYTES);
+            self.spill = Spill::default();
+        }
+        !self.trimmable || self.spill.limit == 0
+    }
+
+    /// A claim on a message that this side receives if `inward`, else on one that it sends.
+    pub fn claim(&self, inward: bool, index: usize) -> &Claim {
+        let directions = self.directions();
+        &if inward { directions.1 } else { directions.0 }.claims[index % CLAIMS]
+    }
+
+    /// Tells the peer that what it copies out of this process from now on may be rubbish, if it
+    /// was announced before `count` was reached.
+    pub fn withdraw(&self, count: u64) {
+        self.directions().0.withdrawals.0.store(count, Relaxed);
+        // Orders the store before this side reuses the memory; pairs with `withdrawals`.
+        fence(SeqCst);
+    }
+
+    /// The peer's count of withdrawals, read after whatever this side has copied so far.
+    pub fn withdrawals(&self) -> u64 {
+        // Pairs with the fence in `withdraw`: a copy that saw reused memory sees the new count.
+        fence(Acquire);
+        self.directions().1.withdrawals.0.load(Relaxed)
+    }
+}

@@ -1,0 +1,95 @@
+//! loom checks every interleaving of the ring, the wake-up protocol and the claims.
+
+use loom::sync::Arc;
+use loom::thread;
+
+use super::bell::{self, Bell};
+use super::claim::Claim;
+use super::ring::{Consumer, Producer, Ring, SLOTS};
+use crate::frame::Header;
+
+fn push(producer: &mut Producer, ring: &Ring, value: u8) {
+    // SAFETY: a slot's body is writable.
+    producer.push(ring, Header::new(1, value.into()), 1, |body| unsafe { body.write(value) });
+}
+
+#[test]
+fn frames_arrive_whole_and_in_order_across_a_wrap() {
+    loom::model(|| {
+        let ring = Arc::new(Ring::default());
+        let shared = ring.clone();
+        let sender = thread::spawn(move || {
+            let mut producer = Producer::default();
+            for value in 0..=SLOTS as u8 {
+                while !producer.has_room(&shared) {
+                    thread::yield_now();
+                }
+                push(&mut producer, &shared, value);
+            }
+        });
+        let mut consumer = Consumer::default();
+        for value in 0..=SLOTS as u8 {
+            let (header, _, body) = loop {
+                match consumer.peek(&ring).unwrap() {
+                    Some(slot) => break slot,
+                    None => thread::yield_now(),
+                }
+            };
+            // SAFETY: the slot is not yet published as consumed.
+            assert_eq!((header.word, unsafe { body.read() }), (value.into(), value));
+            consumer.advance();
+            consumer.publish(&ring);
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_sleeping_receiver_sees_the_frame_or_is_kicked() {
+    loom::model(|| {
+        let shared = Arc::new((Ring::default(), Bell::default()));
+        let theirs = shared.clone();
+        let sender = thread::spawn(move || {
+            push(&mut Producer::default(), &theirs.0, 1);
+            theirs.1.wants_kick(bell::FRAME, false)
+        });
+        shared.1.arm(bell::FRAME);
+        let seen = Consumer::default().peek(&shared.0).unwrap().is_some();
+        assert!(sender.join().unwrap() || seen);
+    });
+}
+
+#[test]
+fn a_sleeping_sender_sees_the_room_or_is_kicked() {
+    loom::model(|| {
+        let shared = Arc::new((Ring::default(), Bell::default()));
+        let mut producer = Producer::default();
+        (0..SLOTS).for_each(|_| push(&mut producer, &shared.0, 1));
+        let theirs = shared.clone();
+        let receiver = thread::spawn(move || {
+            let mut consumer = Consumer::default();
+            consumer.advance();
+            consumer.publish(&theirs.0);
+            theirs.1.wants_kick(bell::ROOM, false)
+        });
+        shared.1.arm(bell::FRAME | bell::ROOM);
+        let seen = producer.has_room(&shared.0);
+        assert!(receiver.join().unwrap() || seen);
+    });
+}
+
+#[test]
+fn every_chunk_is_claimed_once() {
+    loom::model(|| {
+        let claim = Arc::new(Claim::default());
+        claim.open(7, 3);
+        let theirs = claim.clone();
+        let sender = thread::spawn(move || {
+            assert!(!theirs.take_back(6));
+            (0..).take_while(|_| theirs.take_back(7)).count()
+        });
+        let pulled = (0..).take_while(|_| claim.take_front(7)).count();
+        assert_eq!(usize::from(claim.close()), pulled);
+        assert_eq!(pulled + sender.join().unwrap(), 3);
+    });
+}

@@ -1,0 +1,12 @@
+//! A clock that is cheap enough to read while spinning.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Time since boot, at the resolution of the scheduler's tick (1 to 10 ms).
+#[inline]
+pub fn coarse() -> Duration {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}

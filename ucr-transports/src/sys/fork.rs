@@ -1,0 +1,38 @@
+//! Noticing `fork` without a hook.
+
+use std::io;
+
+use super::mapping::Mapping;
+
+/// Tells the process that made it from that process's forked children.
+#[derive(Debug)]
+pub struct ForkGuard {
+    /// Holds 1 in the original process if the kernel wipes it in children, else 0 everywhere.
+    page: Mapping,
+    /// Stands in for the page on kernels that cannot wipe it.
+    pid: Option<u32>,
+}
+
+impl ForkGuard {
+    /// Marks the calling process as the original.
+    pub fn new() -> io::Result<Self> {
+        let page = Mapping::private(0, 1)?;
+        let wiped = page.wipe_in_children().is_ok();
+        // SAFETY: the page is mapped, and nobody else has it yet.
+        unsafe { page.start().write(wiped.into()) };
+        Ok(Self { page, pid: (!wiped).then(std::process::id) })
+    }
+
+    /// Whether the caller is a forked child. One load in the original process.
+    #[inline]
+    pub fn forked(&self) -> bool {
+        // SAFETY: the page is mapped, and only the kernel changes it, during `fork`.
+        let mark = unsafe { self.page.start().read_volatile() };
+        mark == 0 && self.pid_differs()
+    }
+
+    #[cold]
+    fn pid_differs(&self) -> bool {
+        self.pid.is_none_or(|pid| pid != std::process::id())
+    }
+}

@@ -1,0 +1,170 @@
+//! Memory mappings, and the files behind the shared ones.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+/// Pages that are unmapped on drop.
+#[derive(Debug)]
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping hands out only raw pointers, and belongs to the process, not to a thread.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn new(hint: usize, len: usize, writable: bool, file: Option<BorrowedFd>) -> io::Result<Self> {
+        let protection =
+            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let (hint, len) = (std::ptr::without_provenance_mut(hint), len.max(1));
+        // SAFETY: without MAP_FIXED the kernel picks addresses that nothing else uses.
+        let start = unsafe {
+            match file {
+                Some(file) => mm::mmap(hint, len, protection, MapFlags::SHARED, file, 0),
+                None => mm::mmap_anonymous(hint, len, protection, MapFlags::PRIVATE),
+            }
+        }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
+    }
+
+    /// Zeroed private memory, near `hint` unless that is 0.
+    pub fn private(hint: usize, len: usize) -> io::Result<Self> {
+        Self::new(hint, len, true, None)
+    }
+
+    /// Maps a file that this process made. A forked child does not inherit the mapping.
+    pub fn shared(file: BorrowedFd, len: usize, writable: bool) -> io::Result<Self> {
+        let mapping = Self::new(0, len, writable, Some(file))?;
+        // A child that inherits the pages only keeps them alive longer: it never touches them.
+        let _ = mapping.hide_from_children();
+        Ok(mapping)
+    }
+
+    /// Maps a peer's file, after checking that no access within `len` can raise SIGBUS.
+    ///
+    /// A file that cannot be sealed might shrink later, so it is taken only with `allow_unsealed`.
+    pub fn import(
+        file: BorrowedFd,
+        len: usize,
+        writable: bool,
+        allow_unsealed: bool,
+    ) -> io::Result<Self> {
+        let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let huge_pages = fs::fstatfs(file)?.f_type as u32 == libc::HUGETLBFS_MAGIC as u32;
+        if huge_pages
+            || !(sealed || allow_unsealed)
+            || (fs::fstat(file)?.st_size as u64) < len as u64
+        {
+            return Err(io::Error::other("the peer's memory is too short or not sealed"));
+        }
+        Self::shared(file, len, writable)
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    fn advise(&self, offset: usize, len: usize, advice: Advice) -> Result<(), Errno> {
+        let skew = offset % rustix::param::page_size();
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Errno::RANGE);
+        }
+        // SAFETY: the range lies in this mapping, whose contents no Rust reference relies on.
+        unsafe { mm::madvise(self.start().add(offset - skew).cast(), len + skew, advice) }
+    }
+
+    /// Leaves the pages out of forked children.
+    pub fn hide_from_children(&self) -> io::Result<()> {
+        Ok(self.advise(0, self.len, Advice::LinuxDontFork)?)
+    }
+
+    /// Makes forked children see zeros.
+    pub fn wipe_in_children(&self) -> io::Result<()> {
+        Ok(self.advise(0, self.len, Advice::LinuxWipeOnFork)?)
+    }
+
+    /// Allocates pages now, so that a shortage is an error here and not SIGBUS later.
+    pub fn reserve(&self, offset: usize, len: usize) -> io::Result<()> {
+        match self.advise(offset, len, Advice::LinuxPopulateWrite) {
+            Err(Errno::NOMEM | Errno::FAULT) => Err(Errno::NOMEM.into()),
+            // Before Linux 5.14, pages are allocated when first touched.
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the pages of a page-aligned range back to the system. They read as zeros afterwards.
+    pub fn release(&self, offset: usize, len: usize) {
+        // Failure only leaves them allocated.
+        let _ = self.advise(offset, len, Advice::LinuxRemove);
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and its users hold the mapping.
+        let _ = unsafe { mm::munmap(self.start().cast(), self.len) };
+    }
+}
+
+fn sized_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
+    check_file_size_limit(len)?;
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    Ok(file)
+}
+
+/// Growing a file past RLIMIT_FSIZE raises SIGXFSZ, which would end the process.
+fn check_file_size_limit(len: usize) -> io::Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(limit) if limit < len as u64 => Err(Errno::FBIG.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Makes a memfd of fixed size and maps it. Unless `peers_write`, nobody else can map it writable.
+pub fn sealed_memory(name: &str, len: usize, peers_write: bool) -> io::Result<(OwnedFd, Mapping)> {
+    let file = sized_memfd(name, len.max(1))?;
+    let mapping = Mapping::shared(file.as_fd(), len, true)?;
+    let writes = if peers_write { SealFlags::empty() } else { SealFlags::FUTURE_WRITE };
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | writes)?;
+    Ok((file, mapping))
+}
+
+/// Makes and maps a file without a name, in the first directory that has room for all of it.
+pub fn temporary_memory(len: usize, last_resort: Option<&Path>) -> io::Result<(OwnedFd, Mapping)> {
+    check_file_size_limit(len)?;
+    let create = |directory: PathBuf| -> io::Result<(OwnedFd, Mapping)> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let file = fs::open(directory, flags, Mode::RUSR | Mode::WUSR)?;
+        fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
+        let mapping = Mapping::shared(file.as_fd(), len, true)?;
+        Ok((file, mapping))
+    };
+    let others =
+        [std::env::temp_dir(), "/var/tmp".into()].into_iter().chain(last_resort.map(Into::into));
+    others.fold(create("/dev/shm".into()), |made, directory| made.or_else(|_| create(directory)))
+}
+
+/// Refuses a size that can never be resident, before touching it wakes the out-of-memory killer.
+pub fn check_fits_in_memory(len: usize) -> io::Result<()> {
+    let system = rustix::system::sysinfo();
+    let total = (system.totalram as u128 + system.totalswap as u128) * u128::from(system.mem_unit);
+    if len as u128 > total { Err(Errno::NOMEM.into()) } else { Ok(()) }
+}

@@ -1,0 +1,10 @@
+//! The system calls, behind safe types.
+
+pub mod barrier;
+pub mod clock;
+pub mod fork;
+pub mod interfaces;
+pub mod mapping;
+pub mod poller;
+pub mod seccomp;
+pub mod socket;

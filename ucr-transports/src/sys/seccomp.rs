@@ -1,0 +1,45 @@
+//! Finding out whether a seccomp filter kills for a system call, and living to tell.
+
+use std::mem::MaybeUninit;
+use std::ptr::{null, null_mut};
+
+/// Whether a filter may be active on this thread.
+pub fn filtered() -> bool {
+    // SAFETY: PR_GET_SECCOMP takes no pointer.
+    let mode = unsafe { libc::prctl(libc::PR_GET_SECCOMP, 0, 0, 0, 0) };
+    // EINVAL comes from a kernel without seccomp; any other error comes from a filter.
+    mode > 0 || mode < 0 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL)
+}
+
+/// Whether this thread can run `call` without being killed.
+///
+/// Under a filter `call` runs in a throwaway child, so it may do nothing but make system calls.
+/// The child sends no SIGCHLD, is invisible to a plain `wait`, and leaves no core file.
+pub(crate) fn survives(call: impl FnOnce()) -> bool {
+    if !filtered() {
+        return true;
+    }
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the signal sets are initialized before they are read. The child has its own copy of
+    // memory and makes only system calls, so no lock that another thread held matters. With every
+    // signal blocked, none of the application's handlers runs there.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        if libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr()) != 0 {
+            return false;
+        }
+        let child =
+            libc::syscall(libc::SYS_clone, 0_usize, null::<u8>(), 0_usize, 0_usize, 0_usize);
+        if child == 0 {
+            libc::prctl(libc::PR_SET_DUMPABLE, 0, 0, 0, 0);
+            call();
+            libc::_exit(0);
+        }
+        let mut status = -1;
+        if child > 0 {
+            libc::waitpid(child as libc::pid_t, &mut status, libc::__WCLONE);
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
+        status == 0
+    }
+}

@@ -1,0 +1,95 @@
+"""What is measured: the rows of the table with their targets, and the series of the sweep."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+Test = Literal["latency", "bw", "put_latency", "get_latency", "am_latency", "allreduce"]
+Mode = Literal["single", "multiple", "touch"]
+Place = Literal["host", "containers", "one-cpu", "tcp"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything about a measurement but its size."""
+
+    test: Test
+    mode: Mode = "single"
+    place: Place = "host"
+    ucr_memory: bool = False
+    """ucr sends from its shared heap. The peers use ordinary memory all the same."""
+
+
+Case = tuple[Setup, int]
+"""A setup and a size in bytes."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """Targets are ratios of ucr to the fastest peer: of speed for `bw`, otherwise of time."""
+
+    title: str
+    setup: Setup
+    size: int
+    reach: float
+    push: float | None = None
+
+
+LATENCY, BANDWIDTH, RATE = Setup("latency"), Setup("bw"), Setup("bw", "multiple")
+
+ROWS = {
+    "latency": Row("8 B latency", LATENCY, 8, 0.9, 0.65),
+    "rate-8": Row("8 B message rate, `-b multiple`", RATE, 8, 2.5, 5),
+    "rate-256": Row("256 B message rate, `-b multiple`", RATE, 256, 1.5, 2.5),
+    "rate-8-single": Row("8 B message rate, `-b single`", BANDWIDTH, 8, 1),
+    "bw-4k": Row("4 KiB bandwidth", BANDWIDTH, 4 * KIB, 1.1, 1.5),
+    "bw-64k": Row("64 KiB bandwidth", BANDWIDTH, 64 * KIB, 1.4, 2.5),
+    "bw-1m": Row("1 MiB bandwidth", BANDWIDTH, MIB, 1.5, 2.2),
+    "bw-4m": Row("4 MiB bandwidth", BANDWIDTH, 4 * MIB, 1.5, 2.2),
+    "bw-1m-ucr": Row(
+        "1 MiB bandwidth, `--memory ucr` (peers: ordinary memory)",
+        Setup("bw", ucr_memory=True),
+        MIB,
+        3,
+        5,
+    ),
+    "containers-latency": Row(
+        "Two containers, 8 B latency", Setup("latency", place="containers"), 8, 1 / 20, 1 / 80
+    ),
+    "containers-bw": Row(
+        "Two containers, 1 MiB bandwidth", Setup("bw", place="containers"), MIB, 5, 25
+    ),
+    "one-cpu": Row("One CPU, 8 B latency", Setup("latency", place="one-cpu"), 8, 1 / 200, 1 / 1000),
+    "tcp-latency": Row("TCP on loopback, 8 B latency", Setup("latency", place="tcp"), 8, 0.9, 0.6),
+    "tcp-bw": Row("TCP on loopback, 1 MiB bandwidth", Setup("bw", place="tcp"), MIB, 2, 5),
+    "allreduce-8": Row("8 B allreduce", Setup("allreduce"), 8, 1, 0.7),
+    "allreduce-1m": Row("1 MiB allreduce", Setup("allreduce"), MIB, 1, 0.7),
+    "put": Row("8 B put and flush", Setup("put_latency"), 8, 1, 0.7),
+    "get": Row("8 B get", Setup("get_latency"), 8, 1, 0.7),
+    "am": Row("8 B active-message latency", Setup("am_latency"), 8, 1, 0.7),
+}
+
+# A round trip has one message in flight, so latency has no series with multiple buffers.
+SERIES = {
+    "latency": LATENCY,
+    "latency-touch": Setup("latency", "touch"),
+    "bw": BANDWIDTH,
+    "bw-multiple": RATE,
+    "bw-touch": Setup("bw", "touch"),
+}
+SWEEP_SIZES = [1 << power for power in range(27)]
+SWEEP_TOLERANCE = 0.05
+
+
+def window(size: int) -> int:
+    """OSU's window up to OSU's largest size; beyond, one whose buffers fit in memory."""
+    return 64 if size <= 4 * MIB else 4
+
+
+def size_name(size: int) -> str:
+    for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
+        if size % unit == 0:
+            return f"{size // unit} {name}"
+    return f"{size} B"

@@ -1,0 +1,251 @@
+"""One runner for each contender. All give seconds per message, whatever their program prints."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from .cases import KIB, Setup, window
+from .workspace import PEERS, Workspace
+
+UCR, LIMITS = "ucr", "No library"
+TIMEOUT_SECONDS = 120
+
+# The comparison has a network namespace to itself, so every port is free.
+PORTS = itertools.cycle(range(10000, 30000))
+
+Command = Sequence[str | int | float | Path]
+Child = subprocess.Popen[str]
+
+
+class RunError(Exception):
+    """A program failed, hung or printed no figure."""
+
+
+class Runner(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def supports(self, setup: Setup, size: int) -> bool:
+        """Whether the program can run in just this way."""
+
+    def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        """Spends about `seconds` on each size. The sizes have the same window."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    workspace: Workspace
+    cpus: tuple[int, int]
+
+    def rank(self, setup: Setup, rank: int) -> Command:
+        """What goes before a rank's command to put it in its place."""
+        pinned: Command = ["taskset", "-c", self.cpus[0 if setup.place == "one-cpu" else rank]]
+        contained: Command = [self.workspace.confine, "container", "--"]
+        return [*pinned, *(contained if setup.place == "containers" else [])]
+
+
+@contextlib.contextmanager
+def started(command: Command, **variables: str) -> Iterator[Child]:
+    """Runs a command in its own process group, which is killed if it outlasts the block."""
+    child = subprocess.Popen(
+        [str(word) for word in command],
+        env=os.environ | {"UCX_NET_DEVICES": "lo", "UCR_NET_DEVICES": "lo"} | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    with child:
+        try:
+            yield child
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def output(child: Child) -> str:
+    try:
+        printed, errors = child.communicate(timeout=TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        raise RunError(str(error)) from error
+    if child.returncode != 0:
+        raise RunError(f"{child.args!r} ended with {child.returncode}:\n{printed}{errors}")
+    return printed
+
+
+def best_times(command: Command) -> dict[int, float]:
+    """Runs one of the C programs, and takes its fastest line for each size."""
+    times: dict[int, float] = {}
+    with started(command) as child:
+        for line in output(child).splitlines():
+            match line.split():
+                case [_, size, seconds] if size.isdecimal():
+                    times[int(size)] = min(float(seconds), times.get(int(size), math.inf))
+    return times
+
+
+@dataclass(frozen=True)
+class Ucr:
+    machine: Machine
+    name: str = UCR
+
+    def supports(self, setup: Setup, size: int) -> bool:
+        return True
+
+    def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        command: Command = [
+            *(self.machine.workspace.ucr_bench, setup.test, "--format", "json", "-t", seconds),
+            *("--sizes", ",".join(map(str, sizes)), "-W", window(sizes[0])),
+            *("-b", "single" if setup.mode == "single" else "multiple"),
+            *("--memory", "ucr" if setup.ucr_memory else "heap"),
+            *(["--touch"] if setup.mode == "touch" else []),
+        ]
+        job = {"UCR_SIZE": "2", "UCR_ROOT": f"127.0.0.1:{next(PORTS)}", "UCR_TOKEN": "compare"}
+        if setup.place == "tcp":
+            job["UCR_TLS"] = "tcp"
+        with (
+            started([*self.machine.rank(setup, 0), *command], UCR_RANK="0", **job) as first,
+            started([*self.machine.rank(setup, 1), *command], UCR_RANK="1", **job) as second,
+        ):
+            results = json.loads(output(first))["results"]
+            output(second)
+        if setup.test == "bw":
+            return {row["size"]: 1 / row["messages_per_s"] for row in results}
+        return {row["size"]: row["latency_us"] / 1e6 for row in results}
+
+
+@dataclass(frozen=True)
+class Mpi:
+    machine: Machine
+    name: str
+    prefix: str
+    launch: Command
+
+    def supports(self, setup: Setup, size: int) -> bool:
+        return setup.place == "host" and setup.test != "am_latency"
+
+    def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        launcher: Command = [PEERS / self.prefix / "bin/mpiexec", "-n", 2, *self.launch]
+        program = self.machine.workspace.output / f"mpi_pt2pt-{self.prefix}"
+        arguments: Command = [setup.test, seconds, *self.machine.cpus, window(sizes[0]), setup.mode]
+        return best_times([*launcher, program, *arguments, *sizes])
+
+
+@dataclass(frozen=True)
+class Limits:
+    machine: Machine
+    name: str = LIMITS
+
+    def supports(self, setup: Setup, size: int) -> bool:
+        if setup.place != "host" or setup.mode == "touch":
+            return False
+        if size <= 8:
+            return setup.test in ("latency", "bw")
+        return setup.test == "bw" and setup.mode == "single" and size >= 4 * KIB
+
+    def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        test = "memcpy" if setup.ucr_memory else setup.test
+        program = self.machine.workspace.output / "limits"
+        return best_times([program, test, seconds / 2, *self.machine.cpus, *sizes])
+
+
+# ucp_put_lat is left out: it is a ping-pong of puts, not a put and its flush.
+UCX_TESTS = {
+    "latency": "tag_lat",
+    "bw": "tag_bw -O {window}",
+    "get_latency": "ucp_get -O 1",
+    "am_latency": "ucp_am_lat -y",
+}
+
+
+@dataclass(frozen=True)
+class UcxPerftest:
+    """It has one buffer, never touches it, and takes iterations instead of a time."""
+
+    machine: Machine
+    name: str = "UCX"
+    last_times: dict[tuple[Setup, int], float] = field(default_factory=dict)
+
+    def supports(self, setup: Setup, size: int) -> bool:
+        return setup.mode == "single" and setup.test in UCX_TESTS
+
+    def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        if any((setup, size) not in self.last_times for size in sizes):
+            guess = 4e-3 if setup.place == "one-cpu" else 1e-6
+            self.last_times.update({(setup, size): guess + size / 2e9 for size in sizes})
+            self.run_once(setup, sizes, seconds)
+        return self.run_once(setup, sizes, seconds)
+
+    def run_once(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        legs = 2 if setup.test in ("latency", "am_latency") else 1
+        batch = self.machine.workspace.output / "ucx_perftest.batch"
+        with batch.open("w") as file:
+            for size in sizes:
+                count = max(4, math.ceil(seconds / legs / self.last_times[setup, size]))
+                test = UCX_TESTS[setup.test].format(window=window(size))
+                print(f"{size} -t {test} -s {size} -n {count} -w {max(2, count // 3)}", file=file)
+        port = next(PORTS)
+        program: Command = [PEERS / "ompi/bin/ucx_perftest", "-p", port, "-b", batch]
+        variables = {"UCX_TLS": "tcp"} if setup.place == "tcp" else {}
+        asking = [*self.machine.rank(setup, 0), *program, "-f", "-v", "127.0.0.1"]
+        with started([*self.machine.rank(setup, 1), *program], **variables) as server:
+            await_listener(server, port)
+            with started(asking, **variables) as client:
+                times = ucx_times(output(client))
+            output(server)
+        self.last_times.update({(setup, size): time for size, time in times.items()})
+        return times
+
+
+def await_listener(server: Child, port: int) -> None:
+    listening, deadline = f":{port:04X} 00000000:0000 0A", time.monotonic() + TIMEOUT_SECONDS
+    while listening not in Path("/proc/net/tcp").read_text():
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise RunError(f"ucx_perftest did not listen: {output(server)}")
+        time.sleep(0.002)
+
+
+def ucx_times(printed: str) -> dict[int, float]:
+    """Reads the overall latency or rate, whichever has more digits, so its MB of 2^20 is unused."""
+    times = {}
+    for line in printed.splitlines():
+        match line.split(","):
+            case [size, _, _, _, latency, _, _, _, rate] if size.isdecimal():
+                slow = float(latency) * 1000 > float(rate)
+                times[int(size)] = float(latency) / 1e6 if slow else 1 / float(rate)
+    return times
+
+
+def all_runners(machine: Machine) -> dict[str, Runner]:
+    def open_mpi(name: str, **parameters: str) -> Mpi:
+        launch = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        # Open MPI yields when it believes that ranks share a core, as with two hardware threads.
+        for parameter in ({"mpi_yield_when_idle": "0"} | parameters).items():
+            launch += ["--mca", *parameter]
+        return Mpi(machine, name, "ompi", launch)
+
+    return {
+        "ucr": Ucr(machine),
+        "ucx": UcxPerftest(machine),
+        "ompi-ucx": open_mpi(
+            "Open MPI over UCX",
+            pml="ucx",
+            osc="ucx",
+            btl="self",
+            pml_ucx_tls="any",
+            pml_ucx_devices="any",
+        ),
+        "ompi-sm": open_mpi("Open MPI sm", pml="ob1", btl="self,sm", osc="^ucx"),
+        "mpich": Mpi(machine, "MPICH", "mpich", ["-launcher", "fork", "-hosts", "127.0.0.1"]),
+        "limits": Limits(machine),
+    }

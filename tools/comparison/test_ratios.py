@@ -1,0 +1,31 @@
+"""The arithmetic that turns times into verdicts."""
+
+import unittest
+
+from .cases import BANDWIDTH, LATENCY
+from .ratios import Ratio, against_fastest
+from .runners import LIMITS, UCR, ucx_times
+
+# The machine is four times slower in round 1, and MPICH failed in round 2.
+TIMES = {
+    UCR: {0: 1.0, 1: 4.0, 2: 1.0},
+    "UCX": {0: 4.0, 1: 16.0, 2: 0.5},
+    "MPICH": {0: 2.0, 1: 8.0},
+    LIMITS: {0: 0.1, 1: 0.1, 2: 0.1},
+}
+
+
+class Ratios(unittest.TestCase):
+    def test_rounds_are_paired_with_the_fastest_peer_and_never_the_limit(self) -> None:
+        self.assertEqual(against_fastest(LATENCY, TIMES), Ratio("MPICH", [0.5, 0.5], False))
+        self.assertEqual(against_fastest(BANDWIDTH, TIMES), Ratio("MPICH", [2, 2], True))
+        self.assertIsNone(against_fastest(LATENCY, {UCR: {0: 1.0}}))
+
+    def test_speeds_reach_a_target_from_above_and_times_from_below(self) -> None:
+        for of_speed in (True, False):
+            ratio = Ratio("UCX", [1, 2, 9], of_speed)
+            self.assertEqual([ratio.reaches(1.5), ratio.reaches(2.5)], [of_speed, not of_speed])
+
+    def test_ucx_perftest_is_read_from_its_more_precise_column(self) -> None:
+        printed = "test,iterations\n8,9,1,1,0.091,1,1,1,11000000\n64,   9,1,1,8100.0,1,1,1,123\n"
+        self.assertEqual(ucx_times(printed), {8: 1 / 11e6, 64: 0.0081})

@@ -10,4 +10,6 @@ pub mod deframer;
 pub mod frame;
 pub mod heap;
 pub mod mm;
+pub mod reliable;
 pub mod sys;
+pub mod verbs;

@@ -1,0 +1,405 @@
+//! What a worker calls: all its verbs peers behind one descriptor and one queue of events.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::abi::*;
+use super::device::DeviceEvent;
+use super::fault::{Cause, Fault};
+use super::library::{ForkStatus, Library};
+use super::memory::Registration;
+use super::port::Profile;
+use super::ports::Ports;
+use super::queues::{Counters, Label};
+use super::rdma::{Direction, RemoteMemory, Transfer};
+use super::session::{Event, Role, Session, Shared};
+use super::{Settings, Transport};
+use crate::frame::{Header, Sent};
+use crate::reliable::{Frames, Packet};
+
+/// How often a worker that is awake looks whether its devices are still there.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// Completions taken with one call.
+const BATCH: usize = 32;
+/// Transfers up to this many bytes are copied through the send queue, which beats registering.
+const BOUNCE_LIMIT: usize = 32 << 10;
+/// So are scattered ones that cover less than one part in this many of the range to register.
+const SPARSENESS: usize = 16;
+
+/// A worker's rc and ud lanes. Peers are named by the index that [`Self::attach`] gives.
+pub struct Fabric {
+    /// Declared first, so that links end before their ports.
+    sessions: Slab<Session>,
+    shared: Shared,
+    /// The sessions that have something to do.
+    listed: Vec<usize>,
+    /// No session has an earlier deadline.
+    deadline: Option<Instant>,
+    next_check: Instant,
+    completions: Box<[ibv_wc; BATCH]>,
+    fork_safe: Option<bool>,
+}
+
+impl Fabric {
+    /// Loads libibverbs if the settings allow rc or ud. Devices are opened as peers need them.
+    pub fn new(settings: Settings) -> Self {
+        let unwanted = Fault::new(Cause::Disabled, "UCR_TLS excludes it");
+        let library =
+            if settings.transports.contains(&true) { Library::get() } else { Err(unwanted) };
+        Self::with_library(library, settings)
+    }
+
+    pub(super) fn with_library(
+        library: Result<&'static Library, Fault>,
+        settings: Settings,
+    ) -> Self {
+        let shared = Shared {
+            ports: Ports::new(library, settings),
+            events: VecDeque::new(),
+            counters: Counters::default(),
+            spare: Vec::new(),
+            now: Instant::now(),
+        };
+        Self {
+            sessions: Slab::new(),
+            shared,
+            listed: Vec::new(),
+            deadline: None,
+            next_check: Instant::now(),
+            completions: Box::new([ibv_wc::default(); BATCH]),
+            fork_safe: None,
+        }
+    }
+
+    /// Starts looking for a path to a peer, whose fabric does the same. It ends in
+    /// [`Event::Carrier`] or [`Event::Refused`], alike on both sides.
+    pub fn attach(&mut self, role: Role) -> usize {
+        self.shared.now = Instant::now();
+        let session = Session::new(self.sessions.vacant_key(), role, &mut self.shared);
+        self.sessions.insert(session)
+    }
+
+    /// Forgets a peer and its events. No device touches the memory of its transfers afterwards.
+    pub fn detach(&mut self, peer: usize) {
+        self.shared.now = Instant::now();
+        self.sessions.remove(peer).close_links(&mut self.shared);
+        self.shared.events.retain(|(about, _)| *about != peer);
+        self.listed.retain(|listed| *listed != peer);
+    }
+
+    /// Whether [`Self::poll`] can have anything to do.
+    pub fn is_busy(&self) -> bool {
+        !self.shared.ports.open.is_empty() || self.deadline.is_some()
+    }
+
+    /// The oldest event, with its peer.
+    pub fn next_event(&mut self) -> Option<(usize, Event)> {
+        self.shared.events.pop_front()
+    }
+
+    /// Takes back the buffer of [`Event::Frames`], for reuse.
+    pub fn recycle(&mut self, frames: Frames) {
+        if self.shared.spare.len() < BATCH {
+            self.shared.spare.push(frames);
+        }
+    }
+
+    /// Why a peer does not have `transport`, if there is a reason beyond having a better one.
+    pub fn fault(&self, peer: usize, transport: Transport) -> Option<&Fault> {
+        self.sessions[peer].faults[transport as usize].as_ref()
+    }
+
+    /// What this worker has asked of its devices so far.
+    pub fn counters(&self) -> Counters {
+        self.shared.counters
+    }
+
+    /// Takes what the peer's fabric sent as an [`Event::Control`].
+    pub fn on_control(&mut self, peer: usize, message: &[u8]) {
+        // What has arrived on a link counts, even if the message is about to close that link.
+        self.poll();
+        self.sessions[peer].on_control(message, &mut self.shared);
+        self.serve(peer);
+    }
+
+    /// Offers a frame of at most [`MAX_FRAME`](crate::reliable::MAX_FRAME) bytes.
+    pub fn try_send(&mut self, peer: usize, header: Header, prefix: &[u8], payload: &[u8]) -> Sent {
+        let outbound = &mut self.sessions[peer].outbound;
+        if !outbound.has_room() {
+            return Sent::Full;
+        }
+        outbound.push(header, prefix, payload);
+        self.shared.now = Instant::now();
+        self.serve(peer);
+        if self.has_unsent(peer) { Sent::Buffered } else { Sent::Gone }
+    }
+
+    /// Whether frames wait for credits or for a lane.
+    pub fn has_unsent(&self, peer: usize) -> bool {
+        self.sessions[peer].outbound.unsent() > 0
+    }
+
+    /// Whether every frame is in the peer's memory or with the socket. If not, hastens that.
+    pub fn flush(&mut self, peer: usize) -> bool {
+        let session = &mut self.sessions[peer];
+        let (on_socket, stream) = (session.is_on_socket(), &session.outbound);
+        let delivered = session.active.as_ref().is_some_and(|link| link.delivered == stream.end());
+        if delivered || stream.is_empty() || on_socket && stream.unsent() == 0 {
+            return true;
+        }
+        if let (Some(link), 0) = (&mut session.active, stream.unsent()) {
+            link.confirm();
+            self.shared.now = Instant::now();
+            self.serve(peer);
+        }
+        false
+    }
+
+    /// Lets a peer read, and if `writable` write, the `len` bytes at `start`. `Ok(None)` if its
+    /// link offers no RDMA.
+    ///
+    /// # Safety
+    /// The memory stays valid for that until the registration is dropped.
+    pub unsafe fn expose(
+        &mut self,
+        peer: usize,
+        start: *mut u8,
+        len: usize,
+        [readable, writable]: [bool; 2],
+    ) -> Result<Option<(Registration, RemoteMemory)>, Fault> {
+        let link =
+            self.sessions[peer].active.as_ref().filter(|link| link.local.reads > 0 && len > 0);
+        let Some(domain) = link.map(|link| link.local.domain) else { return Ok(None) };
+        let access = (u32::from(readable) * IBV_ACCESS_REMOTE_READ)
+            | (u32::from(writable) * (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
+        // SAFETY: the caller's promise.
+        let registration = unsafe { self.register(domain, start, len, access) }?;
+        let (address, key) = (start.expose_provenance() as u64, registration.remote_key());
+        Ok(Some((registration, RemoteMemory { address, key, domain })))
+    }
+
+    /// Whether `memory`, exposed to some peer, is valid for this one as well.
+    pub fn is_exposed_to(&self, peer: usize, memory: &RemoteMemory) -> bool {
+        let link = self.sessions[peer].active.as_ref();
+        link.is_some_and(|link| link.local.reads > 0 && link.local.domain == memory.domain)
+    }
+
+    /// # Safety
+    /// As for [`Registration::new`].
+    unsafe fn register(
+        &mut self,
+        domain: u32,
+        start: *mut u8,
+        len: usize,
+        access: u32,
+    ) -> Result<Registration, Fault> {
+        let gone = || Fault::new(Cause::NoDevice, "the port was closed");
+        let device = self.shared.ports.find(domain).ok_or_else(gone)?.device();
+        let status = || device.library.fork_status().is_some_and(|s| s != ForkStatus::Disabled);
+        if !*self.fork_safe.get_or_insert_with(status) {
+            let reason = "registering the application's memory could break fork on this system";
+            return Err(Fault::new(Cause::ForkUnsafe, reason));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Registration::new(device, start, len, access) }
+    }
+
+    /// Whether the peer's present link reaches `memory`.
+    pub fn reaches(&self, peer: usize, memory: &RemoteMemory) -> bool {
+        let end = self.sessions[peer].active.as_ref().and_then(|link| link.remote);
+        end.is_some_and(|end| end.reads > 0 && end.domain == memory.domain)
+    }
+
+    /// Starts a transfer, which ends in [`Event::Transferred`]. An error says that its memory could
+    /// not be registered: it goes ahead all the same, through bounce buffers.
+    ///
+    /// # Safety
+    /// The pieces stay valid, and for a read writable, until that event or [`Self::detach`].
+    pub unsafe fn transfer(&mut self, peer: usize, mut transfer: Transfer) -> Result<(), Fault> {
+        transfer.pieces.retain(|piece| piece.len > 0);
+        let pieces = || transfer.pieces.iter();
+        let (start, reaches) =
+            (pieces().map(|p| p.local).min(), self.reaches(peer, &transfer.remote));
+        let (Some(start), Some(link), true) = (start, &self.sessions[peer].active, reaches) else {
+            self.shared.events.push_back((peer, Event::Transferred(transfer.id, start.is_none())));
+            return Ok(());
+        };
+        let span = pieces().map(|p| p.local.addr() + p.len - start.addr()).max().unwrap_or(0);
+        let total: usize = pieces().map(|piece| piece.len).sum();
+        let access = u32::from(transfer.direction == Direction::Read) * IBV_ACCESS_LOCAL_WRITE;
+        let (domain, worthwhile) = (link.local.domain, total > BOUNCE_LIMIT.max(span / SPARSENESS));
+        // SAFETY: the span lies in the pieces' allocation, and the registration ends with the transfer.
+        let registration =
+            worthwhile.then(|| unsafe { self.register(domain, start, span, access) });
+        let (registration, result) = match registration.transpose() {
+            Ok(registration) => (registration, Ok(())),
+            Err(fault) => (None, Err(fault)),
+        };
+        if let Some(link) = &mut self.sessions[peer].active {
+            // SAFETY: empty pieces are gone, some remain, and the caller answers for their memory.
+            unsafe { link.transfers.add(transfer, registration) };
+        }
+        self.shared.now = Instant::now();
+        self.serve(peer);
+        result
+    }
+
+    /// Takes completions, runs timers and sends what has become possible. True if any completed.
+    pub fn poll(&mut self) -> bool {
+        self.shared.now = Instant::now();
+        if self.shared.now >= self.next_check {
+            self.next_check = self.shared.now + CHECK_INTERVAL;
+            self.shared.ports.check();
+        }
+        let mut any = false;
+        for port in 0..self.shared.ports.open.len() {
+            any |= self.drain(port);
+        }
+        if self.deadline.take_if(|due| *due <= self.shared.now).is_some() {
+            self.list_all();
+        }
+        let failed = self.shared.ports.open.iter().position(|port| port.fault.is_some());
+        if failed.is_some() {
+            self.list_all();
+        }
+        let count = self.listed.len();
+        for position in 0..count {
+            let peer = self.listed[position];
+            self.sessions[peer].listed = false;
+            self.serve(peer);
+        }
+        self.listed.drain(..count);
+        failed.into_iter().for_each(|index| self.shared.ports.close(index));
+        any || failed.is_some()
+    }
+
+    fn list(&mut self, peer: usize) {
+        if !std::mem::replace(&mut self.sessions[peer].listed, true) {
+            self.listed.push(peer);
+        }
+    }
+
+    fn list_all(&mut self) {
+        let unlisted = self.sessions.iter_mut().filter(|(_, session)| !session.listed);
+        for (peer, session) in unlisted {
+            session.listed = true;
+            self.listed.push(peer);
+        }
+    }
+
+    fn serve(&mut self, peer: usize) {
+        let session = &mut self.sessions[peer];
+        let again = session.serve(&mut self.shared);
+        self.deadline = self.deadline.into_iter().chain(session.deadline()).min();
+        if again {
+            self.list(peer);
+        }
+    }
+
+    /// Empties a port's completion queue. That ends, because no receive is posted meanwhile.
+    fn drain(&mut self, port: usize) -> bool {
+        let mut any = false;
+        loop {
+            let open = &mut self.shared.ports.open[port];
+            let polled = open.cq.poll(&mut *self.completions).map(<[_]>::len);
+            let count = *polled.as_ref().unwrap_or(&0);
+            open.note(polled.map(drop));
+            for index in 0..count {
+                self.complete(port, self.completions[index]);
+            }
+            any |= count > 0;
+            if count < BATCH {
+                break;
+            }
+        }
+        if any {
+            self.shared.ports.open[port].repost(&mut self.shared.counters);
+        }
+        any
+    }
+
+    fn complete(&mut self, port: usize, completion: ibv_wc) {
+        let (label, is_receive, slot) = Label::of(&completion);
+        let (port, now) = (&mut self.shared.ports.open[port], self.shared.now);
+        if label.peer() == Label::PORT {
+            let Some((packet, bytes)) = port.complete(&completion).and_then(Packet::decode) else {
+                return;
+            };
+            let peer = Label(packet.token).peer();
+            let Some(session) = self.sessions.get_mut(peer) else { return };
+            session.on_packet(&packet, bytes, now);
+            return self.list(peer);
+        }
+        let peer = label.peer();
+        let Some(session) = self.sessions.get_mut(peer) else { return };
+        let Some(link) = session.links().find(|link| link.label == label) else { return };
+        if completion.status != IBV_WC_SUCCESS {
+            link.note(Err(port.device().failure(&completion)));
+        } else if !is_receive {
+            let events = &mut self.shared.events;
+            link.complete(slot, |id| events.push_back((peer, Event::Transferred(id, true))));
+        } else if let Some(mut buffers) = link.swap_buffers(None) {
+            let packet = Packet::decode(buffers.take(slot, completion.byte_len as usize));
+            packet.into_iter().for_each(|(packet, bytes)| session.on_packet(&packet, bytes, now));
+            let link = session.links().find(|link| link.label == label);
+            link.and_then(|link| link.swap_buffers(Some(buffers)));
+        }
+        self.list(peer);
+    }
+
+    /// Becomes readable when [`Self::on_readable`] has work. There from the first [`Self::attach`]
+    /// that finds a usable port.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.shared.ports.descriptor()
+    }
+
+    /// When [`Self::poll`] has to be called even if nothing arrives.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Makes the next completion wake the descriptor. False if there is work to do first.
+    pub fn arm(&mut self) -> bool {
+        for port in &mut self.shared.ports.open {
+            port.note(port.cq.arm());
+        }
+        !self.poll() && self.shared.events.is_empty()
+    }
+
+    /// Takes the devices' notices and events.
+    pub fn on_readable(&mut self) {
+        for index in 0..self.shared.ports.open.len() {
+            let ports = &mut self.shared.ports;
+            let port = &mut ports.open[index];
+            port.cq.take_notices();
+            while let Some(event) = port.device().next_event() {
+                match event {
+                    DeviceEvent::Harmless => {}
+                    DeviceEvent::QueuePair(label, fault) if Label(label).peer() != Label::PORT => {
+                        let session = self.sessions.get_mut(Label(label).peer());
+                        let links = session.into_iter().flat_map(Session::links);
+                        links
+                            .filter(|link| link.label.0 == label)
+                            .for_each(|l| l.note(Err(fault.clone())));
+                        self.deadline = Some(self.shared.now);
+                    }
+                    DeviceEvent::QueuePair(_, fault) | DeviceEvent::Fatal(fault) => {
+                        port.note(Err(fault));
+                        break;
+                    }
+                    DeviceEvent::Port => {
+                        let profile =
+                            Profile::read(port.device(), port.name.number, &ports.settings);
+                        let changed = Fault::new(Cause::PortDown, "the port's addresses changed");
+                        let same = profile.map(|profile| profile == port.profile);
+                        port.note(same.and_then(|same| same.then_some(()).ok_or(changed)));
+                    }
+                }
+            }
+        }
+        self.poll();
+    }
+}

@@ -1,0 +1,331 @@
+//! One path to one peer: its queues, its window, its proof and its watchdog.
+
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::Transport;
+use super::abi::*;
+use super::control::End;
+use super::fault::{Cause, Fault};
+use super::objects::{Connection, Destination};
+use super::paths::{self, Gid, Path};
+use super::port::{Connected, Port};
+use super::queues::{Aftermath, Counters, Label, Local, ReceiveBuffers, Work};
+use super::rdma::Transfers;
+use crate::reliable::{Outbound, Packet, Terms, Violation, Window};
+
+/// How often a link that waits in vain is looked at.
+const TICK: Duration = Duration::from_millis(250);
+/// A link is dead once its peer has answered so many pokes on the socket but nothing on the link.
+/// On rc the device reports a dead path sooner, and a long RDMA request may delay an answer.
+const STRIKES: [u32; 2] = [40, 12];
+/// RDMA reads in flight on one link.
+const MAX_READS: u32 = 16;
+
+enum Queues {
+    Own(Box<Connected>),
+    /// The index of the port's datagram queue pair, and the peer's.
+    Shared(usize, Option<Rc<Destination>>),
+}
+
+/// Tells a dead path from a peer that is stopped or busy.
+#[derive(Default)]
+struct Watchdog {
+    due: Option<Instant>,
+    ticks: u32,
+    strikes: u32,
+    poking: bool,
+}
+
+pub struct Link {
+    pub attempt: u32,
+    pub path: Path,
+    pub label: Label,
+    pub local: End,
+    /// Why the link has to be closed.
+    pub fault: Option<Fault>,
+    source: Gid,
+    /// Declared before `transfers`, so that the queue pair ends before their memory is given up.
+    queues: Queues,
+    pub transfers: Transfers,
+    /// Both are there from [`Self::connect`] on.
+    pub remote: Option<End>,
+    window: Option<Window>,
+    watchdog: Watchdog,
+    heard_proof: bool,
+    /// Whether the peer has sent bytes of its stream, and so has chosen this link.
+    pub heard_stream: bool,
+    proof_acknowledged: bool,
+    /// How far the stream was posted, and how far the device says that it arrived.
+    posted: u64,
+    pub delivered: u64,
+}
+
+impl Link {
+    /// Makes this end. Without `rdma`, the peer can reach none of this process's memory.
+    pub fn new(
+        port: &mut Port,
+        path: Path,
+        attempt: u32,
+        label: Label,
+        rdma: bool,
+    ) -> Result<Self, Fault> {
+        let addresses = &port.profile.addresses;
+        let source = addresses.gids.iter().find(|gid| gid.kind == path.kind);
+        let pkey = addresses.pkeys.iter().find(|pkey| pkey.partition() == path.partition);
+        let (Some(&source), Some(&pkey)) = (source, pkey) else {
+            return Err(Fault::new(Cause::NoPath, "the port has lost its GID or P_Key"));
+        };
+        let (queue_pair, packet, credits, queues) = match path.transport {
+            Transport::Rc => {
+                let own = port.connect(label, pkey.index, rdma)?;
+                (
+                    own.queue.qp.number(),
+                    own.queue.slot_size(),
+                    own.credits,
+                    Queues::Own(Box::new(own)),
+                )
+            }
+            Transport::Ud => {
+                let index = port.open_datagrams(pkey.index)?;
+                let (credits, queue) = (port.datagram_credits(index), port.datagram_queue(index));
+                (queue.qp.number(), queue.slot_size(), credits, Queues::Shared(index, None))
+            }
+        };
+        let token = RandomState::new().hash_one(label.0) & !Label::PEER_MASK | label.peer() as u64;
+        let rdma = rdma && path.transport == Transport::Rc;
+        let local = End {
+            terms: Terms { token, credits },
+            gid: source.value,
+            lid: port.profile.addresses.lid,
+            queue_pair,
+            mtu: port.profile.mtu,
+            packet: packet as u32,
+            reads: if rdma { port.device().limits.max_qp_rd_atom.min(MAX_READS) as u8 } else { 0 },
+            domain: port.domain,
+        };
+        Ok(Self {
+            attempt,
+            path,
+            label,
+            local,
+            fault: None,
+            source,
+            queues,
+            transfers: Transfers::default(),
+            remote: None,
+            window: None,
+            watchdog: Watchdog::default(),
+            heard_proof: false,
+            heard_stream: false,
+            proof_acknowledged: false,
+            posted: 0,
+            delivered: 0,
+        })
+    }
+
+    /// Records the first failure.
+    pub fn note(&mut self, result: Result<(), Fault>) {
+        if let (Err(fault), None) = (result, &self.fault) {
+            self.fault = Some(fault.at(&self.path.local));
+        }
+    }
+
+    /// Aims the link at the other end. The side that `leads` sends its proof first, because the
+    /// other side is ready by then.
+    pub fn connect(&mut self, port: &Port, remote: End, leads: bool) -> Result<(), Fault> {
+        let (local, header) = (self.local, port.profile.needs_header);
+        let route = paths::route(port.name.number, self.source, remote.gid, remote.lid, header);
+        match &mut self.queues {
+            Queues::Own(own) => own.queue.qp.connect(&Connection {
+                route,
+                // No larger than a packet, so that the proof tests it.
+                mtu: local.mtu.min(remote.mtu).min(local.packet).min(remote.packet),
+                remote_number: remote.queue_pair,
+                first_sent: (remote.terms.token >> 32) as u32,
+                first_received: (local.terms.token >> 32) as u32,
+                reads_out: port.device().limits.max_qp_init_rd_atom.min(remote.reads.into()) as u8,
+                reads_in: local.reads,
+            })?,
+            Queues::Shared(_, destination) => {
+                let made = Destination::new(port.device(), route, remote.queue_pair)?;
+                *destination = Some(Rc::new(made));
+            }
+        }
+        let mut window =
+            Window::new(self.path.transport == Transport::Ud, local.terms, remote.terms);
+        if leads {
+            window.ping(Packet::PADDED | Packet::ASKS);
+        }
+        (self.remote, self.window) = (Some(remote), Some(window));
+        Ok(())
+    }
+
+    /// Whether a packet of full size has gone each way.
+    pub fn is_proved(&self) -> bool {
+        self.heard_proof && self.proof_acknowledged
+    }
+
+    /// Whether there is work that only lacks room in a queue that other peers share.
+    pub fn is_crowded_out(&self, port: &mut Port) -> bool {
+        matches!(self.queues, Queues::Shared(index, _) if port.datagram_queue(index).is_full())
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.window.as_ref()?.deadline().into_iter().chain(self.watchdog.due).min()
+    }
+
+    /// Takes the header of a packet that carried this link's token.
+    pub fn receive(
+        &mut self,
+        packet: &Packet,
+        stream: &mut Outbound,
+        leads: bool,
+        now: Instant,
+    ) -> Result<(), Violation> {
+        let Some(window) = &mut self.window else {
+            return Err(Violation("it sent a packet before the link was ready"));
+        };
+        if window.receive(packet, stream, now)? {
+            (self.proof_acknowledged, self.watchdog) = (true, Watchdog::default());
+        }
+        if packet.has(Packet::PADDED) && !std::mem::replace(&mut self.heard_proof, true) && !leads {
+            window.ping(Packet::PADDED | Packet::ASKS);
+        }
+        Ok(())
+    }
+
+    /// Lends the link's own receive buffers, if it has any, or takes them back.
+    pub fn swap_buffers(&mut self, buffers: Option<ReceiveBuffers>) -> Option<ReceiveBuffers> {
+        let Queues::Own(own) = &mut self.queues else { return None };
+        std::mem::replace(&mut own.buffers, buffers)
+    }
+
+    /// Retires requests up to the one in `slot`, and reports each transfer that this ends.
+    pub fn complete(&mut self, slot: usize, mut transferred: impl FnMut(u64)) {
+        let Queues::Own(own) = &mut self.queues else { return };
+        own.queue.retire(slot, |aftermath| {
+            self.delivered = self.delivered.max(aftermath.position);
+            if let Some(last) = aftermath.piece {
+                self.watchdog = Watchdog::default();
+                self.transfers.complete(last).into_iter().for_each(&mut transferred);
+            }
+        });
+    }
+
+    /// Has the arrival of all that was posted confirmed soon: on rc by the device alone.
+    pub fn confirm(&mut self) {
+        let Some(window) = &mut self.window else { return };
+        match &self.queues {
+            Queues::Own(own) if self.delivered >= self.posted || own.queue.is_signalled() => {}
+            Queues::Own(_) => window.ping(0),
+            Queues::Shared(..) => window.ask(),
+        }
+    }
+
+    /// The peer has answered a poke.
+    pub fn poked(&mut self, now: Instant) {
+        if let (true, Some(window)) = (std::mem::take(&mut self.watchdog.poking), &mut self.window)
+        {
+            self.watchdog.strikes += 1;
+            window.hurry(now);
+        }
+        if self.watchdog.strikes >= STRIKES[self.path.transport as usize] {
+            let reason = "the peer answers on its socket, but packets do not get through";
+            self.note(Err(Fault::new(Cause::Failed, reason)));
+        }
+    }
+
+    /// Runs the watchdog. If it ticks, says whether the peer has to be poked.
+    pub fn watch(&mut self, port: &mut Port, leads: bool, now: Instant) -> Option<bool> {
+        let (window, watchdog) = (self.window.as_mut()?, &mut self.watchdog);
+        let awaits_proof = leads && !self.heard_proof;
+        if !window.is_waiting() && self.transfers.is_empty() && !awaits_proof {
+            *watchdog = Watchdog::default();
+            return None;
+        }
+        if now < *watchdog.due.get_or_insert(now + TICK) {
+            return None;
+        }
+        watchdog.due = Some(now + TICK);
+        watchdog.ticks = watchdog.ticks.saturating_add(1);
+        // On rc the first tick is ordinary: the receiver acknowledges only every half window.
+        if watchdog.ticks == 1 {
+            window.ask();
+            return Some(false);
+        }
+        port.check();
+        Some(!std::mem::replace(&mut watchdog.poking, true))
+    }
+
+    /// Posts all that the window and the queue have room for, with one doorbell. A link on trial
+    /// does not carry the stream.
+    pub fn pump(
+        &mut self,
+        port: &mut Port,
+        stream: &mut Outbound,
+        carries: bool,
+        now: Instant,
+        counters: &mut Counters,
+    ) -> Result<(), Fault> {
+        let (Some(window), Some(remote)) = (&mut self.window, &self.remote) else { return Ok(()) };
+        let max_message = port.profile.max_message as usize;
+        let (queue, destination) = match &mut self.queues {
+            Queues::Own(own) => {
+                // Before any packet tells the peer that it has these credits again.
+                own.buffers.as_mut().map_or(Ok(()), |b| b.post(&own.queue.qp, counters))?;
+                (&mut own.queue, None)
+            }
+            Queues::Shared(index, destination) => {
+                (port.datagram_queue(*index), destination.as_ref())
+            }
+        };
+        let full = self.local.packet.min(remote.packet) as usize - Packet::LEN;
+        while !queue.is_full() {
+            let room = if carries { full } else { 0 };
+            let Some((packet, range)) = window.next(stream, room, now) else { break };
+            let len = (range.end - range.start) as usize;
+            let size = Packet::LEN + if packet.has(Packet::PADDED) { full } else { len };
+            let (header, body) = queue.next_slot(size).split_at_mut(Packet::LEN);
+            header.copy_from_slice(&packet.encode());
+            stream.copy(range.start, &mut body[..len]);
+            body[len..].fill(0);
+            let position = if len > 0 { range.end } else { 0 };
+            self.posted = self.posted.max(position);
+            // Without a credit no later packet can ask for the completion that `confirm` needs.
+            let confirms = packet.has(Packet::NUMBERED) && (len == 0 || !window.has_credit());
+            let work = Work {
+                opcode: IBV_WR_SEND,
+                local: Local::Slot(size),
+                remote: rdma_t::default(),
+                signal: confirms && destination.is_none(),
+                aftermath: Aftermath {
+                    position,
+                    destination: destination.cloned(),
+                    ..Default::default()
+                },
+            };
+            // SAFETY: the request uses only its slot.
+            unsafe { queue.push(work, counters) };
+        }
+        self.transfers.pump(queue, max_message, counters);
+        let result = queue.ring(counters);
+        if destination.is_some() {
+            port.note(result.clone());
+        }
+        result
+    }
+
+    /// Ends the link, and gives the ids of the transfers that it leaves undone. No device touches
+    /// their memory afterwards.
+    pub fn close(self, port: Option<&mut Port>, now: Instant) -> Vec<u64> {
+        if let Queues::Own(own) = self.queues {
+            own.queue.qp.halt();
+            if let Some(port) = port {
+                port.release(*own, now);
+            }
+        }
+        self.transfers.abandon()
+    }
+}

@@ -1,0 +1,98 @@
+//! Registered memory.
+
+use std::ptr;
+use std::rc::Rc;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::abi::*;
+use super::device::{Device, Handle};
+use super::fault::Fault;
+
+/// Memory that a device may touch until this is dropped.
+pub struct Registration {
+    region: Handle<ibv_mr>,
+    _device: Rc<Device>,
+}
+
+impl Registration {
+    /// # Safety
+    /// The memory stays valid, for writes too if `access` allows any, until this is dropped.
+    pub(super) unsafe fn new(
+        device: &Rc<Device>,
+        start: *mut u8,
+        len: usize,
+        access: u32,
+    ) -> Result<Self, Fault> {
+        let library = device.library;
+        // SAFETY: the caller answers for the memory, and `_device` outlives the region.
+        let region = unsafe {
+            let region = (library.ibv_reg_mr)(device.domain.as_ptr(), start.cast(), len, access);
+            Handle::new("ibv_reg_mr", region, library.ibv_dereg_mr)?
+        };
+        Ok(Self { region, _device: device.clone() })
+    }
+
+    pub(super) fn local_key(&self) -> u32 {
+        self.region.fields().lkey
+    }
+
+    pub(super) fn remote_key(&self) -> u32 {
+        self.region.fields().rkey
+    }
+}
+
+struct Pages {
+    start: *mut u8,
+    len: usize,
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: `Slots::new` mapped them, and their registration has ended.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+    }
+}
+
+/// Registered buffers of one size.
+pub struct Slots {
+    registration: Registration,
+    pages: Pages,
+    size: usize,
+}
+
+impl Slots {
+    pub fn new(device: &Rc<Device>, count: usize, size: usize) -> Result<Self, Fault> {
+        let (len, protection) = (count * size, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the mapping is new and ours alone, and `Self` drops the registration first.
+        unsafe {
+            let start = mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE);
+            let pages = Pages { start: start.map_err(|e| Fault::of("mmap", e))?.cast(), len };
+            // On older kernels, copy-on-write after a fork would leave the device the child's pages.
+            mm::madvise(pages.start.cast(), len, Advice::LinuxDontFork)
+                .map_err(|e| Fault::of("madvise", e))?;
+            let registration = Registration::new(device, pages.start, len, IBV_ACCESS_LOCAL_WRITE)?;
+            Ok(Self { registration, pages, size })
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn count(&self) -> usize {
+        self.pages.len / self.size
+    }
+
+    /// The first `len` bytes of slot `index`.
+    pub fn bytes(&self, index: usize, len: usize) -> *mut [u8] {
+        assert!((index + 1) * self.size <= self.pages.len && len <= self.size);
+        ptr::slice_from_raw_parts_mut(self.pages.start.wrapping_add(index * self.size), len)
+    }
+
+    /// The same bytes, for a work request.
+    pub fn entry(&self, index: usize, len: usize) -> ibv_sge {
+        let addr = self.bytes(index, len).expose_provenance() as u64;
+        ibv_sge { addr, length: len as u32, lkey: self.registration.local_key() }
+    }
+}

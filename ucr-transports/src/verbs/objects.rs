@@ -1,0 +1,299 @@
+//! Completion queues, shared receive queues, queue pairs and address handles.
+
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::rc::Rc;
+
+use super::Transport;
+use super::abi::*;
+use super::device::{Device, Handle};
+use super::fault::{Cause, Fault, check};
+
+/// Datagrams are told apart by their token, so all use this Q_Key. Its top bit has to be clear.
+pub const QKEY: u32 = 0x0075_6372;
+/// Inline sizes to ask for in turn, in bytes. Devices do not publish their limit.
+const INLINE_SIZES: [u32; 3] = [220, 60, 0];
+
+fn provided<F>(name: &str, function: Option<F>) -> Result<F, Fault> {
+    function.ok_or_else(|| Fault::new(Cause::Unsupported, format!("the provider lacks {name}")))
+}
+
+/// A completion queue with its channel.
+pub struct Cq {
+    queue: Handle<ibv_cq>,
+    channel: Handle<ibv_comp_channel>,
+    poll: PollCq,
+    notify: NotifyCq,
+    pub device: Rc<Device>,
+}
+
+impl Cq {
+    pub fn new(device: &Rc<Device>, entries: u32) -> Result<Rc<Self>, Fault> {
+        let (library, context) = (device.library, device.context.as_ptr());
+        let operations = &device.context.fields().ops;
+        let poll = provided("ibv_poll_cq", operations.poll_cq)?;
+        let notify = provided("ibv_req_notify_cq", operations.req_notify_cq)?;
+        let entries = entries.min(device.limits.max_cqe);
+        // SAFETY: the context is alive, and the fields are dropped in the reverse of this order.
+        let cq = unsafe {
+            let channel = (library.ibv_create_comp_channel)(context);
+            let channel =
+                Handle::new("ibv_create_comp_channel", channel, library.ibv_destroy_comp_channel)?;
+            let queue =
+                (library.ibv_create_cq)(context, entries, ptr::null_mut(), channel.as_ptr(), 0);
+            let queue = Handle::new("ibv_create_cq", queue, library.ibv_destroy_cq)?;
+            Self { queue, channel, poll, notify, device: device.clone() }
+        };
+        rustix::io::ioctl_fionbio(cq.channel(), true).map_err(|e| Fault::of("ioctl", e))?;
+        Ok(Rc::new(cq))
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.queue.fields().cqe
+    }
+
+    /// Readable after the first completion that follows [`Self::arm`].
+    pub fn channel(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps it open.
+        unsafe { BorrowedFd::borrow_raw(self.channel.fields().fd) }
+    }
+
+    #[inline]
+    pub fn poll<'a>(&self, batch: &'a mut [ibv_wc]) -> Result<&'a [ibv_wc], Fault> {
+        // SAFETY: the queue is alive, and it writes at most `batch.len()` completions.
+        let count =
+            unsafe { (self.poll)(self.queue.as_ptr(), batch.len() as i32, batch.as_mut_ptr()) };
+        batch.get(..count as usize).ok_or_else(|| Fault::new(Cause::Failed, "ibv_poll_cq failed"))
+    }
+
+    pub fn arm(&self) -> Result<(), Fault> {
+        // SAFETY: the queue is alive.
+        check("ibv_req_notify_cq", unsafe { (self.notify)(self.queue.as_ptr(), 0) })
+    }
+
+    /// Empties the channel.
+    pub fn take_notices(&self) {
+        let library = self.device.library;
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive and does not block; each notice is acknowledged once.
+        unsafe {
+            while (library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context) == 0 {
+                (library.ibv_ack_cq_events)(queue, 1);
+            }
+        }
+    }
+}
+
+/// Where receives are posted.
+pub trait Receiver {
+    /// # Safety
+    /// `first` heads a valid chain, whose buffers stay registered while the queue lives.
+    unsafe fn post_receives(&self, first: *mut ibv_recv_wr) -> Result<(), Fault>;
+}
+
+/// A shared receive queue.
+pub struct Srq {
+    queue: Handle<ibv_srq>,
+    post: PostRecv<ibv_srq>,
+    pub capacity: u32,
+    _device: Rc<Device>,
+}
+
+impl Srq {
+    pub fn new(device: &Rc<Device>, entries: u32) -> Result<Rc<Self>, Fault> {
+        let post = provided("ibv_post_srq_recv", device.context.fields().ops.post_srq_recv)?;
+        let (library, capacity) = (device.library, entries.min(device.limits.max_srq_wr));
+        let attr = ibv_srq_attr { max_wr: capacity, max_sge: 1, srq_limit: 0 };
+        let mut wanted = ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: the domain is alive, and `_device` keeps it so.
+        let queue = unsafe {
+            let queue = (library.ibv_create_srq)(device.domain.as_ptr(), &mut wanted);
+            Handle::new("ibv_create_srq", queue, library.ibv_destroy_srq)?
+        };
+        Ok(Rc::new(Self { queue, post, capacity, _device: device.clone() }))
+    }
+}
+
+impl Receiver for Srq {
+    unsafe fn post_receives(&self, first: *mut ibv_recv_wr) -> Result<(), Fault> {
+        // SAFETY: the queue is alive, and the caller answers for the chain.
+        let result = unsafe { (self.post)(self.queue.as_ptr(), first, &mut ptr::null_mut()) };
+        check("ibv_post_srq_recv", result)
+    }
+}
+
+/// What a queue pair is made with.
+pub struct QpShape<'a> {
+    pub transport: Transport,
+    pub sends: u32,
+    /// Ignored with a shared receive queue.
+    pub receives: u32,
+    pub srq: Option<&'a Rc<Srq>>,
+    /// Comes back in asynchronous events.
+    pub label: u64,
+}
+
+/// How a reliable queue pair reaches its peer.
+pub struct Connection {
+    pub route: ibv_ah_attr,
+    pub mtu: u32,
+    pub remote_number: u32,
+    pub first_sent: u32,
+    pub first_received: u32,
+    pub reads_out: u8,
+    pub reads_in: u8,
+}
+
+/// A queue pair.
+pub struct Qp {
+    pair: Handle<ibv_qp>,
+    post_send: PostSend,
+    post_receive: PostRecv<ibv_qp>,
+    pub inline_size: usize,
+    pub srq: Option<Rc<Srq>>,
+    cq: Rc<Cq>,
+}
+
+impl Qp {
+    pub fn new(cq: &Rc<Cq>, shape: &QpShape) -> Result<Self, Fault> {
+        let [first, rest @ ..] = INLINE_SIZES;
+        let attempt = |inline_size| Self::with_inline_size(cq, shape, inline_size);
+        rest.into_iter().fold(attempt(first), |made, size| made.or_else(|_| attempt(size)))
+    }
+
+    fn with_inline_size(cq: &Rc<Cq>, shape: &QpShape, inline_size: u32) -> Result<Self, Fault> {
+        let (device, library) = (&cq.device, cq.device.library);
+        let operations = &device.context.fields().ops;
+        let own_receives = u32::from(shape.srq.is_none());
+        let mut wanted = ibv_qp_init_attr {
+            qp_context: ptr::without_provenance_mut(shape.label as usize),
+            send_cq: cq.queue.as_ptr(),
+            recv_cq: cq.queue.as_ptr(),
+            srq: shape.srq.map_or(ptr::null_mut(), |srq| srq.queue.as_ptr()),
+            cap: ibv_qp_cap {
+                max_send_wr: shape.sends,
+                max_recv_wr: shape.receives * own_receives,
+                max_send_sge: 1,
+                max_recv_sge: own_receives,
+                max_inline_data: inline_size,
+            },
+            qp_type: match shape.transport {
+                Transport::Rc => IBV_QPT_RC,
+                Transport::Ud => IBV_QPT_UD,
+            },
+            sq_sig_all: 0,
+        };
+        // SAFETY: the domain and the queues are alive, and `Self` keeps them so.
+        let pair = unsafe {
+            let pair = (library.ibv_create_qp)(device.domain.as_ptr(), &mut wanted);
+            Handle::new("ibv_create_qp", pair, library.ibv_destroy_qp)?
+        };
+        Ok(Self {
+            pair,
+            post_send: provided("ibv_post_send", operations.post_send)?,
+            post_receive: provided("ibv_post_recv", operations.post_recv)?,
+            inline_size: inline_size as usize,
+            srq: shape.srq.cloned(),
+            cq: cq.clone(),
+        })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.pair.fields().qp_num
+    }
+
+    fn enter(&self, qp_state: u32, mask: u32, attributes: ibv_qp_attr) -> Result<(), Fault> {
+        let mut attributes = ibv_qp_attr { qp_state, ..attributes };
+        let modify = self.cq.device.library.ibv_modify_qp;
+        // SAFETY: the pair is alive, and the attributes hold no pointers.
+        let result = unsafe { modify(self.pair.as_ptr(), &mut attributes, IBV_QP_STATE | mask) };
+        check("ibv_modify_qp", result)
+    }
+
+    /// Makes a datagram pair ready to send.
+    pub fn start_datagrams(&self, port_num: u8, pkey_index: u16) -> Result<(), Fault> {
+        let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QKEY, ..Default::default() };
+        self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, attributes)?;
+        self.enter(IBV_QPS_RTR, 0, attributes)?;
+        self.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN, attributes)
+    }
+
+    /// Lets a reliable pair take receives. Without `rdma`, its peer can reach no memory.
+    pub fn prepare(&self, port_num: u8, pkey_index: u16, rdma: bool) -> Result<(), Fault> {
+        let qp_access_flags = u32::from(rdma) * (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+        let attributes =
+            ibv_qp_attr { port_num, pkey_index, qp_access_flags, ..Default::default() };
+        self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, attributes)
+    }
+
+    /// Makes a prepared pair ready to send.
+    pub fn connect(&self, connection: &Connection) -> Result<(), Fault> {
+        const PSN_MASK: u32 = (1 << 24) - 1;
+        let attributes = ibv_qp_attr {
+            ah_attr: connection.route,
+            path_mtu: IBV_MTU_256 + (connection.mtu / 256).ilog2(),
+            dest_qp_num: connection.remote_number,
+            rq_psn: connection.first_received & PSN_MASK,
+            sq_psn: connection.first_sent & PSN_MASK,
+            max_dest_rd_atomic: connection.reads_in,
+            max_rd_atomic: connection.reads_out,
+            // Seven tries of 67 ms. Soft-RoCE takes a count of 7 to mean for ever.
+            timeout: 14,
+            retry_cnt: 6,
+            // Credits keep receives posted. Should one ever lack, waiting beats a broken link.
+            min_rnr_timer: 12,
+            rnr_retry: 7,
+            ..Default::default()
+        };
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let receiving = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        self.enter(IBV_QPS_RTR, path | receiving, attributes)?;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.enter(IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, attributes)
+    }
+
+    /// Ends all work on the pair. That fails only if the device is gone, which ends it too.
+    pub fn halt(&self) {
+        let _ = self.enter(IBV_QPS_ERR, 0, ibv_qp_attr::default());
+    }
+
+    /// # Safety
+    /// `first` heads a valid chain, whose buffers and address handles outlive its work.
+    pub unsafe fn post_sends(&self, first: *mut ibv_send_wr) -> Result<(), Fault> {
+        // SAFETY: the pair is alive, and the caller answers for the chain.
+        let result = unsafe { (self.post_send)(self.pair.as_ptr(), first, &mut ptr::null_mut()) };
+        check("ibv_post_send", result)
+    }
+}
+
+impl Receiver for Qp {
+    unsafe fn post_receives(&self, first: *mut ibv_recv_wr) -> Result<(), Fault> {
+        // SAFETY: the pair is alive, and the caller answers for the chain.
+        let result =
+            unsafe { (self.post_receive)(self.pair.as_ptr(), first, &mut ptr::null_mut()) };
+        check("ibv_post_recv", result)
+    }
+}
+
+/// Where datagrams to one peer go.
+pub struct Destination {
+    handle: Handle<ibv_ah>,
+    number: u32,
+    _device: Rc<Device>,
+}
+
+impl Destination {
+    pub fn new(device: &Rc<Device>, mut route: ibv_ah_attr, number: u32) -> Result<Self, Fault> {
+        let library = device.library;
+        // SAFETY: the domain is alive, and `_device` keeps it so.
+        let handle = unsafe {
+            let handle = (library.ibv_create_ah)(device.domain.as_ptr(), &mut route);
+            Handle::new("ibv_create_ah", handle, library.ibv_destroy_ah)?
+        };
+        Ok(Self { handle, number, _device: device.clone() })
+    }
+
+    pub fn for_request(&self) -> ud_t {
+        ud_t { ah: self.handle.as_ptr(), remote_qpn: self.number, remote_qkey: QKEY }
+    }
+}

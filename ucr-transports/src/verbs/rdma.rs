@@ -1,0 +1,138 @@
+//! RDMA reads and writes on one rc link, cut into pieces that the device and the queue accept.
+
+use std::collections::VecDeque;
+use std::ptr;
+
+use super::abi::*;
+use super::control::Wire;
+use super::memory::Registration;
+use super::queues::{Aftermath, Counters, Local, SendQueue, Work};
+
+/// The most bytes in one request, so that packets of the stream do not wait long behind it.
+const MAX_REQUEST: usize = 1 << 20;
+
+/// Memory that a peer has registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteMemory {
+    pub(super) address: u64,
+    pub(super) key: u32,
+    /// The opening of the peer's port for which `key` holds.
+    pub(super) domain: u32,
+}
+
+impl RemoteMemory {
+    /// Appends the wire form.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        self.address.put(out);
+        [self.key, self.domain].put(out);
+    }
+
+    /// Reads the wire form.
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let (address, [key, domain]) = (Wire::get(&mut bytes)?, Wire::get(&mut bytes)?);
+        Some(Self { address, key, domain })
+    }
+}
+
+/// Which way the bytes go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer's memory.
+    Read,
+    /// To the peer's memory.
+    Write,
+}
+
+/// Contiguous bytes to move.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// Where they are, or go, in this process.
+    pub local: *mut u8,
+    /// Their offset in the remote memory.
+    pub remote: u64,
+    /// How many they are.
+    pub len: usize,
+}
+
+/// Pieces that complete as one.
+#[derive(Debug)]
+pub struct Transfer {
+    /// Comes back with the result.
+    pub id: u64,
+    /// Which way the bytes go.
+    pub direction: Direction,
+    /// The other side.
+    pub remote: RemoteMemory,
+    /// What to move. All lie in one allocation.
+    pub pieces: VecDeque<Piece>,
+}
+
+/// The transfers of one link, which complete in order.
+#[derive(Default)]
+pub struct Transfers {
+    /// Each with the registration of its pieces. Without one they bounce through the queue's slots.
+    queue: VecDeque<(Transfer, Option<Registration>)>,
+    /// How many of them are posted to their last piece.
+    posted: usize,
+    requests: usize,
+}
+
+impl Transfers {
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// # Safety
+    /// The transfer has pieces, none of them empty, and they stay valid until its id is given back.
+    pub unsafe fn add(&mut self, transfer: Transfer, registration: Option<Registration>) {
+        self.queue.push_back((transfer, registration));
+    }
+
+    /// Fills `queue`, leaving a quarter of it to packets.
+    pub fn pump(&mut self, queue: &mut SendQueue, max_message: usize, counters: &mut Counters) {
+        while !queue.is_full() && 4 * self.requests < 3 * queue.depth() {
+            let Some((transfer, registration)) = self.queue.get_mut(self.posted) else { return };
+            let Some(piece) = transfer.pieces.front_mut() else { return };
+            let most = if registration.is_some() { MAX_REQUEST } else { queue.slot_size() };
+            let (start, len) = (piece.local, piece.len.min(most).min(max_message.max(1)));
+            let remote_addr = transfer.remote.address.wrapping_add(piece.remote);
+            (piece.local, piece.len) = (start.wrapping_add(len), piece.len - len);
+            piece.remote += len as u64;
+            transfer.pieces.pop_front_if(|piece| piece.len == 0);
+            let last = transfer.pieces.is_empty();
+
+            let mut aftermath = Aftermath { piece: Some(last), ..Aftermath::default() };
+            let reads = transfer.direction == Direction::Read;
+            let local = if let Some(registration) = registration {
+                let (addr, lkey) = (start.expose_provenance() as u64, registration.local_key());
+                Local::Registered(ibv_sge { addr, length: len as u32, lkey })
+            } else if reads {
+                aftermath.copy_to = Some(ptr::slice_from_raw_parts_mut(start, len));
+                Local::Slot(len)
+            } else {
+                // SAFETY: `add` was promised that the piece is valid, and the slot is ours.
+                unsafe { ptr::copy_nonoverlapping(start, queue.next_slot(len).as_mut_ptr(), len) };
+                Local::Slot(len)
+            };
+            let opcode = if reads { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
+            let remote = rdma_t { remote_addr, rkey: transfer.remote.key };
+            let work = Work { opcode, local, remote, signal: last, aftermath };
+            // SAFETY: the transfer stays in `self.queue` until this request is retired or halted.
+            unsafe { queue.push(work, counters) };
+            self.requests += 1;
+            self.posted += usize::from(last);
+        }
+    }
+
+    /// Notes a completed request, and gives the transfer's id if that was its `last`.
+    pub fn complete(&mut self, last: bool) -> Option<u64> {
+        self.requests -= 1;
+        self.posted -= usize::from(last);
+        self.queue.pop_front_if(|_| last).map(|(transfer, _)| transfer.id)
+    }
+
+    /// The ids of the unfinished transfers. Their queue pair must be halted.
+    pub fn abandon(self) -> Vec<u64> {
+        self.queue.into_iter().map(|(transfer, _)| transfer.id).collect()
+    }
+}

@@ -1,0 +1,430 @@
+//! Everything about one peer: choosing a path, carrying the stream, failing over and coming back.
+//!
+//! One side leads: it proposes paths in their order, and tells the follower which one passed. Both
+//! sides therefore always agree on the link, and on whether there is one at all.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::Transport;
+use super::control::{Control, End, Offer};
+use super::fault::{Cause, Fault};
+use super::link::Link;
+use super::paths::{self, Path};
+use super::ports::Ports;
+use super::queues::Counters;
+use crate::reliable::{Frames, Inbound, Outbound, Packet, Violation};
+
+/// Bytes of the stream in one control message, and between acknowledgements on the socket.
+const SOCKET_PIECE: usize = 32 << 10;
+/// The pause before lost paths are tried again. It doubles up to the last.
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_secs(4);
+
+/// This side's part towards one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Role {
+    /// True on exactly one side.
+    pub leads: bool,
+    /// Whether the peer may use RDMA on this process's registered memory.
+    pub trusts: bool,
+    /// Whether the socket may carry the stream while there is no link. The same on both sides.
+    pub socket_carries: bool,
+}
+
+/// What the worker has to know or do about a peer.
+#[derive(Debug)]
+pub enum Event {
+    /// Send this to the peer's fabric, in order, over the socket.
+    Control(Vec<u8>),
+    /// From now on the stream goes by this transport, or with `None` by the socket or not at all.
+    /// The first such event says that frames may be sent.
+    Carrier(Option<Transport>),
+    /// No path passed its trial, so the fabric will never carry anything for this peer.
+    Refused,
+    /// These frames have arrived.
+    Frames(Frames),
+    /// The transfer with this id has ended, in success or not. No device touches its memory now.
+    Transferred(u64, bool),
+    /// The peer has had no lane for too long.
+    Lost(Fault),
+    /// The peer broke the protocol.
+    Violated(Violation),
+}
+
+/// What all of a worker's sessions use.
+pub struct Shared {
+    pub ports: Ports,
+    pub events: VecDeque<(usize, Event)>,
+    pub counters: Counters,
+    /// Buffers that the worker has given back.
+    pub spare: Vec<Frames>,
+    pub now: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Waiting for the peer's offer.
+    Greeting,
+    Choosing,
+    Running,
+    /// Refused, lost or violated: nothing happens any more.
+    Over,
+}
+
+/// The leader's way through the paths.
+#[derive(Default)]
+struct Search {
+    attempts: u32,
+    /// The rank of the next path to try.
+    next: usize,
+    /// The best rank that ever passed. Only paths that good are worth trying again and again.
+    best: Option<usize>,
+    retry_at: Option<Instant>,
+    pause: Duration,
+    laneless_since: Option<Instant>,
+}
+
+pub struct Session {
+    index: usize,
+    role: Role,
+    phase: Phase,
+    offer: Offer,
+    paths: Vec<Path>,
+    search: Search,
+    pub active: Option<Link>,
+    trial: Option<Link>,
+    /// For each transport, why it was last refused or lost.
+    pub faults: [Option<Fault>; 2],
+    pub outbound: Outbound,
+    inbound: Inbound,
+    /// The position last acknowledged on the socket.
+    reported: u64,
+    violation: Option<Violation>,
+    /// Whether the fabric has this session on its list to serve.
+    pub listed: bool,
+}
+
+impl Session {
+    pub fn new(index: usize, role: Role, shared: &mut Shared) -> Self {
+        let offer = shared.ports.offer(shared.now);
+        let mut session = Self {
+            index,
+            role,
+            phase: Phase::Greeting,
+            faults: offer.lacks.clone(),
+            offer,
+            paths: Vec::new(),
+            search: Search::default(),
+            active: None,
+            trial: None,
+            outbound: Outbound::default(),
+            inbound: Inbound::default(),
+            reported: 0,
+            violation: None,
+            listed: false,
+        };
+        session.say(&Control::Offer(session.offer.clone()), shared);
+        if session.offer.ports.is_empty() {
+            session.end(Event::Refused, shared);
+        }
+        session
+    }
+
+    fn say(&self, message: &Control, shared: &mut Shared) {
+        shared.events.push_back((self.index, Event::Control(message.encode())));
+    }
+
+    pub fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.active.iter_mut().chain(&mut self.trial)
+    }
+
+    fn close(&self, link: Option<Link>, shared: &mut Shared) {
+        let Some(link) = link else { return };
+        let port = shared.ports.find(link.local.domain);
+        let undone = link.close(port, shared.now).into_iter();
+        shared.events.extend(undone.map(|id| (self.index, Event::Transferred(id, false))));
+    }
+
+    pub fn close_links(&mut self, shared: &mut Shared) {
+        for link in [self.active.take(), self.trial.take()] {
+            self.close(link, shared);
+        }
+    }
+
+    fn end(&mut self, event: Event, shared: &mut Shared) {
+        self.close_links(shared);
+        (self.phase, self.search) = (Phase::Over, Search::default());
+        shared.events.push_back((self.index, event));
+    }
+
+    /// Whether the stream goes through the socket at present.
+    pub fn is_on_socket(&self) -> bool {
+        self.phase == Phase::Running && self.active.is_none() && self.role.socket_carries
+    }
+
+    /// Only takes note, so that the links stay in place while their buffers are read.
+    pub fn on_packet(&mut self, packet: &Packet, bytes: &[u8], now: Instant) {
+        let mut links = self.active.iter_mut().chain(&mut self.trial);
+        let Some(link) = links.find(|link| link.local.terms.token == packet.token) else { return };
+        let bytes = if packet.has(Packet::PADDED) { &[] } else { bytes };
+        link.heard_stream |= !bytes.is_empty();
+        let result = link.receive(packet, &mut self.outbound, self.role.leads, now);
+        let result = result.and_then(|()| self.inbound.accept(packet.position, bytes));
+        self.violation = self.violation.or(result.err());
+    }
+
+    pub fn on_control(&mut self, bytes: &[u8], shared: &mut Shared) {
+        if self.phase == Phase::Over {
+            return;
+        }
+        let message = Control::decode(bytes).ok_or(Violation("it sent a malformed verbs message"));
+        if let Err(violation) = message.and_then(|message| self.obey(message, shared)) {
+            self.end(Event::Violated(violation), shared);
+        }
+    }
+
+    fn obey(&mut self, message: Control, shared: &mut Shared) -> Result<(), Violation> {
+        let on_trial =
+            |session: &Self, attempt| session.trial.as_ref().is_some_and(|l| l.attempt == attempt);
+        match (message, self.phase, self.role.leads) {
+            (Control::Offer(theirs), Phase::Greeting, _) => self.compare(&theirs, shared),
+            (Control::Propose(attempt, path, end), Phase::Choosing | Phase::Running, false) => {
+                let previous = self.trial.take();
+                self.close(previous, shared);
+                let offered = |port: &paths::PortOffer| {
+                    port.name == path.local && port.transports[path.transport as usize]
+                };
+                if !self.offer.ports.iter().any(offered) {
+                    return Err(Violation("it proposed a port that was not offered"));
+                }
+                if self.begin_trial(path, attempt, shared).is_some() {
+                    self.connect_trial(end, shared);
+                }
+            }
+            (Control::Accept(attempt, end), _, true) if on_trial(self, attempt) => {
+                self.connect_trial(end, shared);
+            }
+            (Control::Chosen(attempt), _, false) if on_trial(self, attempt) => self.promote(shared),
+            // The leader has chosen a link that has since failed here, and will hear of that.
+            (Control::Chosen(_), Phase::Choosing, false) => self.switch(None, shared),
+            (Control::Accept(..), _, true) | (Control::Chosen(_), _, false) => {}
+            (Control::Down(attempt, transport, fault), ..) => {
+                shared.ports.check();
+                self.lose(attempt, transport, fault.at("on the peer"), shared);
+            }
+            (Control::Exhausted, _, false) => self.give_up(shared),
+            (Control::Poke(attempt), ..) => {
+                shared.ports.check();
+                self.say(&Control::Poked(attempt), shared);
+            }
+            (Control::Poked(attempt), ..) => {
+                self.links()
+                    .filter(|link| link.attempt == attempt)
+                    .for_each(|l| l.poked(shared.now));
+            }
+            (Control::Data(position, bytes), Phase::Running, _) => {
+                self.inbound.accept(position, bytes)?;
+                if self.inbound.received() - self.reported >= SOCKET_PIECE as u64 {
+                    self.reported = self.inbound.received();
+                    self.say(&Control::Received(self.reported), shared);
+                }
+            }
+            (Control::Received(position), ..) => self.outbound.acknowledge(position)?,
+            _ => return Err(Violation("it sent a verbs message out of turn")),
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, theirs: &Offer, shared: &mut Shared) {
+        self.paths = paths::rank(&self.offer.ports, &theirs.ports);
+        for transport in Transport::ALL {
+            if self.paths.iter().all(|path| path.transport != transport) {
+                let reason = "the two sides share no link layer, kind of GID or partition";
+                let lack = theirs.lacks[transport as usize].as_ref().map(|f| f.at("on the peer"));
+                let fault = lack.unwrap_or_else(|| Fault::new(Cause::NoPath, reason));
+                self.faults[transport as usize].get_or_insert(fault);
+            }
+        }
+        self.phase = Phase::Choosing;
+        if self.paths.is_empty() {
+            self.end(Event::Refused, shared);
+        } else {
+            self.search.retry_at = self.role.leads.then_some(shared.now);
+        }
+    }
+
+    /// Makes this end of `path`, or tells the peer why not.
+    fn begin_trial(&mut self, path: Path, attempt: u32, shared: &mut Shared) -> Option<End> {
+        let transport = path.transport;
+        match shared.ports.link(path, attempt, self.index, self.role.trusts) {
+            Ok(link) => Some(self.trial.insert(link).local),
+            Err(fault) => {
+                self.say(&Control::Down(attempt, transport, fault.clone()), shared);
+                self.blame(transport, fault);
+                None
+            }
+        }
+    }
+
+    fn connect_trial(&mut self, remote: End, shared: &mut Shared) {
+        let Some(link) = self.trial.as_mut().filter(|link| link.remote.is_none()) else { return };
+        let Some(port) = shared.ports.find(link.local.domain) else { return };
+        let result = link.connect(port, remote, self.role.leads);
+        link.note(result);
+        if let (None, false) = (&link.fault, self.role.leads) {
+            let accept = Control::Accept(link.attempt, link.local);
+            self.say(&accept, shared);
+        }
+    }
+
+    fn promote(&mut self, shared: &mut Shared) {
+        let Some(link) = self.trial.take() else { return };
+        self.faults[link.path.transport as usize] = None;
+        if self.role.leads {
+            self.say(&Control::Chosen(link.attempt), shared);
+            let (rank, search) = (self.search.next - 1, &mut self.search);
+            let best = search.best.map_or(rank, |best| best.min(rank));
+            (search.best, search.laneless_since) = (Some(best), None);
+            search.retry_at = (rank > best).then(|| shared.now + search.pause);
+            search.next = 0;
+        }
+        self.switch(Some(link), shared);
+    }
+
+    fn switch(&mut self, link: Option<Link>, shared: &mut Shared) {
+        let carrier = link.as_ref().map(|link| link.path.transport);
+        shared.events.push_back((self.index, Event::Carrier(carrier)));
+        let previous = std::mem::replace(&mut self.active, link);
+        self.close(previous, shared);
+        self.outbound.rewind();
+        self.phase = Phase::Running;
+    }
+
+    fn blame(&mut self, transport: Transport, fault: Fault) {
+        if self.active.as_ref().is_none_or(|link| link.path.transport != transport) {
+            self.faults[transport as usize] = Some(fault);
+        }
+    }
+
+    fn lose(&mut self, attempt: u32, transport: Transport, fault: Fault, shared: &mut Shared) {
+        let trial = self.trial.take_if(|link| link.attempt == attempt);
+        let mut search_on = trial.is_some();
+        self.close(trial, shared);
+        if self.active.as_ref().is_some_and(|link| link.attempt == attempt) {
+            self.switch(None, shared);
+            (self.search.pause, self.search.laneless_since) = (Duration::ZERO, Some(shared.now));
+            search_on = self.trial.is_none();
+        }
+        self.blame(transport, fault);
+        if search_on && self.role.leads {
+            self.search.retry_at = Some(shared.now);
+        }
+    }
+
+    /// Proposes the next path that beats the active one, or ends this round.
+    fn search(&mut self, shared: &mut Shared) {
+        let is_active = |path: &Path| self.active.as_ref().is_some_and(|link| link.path == *path);
+        let limit = self.paths.iter().position(is_active).unwrap_or(self.paths.len());
+        while self.search.next < limit {
+            let (path, attempt) = (self.paths[self.search.next].clone(), self.search.attempts);
+            (self.search.next, self.search.attempts) =
+                (self.search.next + 1, attempt.wrapping_add(1));
+            if let Some(end) = self.begin_trial(path.clone(), attempt, shared) {
+                let path = Path { local: path.remote, remote: path.local, ..path };
+                return self.say(&Control::Propose(attempt, path, end), shared);
+            }
+        }
+        let (search, patience) = (&mut self.search, shared.ports.settings.peer_timeout);
+        let overdue = search.laneless_since.is_some_and(|since| shared.now - since >= patience);
+        if self.phase == Phase::Choosing || overdue && !self.role.socket_carries {
+            self.say(&Control::Exhausted, shared);
+            return self.give_up(shared);
+        }
+        search.pause = (search.pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
+        (search.next, search.retry_at) = (0, Some(shared.now + search.pause));
+    }
+
+    fn give_up(&mut self, shared: &mut Shared) {
+        let faults = self.faults.iter().flatten();
+        let event = match faults.min_by_key(|fault| fault.cause == Cause::Disabled) {
+            Some(fault) if self.phase == Phase::Running => Event::Lost(fault.clone()),
+            _ if self.phase == Phase::Running => {
+                Event::Violated(Violation("it gave up a sound link"))
+            }
+            _ => Event::Refused,
+        };
+        self.end(event, shared);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let links = self.active.iter().chain(&self.trial);
+        links.filter_map(Link::deadline).chain(self.search.retry_at).min()
+    }
+
+    /// Does all that can be done now. True if it has to be called again without further cause.
+    pub fn serve(&mut self, shared: &mut Shared) -> bool {
+        if self.phase == Phase::Over {
+            return false;
+        }
+        // The leader's stream can overtake its word on the socket that the trial has passed.
+        let passed = |link: &Link| link.heard_stream || self.role.leads && link.is_proved();
+        if self.trial.as_ref().is_some_and(passed) {
+            self.promote(shared);
+        }
+        let frames = self.inbound.take(|| shared.spare.pop().unwrap_or_default());
+        match self.violation.map_or(frames, Err) {
+            Ok(frames) => shared.events.extend(frames.map(|f| (self.index, Event::Frames(f)))),
+            Err(violation) => self.end(Event::Violated(violation), shared),
+        }
+        let crowded_out = self.drive(true, shared) | self.drive(false, shared);
+        if self.search.retry_at.take_if(|due| *due <= shared.now).is_some() {
+            self.search(shared);
+        }
+        while self.is_on_socket() && self.outbound.unsent() > 0 {
+            let range = self.outbound.take(SOCKET_PIECE);
+            let mut message = Control::Data(range.start, &[]).encode();
+            let header = message.len();
+            message.resize(header + (range.end - range.start) as usize, 0);
+            self.outbound.copy(range.start, &mut message[header..]);
+            shared.events.push_back((self.index, Event::Control(message)));
+        }
+        crowded_out
+    }
+
+    fn drive(&mut self, active: bool, shared: &mut Shared) -> bool {
+        let Some(link) = (if active { &mut self.active } else { &mut self.trial }) else {
+            return false;
+        };
+        let Some(port) = shared.ports.find(link.local.domain) else { return false };
+        let (attempt, now) = (link.attempt, shared.now);
+        let mut poke = false;
+        if link.fault.is_none() && port.fault.is_none() {
+            let mut result = link.pump(port, &mut self.outbound, active, now, &mut shared.counters);
+            if let Some(wanted) = link.watch(port, self.role.leads, now) {
+                poke = wanted;
+                result = result.and(link.pump(
+                    port,
+                    &mut self.outbound,
+                    active,
+                    now,
+                    &mut shared.counters,
+                ));
+            }
+            link.note(result);
+        }
+        if link.fault.is_some() {
+            // The port's state says more than a failed request does.
+            port.check();
+        }
+        let crowded_out = link.is_crowded_out(port);
+        if let Some(fault) = port.fault.as_ref().or(link.fault.as_ref()).cloned() {
+            let transport = link.path.transport;
+            self.say(&Control::Down(attempt, transport, fault.clone()), shared);
+            self.lose(attempt, transport, fault, shared);
+        } else if poke {
+            self.say(&Control::Poke(attempt), shared);
+        }
+        crowded_out
+    }
+}

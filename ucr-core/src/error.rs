@@ -58,9 +58,27 @@ impl Error {
         Self(Arc::new((kind, text.into())))
     }
 
+    /// A system call failed while trying to `act`.
+    #[cold]
+    pub(crate) fn system(act: impl fmt::Display, error: io::Error) -> Self {
+        Self::new(ErrorKind::Resource, format!("cannot {act}: {}", explain(&error)))
+    }
+
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.0
+    }
+}
+
+/// A system error's text, with the limit behind it if it is a lack of descriptors.
+pub(crate) fn explain(error: &io::Error) -> String {
+    match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        Some(limit) if error.raw_os_error() == Some(libc::EMFILE) => {
+            format!(
+                "{error}; the descriptor limit RLIMIT_NOFILE is {limit}, which `ulimit -n` raises"
+            )
+        }
+        _ => error.to_string(),
     }
 }
 

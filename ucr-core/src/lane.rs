@@ -66,6 +66,7 @@ impl FromStr for Lane {
 pub struct LaneSet(pub u8);
 
 impl LaneSet {
+    #[cfg(test)]
     pub(crate) const ALL: Self = Self((1 << Lane::ALL.len()) - 1);
 
     pub(crate) fn contains(self, lane: Lane) -> bool {

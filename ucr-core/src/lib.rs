@@ -3,12 +3,40 @@
 //! Applications depend on [`ucr`](https://docs.rs/ucr), which re-exports the public part of this
 //! crate. Anything else exported here is outside the compatibility promise.
 
+mod api;
 mod config;
+mod device;
+mod engine;
 mod error;
 mod lane;
 mod probe;
+mod proto;
+mod select;
+mod state;
+mod wireup;
 
+pub use api::active::ActiveMessage;
+pub use api::buf::Buf;
+pub use api::buffer::{Plain, RecvBuffer, SendBuffer};
+pub use api::context::Context;
+pub use api::endpoint::Endpoint;
+pub use api::key::Key;
+pub use api::listener::{Incoming, Listener};
+pub use api::message::Message;
+pub use api::raw::RawRequest;
+pub use api::remote_window::RemoteWindow;
+pub use api::request::Request;
+pub use api::scope::Scope;
+pub use api::window::{Window, Word};
+pub use api::worker::Worker;
 pub use config::{Config, Origin, Setting};
+pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use lane::{Cause, Lane, Refusal};
 pub use probe::{Facts, ForkInit};
+pub use select::{Lanes, Protocol, SizeRange, Traffic};
+pub use state::id::PeerId;
+pub use state::matching::Match;
+pub use state::ops::Received;
+pub use state::region::{Access, Atomic, Block};
+pub use wireup::address::Address;

@@ -1,0 +1,162 @@
+//! Active messages: they go to a handler instead of a receive.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::rc::Rc;
+
+use super::buffer::{self, Plain, RecvBuffer, SendBuffer};
+use super::endpoint::Endpoint;
+use super::message::Message;
+use super::request::Request;
+use super::worker::Worker;
+use crate::error::{Error, ErrorKind, Result};
+use crate::proto::send::Envelope;
+use crate::state::arrival::{Arrival, MAX_ACTIVE_HEADER, active_tag};
+use crate::state::id::Space;
+use crate::state::ops::Received;
+
+type Handler = Rc<RefCell<dyn FnMut(ActiveMessage)>>;
+
+/// Each id's handler, and the messages that wait because it has none or it is running.
+#[derive(Default)]
+pub struct Handlers(BTreeMap<u16, (Option<Handler>, VecDeque<Arrival>)>);
+
+impl Handlers {
+    pub fn take_waiting(&mut self) -> impl Iterator<Item = Arrival> {
+        self.0.values_mut().flat_map(|(_, waiting)| waiting.drain(..))
+    }
+}
+
+/// Runs the handler for a message, after the earlier ones with its id.
+pub(super) fn dispatch(worker: &Worker, arrival: Arrival) {
+    let id = arrival.info.tag as u16;
+    let mut new = Some(arrival);
+    loop {
+        let mut handlers = worker.shared.handlers.borrow_mut();
+        let (handler, waiting) = handlers.0.entry(id).or_default();
+        waiting.extend(new.take());
+        let Some(handler) = handler.clone() else { return };
+        let Ok(mut run) = handler.try_borrow_mut() else { return };
+        let Some(arrival) = waiting.pop_front() else { return };
+        drop(handlers);
+        let endpoint = Endpoint::new(worker.in_space(Space::User), arrival.info.source);
+        run(ActiveMessage { message: Message::new(worker.clone(), arrival), endpoint });
+    }
+}
+
+/// A message for a handler: a header, a payload, and the endpoint to reply on.
+///
+/// A small payload comes with it. A large one waits at the sender until it is received into a
+/// buffer of the handler's choice. The message may be kept for later, and counts against its
+/// sender's credit meanwhile. Dropping it refuses a large payload before anything is allocated, and
+/// that send ends as [`Rejected`](ErrorKind::Rejected).
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let worker = ucr::Context::new()?.worker()?;
+/// worker.on_active_message(1, |message| {
+///     let reply = [message.header(), message.payload().unwrap_or_default()].concat();
+///     drop(message.endpoint().isend(9, reply));
+/// });
+/// worker.connect(worker.address())?.send_active(1, b"echo ", b"this")?;
+/// assert_eq!(worker.recv_vec::<u8>(ucr::Match::tag(9))?.1, b"echo this");
+/// # Ok::<(), ucr::Error>(())
+/// ```
+pub struct ActiveMessage {
+    message: Message,
+    endpoint: Endpoint,
+}
+
+impl ActiveMessage {
+    /// The header.
+    pub fn header(&self) -> &[u8] {
+        self.message.arrival.as_ref().map_or(&[], |arrival| arrival.parts().0)
+    }
+
+    /// The payload's length in bytes.
+    pub fn len(&self) -> usize {
+        self.message.info().len
+    }
+
+    /// Whether the payload is empty.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The payload, if it is here. Even a small one waits at a sender that is out of credit.
+    pub fn payload(&self) -> Option<&[u8]> {
+        self.message.arrival.as_ref()?.parts().1
+    }
+
+    /// The endpoint that it came from.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Receives the payload, wherever it is. The result's `tag` is the handler's id.
+    pub fn recv<T: Plain>(self, buffer: &mut [T]) -> Result<Received> {
+        self.message.recv(buffer)
+    }
+
+    /// Starts a [`recv`](Self::recv) into an owned buffer.
+    pub fn irecv<B: RecvBuffer>(self, buffer: B) -> Request<Received, B> {
+        self.message.irecv(buffer)
+    }
+}
+
+impl fmt::Debug for ActiveMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ActiveMessage")
+            .field("endpoint", &self.endpoint)
+            .field("len", &self.len())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Worker {
+    /// Sets the handler for active messages with this id. Those that came earlier have waited for it.
+    ///
+    /// It runs within [`progress`](Self::progress) and blocking calls, never within itself, and may
+    /// call anything. If it owns a handle to this worker, the worker is never dropped.
+    pub fn on_active_message(&self, id: u16, handler: impl FnMut(ActiveMessage) + 'static) {
+        let new = (Some(Rc::new(RefCell::new(handler)) as Handler), VecDeque::new());
+        let old = self.shared.handlers.borrow_mut().0.insert(id, new);
+        let (_old_handler, waiting) = old.unwrap_or_default();
+        if let Ok(mut engine) = self.enter() {
+            waiting.into_iter().rev().for_each(|arrival| engine.hub.active.push_front(arrival));
+        };
+    }
+}
+
+fn envelope(id: u16, header: &[u8]) -> Result<Envelope<'_>> {
+    if header.len() > MAX_ACTIVE_HEADER {
+        let text = format!(
+            "an active message's header has at most {MAX_ACTIVE_HEADER} bytes, not {}",
+            header.len()
+        );
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    Ok(Envelope { space: Space::Active, tag: active_tag(id, header), header, synchronous: false })
+}
+
+impl Endpoint {
+    /// Sends an active message to the peer's handler for `id`. The header has at most 1024 bytes.
+    #[inline]
+    pub fn send_active<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<()> {
+        self.send_bytes(&envelope(id, header)?, buffer::as_bytes(payload), None)
+    }
+
+    /// Starts a [`send_active`](Self::send_active) of an owned payload. The header is copied.
+    pub fn isend_active<B: SendBuffer>(
+        &self,
+        id: u16,
+        header: &[u8],
+        payload: B,
+    ) -> Request<(), B> {
+        match envelope(id, header) {
+            Ok(envelope) => self.send_owned(&envelope, payload),
+            Err(error) => Request::ready(Err(error), payload),
+        }
+    }
+}

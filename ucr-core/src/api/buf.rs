@@ -1,0 +1,87 @@
+//! Memory from the shared heap.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use ucr_transports::heap::Block;
+use ucr_transports::sys::fork::ForkGuard;
+
+/// Bytes that a peer on this host copies with a plain `memcpy`, in any container.
+///
+/// A large message from a `Buf`, or from any slice of one, needs one copy and no system call.
+/// Peers that were given this worker's address can read every `Buf` of the context, but never
+/// write to one. In a forked child a `Buf` is empty.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let mut buffer = ucr::Context::new()?.alloc(1 << 20)?;
+/// buffer[..5].copy_from_slice(b"hello");
+/// # Ok::<(), ucr::Error>(())
+/// ```
+pub struct Buf {
+    block: ManuallyDrop<Block>,
+    len: usize,
+    guard: Arc<ForkGuard>,
+}
+
+impl Buf {
+    pub(super) fn new(block: Block, len: usize, guard: Arc<ForkGuard>) -> Self {
+        Self { block: ManuallyDrop::new(block), len, guard }
+    }
+
+    #[inline]
+    fn bytes(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(
+            self.block.start(),
+            if self.guard.forked() { 0 } else { self.len },
+        )
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the block is initialized and this `Buf`'s alone, and peers cannot write it.
+        unsafe { &*self.bytes() }
+    }
+}
+
+impl DerefMut for Buf {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *self.bytes() }
+    }
+}
+
+impl AsRef<[u8]> for Buf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buf {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl Drop for Buf {
+    fn drop(&mut self) {
+        // A child has neither the pages nor the threads that may hold the heap's locks.
+        if !self.guard.forked() {
+            // SAFETY: the block is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.block) };
+        }
+    }
+}
+
+impl fmt::Debug for Buf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buf").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,151 @@
+//! What may be sent, and what may be received into.
+
+use std::ptr::slice_from_raw_parts_mut;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::buf::Buf;
+use crate::state::memory::Memory;
+
+/// A type that is nothing but its bytes. It travels in the sender's byte order.
+///
+/// # Safety
+/// The type has no padding, no pointers and no interior mutability, and any bytes are a valid value.
+pub unsafe trait Plain: Copy + 'static {}
+
+macro_rules! plain {
+    ($($number:ty)*) => {$(
+        // SAFETY: a primitive number has no padding, and any bytes are one.
+        unsafe impl Plain for $number {}
+    )*};
+}
+plain!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+
+// SAFETY: an array adds nothing to its elements.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+#[inline(always)]
+pub(crate) fn as_bytes<T: Plain>(items: &[T]) -> &[u8] {
+    // SAFETY: all bytes of a `Plain` value are initialized.
+    unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items)) }
+}
+
+/// # Safety
+/// See [`Memory::new`].
+#[inline(always)]
+pub(crate) unsafe fn source<T: Plain>(items: &[T]) -> Memory {
+    // SAFETY: passed on to the caller.
+    unsafe { Memory::new(items.as_ptr().cast(), size_of_val(items)) }
+}
+
+/// # Safety
+/// See [`Memory::new`].
+#[inline(always)]
+pub(crate) unsafe fn target<T: Plain>(items: &mut [T]) -> Memory {
+    // SAFETY: passed on to the caller.
+    unsafe { Memory::new(items.as_mut_ptr().cast(), size_of_val(items)) }
+}
+
+/// An owned buffer that a request can send from. It comes back with the result.
+///
+/// # Safety
+/// The bytes stay where they are, and unchanged, when the buffer is moved, until it is next used
+/// or dropped. That rules out arrays and anything else that holds its bytes inline.
+pub unsafe trait SendBuffer: 'static {
+    /// The bytes to send.
+    fn as_bytes(&self) -> &[u8];
+}
+
+/// An owned buffer that a request can write to. It comes back with the result.
+///
+/// # Safety
+/// As for [`SendBuffer`]. Besides, nothing else refers to the bytes of [`room`](Self::room), any
+/// values may be written there, and they start with those of `as_bytes`.
+pub unsafe trait RecvBuffer: SendBuffer {
+    /// Where a message may go. It need not be initialized.
+    fn room(&mut self) -> *mut [u8];
+
+    /// Learns that a message has filled the first `len` bytes. False if it cannot hold exactly that.
+    ///
+    /// # Safety
+    /// Those bytes lie within [`room`](Self::room), and are initialized.
+    unsafe fn set_filled(&mut self, len: usize) -> bool {
+        let _ = len;
+        true
+    }
+}
+
+macro_rules! send_buffers {
+    ($([$($generics:tt)*] $buffer:ty, $this:ident => $items:expr;)*) => {$(
+        // SAFETY: its bytes are behind a pointer, and it gives out no way to change them meanwhile.
+        unsafe impl<$($generics)*> SendBuffer for $buffer {
+            #[inline(always)]
+            fn as_bytes(&self) -> &[u8] {
+                let $this = self;
+                as_bytes($items)
+            }
+        }
+    )*};
+}
+send_buffers! {
+    [T: Plain] Vec<T>, items => items;
+    [T: Plain] Box<[T]>, items => items;
+    [T: Plain] Arc<[T]>, items => items;
+    [T: Plain] Rc<[T]>, items => items;
+    [T: Plain] &'static [T], items => items;
+    [T: Plain, const N: usize] &'static [T; N], items => &items[..];
+    [] String, text => str::as_bytes(text);
+    [] &'static str, text => str::as_bytes(text);
+    [] Buf, bytes => bytes;
+    [] Arc<Buf>, bytes => bytes;
+    [] Rc<Buf>, bytes => bytes;
+}
+
+/// A message fills the vector's capacity, and sets its length.
+// SAFETY: a vector owns all of its capacity.
+unsafe impl<T: Plain> RecvBuffer for Vec<T> {
+    #[inline(always)]
+    fn room(&mut self) -> *mut [u8] {
+        slice_from_raw_parts_mut(self.as_mut_ptr().cast(), self.capacity() * size_of::<T>())
+    }
+
+    #[inline(always)]
+    unsafe fn set_filled(&mut self, len: usize) -> bool {
+        // SAFETY: the caller vouches that these items are within the capacity and initialized.
+        unsafe { self.set_len(len / size_of::<T>().max(1)) };
+        len.is_multiple_of(size_of::<T>())
+    }
+}
+
+// SAFETY: a box owns its items.
+unsafe impl<T: Plain> RecvBuffer for Box<[T]> {
+    #[inline(always)]
+    fn room(&mut self) -> *mut [u8] {
+        slice_from_raw_parts_mut(self.as_mut_ptr().cast(), size_of_val::<[T]>(self))
+    }
+}
+
+// SAFETY: a `Buf` owns its block.
+unsafe impl RecvBuffer for Buf {
+    #[inline(always)]
+    fn room(&mut self) -> *mut [u8] {
+        &raw mut **self
+    }
+}
+
+/// All the room of a buffer.
+///
+/// # Safety
+/// See [`Memory::new`].
+#[inline(always)]
+pub(crate) unsafe fn room_of(buffer: &mut impl RecvBuffer) -> Memory {
+    let room = buffer.room();
+    // SAFETY: passed on to the caller.
+    unsafe { Memory::new(room.cast(), room.len()) }
+}
+
+/// The part of a buffer's room that is initialized.
+pub(crate) fn filled_part(buffer: &mut impl RecvBuffer) -> *mut [u8] {
+    let len = buffer.as_bytes().len();
+    slice_from_raw_parts_mut(buffer.room().cast(), len)
+}

@@ -1,0 +1,318 @@
+//! The handle to one peer, and its sends.
+
+use std::fmt;
+use std::io::IoSlice;
+use std::time::Instant;
+
+use super::buffer::{self, Plain, SendBuffer};
+use super::request::{Loan, Request, nothing};
+use super::worker::Worker;
+use crate::engine::Started;
+use crate::error::{Error, ErrorKind, Result};
+use crate::proto::send::{self, Envelope};
+use crate::select::Lanes;
+use crate::state::id::{PeerId, Space, WorkerId};
+use crate::state::memory::Memory;
+use crate::state::peer;
+
+/// The connection to one peer.
+///
+/// A send completes when its buffer may be reused. Small messages leave at once; larger ones, from
+/// a size that [`lanes`](Self::lanes) shows, wait until a receive has matched them. When the peer
+/// fails, what it had sent can still be received, and everything else ends with its error.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let context = ucr::Context::new()?;
+/// let worker = context.worker()?;
+/// let address = worker.address().clone();
+/// let sender = std::thread::spawn(move || context.worker()?.connect(&address)?.send(1, b"hello"));
+///
+/// let (received, text) = worker.recv_vec::<u8>(ucr::Match::tag(1))?;
+/// assert_eq!(text, b"hello");
+/// # sender.join().unwrap()?;
+/// # Ok::<(), ucr::Error>(())
+/// ```
+pub struct Endpoint {
+    pub(super) worker: Worker,
+    pub(super) id: PeerId,
+}
+
+impl Endpoint {
+    pub(super) fn new(worker: Worker, id: PeerId) -> Self {
+        if let Ok(mut engine) = worker.inspect()
+            && let Some(peer) = engine.peers.get(id)
+        {
+            peer.references += 1;
+            peer.handles += 1;
+        }
+        Self { worker, id }
+    }
+
+    /// What [`Received::source`](crate::Received::source) is for this peer's messages.
+    pub fn id(&self) -> PeerId {
+        self.id
+    }
+
+    /// The worker that it belongs to.
+    pub fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    /// The error that it has ended with, if it has. This does not progress the worker.
+    pub fn status(&self) -> Result<()> {
+        self.worker.inspect()?.peers.usable(self.id).map(drop)
+    }
+
+    /// Which lanes were chosen, which were refused and why, and what each has carried.
+    pub fn lanes(&self) -> Lanes {
+        self.worker
+            .inspect()
+            .ok()
+            .and_then(|mut engine| Some(engine.peers.get(self.id)?.lanes.clone()))
+            .unwrap_or_default()
+    }
+
+    /// Ends when the lanes have been chosen, or none reaches the peer.
+    pub fn connected(&self) -> Request<()> {
+        Request::bare(&self.worker, nothing, || self.worker.enter()?.await_connection(self.id))
+    }
+
+    /// Ends with the endpoint: with `Ok` if either side closed it in order, else with its error.
+    pub fn closed(&self) -> Request<()> {
+        Request::bare(&self.worker, nothing, || self.worker.enter()?.await_end(self.id))
+    }
+
+    pub(crate) fn in_space(&self, space: Space) -> Self {
+        Self::new(self.worker.in_space(space), self.id)
+    }
+
+    /// The peer's worker, unless it is a listener's client or server.
+    pub(crate) fn remote(&self) -> Option<WorkerId> {
+        self.worker.inspect().ok()?.peers.get(self.id)?.remote
+    }
+
+    #[inline(always)]
+    pub(super) fn envelope(&self, tag: u64) -> Envelope<'static> {
+        Envelope { space: self.worker.space, tag, header: &[], synchronous: false }
+    }
+
+    /// The fast path.
+    #[inline(always)]
+    pub(super) fn through_ring(&self, envelope: &Envelope, payload: &[u8]) -> bool {
+        let Ok(mut engine) = self.worker.inspect() else { return false };
+        engine.peers.get(self.id).is_some_and(|peer| send::through_ring(peer, envelope, payload))
+    }
+
+    /// # Safety
+    /// `payload` must stay as it is until the operation is done.
+    #[inline(always)]
+    pub(super) unsafe fn start(&self, envelope: &Envelope, payload: &[u8]) -> Result<Started> {
+        if self.through_ring(envelope, payload) {
+            return Ok(Started::Done(0));
+        }
+        // SAFETY: passed on to the caller.
+        self.queue(envelope, unsafe { buffer::source(payload) })
+    }
+
+    #[inline(never)]
+    fn queue(&self, envelope: &Envelope, memory: Memory) -> Result<Started> {
+        self.worker.enter()?.send(self.id, envelope, memory)
+    }
+
+    #[inline(always)]
+    pub(super) fn send_bytes(
+        &self,
+        envelope: &Envelope,
+        payload: &[u8],
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        if self.through_ring(envelope, payload) {
+            return Ok(());
+        }
+        // SAFETY: `send_borrowed` ends the operation before the borrow does.
+        self.send_borrowed(envelope, unsafe { buffer::source(payload) }, deadline)
+    }
+
+    #[inline(never)]
+    fn send_borrowed(
+        &self,
+        envelope: &Envelope,
+        memory: Memory,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        if self.worker.inspect()?.is_looped(self.id) {
+            return self.send_to_self(envelope, memory);
+        }
+        self.worker.block(self.queue(envelope, memory)?, deadline).map(drop)
+    }
+
+    /// Nobody can post a receive while this thread blocks, so the send must not wait for one.
+    fn send_to_self(&self, envelope: &Envelope, memory: Memory) -> Result<()> {
+        if envelope.synchronous {
+            let Started::Pending(id) = self.queue(envelope, memory)? else { return Ok(()) };
+            let loan = Loan { worker: &self.worker, id };
+            while !self.worker.is_done(id) {
+                if !self.worker.progress()? {
+                    return Err(Error::new(
+                        ErrorKind::InvalidInput,
+                        "a synchronous send to the same worker needs its receive posted first",
+                    ));
+                }
+            }
+            std::mem::forget(loan);
+            return self.worker.release(id)?.result().map(drop);
+        }
+        if memory.contiguous().is_some() && self.try_bytes(envelope, memory.bytes(0, usize::MAX))? {
+            return Ok(());
+        }
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(memory.len()).map_err(|error| {
+            Error::new(
+                ErrorKind::Resource,
+                format!("cannot keep a message to the same worker: {error}"),
+            )
+        })?;
+        memory.gather(&mut copy);
+        drop(self.send_owned(envelope, copy));
+        Ok(())
+    }
+
+    fn try_bytes(&self, envelope: &Envelope, payload: &[u8]) -> Result<bool> {
+        let engine = &mut *self.worker.enter()?;
+        Ok(send::at_once(engine.peers.usable(self.id)?, &mut engine.hub, envelope, payload))
+    }
+
+    #[inline(always)]
+    pub(super) fn send_owned<B: SendBuffer>(
+        &self,
+        envelope: &Envelope,
+        buffer: B,
+    ) -> Request<(), B> {
+        // SAFETY: by `SendBuffer`'s contract.
+        unsafe {
+            Request::start(&self.worker, buffer, nothing, |buffer| {
+                self.start(envelope, buffer.as_bytes())
+            })
+        }
+    }
+
+    /// Sends a message, and blocks until `data` may be reused.
+    #[inline]
+    pub fn send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<()> {
+        self.send_bytes(&self.envelope(tag), buffer::as_bytes(data), None)
+    }
+
+    /// Like [`send`](Self::send), but gives up at the deadline, even if the peer is stopped.
+    ///
+    /// After [`TimedOut`](ErrorKind::TimedOut) the message arrives whole or not at all.
+    pub fn send_until<T: Plain>(&self, tag: u64, data: &[T], deadline: Instant) -> Result<()> {
+        self.send_bytes(&self.envelope(tag), buffer::as_bytes(data), Some(deadline))
+    }
+
+    /// Like [`send`](Self::send), but returns only once a receive has matched the message.
+    pub fn send_sync<T: Plain>(&self, tag: u64, data: &[T]) -> Result<()> {
+        self.send_bytes(
+            &Envelope { synchronous: true, ..self.envelope(tag) },
+            buffer::as_bytes(data),
+            None,
+        )
+    }
+
+    /// Sends several buffers as one message.
+    pub fn send_vectored(&self, tag: u64, parts: &[IoSlice<'_>]) -> Result<()> {
+        // SAFETY: `send_borrowed` ends the operation before the borrow does, and only reads.
+        let memory =
+            unsafe { Memory::scattered(parts.iter().map(|part| (&raw const **part).cast_mut())) };
+        self.send_borrowed(&self.envelope(tag), memory, None)
+    }
+
+    /// Sends a message if it can leave at once, and otherwise returns false.
+    ///
+    /// It cannot before the endpoint is connected, while the lane is full or credit is used up, and
+    /// ever if the message is too long to be sent eagerly. Progress the worker before trying again.
+    #[inline]
+    pub fn try_send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<bool> {
+        let (envelope, payload) = (self.envelope(tag), buffer::as_bytes(data));
+        Ok(self.through_ring(&envelope, payload) || self.try_bytes(&envelope, payload)?)
+    }
+
+    /// Starts to send an owned buffer.
+    #[inline]
+    pub fn isend<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<(), B> {
+        self.send_owned(&self.envelope(tag), buffer)
+    }
+
+    /// Starts a [`send_sync`](Self::send_sync) of an owned buffer.
+    pub fn isend_sync<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<(), B> {
+        self.send_owned(&Envelope { synchronous: true, ..self.envelope(tag) }, buffer)
+    }
+
+    /// Blocks until every earlier operation has completed, and would survive this process's exit.
+    ///
+    /// Over a network that takes a round trip, so the peer has to progress.
+    pub fn flush(&self) -> Result<()> {
+        self.iflush().wait().0
+    }
+
+    /// Starts a [`flush`](Self::flush).
+    pub fn iflush(&self) -> Request<()> {
+        Request::bare(&self.worker, nothing, || self.worker.enter()?.flush(self.id))
+    }
+
+    /// Finishes the earlier operations and ends the connection, for both sides and all handles.
+    ///
+    /// Messages that have arrived can still be received. A later `connect` makes a new connection.
+    ///
+    /// # Errors
+    /// [`TimedOut`](ErrorKind::TimedOut) if the peer has not taken every message within
+    /// `UCR_CLOSE_TIMEOUT`, or the error that the endpoint had failed with. It is closed either way.
+    pub fn close(&self) -> Result<()> {
+        self.iclose().wait().0
+    }
+
+    /// Starts a [`close`](Self::close).
+    pub fn iclose(&self) -> Request<()> {
+        let closed = self.closed();
+        if let Ok(mut engine) = self.worker.enter() {
+            engine.close(self.id);
+        }
+        closed
+    }
+}
+
+impl Clone for Endpoint {
+    fn clone(&self) -> Self {
+        Self::new(self.worker.clone(), self.id)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let forsaken = self.worker.inspect().and_then(|mut engine| {
+            let peer = engine.peers.get(self.id).ok_or_else(peer::forgotten)?;
+            peer.references -= 1;
+            peer.handles -= 1;
+            // Nothing can lead back to a stranger, whereas `connect` finds any other peer again.
+            let forsaken = peer.stranger && peer.handles == 0;
+            engine.peers.reap(self.id);
+            Ok(forsaken)
+        });
+        if let (Ok(true), Ok(mut engine)) = (forsaken, self.worker.inspect()) {
+            engine.sleep.rouse();
+            engine.close(self.id);
+        }
+    }
+}
+
+impl From<&Endpoint> for PeerId {
+    fn from(endpoint: &Endpoint) -> Self {
+        endpoint.id
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.id).finish()
+    }
+}

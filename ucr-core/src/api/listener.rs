@@ -1,0 +1,152 @@
+//! Clients and servers that know only an IP address and a port.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use super::endpoint::Endpoint;
+use super::request::{self, Request};
+use super::worker::Worker;
+use crate::engine::Started;
+use crate::error::{Error, ErrorKind, Result};
+use crate::state::id::PeerId;
+use crate::state::memory::Memory;
+use crate::state::ops::Outcome;
+use crate::state::peer::forgotten;
+use crate::wireup::doors::{self, Client};
+use crate::wireup::message::Message;
+
+/// Takes connections from anybody who can reach its port.
+///
+/// A client needs no secret, so it is a stranger: it learns nothing of the worker's address, sees
+/// no [`Buf`](crate::Buf), and opens only windows whose keys it is given. On the same host it
+/// still moves to shared memory.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let worker = ucr::Context::new()?.worker()?;
+/// let listener = worker.listen(([127, 0, 0, 1], 0).into())?;
+/// let server = worker.dial(listener.local_addr())?;
+/// let incoming = listener.accept()?;
+/// assert!(incoming.client_addr().ip().is_loopback());
+/// let client = incoming.accept()?;
+/// server.send(0, b"hello")?;
+/// assert_eq!(worker.recv_vec::<u8>(ucr::Match::any().from(&client))?.1, b"hello");
+/// # Ok::<(), ucr::Error>(())
+/// ```
+pub struct Listener {
+    worker: Worker,
+    door: usize,
+    address: SocketAddr,
+}
+
+/// A client that asks to be let in. Dropping it rejects the client.
+pub struct Incoming {
+    worker: Worker,
+    from: SocketAddr,
+    /// `None` only once it is accepted.
+    client: Option<Client>,
+}
+
+impl Worker {
+    /// Listens on `address`. Port 0 picks a free port.
+    pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
+        let engine = &mut *self.enter()?;
+        let (door, address) = engine.connector.doors.listen(address, &engine.hub.poller)?;
+        Ok(Listener { worker: self.clone(), door, address })
+    }
+
+    /// Returns a new endpoint to the listener at `address`, at once. Sends queue until it is accepted.
+    ///
+    /// Such an endpoint closes when its last handle is dropped, on either side.
+    pub fn dial(&self, address: SocketAddr) -> Result<Endpoint> {
+        let id = self.enter()?.wire_up(|connector, scene| connector.dial(scene, address))?;
+        Ok(Endpoint::new(self.clone(), id))
+    }
+}
+
+impl Listener {
+    /// The address that it is bound to, with the real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Blocks until a client asks to be let in.
+    pub fn accept(&self) -> Result<Incoming> {
+        self.iaccept().wait().0
+    }
+
+    /// Starts an [`accept`](Self::accept).
+    pub fn iaccept(&self) -> Request<Incoming> {
+        let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
+            let client: Client = request::product(outcome)?;
+            Ok(Incoming { worker: worker.clone(), from: client.from, client: Some(client) })
+        };
+        Request::bare(&self.worker, finish, || {
+            let engine = &mut *self.worker.enter()?;
+            let lobby = engine
+                .connector
+                .doors
+                .table
+                .get_mut(self.door)
+                .and_then(|door| door.lobby.as_mut())
+                .ok_or_else(closed)?;
+            let id = engine.hub.ops.create(PeerId::ANY, 0, Memory::EMPTY);
+            lobby.accepts.push_back(id);
+            lobby.pair(&mut engine.hub.ops);
+            Ok(Started::Pending(id))
+        })
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the listener was dropped")
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let Ok(mut engine) = self.worker.enter() else { return };
+        let engine = &mut *engine;
+        for id in engine.connector.doors.close(self.door, &engine.hub.poller) {
+            if engine.hub.ops.pending(id).is_some() {
+                engine.hub.ops.complete(id, Some(closed()));
+            }
+        }
+    }
+}
+
+impl Incoming {
+    /// Where the client connects from.
+    pub fn client_addr(&self) -> SocketAddr {
+        self.from
+    }
+
+    /// Lets the client in, and returns its endpoint at once. Dropping its last handle closes it.
+    pub fn accept(mut self) -> Result<Endpoint> {
+        let client = self.client.take().ok_or_else(forgotten)?;
+        let id = self.worker.enter()?.wire_up(|connector, scene| connector.admit(scene, client))?;
+        Ok(Endpoint::new(self.worker.clone(), id))
+    }
+
+    /// Turns the client away. Its operations end as [`Rejected`](ErrorKind::Rejected).
+    pub fn reject(self) {}
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        if let Some(client) = self.client.as_mut().filter(|_| !self.worker.context().is_forked()) {
+            doors::say(&mut client.channel, &Message::Decline);
+        }
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Incoming").field(&self.from).finish()
+    }
+}

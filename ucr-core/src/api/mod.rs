@@ -1,0 +1,19 @@
+//! The handles that applications hold. They own the buffers and run the application's code; the
+//! engine below them does neither.
+
+pub mod active;
+pub mod buf;
+pub mod buffer;
+pub mod context;
+pub mod endpoint;
+pub mod key;
+pub mod listener;
+pub mod message;
+pub mod raw;
+pub mod receiving;
+pub mod remote_window;
+pub mod request;
+pub mod scope;
+pub mod waiting;
+pub mod window;
+pub mod worker;

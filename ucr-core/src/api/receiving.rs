@@ -1,0 +1,192 @@
+//! A worker's receives.
+
+use std::any::Any;
+use std::io::IoSliceMut;
+use std::time::Instant;
+
+use ucr_transports::sys::mapping::check_fits_in_memory;
+
+use super::buffer::{self, Plain, RecvBuffer};
+use super::message::Message;
+use super::request::{self, Loan, Request};
+use super::worker::Worker;
+use crate::engine::Started;
+use crate::error::{Error, ErrorKind, Result};
+use crate::proto::cancel;
+use crate::state::id::{PeerId, Space};
+use crate::state::matching::Match;
+use crate::state::memory::Memory;
+use crate::state::ops::{Outcome, Received};
+use crate::state::peer::{self, Phase};
+
+/// Vectors up to this size are allocated without asking how much memory the machine has.
+const SURELY_FITS_BYTES: usize = 64 << 20;
+
+impl Worker {
+    #[inline(always)]
+    pub(super) fn post(&self, filter: Match, memory: Memory) -> Result<Started> {
+        Ok(Started::Pending(self.enter()?.receive(self.space, filter, memory, None, false)))
+    }
+
+    /// Receives the oldest message that `filter` accepts. One sender's messages match in order.
+    ///
+    /// # Errors
+    /// [`Truncated`](ErrorKind::Truncated) if the message is longer than `buffer`, or the error of
+    /// the peer that `filter` names. A receive from any peer outlasts the failure of each.
+    #[inline]
+    pub fn recv<T: Plain>(&self, filter: Match, buffer: &mut [T]) -> Result<Received> {
+        // SAFETY: `block` ends the operation before the borrow does.
+        self.receive_into(filter, unsafe { buffer::target(buffer) })
+    }
+
+    fn receive_into(&self, filter: Match, memory: Memory) -> Result<Received> {
+        self.block(self.post(filter, memory)?, None)
+    }
+
+    /// Like [`recv`](Self::recv), but gives up at the deadline, even if the sender is stopped.
+    ///
+    /// No message is lost: one that had begun to arrive goes to the next receive that accepts it.
+    pub fn recv_until<T: Plain>(
+        &self,
+        filter: Match,
+        buffer: &mut [T],
+        deadline: Instant,
+    ) -> Result<Received> {
+        // SAFETY: the loan ends the operation, or `salvage` moves it to other memory.
+        let id = self.enter()?.receive(
+            self.space,
+            filter,
+            unsafe { buffer::target(buffer) },
+            None,
+            true,
+        );
+        let loan = Loan { worker: self, id };
+        if let Err(error) = self.wait_for(id, Some(deadline)) {
+            let engine = &mut *self.enter()?;
+            if !engine.hub.ops.at(id).done
+                && !cancel::unpost(&mut engine.hub, id, || error.clone())
+                && cancel::salvage(&mut engine.peers, &mut engine.hub, self.space, id).is_some()
+            {
+                std::mem::forget(loan);
+                return Err(error);
+            }
+        }
+        std::mem::forget(loan);
+        self.block(Started::Pending(id), None)
+    }
+
+    /// Receives one message into several buffers, filling each before the next.
+    pub fn recv_vectored(&self, filter: Match, buffers: &mut [IoSliceMut<'_>]) -> Result<Received> {
+        // SAFETY: `block` ends the operation before the borrow does.
+        self.receive_into(filter, unsafe {
+            Memory::scattered(buffers.iter_mut().map(|buffer| &raw mut **buffer))
+        })
+    }
+
+    /// Receives a message of any length into a new vector.
+    ///
+    /// The sender decides how much is allocated. To set a limit, [`claim`](Self::claim) it first.
+    pub fn recv_vec<T: Plain>(&self, filter: Match) -> Result<(Received, Vec<T>)> {
+        let (received, items) = self.irecv_vec(filter).wait();
+        Ok((received?, items))
+    }
+
+    /// Starts a receive into an owned buffer. A `Vec` is filled up to its capacity.
+    #[inline]
+    pub fn irecv<B: RecvBuffer>(&self, filter: Match, buffer: B) -> Request<Received, B> {
+        // SAFETY: by `RecvBuffer`'s contract.
+        unsafe {
+            Request::start(self, buffer, filled, |buffer| {
+                self.post(filter, buffer::room_of(buffer))
+            })
+        }
+    }
+
+    /// Starts a [`recv_vec`](Self::recv_vec).
+    pub fn irecv_vec<T: Plain>(&self, filter: Match) -> Request<Received, Vec<T>> {
+        let start = |_: &mut _| {
+            Ok(Started::Pending(self.enter()?.receive(
+                self.space,
+                filter,
+                Memory::EMPTY,
+                Some(allocate::<T>),
+                false,
+            )))
+        };
+        let finish = |items: &mut Vec<T>, outcome: &mut Outcome, worker: &Worker| {
+            *items = request::product(outcome)?;
+            filled(items, outcome, worker)
+        };
+        // SAFETY: the operation owns the vector that it writes to.
+        unsafe { Request::start(self, Vec::new(), finish, start) }
+    }
+
+    /// Progresses once, and describes the message that a receive with `filter` would get now.
+    ///
+    /// # Errors
+    /// If there is none, and the peer that `filter` names has ended.
+    pub fn probe(&self, filter: Match) -> Result<Option<Received>> {
+        self.progress()?;
+        let engine = &mut *self.inspect()?;
+        if let Some(arrival) =
+            engine.hub.unexpected[self.space as usize % Space::MATCHED].peek(filter)
+        {
+            return Ok(Some(arrival.info));
+        } else if filter.source == PeerId::ANY {
+            return Ok(None);
+        }
+        let peer = engine.peers.get(filter.source).ok_or_else(peer::forgotten)?;
+        if matches!(peer.phase, Phase::Draining | Phase::Ended) {
+            peer.check().map(|()| None)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Like [`probe`](Self::probe), but takes the message out of matching, to be received later.
+    pub fn claim(&self, filter: Match) -> Result<Option<Message>> {
+        self.probe(filter)?;
+        let arrival =
+            self.inspect()?.hub.unexpected[self.space as usize % Space::MATCHED].take(filter);
+        Ok(arrival.map(|arrival| Message::new(self.clone(), arrival)))
+    }
+}
+
+/// Tells a buffer how much of it a message has filled.
+#[inline(always)]
+pub(super) fn filled<B: RecvBuffer>(
+    buffer: &mut B,
+    outcome: &mut Outcome,
+    _: &Worker,
+) -> Result<Received> {
+    let result = outcome.result();
+    let len = match &result {
+        Ok(received) => received.len,
+        Err(error) if matches!(error.kind(), ErrorKind::Truncated { .. }) => outcome.filled,
+        Err(_) => return result,
+    };
+    // SAFETY: the receive has written that many bytes of the room.
+    if unsafe { buffer.set_filled(len) } || result.is_err() { result } else { Err(ragged(len)) }
+}
+
+#[cold]
+fn ragged(len: usize) -> Error {
+    Error::new(
+        ErrorKind::InvalidInput,
+        format!("a message of {len} bytes is not a whole number of the buffer's items"),
+    )
+}
+
+fn allocate<T: Plain>(len: usize) -> Result<(Box<dyn Any>, Memory)> {
+    let mut items = Vec::<T>::new();
+    let fits = len <= SURELY_FITS_BYTES || check_fits_in_memory(len).is_ok();
+    if !fits || items.try_reserve_exact(len.div_ceil(size_of::<T>().max(1))).is_err() {
+        return Err(Error::new(
+            ErrorKind::Resource,
+            format!("cannot allocate {len} bytes for a message"),
+        ));
+    }
+    // SAFETY: the operation keeps the vector, untouched, until it is done.
+    let memory = unsafe { buffer::room_of(&mut items) };
+    Ok((Box::new(items), memory))
+}

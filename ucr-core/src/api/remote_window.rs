@@ -1,0 +1,287 @@
+//! A peer's window, and the one-sided operations on it.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::rc::Rc;
+
+use super::buffer::{self, Plain, RecvBuffer, SendBuffer};
+use super::endpoint::Endpoint;
+use super::key::Key;
+use super::request::{self, Request, nothing};
+use super::window::{Word, misaligned};
+use super::worker::Worker;
+use crate::engine::Started;
+use crate::error::{Error, ErrorKind, Result};
+use crate::state::memory::Memory;
+use crate::state::ops::Outcome;
+use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, check_range};
+
+/// A peer's [`Window`](crate::Window), opened with its key. Offsets are in bytes.
+///
+/// An operation completes when it has taken effect at the owner. Operations in flight together
+/// take effect in any order, unless a [`fence`](Self::fence) is between them.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let worker = ucr::Context::new()?.worker()?;
+/// let window = worker.expose(b"scattered blocks".to_vec(), ucr::Access::READ)?;
+///
+/// let remote = worker.connect(worker.address())?.open(&window.key())?;
+/// let blocks = [ucr::Block { local: 0, remote: 10, len: 5 }, ucr::Block { local: 5, remote: 7, len: 2 }];
+/// let (result, text) = remote.iget_batch(&blocks, vec![0_u8; 7]).wait();
+/// result?;
+/// assert_eq!(text, b"blocked");
+/// # Ok::<(), ucr::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct RemoteWindow {
+    endpoint: Endpoint,
+    /// Not dropped in a forked child, which does not have the mapping.
+    grant: ManuallyDrop<Rc<Grant>>,
+}
+
+impl Endpoint {
+    /// Opens one of the peer's windows. This takes a round trip, so the peer has to progress.
+    ///
+    /// # Errors
+    /// [`Access`](ErrorKind::Access) if the key is revoked, forged, or another worker's.
+    pub fn open(&self, key: &Key) -> Result<RemoteWindow> {
+        self.iopen(key).wait().0
+    }
+
+    /// Starts an [`open`](Self::open).
+    pub fn iopen(&self, key: &Key) -> Request<RemoteWindow> {
+        let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
+            let grant = ManuallyDrop::new(Rc::new(request::product(outcome)?));
+            Ok(RemoteWindow { endpoint: Self::new(worker.clone(), outcome.info.source), grant })
+        };
+        Request::bare(&self.worker, finish, || self.worker.enter()?.open(self.id, key.0))
+    }
+}
+
+impl RemoteWindow {
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.grant.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What its key allows.
+    pub fn access(&self) -> Access {
+        self.grant.access
+    }
+
+    /// The endpoint to its owner.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    #[inline]
+    fn submit(&self, action: Action, ranges: &[(usize, usize)], memory: Memory) -> Result<Started> {
+        let (needed, name) = match action {
+            Action::Put => (Access::WRITE, "put"),
+            Action::Get => (Access::READ, "get"),
+            Action::Atomic(_) => (Access::ATOMIC, "atomic operations"),
+        };
+        if !self.access().contains(needed) {
+            return Err(Error::new(
+                ErrorKind::Access,
+                format!("the window's key does not allow {name}"),
+            ));
+        }
+        self.endpoint.worker.enter()?.one_sided(
+            self.endpoint.id,
+            &self.grant,
+            action,
+            ranges,
+            memory,
+        )
+    }
+
+    #[inline]
+    pub(super) fn start(&self, action: Action, offset: usize, memory: Memory) -> Result<Started> {
+        let range = [(offset, memory.len())];
+        check_range(offset, memory.len(), self.len())?;
+        self.submit(action, &range[..memory.len().min(1)], memory)
+    }
+
+    /// # Safety
+    /// As for [`Memory::new`], for `local`.
+    unsafe fn start_batch(
+        &self,
+        action: Action,
+        blocks: &[Block],
+        local: *mut [u8],
+    ) -> Result<Started> {
+        if blocks.len() > MAX_BLOCKS {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("a batch has at most {MAX_BLOCKS} blocks, not {}", blocks.len()),
+            ));
+        }
+        for block in blocks {
+            check_range(block.remote, block.len, self.len())?;
+            let outside = |_| {
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("{block:?} lies outside a buffer of {} bytes", local.len()),
+                )
+            };
+            check_range(block.local, block.len, local.len()).map_err(outside)?;
+        }
+        let blocks = blocks.iter().filter(|block| block.len > 0);
+        let ranges: Vec<_> = blocks.clone().map(|block| (block.remote, block.len)).collect();
+        let run = |block: &Block| {
+            std::ptr::slice_from_raw_parts_mut(
+                local.cast::<u8>().wrapping_add(block.local),
+                block.len,
+            )
+        };
+        // SAFETY: each run lies in `local`.
+        self.submit(action, &ranges, unsafe { Memory::scattered(blocks.map(run)) })
+    }
+
+    #[inline]
+    fn start_atomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<Started> {
+        check_range(offset, size_of::<W>(), self.len())?;
+        if !offset.is_multiple_of(size_of::<W>()) {
+            return Err(misaligned(offset, size_of::<W>()));
+        }
+        self.submit(Action::Atomic(atomic.into()), &[(offset, 0)], Memory::EMPTY)
+    }
+
+    /// Writes `data` to the window.
+    #[inline]
+    pub fn put<T: Plain>(&self, offset: usize, data: &[T]) -> Result<()> {
+        // SAFETY: `block` ends the operation before the borrow does.
+        self.endpoint
+            .worker
+            .block(self.start(Action::Put, offset, unsafe { buffer::source(data) })?, None)
+            .map(drop)
+    }
+
+    /// Fills `buffer` from the window.
+    #[inline]
+    pub fn get<T: Plain>(&self, offset: usize, buffer: &mut [T]) -> Result<()> {
+        // SAFETY: `block` ends the operation before the borrow does.
+        self.endpoint
+            .worker
+            .block(self.start(Action::Get, offset, unsafe { buffer::target(buffer) })?, None)
+            .map(drop)
+    }
+
+    /// Updates an aligned word, atomically with respect to every peer on every lane, and returns its old value.
+    #[inline]
+    pub fn atomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W> {
+        self.endpoint
+            .worker
+            .block(self.start_atomic(offset, atomic)?, None)
+            .map(|old| W::from_wide(old.tag))
+    }
+
+    /// Starts a [`put`](Self::put) of an owned buffer.
+    pub fn iput<B: SendBuffer>(&self, offset: usize, buffer: B) -> Request<(), B> {
+        // SAFETY: by `SendBuffer`'s contract.
+        unsafe {
+            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+                self.start(Action::Put, offset, buffer::source(buffer.as_bytes()))
+            })
+        }
+    }
+
+    /// Starts a [`get`](Self::get) into an owned buffer: all of a `Vec`'s length.
+    pub fn iget<B: RecvBuffer>(&self, offset: usize, buffer: B) -> Request<(), B> {
+        // SAFETY: by `RecvBuffer`'s contract.
+        unsafe {
+            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+                self.start(Action::Get, offset, buffer::target(&mut *buffer::filled_part(buffer)))
+            })
+        }
+    }
+
+    /// Starts to put up to 65,536 blocks of `buffer`, with one completion.
+    pub fn iput_batch<B: SendBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
+        // SAFETY: by `SendBuffer`'s contract; a put only reads.
+        unsafe {
+            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+                self.start_batch(Action::Put, blocks, (&raw const *buffer.as_bytes()).cast_mut())
+            })
+        }
+    }
+
+    /// Starts to get up to 65,536 blocks into `buffer`, with one completion.
+    pub fn iget_batch<B: RecvBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
+        // SAFETY: by `RecvBuffer`'s contract.
+        unsafe {
+            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+                self.start_batch(Action::Get, blocks, buffer::filled_part(buffer))
+            })
+        }
+    }
+
+    /// Starts an [`atomic`](Self::atomic).
+    pub fn iatomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Request<W> {
+        let finish = |(): &mut (), outcome: &mut Outcome, _: &Worker| {
+            outcome.result().map(|old| W::from_wide(old.tag))
+        };
+        Request::bare(&self.endpoint.worker, finish, || self.start_atomic(offset, atomic))
+    }
+
+    /// Sends a tagged message once all earlier one-sided operations on this endpoint have ended.
+    pub fn notify<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<(), B> {
+        let Endpoint { worker, id } = &self.endpoint;
+        // SAFETY: by `SendBuffer`'s contract.
+        unsafe {
+            Request::start(worker, buffer, nothing, |buffer| {
+                worker.enter()?.notify(
+                    *id,
+                    &self.endpoint.envelope(tag),
+                    buffer::source(buffer.as_bytes()),
+                )
+            })
+        }
+    }
+
+    /// Holds later one-sided operations on this endpoint back until the earlier ones have ended.
+    pub fn fence(&self) {
+        if let Ok(mut engine) = self.endpoint.worker.inspect() {
+            engine.fence(self.endpoint.id);
+        }
+    }
+
+    /// Blocks until all earlier one-sided operations on this endpoint have ended.
+    #[inline]
+    pub fn flush(&self) -> Result<()> {
+        self.iflush().wait().0
+    }
+
+    /// Starts a [`flush`](Self::flush).
+    #[inline]
+    pub fn iflush(&self) -> Request<()> {
+        Request::bare(&self.endpoint.worker, nothing, || {
+            self.endpoint.worker.enter()?.flush_one_sided(self.endpoint.id)
+        })
+    }
+}
+
+impl Drop for RemoteWindow {
+    fn drop(&mut self) {
+        if !self.endpoint.worker.context().is_forked() {
+            // SAFETY: the grant is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.grant) };
+        }
+    }
+}
+
+impl fmt::Debug for RemoteWindow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteWindow")
+            .field("len", &self.len())
+            .field("access", &self.access())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,237 @@
+//! Waiting: spin, then yield, then sleep.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{self, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use ucr_transports::sys::poller::Alarm;
+
+use super::worker::Worker;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::state::id::OpId;
+
+/// Idle turns between two readings of the clock. A ping-pong on shared memory never gets that far.
+const TURNS_PER_SPIN: u32 = 256;
+const SPIN_FOR: Duration = Duration::from_micros(20);
+/// Being woken takes tens of microseconds, which this keeps small beside the wait itself.
+const YIELD_FOR: Duration = Duration::from_millis(1);
+/// A yield that takes this long has let another thread run.
+const SWITCH: Duration = Duration::from_nanos(1500);
+/// After a yield that gave a whole time slice away, this many waits sleep instead, since a sleeper
+/// gets the CPU back when it is woken.
+const WAITS_WITHOUT_YIELD: u8 = 64;
+
+/// What earlier waits have shown about who else wants this CPU.
+#[derive(Clone, Copy, Default)]
+pub struct Patience {
+    /// Spinning would only keep the peer from running.
+    crowded: bool,
+    no_yield: u8,
+}
+
+#[cold]
+pub(super) fn timed_out() -> Error {
+    Error::new(ErrorKind::TimedOut, "the deadline passed")
+}
+
+/// Whether a wait runs the application's callbacks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Callbacks {
+    Run,
+    /// The caller may be unwinding, where a second panic would abort.
+    Defer,
+}
+
+impl Worker {
+    /// Progresses until `done` returns true. It is asked after everything that happens.
+    ///
+    /// The wait spins, then yields, then sleeps. If `done` depends on another thread, that thread
+    /// has to use [`waker`](Self::waker).
+    ///
+    /// # Errors
+    /// [`TimedOut`](ErrorKind::TimedOut) once the deadline has passed.
+    pub fn progress_until(
+        &self,
+        deadline: Option<Instant>,
+        mut done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        self.context().check_fork()?;
+        self.wait(deadline, Callbacks::Run, &mut done)
+    }
+
+    /// Progresses until an operation is done.
+    #[inline]
+    pub(super) fn wait_for(&self, id: OpId, deadline: Option<Instant>) -> Result<()> {
+        self.wait(deadline, Callbacks::Run, || self.is_done(id))
+    }
+
+    /// Progresses until `done`, without running any of the application's code.
+    pub(super) fn drain(&self, mut done: impl FnMut(&mut Engine) -> bool) {
+        // It fails only in a forked child, whose memory no peer writes.
+        _ = self.wait(None, Callbacks::Defer, || {
+            self.inspect().map_or(true, |mut engine| done(&mut engine))
+        });
+    }
+
+    /// In a forked child everything is done, with an error.
+    #[inline(always)]
+    pub(super) fn is_done(&self, id: OpId) -> bool {
+        self.inspect().map_or(true, |mut engine| engine.hub.ops.at(id).done)
+    }
+
+    #[inline(always)]
+    fn turn(&self, callbacks: Callbacks, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
+        match callbacks {
+            Callbacks::Run => self.drive(turn),
+            Callbacks::Defer => Ok(turn(&mut *self.enter()?)),
+        }
+    }
+
+    #[inline(always)]
+    fn wait(
+        &self,
+        deadline: Option<Instant>,
+        callbacks: Callbacks,
+        mut done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let mut idle_since = None;
+        loop {
+            let crowded = self.shared.patience.get().crowded;
+            let mut worked = false;
+            for _ in 0..if crowded { 1 } else { TURNS_PER_SPIN } {
+                if done() {
+                    return Ok(());
+                }
+                worked |= self.turn(callbacks, |engine| engine.progress(false))?;
+                if worked && deadline.is_some() {
+                    break;
+                }
+            }
+            if done() {
+                return Ok(());
+            }
+            self.rest(deadline, callbacks, worked, &mut idle_since, &mut done)?;
+        }
+    }
+
+    /// Called between bouts of spinning. Returns when it is time for the next.
+    #[inline(never)]
+    fn rest(
+        &self,
+        deadline: Option<Instant>,
+        callbacks: Callbacks,
+        worked: bool,
+        idle_since: &mut Option<Instant>,
+        done: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        let mut patience = self.shared.patience.get();
+        let mut now = Instant::now();
+        let left = |now| match deadline {
+            Some(deadline) if now >= deadline => Err(timed_out()),
+            deadline => Ok(deadline.map_or(Duration::MAX, |deadline| deadline - now)),
+        };
+        if left(now).is_err() {
+            // What has arrived by the deadline counts, even from a peer that is not being polled.
+            self.turn(callbacks, |engine| engine.poll(Duration::ZERO))?;
+            return if done() { Ok(()) } else { Err(timed_out()) };
+        }
+        let since = *idle_since.get_or_insert(now);
+        if worked {
+            *idle_since = None;
+            return Ok(());
+        } else if !patience.crowded && now - since < SPIN_FOR {
+            return Ok(());
+        }
+        *idle_since = None;
+        patience.no_yield = patience.no_yield.saturating_sub(1);
+        self.shared.patience.set(patience);
+        while patience.no_yield == 0 && now - since < YIELD_FOR {
+            left(now)?;
+            std::thread::yield_now();
+            let before = std::mem::replace(&mut now, Instant::now());
+            patience.crowded = now - before >= SWITCH;
+            patience.no_yield = if now - before >= YIELD_FOR { WAITS_WITHOUT_YIELD } else { 0 };
+            self.shared.patience.set(patience);
+            if self
+                .turn(callbacks, |engine| engine.progress(true) || engine.poll(Duration::ZERO))?
+                || done()
+            {
+                return Ok(());
+            }
+        }
+        loop {
+            let left = left(Instant::now())?;
+            if self.turn(callbacks, |engine| engine.doze(left))? || done() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs a future on this thread, progressing the worker while it is pending.
+    ///
+    /// ```
+    /// # use ucr_core as ucr;
+    /// let worker = ucr::Context::new()?.worker()?;
+    /// let peer = worker.connect(worker.address())?;
+    /// let (received, text) = worker.block_on(async {
+    ///     let reply = worker.irecv(ucr::Match::tag(1), Vec::<u8>::with_capacity(64));
+    ///     peer.isend(1, "hello").await.0?;
+    ///     Ok::<_, ucr::Error>(reply.await)
+    /// })??;
+    /// assert_eq!((received?.len, &text[..]), (5, &b"hello"[..]));
+    /// # Ok::<(), ucr::Error>(())
+    /// ```
+    pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
+        let signal =
+            Arc::new(Signal { woken: AtomicBool::new(false), alarm: self.inspect()?.alarm()? });
+        let (waker, mut future) = (Waker::from(signal.clone()), pin!(future.into_future()));
+        loop {
+            if let Poll::Ready(output) =
+                future.as_mut().poll(&mut task::Context::from_waker(&waker))
+            {
+                return Ok(output);
+            }
+            // A future that is always ready to go on must not starve the worker.
+            self.progress()?;
+            // Acquire: pairs with the swap in `wake_by_ref`.
+            self.progress_until(None, || {
+                signal.woken.load(Ordering::Relaxed) && signal.woken.swap(false, Ordering::Acquire)
+            })?;
+        }
+    }
+
+    /// Prepares for an event loop to wait until this worker's descriptor is readable.
+    ///
+    /// Returns false if there is work to do first: [`progress`](Self::progress) and ask again.
+    /// After true, the descriptor becomes readable when a peer, a timer, [`waker`](Self::waker) or
+    /// a call on this thread gives the worker something to do.
+    pub fn arm(&self) -> Result<bool> {
+        self.inspect()?.arm()
+    }
+
+    /// A waker for any thread. It makes the descriptor readable, and ends a sleep in
+    /// [`progress_until`](Self::progress_until) so that `done` is asked again.
+    pub fn waker(&self) -> Result<Waker> {
+        Ok(Arc::new(Signal { woken: AtomicBool::new(false), alarm: self.inspect()?.alarm()? })
+            .into())
+    }
+}
+
+struct Signal {
+    woken: AtomicBool,
+    alarm: Arc<Alarm>,
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.woken.swap(true, Ordering::Release);
+        self.alarm.ring();
+    }
+}

@@ -1,0 +1,204 @@
+//! A worker's handle, and the way from it into the engine.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::rc::Rc;
+
+use super::active::Handlers;
+use super::context::Context;
+use super::endpoint::Endpoint;
+use super::waiting::Patience;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::state::id::{PeerId, Space};
+use crate::state::ops::{Notify, Outcome};
+use crate::state::peer::{self, Phase};
+use crate::wireup::address::Address;
+
+pub(super) struct Shared {
+    pub context: Context,
+    /// Never borrowed while the application's code runs, and never dropped in a forked child.
+    engine: ManuallyDrop<RefCell<Engine>>,
+    pub handlers: RefCell<Handlers>,
+    pub patience: Cell<Patience>,
+    address: Address,
+    descriptor: RawFd,
+}
+
+/// One thread's access to the network: it receives messages, and owns the endpoints that send them.
+///
+/// Nothing moves unless the worker progresses, which every blocking call makes it do. Clones are
+/// handles to the same worker, as are its endpoints and requests. Dropping the last of them closes
+/// every connection, and waits up to `UCR_CLOSE_TIMEOUT` for messages that have not left.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let worker = ucr::Context::new()?.worker()?;
+/// let peer = worker.connect(worker.address())?;
+/// peer.send(7, &[1.5_f64, 2.5])?;
+/// let (received, numbers) = worker.recv_vec::<f64>(ucr::Match::tag(7))?;
+/// assert_eq!((received.source, numbers), (peer.id(), vec![1.5, 2.5]));
+/// # Ok::<(), ucr::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Worker {
+    pub(super) shared: Rc<Shared>,
+    pub(super) space: Space,
+}
+
+impl Worker {
+    pub(super) fn new(context: Context, engine: Engine) -> Self {
+        let (address, descriptor) =
+            (engine.connector.local.address.clone(), engine.hub.poller.as_fd().as_raw_fd());
+        let (engine, handlers, patience) =
+            (ManuallyDrop::new(engine.into()), RefCell::default(), Cell::default());
+        Self {
+            shared: Rc::new(Shared { context, engine, handlers, patience, address, descriptor }),
+            space: Space::User,
+        }
+    }
+
+    /// The context that it was made from.
+    pub fn context(&self) -> &Context {
+        &self.shared.context
+    }
+
+    /// What a peer needs to [`connect`](Self::connect) to this worker.
+    pub fn address(&self) -> &Address {
+        &self.shared.address
+    }
+
+    /// Returns the endpoint to the worker at `address`, at once. Sends queue until it is connected.
+    ///
+    /// Two workers have one connection, whichever of them calls this, and however often. Setting it
+    /// up needs both to progress; a failure shows in the endpoint's operations. The connection
+    /// lasts until either side closes it or drops its worker.
+    pub fn connect(&self, address: &Address) -> Result<Endpoint> {
+        let id = self.enter()?.wire_up(|connector, scene| connector.connect(scene, address))?;
+        Ok(Endpoint::new(self.clone(), id))
+    }
+
+    /// The endpoint that a message came from.
+    ///
+    /// # Errors
+    /// [`Closed`](crate::ErrorKind::Closed) if it has ended and nothing refers to it any more.
+    pub fn endpoint(&self, peer: PeerId) -> Result<Endpoint> {
+        self.inspect()?.peers.get(peer).ok_or_else(peer::forgotten)?;
+        Ok(Endpoint::new(self.clone(), peer))
+    }
+
+    /// Does what can be done without waiting, and tells whether that was anything.
+    ///
+    /// Callbacks, active-message handlers and wakers run here, and in the calls that block.
+    #[inline]
+    pub fn progress(&self) -> Result<bool> {
+        self.drive(|engine| engine.progress(true))
+    }
+
+    /// The same worker, with the tags of another space.
+    pub(crate) fn in_space(&self, space: Space) -> Self {
+        Self { shared: self.shared.clone(), space }
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.shared, &other.shared)
+    }
+
+    /// The engine, for a call that leaves it no new work.
+    #[inline(always)]
+    pub(super) fn inspect(&self) -> Result<RefMut<'_, Engine>> {
+        self.shared.context.check_fork()?;
+        Ok(self.shared.engine.borrow_mut())
+    }
+
+    /// The engine, for a call that may leave it work. An event loop that waits for it is woken.
+    #[inline(always)]
+    pub(super) fn enter(&self) -> Result<RefMut<'_, Engine>> {
+        let mut engine = self.inspect()?;
+        if engine.sleep.armed {
+            engine.sleep.rouse();
+        }
+        Ok(engine)
+    }
+
+    /// Lets the engine take a turn, then tells the application what has come of it.
+    #[inline(always)]
+    pub(super) fn drive(&self, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
+        let mut engine = self.inspect()?;
+        if engine.sleep.armed {
+            engine.resume();
+        }
+        let worked = turn(&mut engine);
+        if engine.hub.ops.due.is_empty() && engine.hub.active.is_empty() {
+            return Ok(worked);
+        }
+        drop(engine);
+        self.report()?;
+        Ok(true)
+    }
+
+    fn report(&self) -> Result<()> {
+        // The counts keep code that feeds itself from holding the caller for ever.
+        let (due, active) =
+            self.inspect().map(|engine| (engine.hub.ops.due.len(), engine.hub.active.len()))?;
+        for _ in 0..due {
+            let next = self.inspect()?.hub.ops.take_due();
+            next.into_iter().for_each(tell);
+        }
+        for _ in 0..active {
+            let Some(arrival) = self.inspect()?.hub.active.pop_front() else { break };
+            super::active::dispatch(self, arrival);
+        }
+        Ok(())
+    }
+}
+
+fn tell(due: (Notify, Option<Outcome>)) {
+    match due {
+        (Notify::Task(waker), _) => waker.wake(),
+        (Notify::Call(mut callback), Some(mut outcome)) => callback(outcome.result()),
+        _ => {}
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // In a child, closing or unmapping anything could harm the parent, or the child itself.
+        if self.context.is_forked() {
+            return;
+        }
+        // SAFETY: the engine is not used again.
+        let mut engine = unsafe { ManuallyDrop::take(&mut self.engine) }.into_inner();
+        self.handlers.get_mut().take_waiting().for_each(|arrival| engine.discard(arrival));
+        engine.linger();
+        let due: Vec<_> = std::iter::from_fn(|| engine.hub.ops.take_due()).collect();
+        if engine.peers.iter().any(|peer| peer.phase == Phase::Draining) {
+            // A stopped peer may yet write to a parked buffer, so those are never freed.
+            std::mem::forget(std::mem::take(&mut engine.hub.ops));
+        }
+        drop(engine);
+        due.into_iter().for_each(tell);
+    }
+}
+
+/// The descriptor that an event loop waits on after [`Worker::arm`].
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the engine keeps its poller open for as long as any handle exists.
+        unsafe { BorrowedFd::borrow_raw(self.shared.descriptor) }
+    }
+}
+
+impl AsRawFd for Worker {
+    fn as_raw_fd(&self) -> RawFd {
+        self.shared.descriptor
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(self.address()).finish()
+    }
+}

@@ -1,0 +1,132 @@
+//! The devices behind each lane, as `ucr-info -d` lists them.
+
+use ucr_transports::cma;
+use ucr_transports::mm::Link;
+use ucr_transports::sys::interfaces;
+
+use crate::config::Config;
+use crate::error::explain;
+use crate::lane::{Cause, Lane, Refusal};
+
+/// One device of one lane.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Device {
+    /// The lane that it serves.
+    pub lane: Lane,
+    /// Such as `memory`, `eth0` or `mlx5_0:1`.
+    pub name: String,
+    /// Names and values for people to read.
+    pub properties: Vec<(String, String)>,
+    /// Why it cannot be used with any peer. `None` does not promise that it reaches every peer.
+    pub refusal: Option<Refusal>,
+}
+
+impl Device {
+    pub(crate) fn new(
+        lane: Lane,
+        name: &str,
+        properties: &[(&str, &str)],
+        refusal: Option<Refusal>,
+    ) -> Self {
+        let properties =
+            properties.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        Self { lane, name: name.into(), properties, refusal }
+    }
+}
+
+pub fn list(config: &Config) -> Vec<Device> {
+    let segment = Link::create(config.socket_dir.as_deref()).err().map(|error| {
+        let reason = format!("this process cannot make a segment: {}", explain(&error));
+        Refusal::new(
+            Lane::Mm,
+            Cause::NoSharedMemory,
+            reason,
+            "Allow memfd_create or give /dev/shm room; a peer that can make one is enough.",
+        )
+    });
+    let mut devices = vec![
+        Device::new(Lane::Loopback, "memory", &[("reaches", "the same worker")], None),
+        Device::new(Lane::Mm, "memory", &[("reaches", "workers on this host")], segment),
+        Device::new(
+            Lane::Cma,
+            "memory",
+            &[("reaches", "workers on this host that a trial read succeeds with")],
+            cma_refusal(),
+        ),
+    ];
+    devices.extend(network(config));
+    for device in devices
+        .iter_mut()
+        .filter(|device| device.lane != Lane::Loopback && !config.tls.contains(device.lane))
+    {
+        device.refusal = Some(Refusal::new(
+            device.lane,
+            Cause::Disabled,
+            "UCR_TLS leaves it out",
+            "Allow it in UCR_TLS.",
+        ));
+    }
+    devices
+}
+
+/// Reading oneself proves nothing about peers, but its failure rules them all out.
+fn cma_refusal() -> Option<Refusal> {
+    let read_self = |beacon: cma::Beacon| {
+        cma::Process {
+            pid: std::process::id() as i32,
+            beacon: beacon.address(),
+            cookie: beacon.cookie,
+        }
+        .read_proof()
+    };
+    let reason = match cma::is_survivable() {
+        true => format!(
+            "process_vm_readv fails: {}",
+            read_self(cma::Beacon::new([1, 1, 0]).ok()?).err()?
+        ),
+        false => "a seccomp filter kills callers of process_vm_readv".into(),
+    };
+    let cause = if ucr_transports::sys::seccomp::filtered() {
+        Cause::Seccomp
+    } else {
+        Cause::NoKernelSupport
+    };
+    Some(Refusal::new(
+        Lane::Cma,
+        cause,
+        reason,
+        "Allow process_vm_readv and process_vm_writev; until then, shared-memory copy is used.",
+    ))
+}
+
+fn network(config: &Config) -> Vec<Device> {
+    let mut devices = Vec::<Device>::new();
+    for interface in interfaces::list().unwrap_or_default() {
+        let address = interface.ip.to_string();
+        if let Some(device) = devices.iter_mut().find(|device| device.name == interface.name) {
+            device.properties.push(("address".into(), address));
+            continue;
+        }
+        let left_out = || {
+            Refusal::new(
+                Lane::Tcp,
+                Cause::Disabled,
+                "UCR_NET_DEVICES leaves it out",
+                "Allow it in UCR_NET_DEVICES.",
+            )
+        };
+        let refusal = (!config.net_devices.allows(&interface.name)).then(left_out);
+        devices.push(Device::new(Lane::Tcp, &interface.name, &[("address", &address)], refusal));
+    }
+    if devices.is_empty() {
+        let refusal = Refusal::new(
+            Lane::Tcp,
+            Cause::NoDevice,
+            "no network interface is up",
+            "Bring one up to reach other hosts.",
+        );
+        devices.push(Device::new(Lane::Tcp, "none", &[], Some(refusal)));
+    }
+    devices
+}

@@ -1,0 +1,261 @@
+//! Starting operations: what the public handles ask of the engine.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use ucr_transports::sys::clock;
+
+use super::Engine;
+use crate::error::Result;
+use crate::proto::send::{self, Envelope};
+use crate::proto::{ending, origin, pump, receive};
+use crate::state::arrival::Arrival;
+use crate::state::credits::Cost;
+use crate::state::id::{OpId, PeerId, Space};
+use crate::state::kind::{self, Failure};
+use crate::state::matching::Match;
+use crate::state::memory::Memory;
+use crate::state::ops::{Allocator, Ops, Work};
+use crate::state::outbox::Flush;
+use crate::state::peer::{self, Peer, Phase};
+use crate::state::region::{Action, Grant, Step};
+use crate::state::wire::Wire;
+
+/// After a direct access of this size, the owner is checked for life at once.
+const LONG_ACCESS_BYTES: usize = 1 << 20;
+
+/// An operation that is done already, with an atomic's old value, or one that is in flight.
+pub enum Started {
+    Done(u64),
+    Pending(OpId),
+}
+
+impl Engine {
+    /// Sends what a call has just queued for a peer, and leaves the rest to `progress`.
+    pub fn nudge(&mut self, id: PeerId) {
+        let Some(peer) = self.peers.get(id) else { return };
+        if peer.phase == Phase::Ended {
+            return self.peers.reap(id);
+        }
+        pump::pump(peer, &mut self.hub);
+        self.hub.attend(peer);
+    }
+
+    fn with_peer(
+        &mut self,
+        id: PeerId,
+        start: impl FnOnce(&mut Peer, &mut Ops) -> OpId,
+    ) -> Result<Started> {
+        let op = start(self.peers.usable(id)?, &mut self.hub.ops);
+        self.nudge(id);
+        Ok(Started::Pending(op))
+    }
+
+    pub fn send(&mut self, id: PeerId, envelope: &Envelope, memory: Memory) -> Result<Started> {
+        let peer = self.peers.usable(id)?;
+        if memory.len() < peer.eager_below
+            && !Cost::eager(envelope.header.len() + memory.len()).fits(peer.credits.available)
+        {
+            // A sender that never waits has not read the credit that came back.
+            self.poll(Duration::ZERO);
+            self.progress(false);
+        }
+        self.with_peer(id, |peer, ops| {
+            let op = send::create(peer, ops, envelope, memory);
+            peer.outbox.sends.push_back(op);
+            op
+        })
+    }
+
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: Memory,
+        allocator: Option<Allocator>,
+        private: bool,
+    ) -> OpId {
+        let id = self.hub.ops.create(filter.source, filter.tag, memory);
+        if allocator.is_some() || private {
+            let op = self.hub.ops.at(id);
+            (op.allocator, op.private) = (allocator, private);
+        }
+        if let Some(source) = receive::post(&mut self.peers, &mut self.hub, space, filter, id) {
+            self.after_release(source);
+        }
+        id
+    }
+
+    /// A held message has been let go of, which may have left something to send or to free.
+    fn after_release(&mut self, source: PeerId) {
+        if self.peers.get(source).is_some_and(|peer| peer.busy || peer.phase == Phase::Ended) {
+            self.nudge(source);
+        }
+    }
+
+    /// Receives a message that was taken out of matching.
+    pub fn receive_held(&mut self, arrival: Arrival, memory: Memory) -> Result<Started> {
+        let source = arrival.info.source;
+        let peer = self.peers.get(source).ok_or_else(peer::forgotten)?;
+        let id = self.hub.ops.create(source, 0, memory);
+        receive::deliver(peer, &mut self.hub, arrival, id);
+        self.after_release(source);
+        Ok(Started::Pending(id))
+    }
+
+    pub fn discard(&mut self, arrival: Arrival) {
+        let source = arrival.info.source;
+        if let Some(peer) = self.peers.get(source) {
+            receive::discard(peer, &mut self.hub, arrival, Failure::Refused);
+            self.after_release(source);
+        }
+    }
+
+    pub(super) fn discard_unexpected(&mut self) {
+        while let Some(arrival) = self
+            .hub
+            .unexpected
+            .iter_mut()
+            .find_map(|queue| queue.take(Match::any()))
+            .or_else(|| self.hub.active.pop_front())
+        {
+            self.discard(arrival);
+        }
+    }
+
+    /// An operation that ends when the peer is connected.
+    pub fn await_connection(&mut self, id: PeerId) -> Result<Started> {
+        let peer = self.peers.get(id).ok_or_else(peer::forgotten)?;
+        if peer.lanes.message.is_some() {
+            return Ok(Started::Done(0));
+        }
+        self.with_peer(id, |peer, ops| {
+            let op = ops.create(id, 0, Memory::EMPTY);
+            peer.on_connect.retain(|&earlier| ops.pending(earlier).is_some());
+            peer.on_connect.push(op);
+            op
+        })
+    }
+
+    /// An operation that ends with the peer, and succeeds if that is a close in order.
+    pub fn await_end(&mut self, id: PeerId) -> Result<Started> {
+        let peer = self.peers.get(id).ok_or_else(peer::forgotten)?;
+        match (&peer.fault, peer.phase) {
+            (Some(error), Phase::Draining | Phase::Ended)
+                if error.kind() == crate::ErrorKind::Closed =>
+            {
+                Ok(Started::Done(0))
+            }
+            (Some(error), Phase::Draining | Phase::Ended) => Err(error.clone()),
+            _ => {
+                let op = self.hub.ops.create(id, 0, Memory::EMPTY);
+                peer.on_end.retain(|&earlier| self.hub.ops.pending(earlier).is_some());
+                peer.on_end.push(op);
+                Ok(Started::Pending(op))
+            }
+        }
+    }
+
+    pub fn close(&mut self, id: PeerId) {
+        if let Some(peer) = self.peers.get(id).filter(|peer| peer.check().is_ok()) {
+            ending::begin_close(
+                peer,
+                clock::coarse().saturating_add(self.hub.config.close_timeout),
+            );
+            self.schedule.note_close();
+            self.nudge(id);
+        }
+    }
+
+    pub fn flush(&mut self, id: PeerId) -> Result<Started> {
+        // Nothing is left to flush to a peer that took everything and closed.
+        if self.peers.get(id).is_some_and(|peer| peer.check().is_err()) {
+            return self.await_end(id);
+        }
+        self.with_peer(id, |peer, ops| {
+            let op = ops.create(id, 0, Memory::EMPTY);
+            peer.outbox.flushes.push(Flush {
+                op,
+                serial: peer.outbox.serial,
+                unfinished: peer.outbox.unfinished,
+            });
+            op
+        })
+    }
+
+    pub fn open(&mut self, id: PeerId, token: u128) -> Result<Started> {
+        self.with_peer(id, |peer, ops| {
+            let op = ops.create(id, 0, Memory::EMPTY);
+            ops.at(op).work = Work::Opening(token);
+            peer.control(kind::OPEN, 0, op.0, origin::halves(token));
+            op
+        })
+    }
+
+    /// `ranges` are nonempty, and have been checked against the grant.
+    #[inline]
+    pub fn one_sided(
+        &mut self,
+        id: PeerId,
+        grant: &Rc<Grant>,
+        action: Action,
+        ranges: &[(usize, usize)],
+        memory: Memory,
+    ) -> Result<Started> {
+        self.glance();
+        let peer = self.peers.usable(id)?;
+        if ranges.is_empty() {
+            return Ok(Started::Done(0));
+        } else if peer.one_sided.steps.is_empty()
+            && let Some(old) = origin::directly(peer, grant, action, ranges, &memory)
+        {
+            if memory.len() >= LONG_ACCESS_BYTES {
+                self.poll(Duration::ZERO);
+                self.peers.usable(id)?;
+            }
+            return old.map(Started::Done);
+        }
+        self.with_peer(id, |peer, ops| {
+            origin::submit(peer, ops, grant.clone(), action, ranges.to_vec(), memory)
+        })
+    }
+
+    pub fn fence(&mut self, id: PeerId) {
+        if let Some(peer) = self.peers.get(id) {
+            origin::fence_steps(peer);
+        }
+    }
+
+    #[inline]
+    pub fn flush_one_sided(&mut self, id: PeerId) -> Result<Started> {
+        let queue = &self.peers.usable(id)?.one_sided;
+        if queue.steps.is_empty() && queue.in_flight == 0 {
+            return Ok(Started::Done(0));
+        }
+        self.after_fence(id, Step::Flush, |_, ops| ops.create(id, 0, Memory::EMPTY))
+    }
+
+    pub fn notify(&mut self, id: PeerId, envelope: &Envelope, memory: Memory) -> Result<Started> {
+        self.after_fence(id, Step::Notify, |peer, ops| send::create(peer, ops, envelope, memory))
+    }
+
+    fn after_fence(
+        &mut self,
+        id: PeerId,
+        step: fn(OpId) -> Step,
+        create: impl FnOnce(&mut Peer, &mut Ops) -> OpId,
+    ) -> Result<Started> {
+        self.with_peer(id, |peer, ops| {
+            let op = create(peer, ops);
+            origin::fence_steps(peer);
+            peer.one_sided.steps.push_back(step(op));
+            op
+        })
+    }
+
+    /// Whether the peer is this worker itself.
+    pub fn is_looped(&mut self, id: PeerId) -> bool {
+        self.peers.get(id).is_some_and(|peer| matches!(peer.wire, Wire::Looped(_)))
+    }
+}

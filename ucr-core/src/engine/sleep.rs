@@ -1,0 +1,132 @@
+//! Sleeping without missing anything, and being woken.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucr_transports::sys::barrier;
+use ucr_transports::sys::poller::{Alarm, Timer};
+
+use super::Engine;
+use crate::error::{Error, Result};
+use crate::state::id::Token;
+use crate::state::peer::Peer;
+
+/// Without the barrier a kick can be missed, so a sleep is no longer than this.
+const NAP: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub struct Sleep {
+    /// An event loop waits on the descriptor, so new work has to wake it.
+    pub armed: bool,
+    /// Both are made at their first use, to save descriptors.
+    alarm: Option<Arc<Alarm>>,
+    timer: Option<Timer>,
+}
+
+impl Sleep {
+    /// Makes the descriptor unreadable again, and tells whether the alarm had rung.
+    pub fn silence(&mut self) -> bool {
+        _ = self.timer.as_ref().map(|timer| timer.set(Duration::ZERO));
+        self.alarm.as_ref().is_some_and(|alarm| {
+            let rung = alarm.is_rung();
+            alarm.take();
+            rung
+        })
+    }
+
+    #[cold]
+    pub fn rouse(&mut self) {
+        if let Some(alarm) = &self.alarm {
+            alarm.ring();
+        }
+    }
+}
+
+/// Asks a peer for a kick, and tells whether that needs the heavy barrier.
+pub(super) fn arm(peer: &mut Peer) -> bool {
+    let Some(link) = peer.wire.link() else { return false };
+    link.arm(peer.outbox.blocked);
+    let sleeper_pays = link.sleeper_pays;
+    peer.wire.kick_if_asked();
+    sleeper_pays && peer.wire.channel().is_some()
+}
+
+impl Engine {
+    /// What wakes this worker from another thread.
+    pub fn alarm(&mut self) -> Result<Arc<Alarm>> {
+        if let Some(alarm) = &self.sleep.alarm {
+            return Ok(alarm.clone());
+        }
+        let alarm = Alarm::new().and_then(|alarm| {
+            self.hub.poller.add(&alarm, Token::Wake.encode(), false).map(|()| alarm)
+        });
+        Ok(self
+            .sleep
+            .alarm
+            .insert(Arc::new(alarm.map_err(|error| Error::system("create an eventfd", error))?))
+            .clone())
+    }
+
+    /// Arms the hot peers and looks once more. Returns how long it is then safe to sleep, if at all.
+    fn prepare_to_sleep(&mut self) -> Option<Duration> {
+        let mut needs_barrier = false;
+        for &id in &self.hub.hot {
+            needs_barrier |= self.peers.get(id).is_some_and(arm);
+        }
+        let longest = if needs_barrier && !barrier::heavy() { NAP } else { Duration::MAX };
+        let unblocked =
+            |id: &_| self.peers.get(*id).is_some_and(|peer| peer.busy && !peer.outbox.blocked);
+        // A peer that only now finds its ring full has not asked to be told of room.
+        let unsettled = self.hub.hot.iter().any(unblocked);
+        let quiet = !self.serve_hot()
+            && !unsettled
+            && self.hub.ops.due.is_empty()
+            && self.hub.active.is_empty();
+        quiet.then(|| self.time_to_tick().min(longest))
+    }
+
+    /// Spares the hot peers their kicks, now that this side polls again.
+    fn wake(&mut self) {
+        self.sleep.armed = false;
+        for &id in &self.hub.hot {
+            if let Some(link) = self.peers.get(id).and_then(|peer| peer.wire.link()) {
+                link.disarm();
+            }
+        }
+    }
+
+    /// Takes over from an event loop, whose descriptor may have become readable.
+    #[cold]
+    pub fn resume(&mut self) {
+        self.wake();
+        self.poll(Duration::ZERO);
+    }
+
+    /// Sleeps until something happens, for `timeout` at most. True if something did.
+    pub fn doze(&mut self, timeout: Duration) -> bool {
+        let worked = self.prepare_to_sleep().is_none_or(|longest| self.poll(longest.min(timeout)));
+        self.wake();
+        worked | self.progress(true)
+    }
+
+    /// Prepares for an event loop to wait on the descriptor. False if there is work to do first.
+    pub fn arm(&mut self) -> Result<bool> {
+        let failed = |error| Error::system("set a timer", error);
+        self.alarm()?;
+        if self.sleep.timer.is_none() {
+            let timer = Timer::new().map_err(failed)?;
+            self.hub.poller.add(&timer, Token::Wake.encode(), false).map_err(failed)?;
+            self.sleep.timer = Some(timer);
+        }
+        // The descriptor must be unreadable first, or an edge-triggered loop would not see it change.
+        let longest = if self.poll(Duration::ZERO) { None } else { self.prepare_to_sleep() };
+        match (longest, &self.sleep.timer) {
+            (Some(longest), Some(timer)) => {
+                timer.set(longest).map_err(failed)?;
+                self.sleep.armed = true;
+            }
+            _ => self.wake(),
+        }
+        Ok(self.sleep.armed)
+    }
+}

@@ -1,0 +1,187 @@
+//! Bringing messages and receives together.
+
+use ucr_transports::frame::Frame;
+
+use super::{Handled, Violation, fields, heap, rendezvous};
+use crate::state::arrival::{self, Arrival, MAX_ACTIVE_HEADER, Payload};
+use crate::state::credits::Cost;
+use crate::state::hub::Hub;
+use crate::state::id::{OpId, PeerId, Space};
+use crate::state::kind::Failure;
+use crate::state::matching::Match;
+use crate::state::ops::{Received, Work};
+use crate::state::peer::{self, Peer, Peers, Phase};
+use crate::state::transfer::Announcement;
+
+/// Matches a new receive with the oldest message that it accepts, or leaves it to wait.
+///
+/// Returns the peer that now has something to send, if any.
+#[inline(always)]
+pub fn post(
+    peers: &mut Peers,
+    hub: &mut Hub,
+    space: Space,
+    filter: Match,
+    id: OpId,
+) -> Option<PeerId> {
+    let index = space as usize % Space::MATCHED;
+    let alive = |peer: &mut Peer| !matches!(peer.phase, Phase::Draining | Phase::Ended);
+    let may_come = filter.source == PeerId::ANY || peers.get(filter.source).is_some_and(alive);
+    if !(may_come && hub.unexpected[index].is_empty()) {
+        if let Some(source) = take_waiting(peers, hub, index, filter, id) {
+            return Some(source);
+        } else if !may_come {
+            let fault = peers.get(filter.source).and_then(|peer| peer.fault.clone());
+            hub.ops.complete(id, Some(fault.unwrap_or_else(peer::forgotten)));
+            return None;
+        }
+    }
+    let serial = hub.posted[index].push(filter, id);
+    // The entry holds `Work::Waiting`, which needs no destructor.
+    std::mem::forget(std::mem::replace(
+        &mut hub.ops.at(id).work,
+        Work::Posted { space, mask: filter.mask, serial },
+    ));
+    None
+}
+
+fn take_waiting(
+    peers: &mut Peers,
+    hub: &mut Hub,
+    index: usize,
+    filter: Match,
+    id: OpId,
+) -> Option<PeerId> {
+    let arrival = hub.unexpected[index].take(filter)?;
+    let peer = peers.get(arrival.info.source)?;
+    deliver(peer, hub, arrival, id);
+    Some(peer.id)
+}
+
+/// Handles a whole message. True if it went to the last receive that was waiting.
+#[inline(always)]
+pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Result<bool, Violation> {
+    let (tag, len) = (frame.header.word, frame.remaining());
+    let index = Space::from_flags(frame.header.flags) as usize;
+    let Some(id) = hub.posted.get_mut(index).and_then(|posted| posted.take(tag, peer.id)) else {
+        return hold_eager(peer, hub, frame).map(|()| false);
+    };
+    peer.traffic().received += len as u64;
+    peer.repay(Cost::eager(len));
+    if describe(hub, id, Received { tag, len, source: peer.id }) {
+        hub.ops.at(id).memory.store(0, frame);
+        hub.ops.complete_receive(id);
+    }
+    Ok(hub.posted[index].is_empty())
+}
+
+/// Tells a receive what it has matched. False if it has failed for want of memory.
+#[inline(always)]
+fn describe(hub: &mut Hub, id: OpId, info: Received) -> bool {
+    let op = hub.ops.at(id);
+    op.info = info;
+    op.allocator.is_none() || allocate(hub, id)
+}
+
+fn allocate(hub: &mut Hub, id: OpId) -> bool {
+    let op = hub.ops.at(id);
+    match op.allocator.map(|allocate| allocate(op.info.len)) {
+        Some(Ok((vector, memory))) => (op.product, op.memory) = (Some(vector), memory),
+        Some(Err(error)) => hub.ops.complete(id, Some(error)),
+        None => {}
+    }
+    !hub.ops.at(id).done
+}
+
+/// Takes the rest of a frame, and the length of the active message's header that it starts with.
+fn keep(hub: &mut Hub, space: Space, frame: &mut Frame) -> Result<(Vec<u8>, usize), Violation> {
+    let header_len = arrival::header_len(space, frame.header.word);
+    if header_len > frame.remaining().min(MAX_ACTIVE_HEADER) {
+        return Err(Violation("an active message's header is too long"));
+    }
+    let mut bytes = hub.pool.take(frame.remaining());
+    frame.take_onto(&mut bytes, usize::MAX);
+    Ok((bytes, header_len))
+}
+
+fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
+    let space = Space::from_flags(frame.header.flags);
+    let (bytes, header_len) = keep(hub, space, frame)?;
+    let info = Received { tag: frame.header.word, len: bytes.len() - header_len, source: peer.id };
+    peer.traffic().received += info.len as u64;
+    hold(
+        peer,
+        hub,
+        Arrival { space, info, cost: Cost::eager(bytes.len()), bytes, payload: Payload::Here },
+    )
+}
+
+pub fn on_announce(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
+    let [send, len, address, arena, offset, withdrawals] = fields(frame)?;
+    let from = Announcement { send: OpId(send), address, arena, offset, withdrawals };
+    let space = Space::from_flags(frame.header.flags);
+    let (bytes, header_len) = keep(hub, space, frame)?;
+    if bytes.len() != header_len || len > isize::MAX as u64 {
+        return Err(Violation("an announcement has a wrong length"));
+    }
+    // The file of a new arena was sent ahead, but on the socket.
+    peer.readable |= arena != 0 && heap::locate(&peer.transfers, &from, 0).is_none();
+    let info = Received { tag: frame.header.word, len: len as usize, source: peer.id };
+    let cost = Cost::announcement(header_len);
+    hold(peer, hub, Arrival { space, info, bytes, payload: Payload::Announced(from), cost })
+}
+
+/// Charges an arrival to its sender, and gives it to a receive, a handler or the queue.
+fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
+    let mut held = peer.credits.held;
+    held.add(arrival.cost);
+    if !held.fits(hub.limit()) {
+        return Err(Violation("it sent more than its credit"));
+    }
+    peer.credits.held = held;
+    peer.references += 1;
+    let (index, tag) = (arrival.space as usize, arrival.info.tag);
+    if hub.dropping {
+        discard(peer, hub, arrival, Failure::Refused);
+    } else if arrival.space == Space::Active {
+        hub.active.push_back(arrival);
+    } else if let Some(id) = hub.posted[index].take(tag, peer.id) {
+        deliver(peer, hub, arrival, id);
+    } else {
+        hub.unexpected[index].push(tag, peer.id, arrival);
+    }
+    Ok(())
+}
+
+fn let_go(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Payload {
+    peer.references -= 1;
+    peer.credits.held.subtract(arrival.cost);
+    peer.repay(arrival.cost);
+    hub.pool.give(arrival.bytes);
+    arrival.payload
+}
+
+/// Starts to move a held message into a receive's memory.
+pub fn deliver(peer: &mut Peer, hub: &mut Hub, arrival: Arrival, id: OpId) {
+    let tag =
+        if arrival.space == Space::Active { arrival.info.tag & 0xffff } else { arrival.info.tag };
+    if !describe(hub, id, Received { tag, ..arrival.info }) {
+        return discard(peer, hub, arrival, Failure::Refused);
+    }
+    if let (_, Some(payload)) = arrival.parts() {
+        hub.ops.at(id).memory.store_bytes(payload);
+    }
+    match let_go(peer, hub, arrival) {
+        Payload::Here => hub.ops.complete_receive(id),
+        Payload::Salvaged(salvage) => hub.ops.inherit(id, salvage),
+        Payload::Announced(_) if peer.fault.is_some() => hub.ops.complete(id, peer.fault.clone()),
+        Payload::Announced(from) => rendezvous::accept(peer, &mut hub.ops, from, id),
+    }
+}
+
+/// Drops a held message, and tells a sender that still waits.
+pub fn discard(peer: &mut Peer, hub: &mut Hub, arrival: Arrival, why: Failure) {
+    if let Payload::Announced(from) = let_go(peer, hub, arrival) {
+        peer.refuse(from.send, why);
+    }
+}

@@ -1,0 +1,128 @@
+//! The choice of lanes, as applications read it.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use crate::lane::{Lane, Refusal};
+
+/// The lanes to one peer: which were chosen, which were refused and why, and what each has carried.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let worker = ucr::Context::new()?.worker()?;
+/// let lanes = worker.connect(worker.address())?.lanes();
+/// assert_eq!(lanes.message, Some(ucr::Lane::Loopback));
+/// println!("{lanes}");
+/// # Ok::<(), ucr::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Lanes {
+    /// The lane that orders all messages and carries the small ones. `None` until connected.
+    pub message: Option<Lane>,
+    /// The lanes for large payloads, best first. The last is the message lane.
+    pub bulk: Vec<Lane>,
+    /// What happens at each message size.
+    pub ranges: Vec<SizeRange>,
+    /// The lanes that could not be used.
+    pub refusals: Vec<Refusal>,
+    pub(crate) traffic: [Traffic; Lane::ALL.len()],
+}
+
+/// How messages of some sizes travel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SizeRange {
+    /// In bytes.
+    pub sizes: RangeInclusive<usize>,
+    /// Whether the payload waits for the receiver.
+    pub protocol: Protocol,
+    /// The lanes that may carry the payload, best first.
+    pub lanes: Vec<Lane>,
+}
+
+/// When a payload leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// At once.
+    Eager,
+    /// When a receive has matched it.
+    Rendezvous,
+}
+
+/// Payload bytes that one lane has carried to and from one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// To the peer.
+    pub sent: u64,
+    /// From the peer.
+    pub received: u64,
+    /// Of both, the bytes that went by the shared heap, a mapped window or RDMA.
+    pub zero_copy: u64,
+    /// Transfers that failed on this lane and finished on another.
+    pub fallbacks: u64,
+}
+
+impl Lanes {
+    /// What `lane` has carried so far.
+    pub fn traffic(&self, lane: Lane) -> Traffic {
+        self.traffic[lane as usize]
+    }
+
+    /// Fills in the size ranges.
+    pub(crate) fn split_at(&mut self, eager_below: usize) {
+        let eager = eager_below.checked_sub(1).map(|last| SizeRange {
+            sizes: 0..=last,
+            protocol: Protocol::Eager,
+            lanes: self.message.into_iter().collect(),
+        });
+        let rest = SizeRange {
+            sizes: eager_below..=usize::MAX,
+            protocol: Protocol::Rendezvous,
+            lanes: self.bulk.clone(),
+        };
+        self.ranges = eager.into_iter().chain([rest]).collect();
+    }
+
+    pub(crate) fn drop_bulk(&mut self, lane: Lane) {
+        for lanes in self.ranges.iter_mut().map(|range| &mut range.lanes).chain([&mut self.bulk]) {
+            lanes.retain(|&kept| kept != lane);
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Eager => "eager",
+            Self::Rendezvous => "rendezvous",
+        })
+    }
+}
+
+impl fmt::Display for SizeRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lanes: Vec<_> = self.lanes.iter().map(|lane| lane.name()).collect();
+        match *self.sizes.end() {
+            usize::MAX => write!(f, "{}..inf", self.sizes.start())?,
+            end => write!(f, "{}..{end}", self.sizes.start())?,
+        }
+        write!(f, " bytes: {} on {}", self.protocol, lanes.join(", "))
+    }
+}
+
+impl fmt::Display for Lanes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "message lane: {}", self.message.map_or("none", Lane::name))?;
+        self.ranges.iter().try_for_each(|range| write!(f, "\n{range}"))?;
+        for (lane, traffic) in
+            Lane::ALL.iter().zip(self.traffic).filter(|(_, traffic)| *traffic != Traffic::default())
+        {
+            let Traffic { sent, received, fallbacks, .. } = traffic;
+            write!(f, "\n{lane}: {sent} bytes sent, {received} received, {fallbacks} fallbacks")?;
+        }
+        self.refusals.iter().try_for_each(|refusal| write!(f, "\nrefused {refusal}"))
+    }
+}

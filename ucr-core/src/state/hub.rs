@@ -1,0 +1,70 @@
+//! The parts of a worker that all its peers share.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use ucr_transports::heap::Heap;
+use ucr_transports::sys::poller::Poller;
+
+use super::arrival::{Arrival, Pool};
+use super::credits::Cost;
+use super::id::{PeerId, Space};
+use super::matching::{Posted, Unexpected};
+use super::ops::Ops;
+use super::peer::Peer;
+use super::region::Region;
+use crate::config::Config;
+
+pub struct Hub {
+    pub ops: Ops,
+    pub posted: [Posted; Space::MATCHED],
+    pub unexpected: [Unexpected<Arrival>; Space::MATCHED],
+    /// Active messages on their way to a handler.
+    pub active: VecDeque<Arrival>,
+    pub pool: Pool,
+    /// Windows by the secret in their key.
+    pub windows: BTreeMap<u128, Region>,
+    /// The peers that every `progress` serves. The others wake the poller when they need to.
+    pub hot: Vec<PeerId>,
+    pub poller: Poller,
+    pub heap: Arc<Heap>,
+    pub config: Arc<Config>,
+    /// The worker is being dropped, so no receive will come.
+    pub dropping: bool,
+}
+
+impl Hub {
+    pub fn new(poller: Poller, heap: Arc<Heap>, config: Arc<Config>) -> Self {
+        Self {
+            ops: Ops::default(),
+            posted: Default::default(),
+            unexpected: Default::default(),
+            active: VecDeque::new(),
+            pool: Pool::default(),
+            windows: BTreeMap::new(),
+            hot: Vec::new(),
+            poller,
+            heap,
+            config,
+            dropping: false,
+        }
+    }
+
+    /// What one sender may make this worker hold.
+    pub fn limit(&self) -> Cost {
+        Cost { bytes: self.config.eager_limit, announcements: self.config.unexpected_limit }
+    }
+
+    /// Has the next `progress` serve the peer.
+    #[inline]
+    pub fn attend(&mut self, peer: &mut Peer) {
+        peer.idle_ticks = 0;
+        if !peer.hot {
+            peer.hot = true;
+            self.hot.push(peer.id);
+            if let Some(link) = peer.wire.link() {
+                link.disarm();
+            }
+        }
+    }
+}

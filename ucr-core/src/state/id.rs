@@ -1,0 +1,92 @@
+//! Names for workers, peers, operations and tag spaces.
+
+/// Names a worker among all processes. Random, and no secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkerId(pub u64);
+
+/// Names an [`Endpoint`](crate::Endpoint) within its worker. A later connection gets another id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub(crate) u64);
+
+impl PeerId {
+    /// Stands for every peer in a filter, and for none in an operation.
+    pub(crate) const ANY: Self = Self(u64::MAX);
+    /// The low bits index the table of peers; a serial number fills the rest of [`Self::BITS`].
+    pub(crate) const INDEX_BITS: u32 = 24;
+    pub(crate) const BITS: u32 = 60;
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> usize {
+        (self.0 & ((1 << Self::INDEX_BITS) - 1)) as usize
+    }
+}
+
+/// An index into the table of operations, under a count of that entry's uses. Peers echo it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpId(pub u64);
+
+impl OpId {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// Keeps the library's own messages apart from the application's, which has all 64 bits of a tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    User,
+    Collective,
+    Stream,
+    /// Active messages, which go to a handler instead of a receive.
+    Active,
+}
+
+impl Space {
+    /// The spaces that come before [`Self::Active`].
+    pub const MATCHED: usize = 3;
+
+    #[inline(always)]
+    pub fn from_flags(flags: u8) -> Self {
+        [Self::User, Self::Collective, Self::Stream, Self::Active][usize::from(flags & 3)]
+    }
+}
+
+/// What a descriptor in the worker's poller stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    /// The worker's alarm or timer.
+    Wake,
+    /// A listening socket.
+    Door(usize),
+    /// A socket whose handshake is under way.
+    Attempt(usize),
+    /// A peer's socket.
+    Socket(PeerId),
+    /// A peer's pidfd.
+    Exit(PeerId),
+}
+
+impl Token {
+    pub fn encode(self) -> u64 {
+        let (class, value) = match self {
+            Self::Wake => (0, 0),
+            Self::Door(index) => (1, index as u64),
+            Self::Attempt(index) => (2, index as u64),
+            Self::Socket(peer) => (3, peer.0),
+            Self::Exit(peer) => (4, peer.0),
+        };
+        class << PeerId::BITS | value
+    }
+
+    pub fn decode(bits: u64) -> Self {
+        let value = bits & ((1 << PeerId::BITS) - 1);
+        match bits >> PeerId::BITS {
+            1 => Self::Door(value as usize),
+            2 => Self::Attempt(value as usize),
+            3 => Self::Socket(PeerId(value)),
+            4 => Self::Exit(PeerId(value)),
+            _ => Self::Wake,
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The kinds of frame between connected peers. `docs/wire-format.md` gives their fields.
+
+/// A whole message.
+pub const EAGER: u8 = 1;
+/// A message whose payload waits at the sender.
+pub const ANNOUNCE: u8 = 2;
+/// The receiver asks for a range as [`DATA`] frames. After a failed bulk method, this is the NACK.
+pub const CLEAR: u8 = 3;
+/// The receiver invites the sender to share the copying.
+pub const PUSH: u8 = 4;
+/// The sender says how far it has got with that.
+pub const PUSHED: u8 = 5;
+/// The receiver has the payload.
+pub const FINISH: u8 = 6;
+/// The sender asks to have an announcement back.
+pub const WITHDRAW: u8 = 7;
+/// An operation of the frame's receiver has failed, for a [`Failure`].
+pub const FAILED: u8 = 8;
+/// The receiver has let go of messages.
+pub const CREDIT: u8 = 9;
+/// Asks for a [`REPLY`] once all earlier frames are handled.
+pub const PING: u8 = 10;
+/// An operation of the frame's receiver has succeeded.
+pub const REPLY: u8 = 11;
+/// The sender has finished all its operations and starts no more.
+pub const BYE: u8 = 12;
+/// Presents a window's key.
+pub const OPEN: u8 = 13;
+/// Says how to reach that window.
+pub const GRANT: u8 = 14;
+/// Bytes for a window.
+pub const PUT: u8 = 15;
+/// Asks for ranges of a window as [`DATA`] frames.
+pub const GET: u8 = 16;
+/// An atomic operation on a window.
+pub const ATOMIC: u8 = 17;
+/// Beside shared memory: look at the ring.
+pub const KICK: u8 = 18;
+/// Beside shared memory: a file of the shared heap.
+pub const SHARE: u8 = 19;
+/// Beside shared memory: that file is no longer used.
+pub const UNSHARE: u8 = 20;
+/// The next bytes of a range that was asked for.
+pub const DATA: u8 = ucr_transports::frame::DIVISIBLE;
+
+/// The flag on the last [`PUT`] or [`PUSHED`] of an operation, and on the [`BYE`] of a worker that ends.
+pub const LAST: u8 = 1;
+
+/// The flags of a [`FAILED`] frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The message was withdrawn.
+    Withdrawn = 1,
+    /// The receiver dropped the message unread.
+    Refused = 2,
+    /// The key does not open a window for this access.
+    Denied = 3,
+}

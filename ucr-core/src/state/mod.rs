@@ -1,0 +1,16 @@
+//! What a worker knows: its operations, queues, peers and windows. The protocols act on these.
+
+pub mod arrival;
+pub mod credits;
+pub mod hub;
+pub mod id;
+pub mod kind;
+pub mod matching;
+pub mod memory;
+pub mod ops;
+pub mod outbox;
+pub mod peer;
+pub mod region;
+pub mod transfer;
+pub mod tuner;
+pub mod wire;

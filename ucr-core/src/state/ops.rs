@@ -1,0 +1,298 @@
+//! The table of operations in flight.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::Waker;
+
+use smallbox::SmallBox;
+use smallbox::space::S4;
+
+use super::id::{OpId, PeerId, Space};
+use super::memory::Memory;
+use super::region::OneSided;
+use super::transfer::{Inbound, Outbound};
+use crate::error::{Error, ErrorKind, Result};
+
+/// What is known of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// The tag that it was sent with.
+    pub tag: u64,
+    /// Its length in bytes.
+    pub len: usize,
+    /// Who sent it. [`Worker::endpoint`](crate::Worker::endpoint) gives the way back.
+    pub source: PeerId,
+}
+
+/// A completion callback, called once. Small closures need no allocation.
+pub type Callback = SmallBox<dyn FnMut(Result<Received>), S4>;
+
+/// Who learns that an operation is done.
+#[derive(Default)]
+pub enum Notify {
+    /// Its request looks for itself.
+    #[default]
+    Nobody,
+    Task(Waker),
+    Call(Callback),
+    /// Nobody will look. The buffer, if any, is parked here until then.
+    Abandoned(#[expect(dead_code, reason = "held for its destructor")] Option<Box<dyn Any>>),
+    Salvage(Rc<Salvage>),
+}
+
+/// A message that a receive had begun to take when its deadline passed, kept for the next one.
+#[derive(Default)]
+pub struct Salvage {
+    pub bytes: RefCell<Vec<u8>>,
+    /// Set when the transfer has ended.
+    pub result: RefCell<Option<Result<()>>>,
+    /// The receive that has matched it since.
+    pub heir: Cell<Option<OpId>>,
+}
+
+/// Allocates a vector for a message of this many bytes.
+pub type Allocator = fn(usize) -> Result<(Box<dyn Any>, Memory)>;
+
+/// What an operation is waiting for.
+#[derive(Default)]
+pub enum Work {
+    /// An event in the life of its peer or listener, or a reply.
+    #[default]
+    Waiting,
+    /// A message. The tag and the source to match are in the operation's `info`.
+    Posted {
+        space: Space,
+        mask: u64,
+        serial: u64,
+    },
+    /// The end of a salvaged transfer.
+    Heir(Rc<Salvage>),
+    Sending(Outbound),
+    Receiving(Inbound),
+    OneSided(Box<OneSided>),
+    /// The peer's answer to a key.
+    Opening(u128),
+}
+
+/// One operation. Entries are reused, so a release leaves each field as the next use expects it.
+pub struct Op {
+    id: OpId,
+    pub done: bool,
+    /// It must be able to end at a deadline, so no peer may write its memory.
+    pub private: bool,
+    /// 1 + the index of the scope that lent the memory, or 0.
+    pub scope: u32,
+    /// `source` is the peer whose failure ends the operation.
+    pub info: Received,
+    pub memory: Memory,
+    pub error: Option<Error>,
+    /// A result that is not a message: an allocated vector, a grant, a client.
+    pub product: Option<Box<dyn Any>>,
+    pub allocator: Option<Allocator>,
+    pub notify: Notify,
+    pub work: Work,
+}
+
+/// The result of an operation. An atomic's old value is in `info.tag`.
+pub struct Outcome {
+    pub info: Received,
+    /// The bytes that a truncated receive has written.
+    pub filled: usize,
+    pub error: Option<Error>,
+    pub product: Option<Box<dyn Any>>,
+}
+
+impl Outcome {
+    /// The success of an operation that never was in flight.
+    #[inline(always)]
+    pub fn of(value: u64) -> Self {
+        Self {
+            info: Received { tag: value, len: 0, source: PeerId::ANY },
+            filled: 0,
+            error: None,
+            product: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn result(&mut self) -> Result<Received> {
+        self.error.take().map_or(Ok(self.info), Err)
+    }
+}
+
+#[derive(Default)]
+pub struct Ops {
+    table: Vec<Op>,
+    free: Vec<u32>,
+    /// Done, with somebody to tell. That runs the application's code, so it waits until the engine
+    /// is no longer borrowed.
+    pub due: VecDeque<OpId>,
+    /// Unfinished operations of each open scope, innermost last.
+    pub scopes: Vec<usize>,
+}
+
+impl Ops {
+    #[inline(always)]
+    pub fn create(&mut self, peer: PeerId, tag: u64, memory: Memory) -> OpId {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let op = &mut self.table[index as usize];
+        op.done = false;
+        op.info = Received { tag, len: memory.len(), source: peer };
+        op.memory = memory;
+        op.id
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        let index = self.table.len() as u32;
+        self.table.push(Op {
+            id: OpId(index.into()),
+            done: true,
+            private: false,
+            scope: 0,
+            info: Received { tag: 0, len: 0, source: PeerId::ANY },
+            memory: Memory::EMPTY,
+            error: None,
+            product: None,
+            allocator: None,
+            notify: Notify::Nobody,
+            work: Work::Waiting,
+        });
+        index
+    }
+
+    /// An operation that the caller knows has not been released.
+    #[inline(always)]
+    pub fn at(&mut self, id: OpId) -> &mut Op {
+        &mut self.table[id.index()]
+    }
+
+    /// The operation, unless it is done. Any id may be asked for.
+    #[inline]
+    pub fn pending(&mut self, id: OpId) -> Option<&mut Op> {
+        self.table.get_mut(id.index()).filter(|op| op.id == id && !op.done)
+    }
+
+    /// Like [`Self::pending`] for an id that `peer` sent, which may not name another's operation.
+    #[inline]
+    pub fn pending_for(&mut self, id: OpId, peer: PeerId) -> Option<&mut Op> {
+        self.pending(id).filter(|op| op.info.source == peer)
+    }
+
+    pub fn all_pending(&self, wanted: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        self.table.iter().filter(|op| !op.done && wanted(op)).map(|op| op.id).collect()
+    }
+
+    /// Makes the scope at `depth` wait for the operation.
+    #[inline(always)]
+    pub fn lend(&mut self, id: OpId, depth: usize) {
+        let op = &mut self.table[id.index()];
+        if !op.done {
+            op.scope = depth as u32 + 1;
+            self.scopes[depth] += 1;
+        }
+    }
+
+    /// Ends an operation, whose memory nothing touches from here on.
+    #[inline(always)]
+    pub fn complete(&mut self, id: OpId, error: Option<Error>) {
+        let op = &mut self.table[id.index()];
+        op.done = true;
+        if error.is_some() {
+            op.error = error;
+        }
+        if op.scope != 0 {
+            self.scopes[std::mem::take(&mut op.scope) as usize - 1] -= 1;
+        }
+        if !matches!(op.notify, Notify::Nobody) {
+            self.announce(id);
+        }
+    }
+
+    /// Ends a receive whose `info` describes the message.
+    #[inline(always)]
+    pub fn complete_receive(&mut self, id: OpId) {
+        let op = &self.table[id.index()];
+        let (len, room) = (op.info.len, op.memory.len());
+        self.complete(id, (len > room).then(|| truncated(len, room)));
+    }
+
+    fn announce(&mut self, id: OpId) {
+        self.due.push_back(id);
+        let op = self.at(id);
+        if let Notify::Salvage(salvage) = &op.notify {
+            let salvage = salvage.clone();
+            let error = op
+                .error
+                .take()
+                .filter(|error| !matches!(error.kind(), ErrorKind::Truncated { .. }));
+            salvage.result.replace(Some(error.map_or(Ok(()), Err)));
+            if let Some(heir) = salvage.heir.take().filter(|&heir| self.pending(heir).is_some()) {
+                self.inherit(heir, salvage);
+            }
+        }
+    }
+
+    /// Gives a salvaged message to a receive, now or when its transfer ends.
+    pub fn inherit(&mut self, id: OpId, salvage: Rc<Salvage>) {
+        let result = salvage.result.borrow().clone();
+        if result.is_some() {
+            // A first receive that was too short has cut the message for good.
+            let (bytes, memory) = (salvage.bytes.borrow(), &mut self.at(id).memory);
+            memory.store_bytes(&bytes);
+            memory.shorten(bytes.len());
+        }
+        match result {
+            Some(Ok(())) => self.complete_receive(id),
+            Some(Err(error)) => self.complete(id, Some(error)),
+            None => {
+                salvage.heir.set(Some(id));
+                self.at(id).work = Work::Heir(salvage);
+            }
+        }
+    }
+
+    /// Frees the entry of an operation that is done. The caller has taken its `notify`.
+    #[inline(always)]
+    pub fn release(&mut self, id: OpId) -> Outcome {
+        self.free.push(id.index() as u32);
+        let op = &mut self.table[id.index()];
+        op.id.0 = op.id.0.wrapping_add(1 << 32);
+        (op.private, op.allocator) = (false, None);
+        if let Work::Posted { .. } = op.work {
+            // Spares the commonest case a call to the destructor, which has nothing to do for it.
+            std::mem::forget(std::mem::take(&mut op.work));
+        } else {
+            op.work = Work::Waiting;
+        }
+        Outcome {
+            info: op.info,
+            filled: op.memory.len(),
+            error: op.error.take(),
+            product: op.product.take(),
+        }
+    }
+
+    /// Takes the next notification, and releases its operation unless a request still holds it.
+    pub fn take_due(&mut self) -> Option<(Notify, Option<Outcome>)> {
+        loop {
+            let id = self.due.pop_front()?;
+            if self.at(id).id == id {
+                let notify = std::mem::take(&mut self.at(id).notify);
+                let held = matches!(notify, Notify::Task(_) | Notify::Nobody);
+                return Some((notify, (!held).then(|| self.release(id))));
+            }
+        }
+    }
+}
+
+#[cold]
+fn truncated(len: usize, room: usize) -> Error {
+    Error::new(
+        ErrorKind::Truncated { len },
+        format!("a message of {len} bytes does not fit a buffer of {room}"),
+    )
+}

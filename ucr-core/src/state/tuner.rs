@@ -1,0 +1,163 @@
+//! Chooses between one copy by CMA and two through shared memory, by what each has just achieved.
+//!
+//! Which is faster depends on whether the two cores share a cache, which changes as the scheduler
+//! or a hypervisor moves them. So each size class runs its better method, and now and then tries
+//! the other. No I/O and no clock: the caller says what time it is.
+
+use std::time::{Duration, Instant};
+
+/// How a large payload travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Method {
+    /// Straight from the sender's memory.
+    #[default]
+    Direct,
+    /// In frames on the message lane.
+    Frames,
+}
+
+/// A block of messages is timed as one, and holds about this much.
+const BLOCK_BYTES: usize = 2 << 20;
+/// A trial has two blocks, since the first finds the caches as the other method left them.
+const TRIAL_BLOCKS: usize = 2;
+/// A method that keeps winning runs this many blocks between trials, which keeps their cost near 1%.
+const LONGEST_RUN_BLOCKS: usize = 256;
+/// Classes double from 16 KiB; the last holds everything from 32 MiB.
+const CLASSES: usize = 12;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Class {
+    method: Method,
+    on_trial: bool,
+    /// Messages that the current run may still start.
+    left: usize,
+    run_blocks: usize,
+    block: (usize, usize, Duration),
+    /// Seconds per byte in the current run's last two blocks.
+    recent: [Option<f64>; 2],
+    /// What the other method achieved when it last ran.
+    rival: Option<f64>,
+}
+
+impl Class {
+    /// The better of two blocks, since one may have been preempted.
+    fn cost(&self) -> Option<f64> {
+        self.recent.into_iter().flatten().reduce(f64::min)
+    }
+
+    fn switch(&mut self) {
+        self.rival = self.cost();
+        self.method = if self.method == Method::Direct { Method::Frames } else { Method::Direct };
+    }
+
+    fn next_run(&mut self, len: usize) {
+        if self.run_blocks == 0 {
+            self.run_blocks = TRIAL_BLOCKS;
+        } else if !self.on_trial {
+            self.on_trial = true;
+            self.switch();
+        } else {
+            self.on_trial = false;
+            if self.cost() < self.rival {
+                self.run_blocks = 8 * TRIAL_BLOCKS;
+            } else {
+                self.run_blocks = (self.run_blocks * 8).min(LONGEST_RUN_BLOCKS);
+                self.switch();
+            }
+        }
+        self.left =
+            block_messages(len) * if self.on_trial { TRIAL_BLOCKS } else { self.run_blocks };
+        (self.block, self.recent) = Default::default();
+    }
+}
+
+fn block_messages(len: usize) -> usize {
+    (BLOCK_BYTES >> len.max(1).ilog2()).clamp(1, 32)
+}
+
+#[derive(Debug, Default)]
+pub struct Tuner {
+    /// Empty until the first large message, to keep idle peers small.
+    classes: Vec<Class>,
+    in_flight: usize,
+    /// Since when the time is owed to the next message that finishes.
+    mark: Option<Instant>,
+}
+
+impl Tuner {
+    fn class(&mut self, len: usize) -> &mut Class {
+        self.classes.resize(CLASSES, Class::default());
+        &mut self.classes[((len >> 14).max(1).ilog2() as usize).min(CLASSES - 1)]
+    }
+
+    /// The method for a message that starts now. `None` while the last run's messages finish,
+    /// since overlapping runs would be timed together.
+    pub fn start(&mut self, len: usize, now: Instant) -> Option<Method> {
+        let idle = self.in_flight == 0;
+        let class = self.class(len);
+        if class.left == 0 {
+            idle.then(|| class.next_run(len))?;
+        }
+        class.left -= 1;
+        let method = class.method;
+        self.in_flight += 1;
+        if idle {
+            self.mark = Some(now);
+        }
+        Some(method)
+    }
+
+    /// Ends a message that [`Self::start`] began.
+    pub fn finish(&mut self, len: usize, now: Instant) {
+        self.in_flight -= 1;
+        let took = self.mark.replace(now).map_or(Duration::ZERO, |mark| now - mark);
+        let class = self.class(len);
+        let (messages, bytes, time) =
+            (class.block.0 + 1, class.block.1 + len, class.block.2 + took);
+        class.block = (messages, bytes, time);
+        if messages >= block_messages(len) {
+            let before = class.cost();
+            class.block = Default::default();
+            class.recent = [class.recent[1], Some(time.as_secs_f64() / bytes as f64)];
+            // When its own speed leaps, the cores have moved, and the rival's figure is stale.
+            let leapt = before
+                .zip(class.cost())
+                .is_some_and(|(old, new)| new > old * 1.5 || old > new * 1.5);
+            if leapt && !class.on_trial {
+                class.left = class.left.min(block_messages(len));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of 1 MiB messages that went direct, when the methods take these microseconds.
+    fn direct_share(tuner: &mut Tuner, now: &mut Instant, direct: u64, frames: u64) -> f64 {
+        let send = |_: &u32| {
+            let went_direct = tuner.start(1 << 20, *now) == Some(Method::Direct);
+            *now += Duration::from_micros(if went_direct { direct } else { frames });
+            tuner.finish(1 << 20, *now);
+            went_direct
+        };
+        (0..1000).filter(send).count() as f64 / 1000.0
+    }
+
+    #[test]
+    fn it_follows_the_faster_method_when_the_cores_move() {
+        let (mut tuner, mut now) = (Tuner::default(), Instant::now());
+        assert!(direct_share(&mut tuner, &mut now, 55, 30) < 0.03);
+        assert!(direct_share(&mut tuner, &mut now, 55, 120) > 0.96);
+    }
+
+    #[test]
+    fn a_run_ends_before_the_next_begins() {
+        let (mut tuner, now) = (Tuner::default(), Instant::now());
+        let run: Vec<_> = std::iter::from_fn(|| tuner.start(1 << 20, now)).collect();
+        assert_eq!(run, [Method::Direct; 4]);
+        run.iter().for_each(|_| tuner.finish(1 << 20, now));
+        assert_eq!(tuner.start(1 << 20, now), Some(Method::Frames));
+    }
+}

@@ -1,0 +1,93 @@
+//! The message lane to one peer. A new lane is a new variant here.
+
+use std::os::fd::OwnedFd;
+
+use ucr_transports::channel::Channel;
+use ucr_transports::frame::{Header, Sent};
+use ucr_transports::mm::Link;
+
+use super::kind;
+
+pub enum Wire {
+    /// Not yet connected, or no longer.
+    Down,
+    Looped(Link),
+    /// The socket carries kicks and descriptors, and closes when the peer ends.
+    Mm {
+        link: Link,
+        channel: Channel,
+        pidfd: Option<OwnedFd>,
+    },
+    Tcp(Channel),
+}
+
+/// The sizes that suit a lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// Messages up to this size leave without asking the receiver, unless a setting says otherwise.
+    pub eager: usize,
+    /// The most that any setting can make that.
+    pub most_eager: usize,
+    /// The payload of one `DATA` frame.
+    pub data: usize,
+}
+
+impl Wire {
+    pub fn sizes(&self) -> Sizes {
+        match self {
+            Self::Tcp(_) => Sizes { eager: 64 << 10, most_eager: 64 << 10, data: 512 << 10 },
+            _ => Sizes { eager: 16 << 10, most_eager: 32 << 10, data: 32 << 10 },
+        }
+    }
+
+    #[inline(always)]
+    pub fn link(&mut self) -> Option<&mut Link> {
+        match self {
+            Self::Mm { link, .. } | Self::Looped(link) => Some(link),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn channel(&mut self) -> Option<&mut Channel> {
+        match self {
+            Self::Mm { channel, .. } | Self::Tcp(channel) => Some(channel),
+            _ => None,
+        }
+    }
+
+    /// Offers a frame whose payload is `prefix` and then `payload`.
+    pub fn try_send(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> Sent {
+        let taken = match self {
+            Self::Down => false,
+            Self::Looped(link) | Self::Mm { link, .. } => link.try_send(header, prefix, payload),
+            Self::Tcp(channel) => return channel.try_send(header, prefix, payload),
+        };
+        self.kick_if_asked();
+        if taken { Sent::Gone } else { Sent::Full }
+    }
+
+    /// Moves buffered frames on, and tells whether none is left.
+    pub fn flush(&mut self) -> bool {
+        self.channel().is_none_or(Channel::flush)
+    }
+
+    /// Wakes the peer if the link has found it asleep.
+    #[inline(always)]
+    pub fn kick_if_asked(&mut self) {
+        if let Self::Mm { link, channel, .. } = self
+            && link.kick
+        {
+            kick(link, channel);
+        }
+    }
+}
+
+#[cold]
+pub fn kick(link: &mut Link, channel: &mut Channel) {
+    link.kick = false;
+    // A socket too full to take the kick is readable already.
+    if channel.flush() {
+        channel.send(Header::new(kind::KICK, 0), &[], &[]);
+    }
+}

@@ -1,0 +1,154 @@
+//! This worker's side of every handshake: who it is and what it can do.
+
+use std::cell::OnceCell;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+
+use rustix::process::{DumpableBehavior, dumpable_behavior};
+use siphasher::sip::SipHasher13;
+use ucr_transports::cma::{self, Beacon, Process};
+use ucr_transports::mm::Link;
+use ucr_transports::sys::socket::{self, Socket};
+use ucr_transports::sys::{barrier, interfaces, seccomp};
+
+use super::address::{Address, MOST_IPS};
+use super::message::{Profile, Trial};
+use super::random;
+use crate::config::Config;
+use crate::error::Result;
+use crate::lane::{Lane, LaneSet};
+use crate::probe::Facts;
+use crate::select::Attach;
+use crate::state::credits::Cost;
+use crate::state::id::WorkerId;
+
+/// Set in the id of a worker that can make segments. The greater id leads, and so makes them.
+const CAN_MAKE_SEGMENTS: u64 = 1 << 63;
+
+pub struct Local {
+    pub address: Address,
+    pub config: Arc<Config>,
+    pub lanes: LaneSet,
+    facts: Facts,
+    /// The only addresses that may be dialled from, if `UCR_NET_DEVICES` says so.
+    sources: Option<Vec<IpAddr>>,
+    pub beacon: Option<Beacon>,
+    /// Asked at the first local peer, since under seccomp each costs a child process.
+    barrier: OnceCell<bool>,
+    cma_survivable: OnceCell<bool>,
+}
+
+impl Local {
+    /// The address has no port yet.
+    pub fn new(config: Arc<Config>, facts: Facts) -> Result<Self> {
+        let found = interfaces::list().unwrap_or_default();
+        let allowed = found.iter().filter(|interface| config.net_devices.allows(&interface.name));
+        let allowed: Vec<_> = allowed.map(|interface| interface.ip).collect();
+        let usable = |lane: &Lane| {
+            config.tls.contains(*lane)
+                && (*lane != Lane::Tcp || !allowed.is_empty() || config.net_devices.is_all())
+        };
+        let lanes: LaneSet = Lane::ALL.into_iter().filter(usable).collect();
+        // A list of RDMA devices alone leaves every interface to their wire-up.
+        let sources =
+            Some(allowed).filter(|allowed| !allowed.is_empty() && !config.net_devices.is_all());
+        let mut ips =
+            sources.clone().unwrap_or_else(|| found.iter().map(|interface| interface.ip).collect());
+        if ips.len() > MOST_IPS {
+            tracing::info!(
+                "advertising {MOST_IPS} of {} IP addresses; choose them with UCR_NET_DEVICES",
+                ips.len()
+            );
+            ips.truncate(MOST_IPS);
+        }
+        let can_make =
+            lanes.contains(Lane::Mm) && Link::create(config.socket_dir.as_deref()).is_ok();
+        let id = WorkerId(
+            random()? as u64 & !CAN_MAKE_SEGMENTS | if can_make { CAN_MAKE_SEGMENTS } else { 0 },
+        );
+        let hash = |(boot, namespace): (u128, u64)| {
+            SipHasher13::new_with_keys(namespace, 0).hash(&boot.to_le_bytes())
+        };
+        let network = facts.boot_id.zip(facts.network_namespace).map_or(0, hash);
+        let words = [random()? as u64, random()? as u64 | 1, random()? as u64];
+        Ok(Self {
+            address: Address { id, secret: random()?, lanes: lanes.0, network, port: 0, ips },
+            beacon: lanes.contains(Lane::Cma).then(|| Beacon::new(words).ok()).flatten(),
+            config,
+            lanes,
+            facts,
+            sources,
+            barrier: OnceCell::new(),
+            cma_survivable: OnceCell::new(),
+        })
+    }
+
+    /// The one address to listen on, if the settings keep this worker on loopback.
+    pub fn loopback_only(&self) -> Option<IpAddr> {
+        self.sources
+            .as_ref()
+            .filter(|sources| sources.iter().all(IpAddr::is_loopback))?
+            .first()
+            .copied()
+    }
+
+    /// Whether the route to `target` leaves through an allowed interface. Asking sends nothing.
+    pub fn may_dial(&self, target: SocketAddr) -> bool {
+        let Some(sources) = &self.sources else { return true };
+        let any = if target.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
+        let source = UdpSocket::bind((any, 0))
+            .and_then(|probe| probe.connect(target).and_then(|()| probe.local_addr()));
+        // Without a route, or a descriptor, the dial itself fails and says why.
+        source.map_or(self.loopback_only().is_none() || target.ip().is_loopback(), |source| {
+            sources.contains(&source.ip())
+        })
+    }
+
+    /// The facts, with those that a process can change read anew.
+    pub fn facts(&self) -> Facts {
+        let dumpable =
+            dumpable_behavior().ok().map(|behavior| behavior == DumpableBehavior::Dumpable);
+        let seccomp_mode = if seccomp::filtered() { Some(2) } else { self.facts.seccomp_mode };
+        Facts { dumpable, seccomp_mode, ..self.facts.clone() }
+    }
+
+    pub fn has_barrier(&self) -> bool {
+        *self.barrier.get_or_init(barrier::register)
+    }
+
+    pub fn profile(&self, session: u64, on_unix_socket: bool, segment_errno: i32) -> Profile {
+        let beacon = self.beacon.as_ref().filter(|_| on_unix_socket);
+        Profile {
+            session,
+            lanes: self.lanes,
+            limit: Cost {
+                bytes: self.config.eager_limit,
+                announcements: self.config.unexpected_limit,
+            },
+            beacon: beacon.map_or((0, 0), |beacon| (beacon.address(), beacon.cookie)),
+            barrier: on_unix_socket && self.has_barrier(),
+            segment_errno,
+            facts: self.facts(),
+        }
+    }
+
+    /// Tries CMA on the process at the other end of a socket.
+    pub fn try_attach(&self, socket: &Socket, peer: &Profile) -> (Trial, Option<Process>) {
+        let failed = |attach| (Trial { segment_errno: 0, attach, proof: 0 }, None);
+        if self.beacon.is_none() || peer.beacon.0 == 0 {
+            return failed(Attach::Untried);
+        }
+        let Some(pid) = socket::peer_pid(socket) else { return failed(Attach::Invisible) };
+        if seccomp::filtered() && !self.cma_survivable.get_or_init(cma::is_survivable) {
+            return failed(Attach::Fatal);
+        }
+        let process = Process { pid, beacon: peer.beacon.0, cookie: peer.beacon.1 };
+        match process.read_proof() {
+            Ok(proof) => {
+                let proof = process.try_write().map_or(0, |()| proof);
+                (Trial { segment_errno: 0, attach: Attach::Works, proof }, Some(process))
+            }
+            Err(error) => failed(Attach::Failed(error.raw_os_error())),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! The handshake's messages, to and from bytes.
+
+use bytes::{Buf, BufMut, TryGetError};
+use ucr_transports::frame::Header;
+
+use crate::lane::LaneSet;
+use crate::probe::Facts;
+use crate::select::Attach;
+use crate::state::credits::Cost;
+use crate::state::id::WorkerId;
+
+/// The version of everything that passes between two workers.
+pub const WIRE_VERSION: u32 = 1;
+const MAGIC: u32 = u32::from_le_bytes(*b"ucrW");
+
+/// What each side tells the other once it is trusted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    /// Tells a new connection from a late attempt of the current one.
+    pub session: u64,
+    pub lanes: LaneSet,
+    /// What the other side may make this one hold.
+    pub limit: Cost,
+    /// The address and the cookie of its CMA beacon, or zeros.
+    pub beacon: (u64, u64),
+    /// It is registered for `membarrier`.
+    pub barrier: bool,
+    /// Why an earlier attempt on a unix socket got no segment, or 0.
+    pub segment_errno: i32,
+    pub facts: Facts,
+}
+
+/// What one side found when it tried the local lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trial {
+    /// Why it has no segment, or 0.
+    pub segment_errno: i32,
+    pub attach: Attach,
+    /// What it read from the other's beacon, if it can write there too; else 0.
+    pub proof: u64,
+}
+
+/// Opens a handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// The worker that the dialer wants, or the ticket that it was given.
+    pub target: u64,
+    pub dialer: WorkerId,
+    pub nonce: u128,
+}
+
+/// Lets a listener's client connect once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Invitation {
+    pub worker: WorkerId,
+    pub ticket: u64,
+    pub secret: u128,
+    pub lanes: LaneSet,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message {
+    Hello(Hello),
+    Welcome {
+        nonce: u128,
+        mac: u128,
+    },
+    Confirm {
+        mac: u128,
+        profile: Profile,
+    },
+    Profile(Profile),
+    Commit(Trial),
+    Ready(Trial),
+    /// A client asks a listener to be let in.
+    Knock,
+    Invite(Invitation),
+    /// The answer to a rejected client, to a hello for somebody else, and to another version.
+    Decline,
+}
+
+/// Why bytes are not a message.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    Junk,
+    Version(u32),
+}
+
+impl From<TryGetError> for Unreadable {
+    fn from(_: TryGetError) -> Self {
+        Self::Junk
+    }
+}
+
+impl Message {
+    pub fn encode(&self) -> (Header, Vec<u8>) {
+        let mut out = Vec::new();
+        let kind = match self {
+            Self::Hello(hello) => {
+                out.put_u64_le(hello.target);
+                out.put_u64_le(hello.dialer.0);
+                out.put_u128_le(hello.nonce);
+                128
+            }
+            Self::Welcome { nonce, mac } => {
+                out.put_u128_le(*nonce);
+                out.put_u128_le(*mac);
+                129
+            }
+            Self::Confirm { mac, profile } => {
+                out.put_u128_le(*mac);
+                profile.encode(&mut out);
+                130
+            }
+            Self::Profile(profile) => {
+                profile.encode(&mut out);
+                131
+            }
+            Self::Commit(trial) | Self::Ready(trial) => {
+                trial.encode(&mut out);
+                if matches!(self, Self::Commit(_)) { 132 } else { 133 }
+            }
+            Self::Knock => 134,
+            Self::Invite(invitation) => {
+                out.put_u64_le(invitation.worker.0);
+                out.put_u64_le(invitation.ticket);
+                out.put_u128_le(invitation.secret);
+                out.put_u8(invitation.lanes.0);
+                135
+            }
+            Self::Decline => 136,
+        };
+        (Header::new(kind, u64::from(MAGIC) | u64::from(WIRE_VERSION) << 32), out)
+    }
+
+    /// Bytes after the known fields are ignored, which leaves room for later ones.
+    pub fn decode(header: Header, mut body: &[u8]) -> Result<Self, Unreadable> {
+        match (header.word as u32, (header.word >> 32) as u32) {
+            (MAGIC, WIRE_VERSION) => {}
+            (MAGIC, version) => return Err(Unreadable::Version(version)),
+            _ => return Err(Unreadable::Junk),
+        }
+        let body = &mut body;
+        Ok(match header.kind {
+            128 => Self::Hello(Hello {
+                target: body.try_get_u64_le()?,
+                dialer: WorkerId(body.try_get_u64_le()?),
+                nonce: body.try_get_u128_le()?,
+            }),
+            129 => Self::Welcome { nonce: body.try_get_u128_le()?, mac: body.try_get_u128_le()? },
+            130 => Self::Confirm { mac: body.try_get_u128_le()?, profile: Profile::decode(body)? },
+            131 => Self::Profile(Profile::decode(body)?),
+            132 => Self::Commit(Trial::decode(body)?),
+            133 => Self::Ready(Trial::decode(body)?),
+            134 => Self::Knock,
+            135 => Self::Invite(Invitation {
+                worker: WorkerId(body.try_get_u64_le()?),
+                ticket: body.try_get_u64_le()?,
+                secret: body.try_get_u128_le()?,
+                lanes: LaneSet(body.try_get_u8()?),
+            }),
+            136 => Self::Decline,
+            _ => return Err(Unreadable::Junk),
+        })
+    }
+}
+
+impl Profile {
+    /// Of the facts, only those that can explain a refusal travel.
+    fn encode(&self, out: &mut Vec<u8>) {
+        let Self { session, limit, beacon, facts, .. } = self;
+        for word in [*session, limit.bytes as u64, limit.announcements as u64, beacon.0, beacon.1] {
+            out.put_u64_le(word);
+        }
+        out.extend([self.lanes.0, self.barrier.into()]);
+        out.put_i32_le(self.segment_errno);
+        out.put_u128_le(facts.boot_id.unwrap_or(0));
+        let small = [facts.ptrace_scope, facts.seccomp_mode, facts.dumpable.map(u8::from)]
+            .map(|fact| fact.map(u64::from));
+        for fact in [facts.uid.map(u64::from), facts.user_namespace, facts.network_namespace]
+            .into_iter()
+            .chain(small)
+        {
+            out.put_u64_le(fact.unwrap_or(u64::MAX));
+        }
+        let name = facts.host_name.as_deref().unwrap_or_default().as_bytes();
+        out.put_u8(name.len().min(255) as u8);
+        out.extend(name.iter().take(255));
+    }
+
+    fn decode(body: &mut &[u8]) -> Result<Self, Unreadable> {
+        let mut word = || body.try_get_u64_le();
+        let (session, limit) =
+            (word()?, Cost { bytes: word()? as usize, announcements: word()? as usize });
+        let beacon = (word()?, word()?);
+        let (lanes, barrier) = (LaneSet(body.try_get_u8()?), body.try_get_u8()? != 0);
+        let (segment_errno, boot_id) =
+            (body.try_get_i32_le()?, Some(body.try_get_u128_le()?).filter(|&id| id != 0));
+        let mut fact = || body.try_get_u64_le().map(|value| (value != u64::MAX).then_some(value));
+        let mut facts = Facts {
+            boot_id,
+            uid: fact()?.map(|uid| uid as u32),
+            user_namespace: fact()?,
+            network_namespace: fact()?,
+            ptrace_scope: fact()?.map(|scope| scope as u8),
+            seccomp_mode: fact()?.map(|mode| mode as u8),
+            dumpable: fact()?.map(|dumpable| dumpable != 0),
+            ..Facts::default()
+        };
+        let len = usize::from(body.try_get_u8()?);
+        let name = body.get(..len).ok_or(Unreadable::Junk)?;
+        // It ends up in logs, so it may hold no control characters.
+        facts.host_name =
+            (len > 0).then(|| String::from_utf8_lossy(name).replace(char::is_control, "?"));
+        Ok(Self { session, lanes, limit, beacon, barrier, segment_errno, facts })
+    }
+}
+
+impl Trial {
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.put_i32_le(self.segment_errno);
+        out.put_i32_le(match self.attach {
+            Attach::Works => 0,
+            Attach::Untried => -1,
+            Attach::Invisible => -2,
+            Attach::Fatal => -3,
+            Attach::Failed(errno) => errno,
+        });
+        out.put_u64_le(self.proof);
+    }
+
+    fn decode(body: &mut &[u8]) -> Result<Self, Unreadable> {
+        let segment_errno = body.try_get_i32_le()?;
+        let attach = match body.try_get_i32_le()? {
+            0 => Attach::Works,
+            -2 => Attach::Invisible,
+            -3 => Attach::Fatal,
+            errno @ 1.. => Attach::Failed(errno),
+            _ => Attach::Untried,
+        };
+        Ok(Self { segment_errno, attach, proof: body.try_get_u64_le()? })
+    }
+}

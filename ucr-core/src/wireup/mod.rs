@@ -1,0 +1,26 @@
+//! From an address to a connected peer.
+//!
+//! Each way to reach a peer is an *attempt*: a socket on which both sides prove the address's
+//! secret. Attempts race, in both directions if both sides connect at once, and the side with the
+//! greater id commits to the first that is proved.
+
+pub mod address;
+mod attempt;
+mod auth;
+pub mod connector;
+mod dial;
+pub mod doors;
+pub mod envelope;
+mod establish;
+pub mod local;
+pub mod message;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Bits that nobody can guess.
+pub fn random() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::new(ErrorKind::Resource, format!("no random numbers: {error}")))?;
+    Ok(u128::from_le_bytes(bytes))
+}

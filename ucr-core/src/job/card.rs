@@ -1,0 +1,211 @@
+//! What each rank tells all the others when it joins.
+
+use std::collections::HashMap;
+
+use siphasher::sip::SipHasher24;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Every card has this length, so that any allgather can carry it. As text it stays under the 900
+/// characters that Slurm's PMI keeps of a value.
+pub const CARD_LEN: usize = 440;
+
+/// The largest job. It bounds what a wrong size can make a rank allocate.
+pub const MAX_RANKS: usize = 1 << 20;
+
+/// A card as it travels.
+pub type CardBytes = [u8; CARD_LEN];
+
+/// A rank's place in the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    pub rank: usize,
+    pub size: usize,
+}
+
+impl Seat {
+    pub const ALONE: Self = Self { rank: 0, size: 1 };
+
+    /// `source` says where the numbers came from.
+    pub fn new(rank: usize, size: usize, source: &str) -> Result<Self> {
+        if !(1..=MAX_RANKS).contains(&size) {
+            return Err(job_error(format!(
+                "{source}: a job has 1 to {MAX_RANKS} ranks, not {size}"
+            )));
+        }
+        if rank >= size {
+            let last = size - 1;
+            return Err(job_error(format!(
+                "{source}: rank {rank} is outside a job of size {size}, whose ranks are 0 to {last}"
+            )));
+        }
+        Ok(Self { rank, size })
+    }
+}
+
+/// The machine that a rank runs on. Zero stands for unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Machine {
+    boot_id: u128,
+    name_hash: u64,
+}
+
+impl Machine {
+    pub fn new(boot_id: Option<u128>, host_name: Option<&str>) -> Self {
+        let name_hash = host_name.map_or(0, |name| SipHasher24::new().hash(name.as_bytes()));
+        Self { boot_id: boot_id.unwrap_or(0), name_hash }
+    }
+}
+
+/// Numbers the machines in order of appearance. Containers rename a host and clones share a name,
+/// so the boot id decides, and the name only places a rank that could not read it.
+pub fn node_map(machines: &[Machine]) -> Vec<usize> {
+    let booted = machines.iter().rev().filter(|machine| machine.boot_id != 0);
+    let boot_by_name: HashMap<_, _> = booted.map(|it| (it.name_hash, it.boot_id)).collect();
+    let mut nodes = HashMap::new();
+    let node = |machine: &Machine| {
+        let identity = match machine.boot_id {
+            0 => boot_by_name.get(&machine.name_hash).copied().ok_or(machine.name_hash),
+            known => Ok(known),
+        };
+        let next = nodes.len();
+        *nodes.entry(identity).or_insert(next)
+    };
+    machines.iter().map(node).collect()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Card<'a> {
+    pub seat: Seat,
+    /// Tells apart the jobs that one worker joins.
+    pub serial: u32,
+    pub machine: Machine,
+    pub address: &'a [u8],
+}
+
+impl<'a> Card<'a> {
+    pub fn encode(&self) -> Result<CardBytes> {
+        let fields: [&[u8]; 7] = [
+            &(self.seat.rank as u32).to_le_bytes(),
+            &(self.seat.size as u32).to_le_bytes(),
+            &self.serial.to_le_bytes(),
+            &self.machine.boot_id.to_le_bytes(),
+            &self.machine.name_hash.to_le_bytes(),
+            &(self.address.len() as u16).to_le_bytes(),
+            self.address,
+        ];
+        let used = fields.concat();
+        let mut bytes = [0; CARD_LEN];
+        let room = bytes.get_mut(..used.len());
+        room.ok_or_else(|| job_error("the worker's address is too long to exchange"))?
+            .copy_from_slice(&used);
+        Ok(bytes)
+    }
+
+    pub fn decode(mut bytes: &'a [u8]) -> Option<Self> {
+        let rank = u32::from_le_bytes(take(&mut bytes)?) as usize;
+        let size = u32::from_le_bytes(take(&mut bytes)?) as usize;
+        let serial = u32::from_le_bytes(take(&mut bytes)?);
+        let boot_id = u128::from_le_bytes(take(&mut bytes)?);
+        let name_hash = u64::from_le_bytes(take(&mut bytes)?);
+        let len = u16::from_le_bytes(take(&mut bytes)?);
+        let (seat, machine) = (Seat { rank, size }, Machine { boot_id, name_hash });
+        (rank < size).then_some(Self { seat, serial, machine, address: bytes.get(..len.into())? })
+    }
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+/// Reads the gathered cards, and checks that they form the job which `mine` describes.
+pub fn read_table<'a>(table: &'a [u8], mine: &Card<'_>) -> Result<Vec<Card<'a>>> {
+    let read = |(place, bytes)| {
+        let card = Card::decode(bytes)
+            .ok_or_else(|| job_error(format!("the exchange delivered nothing for rank {place}")))?;
+        if card.seat.size != mine.seat.size {
+            return Err(sizes_disagree(mine.seat, card.seat));
+        }
+        if card.seat.rank != place {
+            return Err(job_error(format!(
+                "the exchange put rank {} in the place of rank {place}: either two processes \
+                 have one rank, or it does not gather in rank order",
+                card.seat.rank
+            )));
+        }
+        if place == mine.seat.rank && card != *mine {
+            return Err(duplicate(place));
+        }
+        Ok(card)
+    };
+    table.chunks(CARD_LEN).enumerate().map(read).collect()
+}
+
+pub fn job_error(text: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Job, text)
+}
+
+pub fn duplicate(rank: usize) -> Error {
+    job_error(format!("duplicate rank: two processes joined as rank {rank}; give each its own"))
+}
+
+pub fn sizes_disagree(one: Seat, other: Seat) -> Error {
+    job_error(format!(
+        "the job's sizes disagree: rank {} was given size {}, and rank {} size {}",
+        one.rank, one.size, other.rank, other.size
+    ))
+}
+
+/// The timeout that names the ranks in `absent`. `detail` is appended.
+pub fn missing(absent: impl Iterator<Item = usize>, size: usize, detail: &str) -> Error {
+    const NAMED: usize = 16;
+    let absent: Vec<_> = absent.collect();
+    let named: Vec<_> = absent.iter().take(NAMED).map(usize::to_string).collect();
+    let who = match absent.len() {
+        0 => "the launcher does not say which".to_owned(),
+        1 => format!("rank {} did not", named[0]),
+        2..=NAMED => format!("ranks {} did not", named.join(", ")),
+        count => format!("ranks {} and {} more did not", named.join(", "), count - NAMED),
+    };
+    let text = format!(
+        "timed out waiting for all {size} ranks to join: {who}{detail}. Check that every rank \
+         started, or raise UCR_JOIN_TIMEOUT"
+    );
+    Error::new(ErrorKind::TimedOut, text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_follow_the_boot_id_and_names_place_only_ranks_without_one() {
+        let machines = [
+            (None, "a"),
+            (Some(1), "a"),
+            (Some(1), "container"),
+            (Some(2), "a"),
+            (None, "b"),
+            (None, "c"),
+            (None, "b"),
+        ];
+        let machines = machines.map(|(boot_id, name)| Machine::new(boot_id, Some(name)));
+        assert_eq!(node_map(&machines), [0, 0, 0, 1, 2, 3, 2]);
+    }
+
+    #[test]
+    fn a_card_keeps_its_format() {
+        let machine = Machine { boot_id: 4, name_hash: 5 };
+        let card = Card { seat: Seat { rank: 1, size: 2 }, serial: 3, machine, address: b"\xaa" };
+        let bytes = card.encode().unwrap();
+        let golden = "010000000200000003000000040000000000000000000000000000000500000000000000\
+                      0100aa00";
+        assert_eq!(hex::encode(&bytes[..40]), golden);
+        assert_eq!(Card::decode(&bytes), Some(card));
+    }
+
+    #[test]
+    fn a_long_list_of_missing_ranks_is_cut_short() {
+        assert!(missing(1..1000, 1000, "").to_string().contains("15, 16 and 983 more did not"));
+    }
+}

@@ -1,0 +1,200 @@
+//! Threads stand in for ranks, on real loopback sockets.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread::JoinHandle;
+
+use super::seal::Seal;
+use super::*;
+use crate::job::card::{Card, Machine};
+
+const LONG: Duration = Duration::from_secs(60);
+const SECRET: &[u8] = b"a worker's secret";
+
+type Outcome = JoinHandle<Result<Vec<u8>>>;
+
+#[derive(Clone, Copy)]
+struct Rank {
+    seat: Seat,
+    serial: u32,
+    token: &'static str,
+    patience: Duration,
+}
+
+fn rank(rank: usize, size: usize) -> Rank {
+    Rank { seat: Seat { rank, size }, serial: 0, token: "sesame", patience: LONG }
+}
+
+impl Rank {
+    fn card(self) -> CardBytes {
+        let (Self { seat, serial, .. }, machine) = (self, Machine::new(None, None));
+        Card { seat, serial, machine, address: SECRET }.encode().unwrap()
+    }
+
+    fn start_at(self, place: Place) -> Outcome {
+        let deadline = Instant::now() + self.patience;
+        thread::spawn(move || gather(&place, Some(self.token), self.seat, &self.card(), deadline))
+    }
+
+    fn start(self, root: &str) -> Outcome {
+        self.start_at(Place::given(root, self.seat.rank == 0).unwrap())
+    }
+}
+
+fn occupied_root() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let root = listener.local_addr().unwrap().to_string();
+    (listener, root)
+}
+
+fn free_root() -> String {
+    occupied_root().1
+}
+
+fn knock(root: &str) -> TcpStream {
+    let deadline = Instant::now() + LONG;
+    loop {
+        match TcpStream::connect(root) {
+            Ok(stream) => return stream,
+            Err(error) => assert!(Instant::now() < deadline, "{error}"),
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn all_succeed(outcomes: impl IntoIterator<Item = Outcome>, size: usize) {
+    let table: Vec<_> = (0..size).flat_map(|index| rank(index, size).card()).collect();
+    for outcome in Vec::from_iter(outcomes) {
+        assert!(outcome.join().unwrap().unwrap() == table);
+    }
+}
+
+fn all_fail(outcomes: impl IntoIterator<Item = Outcome>, kind: ErrorKind, text: &str) {
+    for outcome in outcomes {
+        let error = outcome.join().unwrap().unwrap_err();
+        assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+    }
+}
+
+#[test]
+fn ranks_meet_when_the_host_comes_last() {
+    let root = free_root();
+    all_succeed((0..9).rev().map(|index| rank(index, 9).start(&root)), 9);
+}
+
+#[test]
+fn junk_silence_and_a_wrong_token_learn_nothing_and_stop_nobody() {
+    let root = free_root();
+    let early = [rank(0, 3).start(&root), rank(1, 3).start(&root)];
+    let mut silent = knock(&root);
+    let mut junk = knock(&root);
+    junk.write_all(&[7; HELLO_LEN]).unwrap();
+    knock(&root).write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    all_fail([Rank { token: "barley", ..rank(2, 3) }.start(&root)], ErrorKind::Job, "wrong token");
+    all_succeed(early.into_iter().chain([rank(2, 3).start(&root)]), 3);
+    for (stream, len) in [(&mut silent, GREETING_LEN), (&mut junk, GREETING_LEN + 4)] {
+        assert_eq!(stream.read_to_end(&mut Vec::new()).unwrap(), len);
+    }
+}
+
+#[test]
+fn a_host_without_the_token_sees_no_secret_and_is_not_believed() {
+    let (impostor, root) = occupied_root();
+    let guest = rank(1, 2).start(&root);
+    let (mut stream, _) = impostor.accept().unwrap();
+    stream.write_all(&[&MAGIC[..], &[VERSION], &[0; 24]].concat()).unwrap();
+    let mut hello = [0; HELLO_LEN];
+    stream.read_exact(&mut hello).unwrap();
+    for secret in [SECRET, b"sesame"] {
+        assert!(!hello.windows(secret.len()).any(|window| window == secret));
+    }
+    let forged = Seal::pair("barley", 0, &[0; 16]).1.close(&[CARDS; 1 + 2 * CARD_LEN]);
+    stream.write_all(&[&(forged.len() as u32).to_le_bytes()[..], &forged].concat()).unwrap();
+    drop((impostor, stream));
+    all_succeed([rank(0, 2).start(&root), guest], 2);
+}
+
+#[test]
+fn a_seal_opens_only_unaltered_for_its_own_meeting_and_direction() {
+    let (hello, answer) = Seal::pair("sesame", 1, &[2; 16]);
+    let sealed = hello.close(SECRET);
+    assert_eq!(hello.open(&mut sealed.clone()), Some(SECRET));
+    for other in [answer, Seal::pair("sesame", 0, &[2; 16]).0, Seal::pair("sesame", 1, &[3; 16]).0]
+    {
+        assert_eq!(other.open(&mut sealed.clone()), None);
+    }
+    for index in 0..sealed.len() {
+        let mut altered = sealed.clone();
+        altered[index] ^= 1;
+        assert_eq!(hello.open(&mut altered), None);
+    }
+}
+
+#[test]
+fn the_first_rank_to_time_out_has_the_missing_ones_named_to_all() {
+    let root = free_root();
+    let hasty = Rank { patience: Duration::from_secs(2), ..rank(2, 4) };
+    all_fail([rank(0, 4).start(&root), hasty.start(&root)], ErrorKind::TimedOut, "ranks 1, 3 did");
+}
+
+#[test]
+fn a_missing_host_is_named() {
+    let hasty = Rank { patience: Duration::from_millis(50), ..rank(1, 2) };
+    all_fail([hasty.start(&free_root())], ErrorKind::TimedOut, "rank 0 did not");
+}
+
+#[test]
+fn a_duplicate_rank_fails_everyone() {
+    for twice in [0, 1] {
+        let root = free_root();
+        let host = rank(0, 3).start(&root);
+        drop(knock(&root));
+        let others = [rank(1, 3), Rank { serial: 1, ..rank(twice, 3) }].map(|it| it.start(&root));
+        let text = format!("two processes joined as rank {twice}");
+        all_fail(others.into_iter().chain([host]), ErrorKind::Job, &text);
+    }
+}
+
+#[test]
+fn sizes_that_disagree_fail_everyone() {
+    let root = free_root();
+    let ranks = [rank(0, 2), rank(5, 6)].map(|it| it.start(&root));
+    all_fail(ranks, ErrorKind::Job, "rank 0 was given size 2, and rank 5 size 6");
+}
+
+#[test]
+fn a_port_in_other_use_is_named() {
+    let (_squatter, root) = occupied_root();
+    all_fail([rank(0, 2).start(&root)], ErrorKind::Job, "Address already in use");
+}
+
+#[test]
+fn two_jobs_that_derive_the_same_ports_stay_apart() {
+    let listeners = [occupied_root().0, occupied_root().0];
+    let ports = listeners.map(|listener| listener.local_addr().unwrap().port()).to_vec();
+    let start = |name, index, size| {
+        let place = Place { ports: ports.clone(), ..Place::derived(name, None, index == 0) };
+        rank(index, size).start_at(place)
+    };
+    let first = start("first", 0, 2);
+    drop(knock(&format!("127.0.0.1:{}", ports[0])));
+    all_succeed((0..3).map(|index| start("second", index, 3)), 3);
+    all_succeed([first, start("first", 1, 2)], 2);
+}
+
+#[test]
+fn a_loopback_root_listens_on_loopback_only() {
+    for host in ["localhost", "127.0.0.1"] {
+        let place = Place { ports: vec![0], ..Place::given(&format!("{host}:1"), true).unwrap() };
+        let listener = host::listen(&place, Instant::now()).unwrap().unwrap();
+        assert!(listener.local_addr().unwrap().ip().is_loopback());
+    }
+}
+
+#[test]
+fn a_root_is_a_host_and_a_port() {
+    assert_eq!(Place::given(" [::1] : 80 ", false).unwrap().host, "::1");
+    for root in ["node", "node:", ":80", "node:0", "node:65536", "node:http"] {
+        assert_eq!(Place::given(root, false).unwrap_err().kind(), ErrorKind::Config, "{root}");
+    }
+}

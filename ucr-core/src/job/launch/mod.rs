@@ -1,0 +1,139 @@
+//! Finds the launcher, and gathers every rank's card through it. Nothing here needs a worker.
+
+mod detect;
+mod hostlist;
+mod meeting;
+mod pmi;
+mod pmix;
+
+use std::fmt;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use super::card::{CardBytes, Seat, job_error};
+use crate::config::Config;
+use crate::error::Result;
+
+/// What started a job's ranks, and so how they found each other.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let launcher = ucr::Launcher::detect(&ucr::Config::from_env()?)?;
+/// println!("launcher: {launcher}");
+/// # Ok::<(), ucr::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// Nothing: the process is a job of one.
+    None,
+    /// The ranks meet at `UCR_ROOT`.
+    Manual,
+    /// PMI-1: MPICH's `mpiexec`, or `srun --mpi=pmi2`.
+    Pmi,
+    /// PMIx: Open MPI's `mpirun`, or `srun --mpi=pmix`.
+    Pmix,
+    /// Plain `srun`.
+    Slurm,
+    /// `torchrun`, or anything else that sets its variables.
+    Torchrun,
+    /// The exchange given to [`Job::with_exchange`](crate::Job::with_exchange).
+    Custom,
+}
+
+impl Launcher {
+    /// The launcher that [`Job::join`](crate::Job::join) would use. This joins nothing.
+    ///
+    /// # Errors
+    /// If a launcher's variables are incomplete or malformed.
+    pub fn detect(config: &Config) -> Result<Self> {
+        Ok(Launch::from_env(config)?.launcher)
+    }
+}
+
+impl fmt::Display for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::None => "none",
+            Self::Manual => "manual",
+            Self::Pmi => "pmi",
+            Self::Pmix => "pmix",
+            Self::Slurm => "slurm",
+            Self::Torchrun => "torchrun",
+            Self::Custom => "custom",
+        })
+    }
+}
+
+/// What the environment says about this process's job.
+#[derive(Debug)]
+pub struct Launch {
+    pub launcher: Launcher,
+    channel: Channel,
+}
+
+#[derive(Debug, PartialEq)]
+enum Channel {
+    Alone,
+    Meeting(Seat, meeting::Place),
+    Pmi(Seat, RawFd),
+    /// Only the server knows the size for certain.
+    Pmix {
+        rank: usize,
+    },
+}
+
+/// The remedy when a launcher's channel is out of reach.
+const MEET_INSTEAD: &str =
+    "set UCR_ROOT=host:port (rank 0's host) and UCR_TOKEN to meet without it";
+
+impl Launch {
+    pub fn from_env(config: &Config) -> Result<Self> {
+        detect::detect(config, &|name| std::env::var(name).ok())
+    }
+
+    /// Gives the card that `introduce` makes to all ranks, and returns theirs in rank order.
+    pub fn gather(
+        self,
+        config: &Config,
+        introduce: impl FnOnce(Seat) -> Result<CardBytes>,
+    ) -> Result<(Seat, Vec<u8>)> {
+        // A year stands in for `inf`, so that sums with the deadline cannot overflow.
+        let deadline = Instant::now() + config.join_timeout.min(Duration::from_secs(365 * 86_400));
+        match self.channel {
+            Channel::Alone => Ok((Seat::ALONE, introduce(Seat::ALONE)?.to_vec())),
+            Channel::Meeting(seat, place) => {
+                let token = config.token.as_deref();
+                Ok((seat, meeting::gather(&place, token, seat, &introduce(seat)?, deadline)?))
+            }
+            Channel::Pmi(seat, descriptor) => {
+                claim_channel()?;
+                Ok((seat, pmi::gather(descriptor, seat, &introduce(seat)?, deadline)?))
+            }
+            Channel::Pmix { rank } => {
+                claim_channel()?;
+                let client = pmix::Client::connect(rank)?;
+                let seat = client.seat()?;
+                Ok((seat, client.gather(seat, &introduce(seat)?, deadline)?))
+            }
+        }
+    }
+}
+
+/// A launcher takes a client's goodbye as final.
+fn claim_channel() -> Result<()> {
+    static USED: AtomicBool = AtomicBool::new(false);
+    if USED.swap(true, Ordering::Relaxed) {
+        return Err(job_error(
+            "this process has already joined through its launcher, which serves it once; for \
+             another job, give the first job's allgather to Job::with_exchange",
+        ));
+    }
+    Ok(())
+}
+
+/// The time until `deadline`, but never zero, which sockets take for no timeout at all.
+fn time_left(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))
+}

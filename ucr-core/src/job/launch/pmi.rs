@@ -1,0 +1,174 @@
+//! A PMI-1 client: lines of `key=value` fields on a socket that the launcher left open.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use super::{MEET_INSTEAD, time_left};
+use crate::error::Result;
+use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error, missing};
+
+/// How long the launcher may take over a request that waits for no other rank.
+const REPLY_TIME: Duration = Duration::from_secs(60);
+/// A rank that has waited this long at the barrier signs the roll.
+const SIGN_AFTER: Duration = Duration::from_secs(5);
+/// How long reading the roll may delay the timeout.
+const ROLL_TIME: Duration = Duration::from_secs(5);
+const MAX_LINE: u64 = 4096;
+
+pub fn gather(fd: RawFd, seat: Seat, card: &CardBytes, deadline: Instant) -> Result<Vec<u8>> {
+    let broken = |cause: io::Error| {
+        job_error(format!(
+            "the launcher's PMI channel (PMI_FD={fd}) does not work: {cause}. It serves one \
+             program per rank, and sudo and some containers close it; {MEET_INSTEAD}"
+        ))
+    };
+    let mut client = Client::open(fd).map_err(broken)?;
+    client.put(seat.rank, card).map_err(broken)?;
+    if !client.barrier(seat.rank, deadline).map_err(broken)? {
+        return Err(missing(client.absent(seat.size).into_iter(), seat.size, ""));
+    }
+    client.collect(seat.size).map_err(broken)
+}
+
+struct Client {
+    stream: BufReader<UnixStream>,
+    /// The part of a line that had arrived when a read timed out.
+    partial: Vec<u8>,
+    /// The name of the job's key-value space.
+    space: String,
+    barrier_passed: bool,
+}
+
+fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+}
+
+fn succeeded(reply: &str) -> bool {
+    field(reply, "rc").is_none_or(|code| code == "0")
+        && field(reply, "info").is_none_or(|info| info == "ok")
+}
+
+impl Client {
+    fn open(fd: RawFd) -> io::Result<Self> {
+        // A descriptor that closes on exec was not inherited: something else took the number.
+        // SAFETY: F_GETFD only reads the flags, and accepts any number.
+        if unsafe { libc::fcntl(fd, libc::F_GETFD) } != 0 {
+            return Err(io::Error::other("this process did not inherit that descriptor"));
+        }
+        // SAFETY: it is open, as just seen, and the launcher gave it to this process for good.
+        let stream = UnixStream::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?);
+        stream.set_write_timeout(Some(REPLY_TIME))?;
+        let stream = BufReader::new(stream);
+        let mut client =
+            Self { stream, partial: Vec::new(), space: String::new(), barrier_passed: false };
+        client.require("init pmi_version=1 pmi_subversion=1")?;
+        client.space = client.fetch("get_my_kvsname", "kvsname")?;
+        Ok(client)
+    }
+
+    fn put(&mut self, rank: usize, card: &CardBytes) -> io::Result<()> {
+        let (space, value) = (&self.space, hex::encode(card));
+        self.require(&format!("put kvsname={space} key=ucr-{rank} value={value}")).map(drop)
+    }
+
+    /// Whether all ranks came in time. Nobody sees a `put` before the barrier ends, so ranks that
+    /// wait long sign a roll in the launcher's name service, which shows at once.
+    fn barrier(&mut self, rank: usize, deadline: Instant) -> io::Result<bool> {
+        self.send("barrier_in")?;
+        self.await_barrier(Instant::now() + SIGN_AFTER.min(time_left(deadline) / 4))?;
+        if !self.barrier_passed {
+            let request = format!("publish_name service=ucr-{}-{rank} port=here", self.space);
+            self.ask(&request, Instant::now() + REPLY_TIME)?;
+            self.await_barrier(deadline)?;
+        }
+        Ok(self.barrier_passed)
+    }
+
+    fn await_barrier(&mut self, deadline: Instant) -> io::Result<()> {
+        while !self.barrier_passed {
+            match self.read(deadline) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => break,
+                other => other?,
+            };
+        }
+        Ok(())
+    }
+
+    /// The ranks that are not on the roll, as far as the launcher tells in time.
+    fn absent(&mut self, size: usize) -> Vec<usize> {
+        let deadline = Instant::now() + ROLL_TIME;
+        let look_up = |rank| {
+            let request = format!("lookup_name service=ucr-{}-{rank}", self.space);
+            Some((rank, field(&self.ask(&request, deadline).ok()?, "port") == Some("here")))
+        };
+        let roll = (0..size).map_while(look_up);
+        let absent: Vec<_> = roll.filter(|(_, here)| !here).map(|(rank, _)| rank).collect();
+        // Not even this rank is on it: the launcher keeps no names.
+        if absent.len() == size { Vec::new() } else { absent }
+    }
+
+    fn collect(&mut self, size: usize) -> io::Result<Vec<u8>> {
+        let mut table = vec![0; size * CARD_LEN];
+        for (rank, card) in table.chunks_mut(CARD_LEN).enumerate() {
+            let value =
+                self.fetch(&format!("get kvsname={} key=ucr-{rank}", self.space), "value")?;
+            hex::decode_to_slice(value, card)
+                .map_err(|cause| io::Error::other(format!("rank {rank}'s entry: {cause}")))?;
+        }
+        self.require("finalize")?;
+        Ok(table)
+    }
+
+    fn fetch(&mut self, request: &str, key: &str) -> io::Result<String> {
+        let reply = self.require(request)?;
+        let value = field(&reply, key).map(str::to_owned);
+        value.ok_or_else(|| io::Error::other(format!("the answer to `{request}` has no {key}")))
+    }
+
+    fn require(&mut self, request: &str) -> io::Result<String> {
+        let reply = self.ask(request, Instant::now() + REPLY_TIME)?;
+        if !succeeded(&reply) {
+            // A value holds a worker's secret, so it stays out of the message.
+            let request = request.split(" value=").next().unwrap_or_default();
+            return Err(io::Error::other(format!("`{request}` was answered with `{reply}`")));
+        }
+        Ok(reply)
+    }
+
+    fn ask(&mut self, request: &str, deadline: Instant) -> io::Result<String> {
+        self.send(request)?;
+        loop {
+            if let Some(reply) = self.read(deadline)? {
+                return Ok(reply);
+            }
+        }
+    }
+
+    fn send(&mut self, request: &str) -> io::Result<()> {
+        self.stream.get_mut().write_all(format!("cmd={request}\n").as_bytes())
+    }
+
+    /// The next line, or `None` for the end of the barrier, which may overtake another reply.
+    fn read(&mut self, deadline: Instant) -> io::Result<Option<String>> {
+        if Instant::now() >= deadline {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.stream.get_ref().set_read_timeout(Some(time_left(deadline)))?;
+        match self.stream.by_ref().take(MAX_LINE).read_until(b'\n', &mut self.partial) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            other => other?,
+        };
+        if self.partial.pop() != Some(b'\n') {
+            return Err(io::Error::other("the launcher closed it"));
+        }
+        let line =
+            String::from_utf8(std::mem::take(&mut self.partial)).map_err(io::Error::other)?;
+        let ends_barrier = field(&line, "cmd") == Some("barrier_out");
+        self.barrier_passed |= ends_barrier;
+        Ok((!ends_barrier).then_some(line))
+    }
+}

@@ -1,0 +1,185 @@
+//! Ranks that were started together: who they are, how to reach them, and collectives over them.
+
+mod card;
+mod collective;
+mod launch;
+mod roster;
+
+use std::cell::RefCell;
+use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+pub use collective::{Max, Min, Product, Reduce, Sum};
+pub use launch::Launcher;
+
+use self::card::{CARD_LEN, Card, Machine, Seat, job_error};
+use self::collective::Collectives;
+use self::launch::Launch;
+use self::roster::Roster;
+use crate::{Context, Endpoint, PeerId, Result, Worker};
+
+/// A fixed set of processes, numbered from zero, under whichever launcher started them.
+///
+/// Joining only exchanges addresses: two ranks connect when they first talk. Without a launcher
+/// the process is a job of one.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let job = ucr::Job::from_env()?;
+/// let mut total = [0];
+/// job.allreduce(&[job.rank() + 1], &mut total, ucr::Sum)?;
+/// assert_eq!(total[0], job.size() * (job.size() + 1) / 2);
+/// # Ok::<(), ucr::Error>(())
+/// ```
+///
+/// # Collectives
+///
+/// Every rank calls the same collectives in the same order, with the same lengths and root. They
+/// block, and progress the worker meanwhile. Their messages never match the application's receives.
+///
+/// A bad argument is an [`InvalidInput`](crate::ErrorKind::InvalidInput) error, and nothing is
+/// sent. Any other error ends the job's collectives: every rank that waits in one gets an error that
+/// names the rank at fault, and so does each later call. Endpoints to living ranks go on working.
+pub struct Job {
+    launcher: Launcher,
+    roster: Roster,
+    collectives: RefCell<Collectives>,
+}
+
+impl Job {
+    /// Makes a context and a worker from the environment, and joins with them.
+    ///
+    /// # Errors
+    /// As for [`Context::new`] and [`Job::join`].
+    pub fn from_env() -> Result<Self> {
+        Self::join(&Context::new()?.worker()?)
+    }
+
+    /// Joins through the launcher that [`Launcher::detect`] finds, and waits for all ranks.
+    ///
+    /// PMI and PMIx serve a process once. For a second job, or next to MPI, use
+    /// [`Job::with_exchange`].
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), naming the missing ranks, after
+    /// `UCR_JOIN_TIMEOUT`. [`Job`](crate::ErrorKind::Job) for a duplicate rank, sizes that
+    /// disagree, a wrong token, or a launcher's variables without its channel.
+    pub fn join(worker: &Worker) -> Result<Self> {
+        let config = worker.context().config();
+        let launch = Launch::from_env(config)?;
+        let (launcher, me) = (launch.launcher, Introduction::new(worker));
+        let (seat, table) = launch.gather(config, |seat| me.card(seat).encode())?;
+        Self::assemble(worker, launcher, &me.card(seat), &table)
+    }
+
+    /// Joins through an allgather that the caller supplies, such as MPI's or another job's.
+    ///
+    /// `allgather` gets this rank's bytes, of the same length on every rank, and fills its second
+    /// argument with all ranks' in rank order. The bytes hold the worker's secret.
+    ///
+    /// ```
+    /// # use ucr_core as ucr;
+    /// let first = ucr::Job::from_env()?;
+    /// let worker = first.worker().context().worker()?;
+    /// let second = ucr::Job::with_exchange(&worker, first.rank(), first.size(), |mine, all| {
+    ///     first.allgather(mine, all)
+    /// })?;
+    /// second.barrier()?;
+    /// # Ok::<(), ucr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Job`](crate::ErrorKind::Job) if `allgather` fails, or the ranks do not form a job.
+    pub fn with_exchange<E: fmt::Display>(
+        worker: &Worker,
+        rank: usize,
+        size: usize,
+        allgather: impl FnOnce(&[u8], &mut [u8]) -> Result<(), E>,
+    ) -> Result<Self> {
+        let me = Introduction::new(worker);
+        let card = me.card(Seat::new(rank, size, "Job::with_exchange")?);
+        let mut table = vec![0; size * CARD_LEN];
+        allgather(&card.encode()?, &mut table)
+            .map_err(|cause| job_error(format!("the caller's exchange failed: {cause}")))?;
+        Self::assemble(worker, Launcher::Custom, &card, &table)
+    }
+
+    fn assemble(worker: &Worker, launcher: Launcher, me: &Card<'_>, table: &[u8]) -> Result<Self> {
+        let cards = card::read_table(table, me)?;
+        let roster = Roster::new(worker, me.seat, &cards)?;
+        let collectives = RefCell::new(Collectives::new(table));
+        tracing::info!("joined as rank {} of {} (launcher: {launcher})", me.seat.rank, cards.len());
+        Ok(Self { launcher, roster, collectives })
+    }
+
+    /// This process's number, below [`size`](Self::size).
+    pub fn rank(&self) -> usize {
+        self.roster.seat.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.roster.seat.size
+    }
+
+    /// How the ranks found each other.
+    pub fn launcher(&self) -> Launcher {
+        self.launcher
+    }
+
+    /// The worker that joined, on which to receive.
+    pub fn worker(&self) -> &Worker {
+        &self.roster.worker
+    }
+
+    /// The endpoint to `rank`, which may be this one. The first call starts to connect it.
+    ///
+    /// # Errors
+    /// If the job has no such rank, or as for [`Worker::connect`].
+    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        self.roster.endpoint(rank)
+    }
+
+    /// The rank of a message's source, or `None` for a peer outside the job.
+    pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
+        self.roster.rank_of(peer)
+    }
+
+    /// Each rank's node. Nodes are numbered from zero, in the order of their lowest ranks.
+    pub fn nodes(&self) -> &[usize] {
+        &self.roster.nodes
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("launcher", &self.launcher)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The part of a card that is known before the seat is.
+struct Introduction {
+    serial: u32,
+    machine: Machine,
+    address: Vec<u8>,
+}
+
+impl Introduction {
+    fn new(worker: &Worker) -> Self {
+        static JOINS: AtomicU32 = AtomicU32::new(0);
+        let facts = worker.context().facts();
+        Self {
+            serial: JOINS.fetch_add(1, Ordering::Relaxed),
+            machine: Machine::new(facts.boot_id, facts.host_name.as_deref()),
+            address: worker.address().to_bytes(),
+        }
+    }
+
+    fn card(&self, seat: Seat) -> Card<'_> {
+        Card { seat, serial: self.serial, machine: self.machine, address: &self.address }
+    }
+}

@@ -1,0 +1,61 @@
+//! The ranks that joined, and the endpoints to them.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
+use super::card::{Card, Seat, job_error, node_map};
+use crate::state::id::WorkerId;
+use crate::{Address, Endpoint, Error, ErrorKind, PeerId, Result, Worker};
+
+pub struct Roster {
+    pub worker: Worker,
+    pub seat: Seat,
+    pub nodes: Vec<usize>,
+    members: Vec<Member>,
+    ranks: HashMap<WorkerId, usize>,
+}
+
+struct Member {
+    address: Address,
+    endpoint: OnceCell<Endpoint>,
+}
+
+impl Roster {
+    pub fn new(worker: &Worker, seat: Seat, cards: &[Card<'_>]) -> Result<Self> {
+        let mut members = Vec::with_capacity(cards.len());
+        let mut ranks = HashMap::with_capacity(cards.len());
+        for (rank, card) in cards.iter().enumerate() {
+            let address = Address::from_bytes(card.address)
+                .map_err(|cause| job_error(format!("rank {rank} sent a bad address: {cause}")))?;
+            if let Some(other) = ranks.insert(address.id(), rank) {
+                return Err(job_error(format!("ranks {other} and {rank} are the same worker")));
+            }
+            members.push(Member { address, endpoint: OnceCell::new() });
+        }
+        let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
+        Ok(Self { worker: worker.clone(), seat, nodes, members, ranks })
+    }
+
+    pub fn check(&self, rank: usize) -> Result<()> {
+        let size = self.seat.size;
+        if rank >= size {
+            let text = format!("there is no rank {rank} in a job of size {size}");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(())
+    }
+
+    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        self.check(rank)?;
+        let member = &self.members[rank];
+        if let Some(endpoint) = member.endpoint.get() {
+            return Ok(endpoint.clone());
+        }
+        let endpoint = self.worker.connect(&member.address)?;
+        Ok(member.endpoint.get_or_init(|| endpoint).clone())
+    }
+
+    pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
+        self.ranks.get(&self.worker.endpoint(peer).ok()?.remote()?).copied()
+    }
+}

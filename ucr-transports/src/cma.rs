@@ -89,10 +89,9 @@ impl Process {
         ];
         let there = [part(remote as usize, len), part(self.beacon as usize, 16)];
         // SAFETY: the caller vouches for `local`, and the kernel checks the remote ranges.
-        whole(
-            unsafe { libc::process_vm_readv(self.pid, here.as_ptr(), 2, there.as_ptr(), 2, 0) },
-            len + 16,
-        )?;
+        let count =
+            unsafe { libc::process_vm_readv(self.pid, here.as_ptr(), 2, there.as_ptr(), 2, 0) };
+        whole(count, len + 16)?;
         if words[0] == self.cookie { Ok(words[1]) } else { Err(Errno::SRCH) }
     }
 
@@ -106,10 +105,9 @@ impl Process {
             part(remote as usize, data.len()),
         ];
         // SAFETY: both local ranges are borrowed for the call, which only reads them.
-        whole(
-            unsafe { libc::process_vm_writev(self.pid, here.as_ptr(), 2, there.as_ptr(), 2, 0) },
-            data.len() + 8,
-        )
+        let count =
+            unsafe { libc::process_vm_writev(self.pid, here.as_ptr(), 2, there.as_ptr(), 2, 0) };
+        whole(count, data.len() + 8)
     }
 
     /// Tries a read, and returns the proof of it.

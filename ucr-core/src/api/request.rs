@@ -156,8 +156,8 @@ impl<T, B> Request<T, B> {
             State::Spent => return None,
             State::Ready(result) => result,
             State::Pending { worker, id, finish } => {
-                // SAFETY: it is initialized, and the operation has let go of its bytes.
                 worker.release(id).and_then(|mut outcome| {
+                    // SAFETY: it is initialized, and the operation has let go of its bytes.
                     finish(unsafe { self.buffer.assume_init_mut() }, &mut outcome, &worker)
                 })
             }

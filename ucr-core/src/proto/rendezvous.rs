@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use rustix::io::Errno;
+use ucr_transports::cma::Process;
 use ucr_transports::frame::Frame;
 use ucr_transports::mm::{CLAIMS, MAX_CHUNKS};
 
@@ -166,9 +167,8 @@ fn copy_chunk(peer: &mut Peer, inbound: &mut Inbound, target: *mut [u8]) {
         }
         Some(Pull::Cma) if reads => {
             // SAFETY: `target` is memory that the receive may write.
-            match process
-                .map_or(Err(Errno::SRCH), |process| unsafe { process.read(address, target, len) })
-            {
+            let read = |process: Process| unsafe { process.read(address, target, len) };
+            match process.map_or(Err(Errno::SRCH), read) {
                 Ok(()) => {
                     inbound.by_cma += len;
                     inbound.missing.start += len;

@@ -81,8 +81,8 @@ impl Update {
         macro_rules! apply {
             ($atomic:ty, $word:ty) => {{
                 // SAFETY: the word is aligned, and the caller vouches for the rest.
-                let (word, operand) =
-                    (unsafe { <$atomic>::from_ptr(word.cast()) }, self.operand as $word);
+                let word = unsafe { <$atomic>::from_ptr(word.cast()) };
+                let operand = self.operand as $word;
                 // AcqRel: pairs with other updates, so that a word can serve as a lock.
                 u64::from(match self.code {
                     0 => word.fetch_add(operand, AcqRel),

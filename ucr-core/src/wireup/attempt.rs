@@ -94,9 +94,8 @@ impl Attempt {
         let junk = || Abandoned::because("what answered is not ucr");
         loop {
             // SAFETY: the frame is dropped before the channel is used again.
-            if let Some(mut frame) =
-                unsafe { self.channel.input.next_frame() }.map_err(|_| junk())?
-            {
+            let next = unsafe { self.channel.input.next_frame() };
+            if let Some(mut frame) = next.map_err(|_| junk())? {
                 return match Message::decode(frame.header, &frame.take_vec()) {
                     Ok(message) => Ok(Some(message)),
                     Err(Unreadable::Junk) => Err(junk()),

@@ -1,0 +1,116 @@
+//! `ucr-bench`: runs one test at each size, and has rank 0 print the rows as they finish.
+
+mod collective;
+mod figures;
+mod memory;
+mod one_sided;
+mod options;
+mod overlap;
+mod payload;
+mod ping_pong;
+mod report;
+mod run;
+mod stream;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use ucr::Job;
+
+use self::one_sided::Operation;
+pub use self::options::Options;
+use self::options::Test;
+use self::report::Report;
+use self::run::{Partner, Run, Timing};
+use crate::exit::{self, Code, Failure, Result};
+use crate::launch;
+
+pub fn run(options: &Options) -> Result<()> {
+    let usage = |message| Failure::new(Code::Usage, message);
+    let sizes = options.sizes().map_err(usage)?;
+    let config = launch::configure()?;
+    let local = launch::local_ranks(&config, options.ranks)?;
+    local.map_or(Ok(()), |ranks| options.test.check_ranks(ranks)).map_err(usage)?;
+    launch::run(config, local, |job| {
+        options.test.check_ranks(job.size()).map_err(usage)?;
+        agree(job, options)?;
+        sweep(&Run::new(job, options), &sizes)
+    })
+}
+
+fn agree(job: &Job, options: &Options) -> Result<()> {
+    let own = BuildHasherDefault::<DefaultHasher>::new().hash_one(options.agreement());
+    let mut all = vec![0; job.size()];
+    job.allgather(&[own], &mut all)?;
+    let Some(other) = all.iter().position(|&digest| digest != own) else { return Ok(()) };
+    let message = format!("rank {other} runs another test, sizes, iterations, window or -c");
+    Err(Failure::new(Code::Usage, message))
+}
+
+fn sweep(run: &Run, sizes: &[usize]) -> Result<()> {
+    let job = run.job;
+    let mut report = (job.rank() == 0).then(|| Report::new(run.options, job)).transpose()?;
+    // Rank 0 prints, and all ranks learn whether anybody still reads.
+    let mut print = |text: &dyn Fn(&mut Report) -> String| -> Result<bool> {
+        let printed = report.as_mut().map(|report| exit::print(&text(report))).transpose()?;
+        let mut read = [u8::from(printed == Some(true))];
+        job.broadcast(0, &mut read)?;
+        Ok(read == [1])
+    };
+    let mut read = print(&|report| report.header())?;
+    let mut mismatch = None;
+    for &size in sizes {
+        if !read || mismatch.is_some() {
+            break;
+        }
+        let (timings, failed) = gather(run, measure(run, size)?)?;
+        read = print(&|report| report.row(size, &timings, failed.is_none()))?;
+        mismatch = failed;
+    }
+    print(&|report| report.footer())?;
+    job.barrier()?;
+    // Every rank says it, because the first to exit may have the others killed.
+    mismatch.map_or(Ok(()), |what| Err(Failure::new(Code::Mismatch, what)))
+}
+
+fn measure(run: &Run, size: usize) -> Result<Timing> {
+    let paired = |test: &dyn Fn(&Run, &Partner, usize) -> Result<Timing>| {
+        let partner = run.partner()?;
+        test(run, &partner, size).map_err(|failure| match partner.endpoint.status() {
+            Ok(()) => failure,
+            Err(_) => failure.within(format_args!("lost rank {}", partner.rank)),
+        })
+    };
+    let one_sided =
+        |operation| paired(&|run, partner, size| one_sided::measure(run, partner, size, operation));
+    match run.options.test {
+        Test::Latency => paired(&ping_pong::tagged),
+        Test::AmLatency => paired(&ping_pong::active),
+        Test::Bw | Test::MbwMr => paired(&stream::one_way),
+        Test::Bibw => paired(&stream::both_ways),
+        Test::PutLatency | Test::PutBw => one_sided(Operation::Put),
+        Test::GetLatency | Test::GetBw => one_sided(Operation::Get),
+        Test::FopLatency => one_sided(Operation::FetchAdd),
+        Test::Barrier => collective::barrier(run),
+        Test::Bcast => collective::broadcast(run, size),
+        Test::Allreduce => collective::allreduce(run, size),
+        Test::Allgather => collective::allgather(run, size),
+        Test::Alltoall => collective::alltoall(run, size),
+    }
+}
+
+/// Every rank's timing, and what the first rank that saw wrong data says of it.
+fn gather(run: &Run, own: Timing) -> Result<(Vec<Timing>, Option<String>)> {
+    let (job, mismatch) = (run.job, run.payload.mismatch());
+    let mut said = mismatch.map_or(Vec::new(), |what| what.clone().into_bytes());
+    let [p50, p90, p99] = own.percentiles;
+    let mut all = vec![[0.0; 5]; job.size()];
+    job.allgather(&[[own.mean, p50, p90, p99, said.len() as f64]], &mut all)?;
+    let timing = |&[mean, percentiles @ .., _]: &[f64; 5]| Timing { mean, percentiles, ..own };
+    let timings = all.iter().map(timing).collect();
+    let Some(rank) = all.iter().position(|[.., len]| *len > 0.0) else {
+        return Ok((timings, None));
+    };
+    said.resize(all[rank][4] as usize, 0);
+    job.broadcast(rank, &mut said)?;
+    Ok((timings, Some(format!("wrong data at rank {rank}: {}", String::from_utf8_lossy(&said)))))
+}

@@ -1,0 +1,64 @@
+//! Round trips: `latency` and `am_latency`.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use ucr::Match;
+
+use super::payload::Stamp;
+use super::run::{Partner, Run, Timing};
+use crate::exit::Result;
+
+const TAG: u64 = 1;
+const HANDLER: u16 = 1;
+
+pub fn tagged(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
+    let (worker, peer) = (run.worker(), &partner.endpoint);
+    let from_peer = Match::tag(TAG).from(peer);
+    let recv = |target: &mut [u8]| Ok(worker.recv(from_peer, target)?.len);
+    round_trips(run, partner, size, |source| peer.send(TAG, source), recv)
+}
+
+pub fn active(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
+    let (worker, peer) = (run.worker(), &partner.endpoint);
+    let inbox = Rc::new(RefCell::new(None));
+    let delivery = Rc::clone(&inbox);
+    worker.on_active_message(HANDLER, move |message| *delivery.borrow_mut() = Some(message));
+    let closed = peer.closed();
+    let recv = |target: &mut [u8]| {
+        worker.progress_until(None, || inbox.borrow().is_some() || closed.is_done())?;
+        match inbox.take() {
+            Some(message) => Ok(message.recv(target)?.len),
+            None => peer.status().map(|()| 0),
+        }
+    };
+    round_trips(run, partner, size, |source| peer.send_active(HANDLER, &[], source), recv)
+}
+
+/// `recv` returns the length that arrived.
+#[inline]
+fn round_trips(
+    run: &Run,
+    partner: &Partner,
+    size: usize,
+    send: impl Fn(&[u8]) -> ucr::Result<()>,
+    recv: impl Fn(&mut [u8]) -> ucr::Result<usize>,
+) -> Result<Timing> {
+    let (mut source, mut target) = (run.memory(size)?, run.memory(size)?);
+    let (source, target) = (&mut *source, &mut *target);
+    let (payload, own) = (&run.payload, run.job.rank());
+    let mut ping = |round| {
+        payload.produce([&mut *source], Stamp::new(own, round));
+        send(source)
+    };
+    let mut pong = |round| {
+        payload.expect_len(recv(target)?, size);
+        payload.consume([&*target], Stamp::new(partner.rank, round));
+        Ok(())
+    };
+    if partner.we_lead {
+        run.time(size, |round| ping(round).and_then(|()| pong(round)))
+    } else {
+        run.time(size, |round| pong(round).and_then(|()| ping(round)))
+    }
+}

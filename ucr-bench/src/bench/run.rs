@@ -1,0 +1,152 @@
+//! One rank's part in a run: what every test uses, and the timed loop.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use ucr::{Endpoint, Job, Worker};
+
+use super::memory::{Layout, Memory};
+use super::options::{Buffers, Family, Options};
+use super::payload::Payload;
+use crate::exit::{Code, Failure, Result};
+
+pub const PERCENTILES: [usize; 3] = [50, 90, 99];
+
+/// What one rank measured at one size, in seconds per iteration.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timing {
+    pub iterations: u64,
+    pub mean: f64,
+    /// By [`PERCENTILES`]; zero without `-z`.
+    pub percentiles: [f64; 3],
+}
+
+pub struct Run<'a> {
+    pub job: &'a Job,
+    pub options: &'a Options,
+    pub payload: Payload,
+    round: Cell<u64>,
+}
+
+/// The other end of a point-to-point test.
+pub struct Partner {
+    pub rank: usize,
+    pub endpoint: Endpoint,
+    /// Whether this rank, not the partner, starts each exchange.
+    pub we_lead: bool,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(job: &'a Job, options: &'a Options) -> Self {
+        Self { job, options, payload: Payload::new(options), round: Cell::new(0) }
+    }
+
+    pub fn worker(&self) -> &'a Worker {
+        self.job.worker()
+    }
+
+    pub fn partner(&self) -> ucr::Result<Partner> {
+        let (own, size) = (self.job.rank(), self.job.size());
+        let rank = (own + size / 2) % size;
+        Ok(Partner { rank, endpoint: self.job.endpoint(rank)?, we_lead: own < rank })
+    }
+
+    pub fn memory(&self, len: usize) -> Result<Memory> {
+        Memory::new(self.worker().context(), self.options.memory, len)
+    }
+
+    /// The messages of one iteration.
+    pub fn layout(&self, size: usize) -> Layout {
+        match self.options.test.family() {
+            Family::Bandwidth => {
+                let shared = self.options.buffers() == Buffers::Single;
+                Layout::new(size, self.options.window_size, shared)
+            }
+            _ => Layout::new(size, 1, true),
+        }
+    }
+
+    /// Times iterations of `step`, reading the clock only around all of them unless `-z` asks.
+    pub fn time(
+        &self,
+        size: usize,
+        mut step: impl FnMut(u64) -> ucr::Result<()>,
+    ) -> Result<Timing> {
+        if self.options.tail_lat {
+            return self.time_each(size, |round| seconds(|| step(round)));
+        }
+        self.measure(size, |rounds, _| seconds(|| rounds.into_iter().try_for_each(&mut step)))
+    }
+
+    /// Times iterations of a `step` that returns the seconds which count.
+    pub fn time_each(
+        &self,
+        size: usize,
+        mut step: impl FnMut(u64) -> ucr::Result<f64>,
+    ) -> Result<Timing> {
+        self.measure(size, |rounds, samples| {
+            rounds.into_iter().try_fold(0.0, |total, round| {
+                let took = step(round)?;
+                if self.options.tail_lat {
+                    samples.push(took);
+                }
+                Ok(total + took)
+            })
+        })
+    }
+
+    /// Keeps step with a partner that does all the work.
+    pub fn attend(&self, size: usize) -> Result<Timing> {
+        self.measure(size, |_, _| Ok(0.0))
+    }
+
+    /// Warms up, chooses the iterations, and runs them. `batch` returns their total seconds.
+    fn measure(
+        &self,
+        size: usize,
+        mut batch: impl FnMut(std::ops::Range<u64>, &mut Vec<f64>) -> ucr::Result<f64>,
+    ) -> Result<Timing> {
+        let mut samples = Vec::new();
+        // Returns the seconds that count, and those that passed.
+        let mut pass = |iterations: u64| -> Result<(f64, f64)> {
+            samples.clear();
+            if self.options.tail_lat && samples.try_reserve(iterations as usize).is_err() {
+                return Err(Failure::new(Code::Failed, "-z cannot hold so many samples; lower -i"));
+            }
+            let first = self.round.replace(self.round.get().saturating_add(iterations));
+            self.job.barrier()?;
+            let start = Instant::now();
+            let counted = batch(first..self.round.get(), &mut samples)?;
+            Ok((counted, start.elapsed().as_secs_f64()))
+        };
+        let (warmup, mut iterations) = self.options.iterations(size);
+        pass(warmup)?;
+        if let Some(budget) = self.options.time {
+            iterations = self.fit(budget, |iterations| Ok(pass(iterations)?.1))?;
+        }
+        let mean = pass(iterations)?.0 / iterations as f64;
+        samples.sort_by(f64::total_cmp);
+        let percentile = |p: usize| samples.get(samples.len() * p / 100).copied().unwrap_or(0.0);
+        Ok(Timing { iterations, mean, percentiles: PERCENTILES.map(percentile) })
+    }
+
+    /// The iterations that take rank 0 about `budget` seconds, found by ever longer trials.
+    fn fit(&self, budget: f64, mut trial: impl FnMut(u64) -> Result<f64>) -> Result<u64> {
+        let mut iterations = 1;
+        loop {
+            let mut took = [trial(iterations)?];
+            self.job.broadcast(0, &mut took)?;
+            if took[0] >= budget / 8.0 {
+                return Ok((iterations as f64 * budget / took[0]).ceil() as u64);
+            }
+            iterations *= 4;
+        }
+    }
+}
+
+#[inline]
+pub fn seconds(work: impl FnOnce() -> ucr::Result<()>) -> ucr::Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}

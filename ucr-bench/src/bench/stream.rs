@@ -1,0 +1,123 @@
+//! Windows of tagged messages: `bw`, `mbw_mr` and `bibw`.
+
+use std::mem::take;
+
+use ucr::{Endpoint, Match, Received, Request};
+
+use super::memory::{Layout, Memory, recycle};
+use super::overlap::OverlappingReceives;
+use super::payload::Stamp;
+use super::run::{Partner, Run, Timing};
+use crate::exit::Result;
+
+const DATA: u64 = 2;
+const ACKNOWLEDGEMENT: u64 = 3;
+
+pub fn one_way(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
+    let peer = &partner.endpoint;
+    if partner.we_lead {
+        let mut sender = Sender::new(run, size)?;
+        let acknowledgement = Match::tag(ACKNOWLEDGEMENT).from(peer);
+        run.time(size, |round| {
+            sender.send(peer, round)?;
+            run.worker().recv(acknowledgement, &mut [0u8]).map(drop)
+        })
+    } else {
+        let mut receiver = Receiver::new(run, size)?;
+        run.time(size, |round| {
+            receiver.receive(partner, round, || Ok(()))?;
+            peer.send(ACKNOWLEDGEMENT, &[0u8])
+        })
+    }
+}
+
+pub fn both_ways(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
+    let (mut sender, mut receiver) = (Sender::new(run, size)?, Receiver::new(run, size)?);
+    run.time(size, |round| {
+        receiver.receive(partner, round, || sender.send(&partner.endpoint, round))
+    })
+}
+
+struct Sender<'a> {
+    run: &'a Run<'a>,
+    layout: Layout,
+    memory: Memory,
+    spare: Vec<Request<(), &'static [u8]>>,
+}
+
+impl<'a> Sender<'a> {
+    fn new(run: &'a Run, size: usize) -> Result<Self> {
+        let layout = run.layout(size);
+        let spare = Vec::with_capacity(layout.messages);
+        Ok(Self { run, layout, memory: run.memory(layout.bytes())?, spare })
+    }
+
+    fn send(&mut self, peer: &Endpoint, round: u64) -> ucr::Result<()> {
+        let Self { run, layout, memory, spare } = self;
+        run.payload.produce(layout.buffers(memory), Stamp::new(run.job.rank(), round));
+        run.worker().scope(|scope| {
+            let mut requests = recycle(take(spare));
+            requests.extend(layout.messages(memory).map(|(_, data)| scope.isend(peer, DATA, data)));
+            let sent = requests.drain(..).try_for_each(|request| request.wait().0);
+            *spare = recycle(requests);
+            sent
+        })
+    }
+}
+
+struct Receiver<'a> {
+    run: &'a Run<'a>,
+    layout: Layout,
+    targets: Targets,
+}
+
+enum Targets {
+    Single(OverlappingReceives),
+    Multiple(Memory, Vec<Request<Received, &'static mut [u8]>>),
+}
+
+impl<'a> Receiver<'a> {
+    fn new(run: &'a Run, size: usize) -> Result<Self> {
+        let layout = run.layout(size);
+        let targets = match layout.stride {
+            0 => Targets::Single(OverlappingReceives::new(run.memory(size)?)),
+            _ => {
+                Targets::Multiple(run.memory(layout.bytes())?, Vec::with_capacity(layout.messages))
+            }
+        };
+        Ok(Self { run, layout, targets })
+    }
+
+    /// Posts a window of receives, calls `meanwhile`, and waits for them.
+    fn receive(
+        &mut self,
+        partner: &Partner,
+        round: u64,
+        meanwhile: impl FnOnce() -> ucr::Result<()>,
+    ) -> ucr::Result<()> {
+        let (worker, payload, layout) = (self.run.worker(), &self.run.payload, self.layout);
+        let (data, stamp) =
+            (Match::tag(DATA).from(&partner.endpoint), Stamp::new(partner.rank, round));
+        match &mut self.targets {
+            Targets::Single(receives) => {
+                let last = receives.receive(worker, data, layout.messages, meanwhile)?;
+                payload.consume([last], stamp);
+            }
+            Targets::Multiple(memory, spare) => {
+                let buffers = layout.buffers(memory);
+                worker.scope(|scope| {
+                    let mut requests = recycle(take(spare));
+                    requests.extend(buffers.map(|buffer| scope.irecv(data, buffer)));
+                    meanwhile()?;
+                    for request in requests.drain(..) {
+                        payload.expect_len(request.wait().0?.len, layout.size);
+                    }
+                    *spare = recycle(requests);
+                    ucr::Result::Ok(())
+                })?;
+                payload.consume(layout.buffers(memory), stamp);
+            }
+        }
+        Ok(())
+    }
+}

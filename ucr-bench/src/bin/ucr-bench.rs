@@ -1,0 +1,5 @@
+//! Measures latency, bandwidth and message rate.
+
+fn main() -> std::process::ExitCode {
+    ucr_bench::bench()
+}

@@ -1,0 +1,107 @@
+//! `ucr-info`: each section is gathered as JSON, and its text is written from that.
+
+mod endpoints;
+mod local;
+
+use clap::Parser;
+use serde_json::{Map, Value};
+use ucr::Context;
+
+use crate::exit::{self, Code, Failure, Result};
+use crate::launch;
+
+/// Shows what ucr finds on this host, and which lanes it uses between processes.
+#[derive(Debug, Parser)]
+#[command(name = "ucr-info", disable_version_flag = true, args_override_self = true)]
+#[command(after_help = "\
+Examples:
+  ucr-info                   which devices are usable, and why the others are not
+  ucr-info -c -f             every setting, with its help
+  srun -n 64 ucr-info -e     which lanes a job gets, and how to get faster ones
+
+Exit codes: 0 success, 1 failure or unreachable ranks, 2 bad arguments or settings")]
+pub struct Options {
+    /// Transports and devices, unusable ones included (the default)
+    #[arg(short, long)]
+    devices: bool,
+    /// What was probed about this process and its host
+    #[arg(short, long)]
+    system: bool,
+    /// The settings, and where each came from
+    #[arg(short, long)]
+    config: bool,
+    /// The settings with their help
+    #[arg(short, long)]
+    full: bool,
+    /// The version
+    #[arg(short, long, short_alias = 'V')]
+    version: bool,
+    /// Connect to a second process, or to the job's other ranks, and show the lanes
+    #[arg(short, long)]
+    endpoints: bool,
+    /// With -e: start this many local ranks [default without a launcher: 2]
+    #[arg(short = 'n', long, value_name = "N", requires = "endpoints")]
+    #[arg(value_parser = launch::rank_count())]
+    ranks: Option<usize>,
+    /// Print one JSON object, with a member for each section
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let config = launch::configure()?;
+    if !options.endpoints {
+        return print(options, &Context::with_config(config)?, None);
+    }
+    let local = launch::local_ranks(&config, options.ranks)?;
+    launch::run(config, local, |job| {
+        let Some(survey) = endpoints::survey(job)? else { return Ok(job.barrier()?) };
+        let complete = endpoints::all_connected(&survey);
+        print(options, job.worker().context(), Some(survey))?;
+        job.barrier()?;
+        if complete { Ok(()) } else { Err(Failure::new(Code::Failed, "some ranks cannot connect")) }
+    })
+}
+
+fn print(options: &Options, context: &Context, survey: Option<Value>) -> Result<()> {
+    let (mut document, mut text) = (Map::new(), String::new());
+    let mut add = |key: &str, value: Value, describe: &dyn Fn(&Value) -> String| {
+        text += &describe(&value);
+        document.insert(key.to_owned(), value);
+    };
+    let settings = options.config || options.full;
+    if options.version {
+        add("version", env!("CARGO_PKG_VERSION").into(), &local::describe_version);
+    }
+    if options.system {
+        add("system", local::system(context.facts()), &local::describe_system);
+    }
+    if settings {
+        let describe = |settings: &Value| local::describe_settings(settings, options.full);
+        add("settings", local::settings(context.config()), &describe);
+    }
+    if options.devices || !(options.version || options.system || settings || options.endpoints) {
+        add("devices", local::devices(context), &local::describe_devices);
+    }
+    if let Some(survey) = survey {
+        add("endpoints", survey, &endpoints::describe);
+    }
+    if options.json {
+        text = format!("{:#}\n", Value::from(document));
+    }
+    exit::print(&text).map(drop)
+}
+
+/// The elements of an array.
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A labelled line, aligned as `ucx_info` aligns its own.
+fn line(label: &str, value: &Value) -> String {
+    format!("# {label:>19}: {}\n", crate::json::plain(value, "unknown"))
+}
+
+fn describe_refusal(refusal: &Value) -> String {
+    line("cause", &refusal["reason"]) + &line("remedy", &refusal["remedy"])
+}

@@ -1,0 +1,141 @@
+//! The tests, their flags and their output.
+
+use serde_json::Value;
+use ucr_testkit::{Ranks, SCENARIOS};
+
+use crate::{column, command, expect, parse, run, run_in};
+
+const PAIRED: [&str; 10] = [
+    "latency",
+    "bw",
+    "bibw",
+    "mbw_mr",
+    "put_latency",
+    "put_bw",
+    "get_latency",
+    "get_bw",
+    "fop_latency",
+    "am_latency",
+];
+const COLLECTIVE: [&str; 5] = ["barrier", "bcast", "allreduce", "allgather", "alltoall"];
+const BRIEF: &str = "--sizes 0,4,1028,300004 -i 3 -x 1 -W 4 --format json";
+
+fn keys(object: &Value) -> Vec<&str> {
+    object.as_object().unwrap().keys().map(String::as_str).collect()
+}
+
+#[test]
+fn every_test_gives_figures_in_every_mode() {
+    let modes = ["", "-b multiple --touch -z -f", "-c", "-c --memory ucr -w create"];
+    for (test, mode) in PAIRED.iter().chain(&COLLECTIVE).flat_map(|t| modes.map(|m| (t, m))) {
+        let ranks = if COLLECTIVE.contains(test) { "-n 3" } else { "" };
+        let finished = run(0, &format!("ucr-bench {test} {BRIEF} {mode} {ranks}"));
+        let report = parse(&finished);
+        assert_eq!(report["test"], *test);
+        let sizes = match *test {
+            "barrier" => &[0][..],
+            "fop_latency" => &[8],
+            _ => &[0, 4, 1028, 300_004],
+        };
+        assert_eq!(column(&report["results"], "size"), sizes);
+        for row in report["results"].as_array().unwrap() {
+            let figure = if test.contains("bw") { "messages_per_s" } else { "latency_us" };
+            assert!(row[figure].as_f64().unwrap() > 0.0, "{finished}");
+            assert_eq!(row["validated"] == true, mode.starts_with("-c"), "{finished}");
+        }
+    }
+}
+
+#[test]
+fn the_check_of_every_test_fails_on_wrong_data() {
+    for test in PAIRED.iter().chain(&COLLECTIVE) {
+        let line = |seed| format!("ucr-bench {test} -c --seed {seed} -m 4:64 -i 3 -W 4");
+        let mut group = Ranks::new(2).job().spawn(|rank| command(&line(rank)));
+        let ranks: Vec<_> = group.processes.drain(..).map(|rank| expect(3, rank)).collect();
+        let rows: Vec<_> = ranks[0].stdout.lines().filter(|line| !line.starts_with('#')).collect();
+        assert!(rows.len() == 1 && rows[0].ends_with(" Fail"), "{}", ranks[0]);
+        assert!(ranks[0].stderr.contains("wrong data at rank"), "{}", ranks[0]);
+        assert_eq!(ranks[1].stdout, "");
+    }
+}
+
+#[test]
+fn the_table_has_the_columns_of_osu() {
+    let table = run(0, "ucr-bench latency -m 2:5 -i 5 -c").stdout;
+    let lines: Vec<_> = table.lines().collect();
+    assert!(lines[2].starts_with("# Lanes: message mm; bulk "), "{table}");
+    assert_eq!(lines[3], "# Size         Avg Latency(us)          Validation");
+    assert_eq!(lines.len(), 6, "{table}");
+    for (line, size) in lines[4..].iter().zip(["2         ", "4         "]) {
+        let (latency, verdict) = line.strip_prefix(size).unwrap().split_at(20);
+        assert_eq!(latency, format!("{:20.3}", latency.trim().parse::<f64>().unwrap()));
+        assert_eq!(verdict, format!("{:>20}", "Pass"));
+    }
+    let table = run(0, "ucr-bench mbw_mr -n 4 -m 1 -i 2").stdout;
+    assert!(table.contains("# Size        Bandwidth (MB/s)          Messages/s\n1 "), "{table}");
+}
+
+#[test]
+fn csv_and_json_name_the_same_figures() {
+    let line = "ucr-bench allreduce -m 16 -i 7 -f -z -c --format";
+    let (csv, json) = (run(0, &format!("{line} CSV")).stdout, run(0, &format!("{line} json")));
+    let rows: Vec<Vec<_>> = csv.lines().map(|line| line.split(',').collect()).collect();
+    assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), ["size", "4", "8", "16"]);
+    assert!(rows.iter().all(|row| row.len() == 9), "{csv}");
+    let row = &parse(&json)["results"][0];
+    assert_eq!(keys(row), rows[0]);
+    assert_eq!(row["iterations"], 7);
+    for ordered in
+        [["min_latency_us", "latency_us", "max_latency_us"], ["p50_us", "p90_us", "p99_us"]]
+    {
+        assert!(ordered.map(|key| row[key].as_f64().unwrap()).is_sorted(), "{row}");
+    }
+}
+
+#[test]
+fn traffic_shows_which_lane_carried_the_payload() {
+    let payload = 5 * 4 * (1 << 20);
+    for (lanes, carrier, idle) in [("tcp", "tcp", "mm"), ("^cma", "mm", "tcp")] {
+        let line = format!("UCR_TLS={lanes} ucr-bench bw -m 1M:1MB -i 3 -x 2 -W 4 --format json");
+        let report = parse(&run(0, &line));
+        assert_eq!(report["lanes"], serde_json::json!({"message": carrier, "bulk": [carrier]}));
+        let sent = report["traffic"][carrier]["sent"].as_u64().unwrap();
+        assert!((payload..payload + 4096).contains(&sent), "{report}");
+        assert_eq!([&report["traffic"][idle]["sent"], &report["traffic"]["cma"]["sent"]], [0, 0]);
+        assert!(column(&report["refusals"], "cause").contains(&"Disabled".into()), "{report}");
+    }
+}
+
+#[test]
+fn a_time_budget_chooses_the_iterations() {
+    let report = parse(&run(0, "ucr-bench latency --sizes 8 -t 0.01 -f --format json"));
+    let iterations = report["results"][0]["iterations"].as_u64().unwrap();
+    assert!(iterations > 0 && iterations != 10_000, "{report}");
+}
+
+#[test]
+fn a_collective_runs_on_one_rank() {
+    let report = parse(&run(0, &format!("ucr-bench alltoall -n 1 -c {BRIEF}")));
+    assert_eq!(report["lanes"]["message"], "self");
+    assert_eq!(column(&report["results"], "validated"), [true; 4]);
+}
+
+fn works_in(scenario: &str) {
+    let report = parse(&run_in(scenario, 0, &format!("ucr-bench bibw -c {BRIEF}")));
+    assert_eq!(report["lanes"]["message"], "mm", "{report}");
+    assert_eq!(column(&report["results"], "validated"), [true; 4]);
+    let sections = parse(&run_in(scenario, 0, "ucr-info -vscde --json"));
+    assert_eq!(keys(&sections), ["version", "system", "settings", "devices", "endpoints"]);
+}
+
+#[test]
+fn the_local_launcher_works_in_every_confinement() {
+    let scenarios = SCENARIOS.iter().map(|scenario| scenario.0);
+    scenarios.filter(|name| !["other-uid", "no-net"].contains(name)).for_each(works_in);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_local_launcher_works_as_another_user() {
+    works_in("other-uid");
+}

@@ -51,7 +51,8 @@ impl Ranks {
             variables: Vec::new(),
             hosts: Vec::new(),
             scripts: Vec::new(),
-            deadline: DEADLINE,
+            deadline: env::var("UCR_TEST_DEADLINE")
+                .map_or(DEADLINE, |seconds| Duration::from_secs(seconds.parse().unwrap())),
             job: false,
             socket_dir: false,
         }
@@ -80,7 +81,7 @@ impl Ranks {
         self
     }
 
-    /// Replaces [`DEADLINE`].
+    /// Replaces the default: the seconds in `UCR_TEST_DEADLINE`, or else [`DEADLINE`].
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }

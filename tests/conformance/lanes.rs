@@ -1,0 +1,82 @@
+//! Runs one test on each lane.
+
+use ucr::Lane;
+use ucr_testkit::Ranks;
+
+use crate::support::{Pair, carried};
+
+/// Makes six tests of each named `fn(&Pair, Lane)`.
+///
+/// On the self lane one process plays both parts, so a test is a list of steps under
+/// `if pair.sends()` and `if pair.receives()`, none of which blocks on a later one.
+macro_rules! on_every_lane {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            on_every_lane!(@ $test on_self Loopback);
+            on_every_lane!(@ $test on_mm Mm);
+            on_every_lane!(@ $test on_cma Cma);
+            on_every_lane!(@ $test on_tcp Tcp);
+            on_every_lane!(@ $test on_rc Rc #[ignore = "needs a verbs device"]);
+            on_every_lane!(@ $test on_ud Ud #[ignore = "needs a verbs device"]);
+        }
+    )+};
+    (@ $test:ident $name:ident $lane:ident $(#[$attribute:meta])?) => {
+        #[test]
+        $(#[$attribute])?
+        fn $name() {
+            $crate::lanes::run(ucr::Lane::$lane, super::$test);
+        }
+    };
+}
+
+/// `size` ranks that reach one another by `lane`.
+pub fn ranks(lane: Lane, size: usize) -> Ranks {
+    let tls = match lane {
+        Lane::Loopback => "self,mm".into(),
+        Lane::Cma => "self,mm,cma".into(),
+        _ => format!("self,{lane}"),
+    };
+    // Yama's default scope lets siblings use cma only if they opt in.
+    let ranks = Ranks::new(size).env("UCR_CMA_PTRACER", "y");
+    let mut ranks = ranks.env("UCR_TLS", &tls).env("UCR_ADAPTIVE", "n");
+    if matches!(lane, Lane::Rc | Lane::Ud) {
+        let devices = std::env::var("UCR_TEST_DEVICES").unwrap_or("all".into());
+        for (rank, devices) in devices.split_whitespace().cycle().take(size).enumerate() {
+            ranks = ranks.env_of(rank, "UCR_NET_DEVICES", devices);
+        }
+    }
+    ranks
+}
+
+/// The lane that carries small messages when `lane` is under test.
+pub fn message_lane(lane: Lane) -> Lane {
+    if lane == Lane::Cma { Lane::Mm } else { lane }
+}
+
+/// Runs `test` on a connected pair, then checks that no other lane carried anything.
+pub fn run(lane: Lane, test: fn(&Pair, Lane)) {
+    ranks(lane, if lane == Lane::Loopback { 1 } else { 2 }).run(|rank| {
+        let pair = Pair::join(rank);
+        let (lanes, message) = (pair.peer.lanes(), message_lane(lane));
+        assert_eq!(lanes.message, Some(message), "{lanes}");
+        test(&pair, lane);
+        pair.sync();
+        for other in [Lane::Loopback, Lane::Mm, Lane::Cma, Lane::Rc, Lane::Ud, Lane::Tcp] {
+            if other != lane && other != message {
+                assert_eq!(carried(&pair.peer, other), 0, "{other} carried bytes");
+            }
+            assert_eq!(pair.peer.lanes().traffic(other).fallbacks, 0, "{other} fell back");
+        }
+    });
+}
+
+/// Asserts that `lane` has carried at least `len` bytes.
+#[track_caller]
+pub fn assert_carried(pair: &Pair, lane: Lane, len: usize) {
+    assert!(carried(&pair.peer, lane) >= len, "{len} bytes expected:\n{}", pair.peer.lanes());
+}
+
+/// `count`, or a fiftieth of it on the lanes that are tested on an emulated CPU.
+pub fn scaled(lane: Lane, count: usize) -> usize {
+    if matches!(lane, Lane::Rc | Lane::Ud) { count / 50 } else { count }
+}

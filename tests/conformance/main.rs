@@ -1,0 +1,16 @@
+//! What every lane must do. Each test runs as `on_self`, `on_mm`, `on_cma`, `on_tcp`, `on_rc` and
+//! `on_ud`, between real processes, and checks which lane carried the bytes.
+//!
+//! The last two need a verbs device: `cargo test --test conformance -- --ignored ::on_rc`.
+//! `UCR_TEST_DEVICES="rxe0:1 rxe1:1"` gives each rank its own `UCR_NET_DEVICES`.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[macro_use]
+mod lanes;
+
+mod ending;
+mod matching;
+mod memory;
+mod messages;

@@ -12,7 +12,12 @@ mod job;
 mod lane;
 mod probe;
 mod proto;
+#[cfg(feature = "tokio")]
+mod reactor;
 mod select;
+#[cfg(feature = "serde")]
+mod serialize;
+mod shared;
 mod state;
 mod wireup;
 
@@ -37,6 +42,12 @@ pub use job::{Job, Launcher, Max, Min, Product, Reduce, Sum};
 pub use lane::{Cause, Lane, Refusal};
 pub use probe::{Facts, ForkInit};
 pub use select::{Lanes, Protocol, SizeRange, Traffic};
+#[cfg(feature = "tokio")]
+pub use shared::ByteStream;
+pub use shared::{
+    SharedActiveMessage, SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow,
+    SharedRequest, SharedTransfer, SharedWindow, SharedWorker,
+};
 pub use state::id::PeerId;
 pub use state::matching::Match;
 pub use state::ops::Received;

@@ -1,0 +1,222 @@
+//! The progress thread's side: its queue, its loop, and the objects and requests that it holds.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::{self, Poll, Wake, Waker, ready};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
+
+use crate::{ErrorKind, Request, Result, Worker};
+
+/// Keeps a worker whose progress fails again and again from burning a core.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+thread_local! {
+    static CURRENT: RefCell<Option<Rc<Host>>> = const { RefCell::new(None) };
+}
+
+/// Names an object or a request on one progress thread. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Id(u64);
+
+pub(super) enum Command {
+    Run(Box<dyn FnOnce(&Host) + Send>),
+    Poll(Id),
+    Cancel(Id),
+    /// Drops a request, with the effect that this has on a plain worker.
+    Abandon(Id),
+    /// Drops an object.
+    Release(Id),
+    Stop,
+}
+
+/// Commands on their way to the thread, which runs them in order.
+pub(super) struct Queue {
+    commands: SegQueue<Command>,
+    /// Set while the thread has been told to look; it spares all but the first sender a system call.
+    signalled: AtomicBool,
+    worker: Waker,
+    next_id: AtomicU64,
+}
+
+impl Queue {
+    pub(super) fn new_id(&self) -> Id {
+        Id(self.next_id.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub(super) fn push(&self, command: Command) {
+        self.commands.push(command);
+        self.signal();
+    }
+
+    fn signal(&self) {
+        // Release pairs with the swap in `Host::turn`, which then sees what was pushed.
+        if !self.signalled.swap(true, Ordering::Release) {
+            self.worker.wake_by_ref();
+        }
+    }
+}
+
+impl Wake for Queue {
+    fn wake(self: Arc<Self>) {
+        self.signal();
+    }
+}
+
+struct RequestWaker(Arc<Queue>, Id);
+
+impl Wake for RequestWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.push(Command::Poll(self.1));
+    }
+}
+
+/// A request of any type, with what to do when it ends.
+trait Operation {
+    fn poll(&mut self, host: &Host, cx: &mut task::Context<'_>) -> Poll<()>;
+    fn cancel(&self);
+}
+
+impl<T, B, F: FnOnce(&Host, Result<T>, B)> Operation for (Request<T, B>, Option<F>) {
+    fn poll(&mut self, host: &Host, cx: &mut task::Context<'_>) -> Poll<()> {
+        let (result, buffer) = ready!(Pin::new(&mut self.0).poll(cx));
+        if let Some(finish) = self.1.take() {
+            finish(host, result, buffer);
+        }
+        Poll::Ready(())
+    }
+
+    fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+/// The state of a progress thread. Users' code may re-enter it, so no borrow is held across a call.
+pub(super) struct Host {
+    pub(super) worker: Worker,
+    pub(super) queue: Arc<Queue>,
+    objects: RefCell<HashMap<Id, Rc<dyn Any>>>,
+    operations: RefCell<HashMap<Id, Box<dyn Operation>>>,
+    stopped: Cell<bool>,
+}
+
+impl Host {
+    pub(super) fn new(worker: Worker) -> Result<Self> {
+        let queue = Arc::new(Queue {
+            commands: SegQueue::new(),
+            signalled: AtomicBool::new(false),
+            worker: worker.waker()?,
+            next_id: AtomicU64::new(0),
+        });
+        Ok(Self {
+            worker,
+            queue,
+            objects: RefCell::default(),
+            operations: RefCell::default(),
+            stopped: Cell::new(false),
+        })
+    }
+
+    /// The host of the calling thread, if that is a progress thread.
+    pub(super) fn current() -> Option<Rc<Self>> {
+        CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
+    }
+
+    /// Serves commands until `Stop`.
+    pub(super) fn serve(self) {
+        let host = Rc::new(self);
+        CURRENT.set(Some(host.clone()));
+        while !host.stopped.get() {
+            host.turn(None);
+        }
+        CURRENT.take();
+    }
+
+    /// Progresses the worker until the queue is signalled, then runs what is in it.
+    pub(super) fn turn(&self, deadline: Option<Instant>) {
+        contain(|| {
+            let signalled = || self.queue.signalled.load(Ordering::Relaxed);
+            // The first call keeps an unbroken run of commands from starving the lanes.
+            let progressed = self.worker.progress();
+            match progressed.and_then(|_| self.worker.progress_until(deadline, signalled)) {
+                Err(error) if error.kind() != ErrorKind::TimedOut => {
+                    tracing::error!("the progress thread cannot progress its worker: {error}");
+                    thread::sleep(PAUSE_AFTER_FAILURE);
+                }
+                _ => {}
+            }
+        });
+        // Acquire pairs with the swap in `Queue::signal`.
+        self.queue.signalled.swap(false, Ordering::Acquire);
+        for _ in 0..self.queue.commands.len() {
+            let Some(command) = self.queue.commands.pop() else { break };
+            contain(|| self.run(command));
+        }
+    }
+
+    fn run(&self, command: Command) {
+        let operation = |id| self.operations.borrow_mut().remove(&id);
+        match command {
+            Command::Run(task) => task(self),
+            Command::Poll(id) => {
+                if let Some(operation) = operation(id) {
+                    self.poll(id, operation);
+                }
+            }
+            Command::Cancel(id) => {
+                if let Some(operation) = operation(id) {
+                    operation.cancel();
+                    self.poll(id, operation);
+                }
+            }
+            Command::Abandon(id) => drop(operation(id)),
+            Command::Release(id) => drop(self.remove(id)),
+            Command::Stop => self.stopped.set(true),
+        }
+    }
+
+    /// Holds `request` under `id`, and calls `finish` with its outcome.
+    pub(super) fn watch<T: 'static, B: 'static>(
+        &self,
+        id: Id,
+        request: Request<T, B>,
+        finish: impl FnOnce(&Self, Result<T>, B) + 'static,
+    ) {
+        self.poll(id, Box::new((request, Some(finish))));
+    }
+
+    fn poll(&self, id: Id, mut operation: Box<dyn Operation>) {
+        let waker = Waker::from(Arc::new(RequestWaker(self.queue.clone(), id)));
+        if operation.poll(self, &mut task::Context::from_waker(&waker)).is_pending() {
+            self.operations.borrow_mut().insert(id, operation);
+        }
+    }
+
+    pub(super) fn insert(&self, object: impl Any) -> Id {
+        let id = self.queue.new_id();
+        self.objects.borrow_mut().insert(id, Rc::new(object));
+        id
+    }
+
+    pub(super) fn get(&self, id: Id) -> Option<Rc<dyn Any>> {
+        self.objects.borrow().get(&id).cloned()
+    }
+
+    pub(super) fn remove(&self, id: Id) -> Option<Rc<dyn Any>> {
+        self.objects.borrow_mut().remove(&id)
+    }
+}
+
+/// Keeps a panic in users' code from ending the thread. The panic hook has reported it, and a
+/// request whose reply was dropped by the unwinding ends in an error.
+pub(super) fn contain(work: impl FnOnce()) {
+    drop(panic::catch_unwind(AssertUnwindSafe(work)));
+}

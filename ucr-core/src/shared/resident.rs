@@ -1,0 +1,106 @@
+//! A handle to an object that lives on the progress thread.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::host::{Command, Host, Id};
+use super::link::Link;
+use super::request::SharedRequest;
+use super::transfer::{Lent, SharedTransfer};
+use crate::{Request, Result};
+
+/// Commands run in order, so those that name an object run before the one that releases it.
+const PRESENT: &str = "an object outlives the commands that name it";
+
+/// Owns a `T` on the progress thread, and keeps that thread alive.
+pub(super) struct Resident<T> {
+    pub(super) link: Arc<Link>,
+    id: Id,
+    object: PhantomData<fn() -> T>,
+}
+
+impl<T: 'static> Resident<T> {
+    /// Must be called on the progress thread.
+    pub(super) fn new(host: &Host, object: T) -> Result<Self> {
+        Ok(Self { link: Link::own()?, id: host.insert(object), object: PhantomData })
+    }
+
+    fn getter(&self) -> impl FnOnce(&Host) -> Rc<T> + Send + use<T> {
+        let id = self.id;
+        move |host| host.get(id).and_then(|object| object.downcast().ok()).expect(PRESENT)
+    }
+
+    /// For the last command on this object, which consumes it.
+    pub(super) fn taker(&self) -> impl FnOnce(&Host) -> T + Send + use<T> {
+        let id = self.id;
+        move |host| {
+            host.remove(id)
+                .and_then(|object| Rc::into_inner(object.downcast().ok()?))
+                .expect(PRESENT)
+        }
+    }
+
+    /// Queues something that answers at once.
+    pub(super) fn call<R: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Host, &T) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        let get = self.getter();
+        SharedRequest::submit(&self.link, |host, _, reply| drop(reply.send(call(host, &get(host)))))
+    }
+
+    /// Like `call`, for something that consumes the object.
+    pub(super) fn consume<R: Send + 'static>(
+        self,
+        call: impl FnOnce(&Host, T) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        let take = self.taker();
+        SharedRequest::submit(&self.link, |host, _, reply| drop(reply.send(call(host, take(host)))))
+    }
+
+    /// Queues a request, whose outcome `share` makes fit to leave the thread.
+    pub(super) fn request<U: 'static, B: 'static, R: Send + 'static>(
+        &self,
+        start: impl FnOnce(&T) -> Request<U, B> + Send + 'static,
+        share: impl FnOnce(&Host, U, B) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        let get = self.getter();
+        SharedRequest::submit(&self.link, |host, id, reply| {
+            host.watch(id, start(&get(host)), |host, result, buffer| {
+                drop(reply.send(result.and_then(|value| share(host, value, buffer))));
+            });
+        })
+    }
+
+    /// Queues a request whose result can leave the thread as it is.
+    pub(super) fn forward<R: Send + 'static>(
+        &self,
+        start: impl FnOnce(&T) -> Request<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        self.request(start, |_, value, ()| Ok(value))
+    }
+
+    /// Queues a request on the caller's buffer.
+    pub(super) fn transfer<R: Send + 'static, B: Send + 'static>(
+        &self,
+        buffer: B,
+        start: impl FnOnce(&T, Lent<R, B>) -> Request<R, Lent<R, B>> + Send + 'static,
+    ) -> SharedTransfer<R, B> {
+        let get = self.getter();
+        SharedTransfer::submit(&self.link, buffer, |host, lent| start(&get(host), lent))
+    }
+}
+
+impl<T> Drop for Resident<T> {
+    fn drop(&mut self) {
+        self.link.send(Command::Release(self.id));
+    }
+}
+
+impl<T> fmt::Debug for Resident<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.id.fmt(f)
+    }
+}

@@ -1,0 +1,207 @@
+//! A byte stream for tokio, made of messages in a tag space of its own.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+use std::{fmt, io};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::{SharedEndpoint, SharedRequest, SharedTransfer};
+use crate::state::id::Space;
+use crate::{Error, ErrorKind, Match, Received, Result};
+
+/// The most bytes in one message. An empty message is the end of the stream.
+const CHUNK: usize = 128 << 10;
+/// Messages under way in each direction: enough to hide the hop to the progress thread.
+const DEPTH: usize = 4;
+const TAG: u64 = 0;
+
+/// An endpoint as a stream of bytes, with [`AsyncRead`] and [`AsyncWrite`], like a TCP stream.
+///
+/// Both sides make one stream of their endpoint. Its bytes never match the application's receives.
+/// Writes wait when the peer does not read. `shutdown` ends this direction, and the peer then reads
+/// the end of the stream; a peer that dies gives an error instead. Dropping the stream closes the
+/// endpoint.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// # tokio::runtime::Runtime::new()?.block_on(async {
+/// let context = ucr::Context::new()?;
+/// let (left, right) = (ucr::SharedWorker::spawn(&context)?, ucr::SharedWorker::spawn(&context)?);
+/// let mut writer = ucr::ByteStream::new(left.connect(right.address()).await?);
+/// let mut reader = ucr::ByteStream::new(right.connect(left.address()).await?);
+///
+/// writer.write_all(b"hello").await?;
+/// writer.shutdown().await?;
+/// let mut text = String::new();
+/// reader.read_to_string(&mut text).await?;
+/// assert_eq!(text, "hello");
+/// # std::io::Result::Ok(()) })?;
+/// # std::io::Result::Ok(())
+/// ```
+pub struct ByteStream {
+    reader: Reader,
+    writer: Writer,
+}
+
+impl ByteStream {
+    /// Takes over the endpoint.
+    pub fn new(endpoint: SharedEndpoint) -> Self {
+        let mut reader = Reader {
+            endpoint: endpoint.clone(),
+            posted: VecDeque::new(),
+            chunk: Vec::new(),
+            taken: 0,
+            end: None,
+        };
+        for _ in 0..DEPTH {
+            reader.post(Vec::with_capacity(CHUNK));
+        }
+        let writer =
+            Writer { endpoint, sending: VecDeque::new(), flush: None, ended: false, failure: None };
+        Self { reader, writer }
+    }
+
+    /// The endpoint, which still carries messages and one-sided operations.
+    pub fn endpoint(&self) -> &SharedEndpoint {
+        &self.writer.endpoint
+    }
+}
+
+struct Reader {
+    endpoint: SharedEndpoint,
+    posted: VecDeque<SharedTransfer<Received, Vec<u8>>>,
+    chunk: Vec<u8>,
+    taken: usize,
+    end: Option<Result<()>>,
+}
+
+impl Reader {
+    fn post(&mut self, buffer: Vec<u8>) {
+        self.posted.push_back(self.endpoint.endpoint.transfer(buffer, |endpoint, lent| {
+            endpoint.worker().in_space(Space::Stream).irecv(Match::tag(TAG).from(endpoint), lent)
+        }));
+    }
+
+    fn poll_read(&mut self, cx: &mut task::Context<'_>, out: &mut ReadBuf<'_>) -> Poll<Result<()>> {
+        if self.chunk.is_empty() && self.end.is_none() && out.remaining() > 0 {
+            let (result, chunk) = ready!(Pin::new(&mut self.posted[0]).poll(cx));
+            self.posted.pop_front();
+            match result {
+                Ok(received) if received.len > 0 => (self.chunk, self.taken) = (chunk, 0),
+                end => self.end = Some(end.map(drop)),
+            }
+        }
+        if self.chunk.is_empty() {
+            return Poll::Ready(self.end.clone().unwrap_or(Ok(())));
+        }
+        let len = out.remaining().min(self.chunk.len() - self.taken);
+        out.put_slice(&self.chunk[self.taken..][..len]);
+        self.taken += len;
+        if self.taken == self.chunk.len() {
+            let spent = std::mem::take(&mut self.chunk);
+            self.post(spent);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+struct Writer {
+    endpoint: SharedEndpoint,
+    sending: VecDeque<SharedTransfer<(), Vec<u8>>>,
+    flush: Option<SharedRequest<()>>,
+    ended: bool,
+    /// Kept, because bytes written after a lost chunk would leave a hole in the stream.
+    failure: Option<Error>,
+}
+
+impl Writer {
+    fn send(&mut self, chunk: Vec<u8>) {
+        self.flush = None;
+        self.sending.push_back(
+            self.endpoint.endpoint.transfer(chunk, |endpoint, lent| {
+                endpoint.in_space(Space::Stream).isend(TAG, lent)
+            }),
+        );
+    }
+
+    fn end(&mut self) {
+        if !std::mem::replace(&mut self.ended, true) && self.failure.is_none() {
+            self.send(Vec::new());
+        }
+    }
+
+    /// Ready when at most `limit` chunks are still under way.
+    fn poll_drain(&mut self, cx: &mut task::Context<'_>, limit: usize) -> Poll<Result<()>> {
+        while self.failure.is_none() && self.sending.len() > limit {
+            self.failure = ready!(Pin::new(&mut self.sending[0]).poll(cx)).0.err();
+            self.sending.pop_front();
+        }
+        Poll::Ready(self.failure.clone().map_or(Ok(()), Err))
+    }
+
+    fn poll_write(&mut self, cx: &mut task::Context<'_>, data: &[u8]) -> Poll<Result<usize>> {
+        if self.ended {
+            return Poll::Ready(Err(Error::new(ErrorKind::Closed, "the stream was shut down")));
+        }
+        ready!(self.poll_drain(cx, DEPTH - 1))?;
+        let len = data.len().min(CHUNK);
+        if len > 0 {
+            self.send(data[..len].to_vec());
+        }
+        Poll::Ready(Ok(len))
+    }
+
+    fn poll_flush(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        ready!(self.poll_drain(cx, 0))?;
+        let flush = self.flush.get_or_insert_with(|| self.endpoint.flush());
+        let result = ready!(Pin::new(flush).poll(cx));
+        self.flush = None;
+        Poll::Ready(result)
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.end();
+        drop(self.endpoint.close());
+    }
+}
+
+impl AsyncRead for ByteStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.reader.poll_read(cx, out).map_err(io::Error::from)
+    }
+}
+
+impl AsyncWrite for ByteStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.writer.poll_write(cx, data).map_err(io::Error::from)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        self.writer.poll_flush(cx).map_err(io::Error::from)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        self.writer.end();
+        self.poll_flush(cx)
+    }
+}
+
+impl fmt::Debug for ByteStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ByteStream").field(self.endpoint()).finish()
+    }
+}

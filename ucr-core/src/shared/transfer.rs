@@ -1,0 +1,127 @@
+//! Requests that carry a buffer, and give it back whatever happens.
+
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, ready};
+use std::time::Instant;
+
+use super::host::Host;
+use super::link::Link;
+use super::request::{Reply, SharedRequest, block_on, block_until};
+use crate::{RecvBuffer, Request, Result, SendBuffer};
+
+/// A [`SharedRequest`] that holds a buffer, and returns it with the result, on error too.
+///
+/// If it is dropped in flight, the progress thread keeps the buffer until the operation ends.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let worker = ucr::SharedWorker::spawn(&ucr::Context::new()?)?;
+/// let transfer = worker.recv(ucr::Match::any(), Vec::<u8>::with_capacity(64));
+/// transfer.cancel();
+/// let (result, buffer) = transfer.wait();
+/// assert!(result.is_err() && buffer.capacity() >= 64);
+/// # Ok::<(), ucr::Error>(())
+/// ```
+#[must_use = "only the transfer tells whether the operation succeeded, and returns the buffer"]
+pub struct SharedTransfer<T, B> {
+    request: SharedRequest<T>,
+    pledge: Option<Arc<Pledge<B>>>,
+}
+
+/// A buffer that stays within reach of its owner while the thread uses it, because after a `fork`
+/// there is no thread to give it back.
+struct Pledge<B>(UnsafeCell<Option<B>>);
+
+// SAFETY: one side at a time reaches the buffer: the `Lent` until it is gone, then the transfer.
+unsafe impl<B: Send> Sync for Pledge<B> {}
+
+/// The worker's side of a pledge. It holds the reply, so the request cannot end before it is gone.
+pub(super) struct Lent<T, B> {
+    pledge: Arc<Pledge<B>>,
+    reply: Reply<T>,
+}
+
+impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
+    pub(super) fn submit(
+        link: &Arc<Link>,
+        buffer: B,
+        start: impl FnOnce(&Host, Lent<T, B>) -> Request<T, Lent<T, B>> + Send + 'static,
+    ) -> Self {
+        let pledge = Arc::new(Pledge(UnsafeCell::new(Some(buffer))));
+        let own = Some(pledge.clone());
+        let request = SharedRequest::submit(link, move |host, id, reply| {
+            let request = start(host, Lent { pledge, reply });
+            host.watch(id, request, |_, result, lent| drop(lent.reply.send(result)));
+        });
+        Self { request, pledge: own }
+    }
+}
+
+impl<T, B> SharedTransfer<T, B> {
+    pub(super) fn taking_arrivals(self) -> Self {
+        Self { request: self.request.taking_arrivals(), pledge: self.pledge }
+    }
+
+    /// Blocks the calling thread until the operation ends.
+    pub fn wait(mut self) -> (Result<T>, B) {
+        block_on(&mut self)
+    }
+
+    /// Blocks until the operation ends, or gives the transfer back, still running, at the deadline.
+    pub fn wait_until(mut self, deadline: Instant) -> Result<(Result<T>, B), Self> {
+        block_until(&mut self, Some(deadline)).ok_or(self)
+    }
+
+    /// Asks the operation to stop; see [`SharedRequest::cancel`].
+    pub fn cancel(&self) {
+        self.request.cancel();
+    }
+}
+
+impl<T, B> Future for SharedTransfer<T, B> {
+    type Output = (Result<T>, B);
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let result = ready!(Pin::new(&mut self.request).poll(cx));
+        // SAFETY: the request ends when the `Lent` has sent or dropped its reply, or in the child
+        // of a fork, where the worker never touches its buffers again.
+        let buffer = self.pledge.take().and_then(|pledge| unsafe { (*pledge.0.get()).take() });
+        Poll::Ready((result, buffer.expect("a transfer was polled after it ended")))
+    }
+}
+
+impl<T, B> fmt::Debug for SharedTransfer<T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedTransfer").field(&self.request).finish()
+    }
+}
+
+impl<T, B> Lent<T, B> {
+    fn buffer(&mut self) -> &mut B {
+        // SAFETY: while a `Lent` exists it alone reaches the pledge, and the buffer is in it.
+        unsafe { (*self.pledge.0.get()).as_mut().unwrap_unchecked() }
+    }
+}
+
+// SAFETY: these are the bytes of `B`, which does not move or change while it is lent.
+unsafe impl<T: 'static, B: SendBuffer> SendBuffer for Lent<T, B> {
+    fn as_bytes(&self) -> &[u8] {
+        // SAFETY: as in `buffer`.
+        unsafe { (*self.pledge.0.get()).as_ref().unwrap_unchecked() }.as_bytes()
+    }
+}
+
+// SAFETY: as for `SendBuffer`.
+unsafe impl<T: 'static, B: RecvBuffer> RecvBuffer for Lent<T, B> {
+    fn room(&mut self) -> *mut [u8] {
+        self.buffer().room()
+    }
+
+    unsafe fn set_filled(&mut self, len: usize) -> bool {
+        // SAFETY: the caller's promise is about the room of `B`.
+        unsafe { self.buffer().set_filled(len) }
+    }
+}

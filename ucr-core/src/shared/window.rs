@@ -1,0 +1,143 @@
+//! Windows of a progress thread, on the owner's side and on the peer's.
+
+use std::sync::Arc;
+
+use super::host::Host;
+use super::resident::Resident;
+use super::{SharedRequest, SharedTransfer};
+use crate::{
+    Access, Atomic, Block, Key, RecvBuffer, RemoteWindow, Result, SendBuffer, Window, Word,
+};
+
+/// A [`Window`] of a [`SharedWorker`](crate::SharedWorker): peers reach it on every lane while the
+/// application computes. Dropping it revokes the key, once the thread has come to that.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let context = ucr::Context::new()?;
+/// let (owner, peer) = (ucr::SharedWorker::spawn(&context)?, ucr::SharedWorker::spawn(&context)?);
+/// let window = owner.expose(vec![0u32; 3], ucr::Access::WRITE).wait()?;
+///
+/// let remote = peer.connect(owner.address()).wait()?.open(window.key()).wait()?;
+/// remote.put(4, vec![7u32]).wait().0?;
+/// assert_eq!(window.revoke().wait()?, [0, 7, 0]);
+/// # Ok::<(), ucr::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct SharedWindow<B = ()> {
+    window: Resident<Window<B>>,
+    key: Key,
+}
+
+impl<B: Send + 'static> SharedWindow<B> {
+    pub(super) fn new(host: &Host, window: Window<B>) -> Result<Self> {
+        Ok(Self { key: window.key(), window: Resident::new(host, window)? })
+    }
+
+    /// What a peer needs to open the window.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// Runs `call` on the progress thread, like [`SharedWorker::with`](crate::SharedWorker::with).
+    /// This is how the owner reads and writes the window.
+    pub fn with<R: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Window<B>) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        self.window.call(|_, window| call(window))
+    }
+
+    /// Like [`Window::revoke`].
+    pub fn revoke(self) -> SharedRequest<B> {
+        self.window.consume(|_, window| Ok(window.revoke()))
+    }
+}
+
+/// A [`RemoteWindow`] of a [`SharedWorker`](crate::SharedWorker). See [`SharedWindow`] for an
+/// example.
+#[derive(Clone, Debug)]
+pub struct SharedRemoteWindow {
+    window: Arc<Resident<RemoteWindow>>,
+    len: usize,
+    access: Access,
+}
+
+impl SharedRemoteWindow {
+    pub(super) fn new(host: &Host, window: RemoteWindow) -> Result<Self> {
+        let (len, access) = (window.len(), window.access());
+        Ok(Self { window: Arc::new(Resident::new(host, window)?), len, access })
+    }
+
+    /// The window's length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the window has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// What the owner allows.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Like [`RemoteWindow::iput`].
+    pub fn put<B: SendBuffer + Send>(&self, offset: usize, data: B) -> SharedTransfer<(), B> {
+        self.window.transfer(data, move |window, lent| window.iput(offset, lent))
+    }
+
+    /// Like [`RemoteWindow::iget`].
+    pub fn get<B: RecvBuffer + Send>(&self, offset: usize, buffer: B) -> SharedTransfer<(), B> {
+        self.window.transfer(buffer, move |window, lent| window.iget(offset, lent))
+    }
+
+    /// Like [`RemoteWindow::iput_batch`].
+    pub fn put_batch<B: SendBuffer + Send>(
+        &self,
+        blocks: &[Block],
+        data: B,
+    ) -> SharedTransfer<(), B> {
+        let blocks = blocks.to_vec();
+        self.window.transfer(data, move |window, lent| window.iput_batch(&blocks, lent))
+    }
+
+    /// Like [`RemoteWindow::iget_batch`].
+    pub fn get_batch<B: RecvBuffer + Send>(
+        &self,
+        blocks: &[Block],
+        buffer: B,
+    ) -> SharedTransfer<(), B> {
+        let blocks = blocks.to_vec();
+        self.window.transfer(buffer, move |window, lent| window.iget_batch(&blocks, lent))
+    }
+
+    /// Like [`RemoteWindow::iatomic`].
+    pub fn atomic<W: Word + Send + 'static>(
+        &self,
+        offset: usize,
+        atomic: Atomic<W>,
+    ) -> SharedRequest<W> {
+        self.window.forward(move |window| window.iatomic(offset, atomic))
+    }
+
+    /// Like [`RemoteWindow::notify`].
+    pub fn notify<B: SendBuffer + Send>(&self, tag: u64, data: B) -> SharedTransfer<(), B> {
+        self.window.transfer(data, move |window, lent| window.notify(tag, lent))
+    }
+
+    /// Like [`RemoteWindow::fence`].
+    pub fn fence(&self) {
+        drop(self.window.call(|_, window| {
+            window.fence();
+            Ok(())
+        }));
+    }
+
+    /// Like [`RemoteWindow::iflush`].
+    pub fn flush(&self) -> SharedRequest<()> {
+        self.window.forward(RemoteWindow::iflush)
+    }
+}

@@ -16,32 +16,47 @@ use crate::state::arrival::{Arrival, MAX_ACTIVE_HEADER, active_tag};
 use crate::state::id::Space;
 use crate::state::ops::Received;
 
-type Handler = Rc<RefCell<dyn FnMut(ActiveMessage)>>;
+type Handler = Box<dyn FnMut(ActiveMessage)>;
 
-/// Each id's handler, and the messages that wait because it has none or it is running.
+/// An id's handler, and the messages that wait because it has none or it is running.
 #[derive(Default)]
-pub struct Handlers(BTreeMap<u16, (Option<Handler>, VecDeque<Arrival>)>);
+struct Slot {
+    handler: RefCell<Option<Handler>>,
+    waiting: RefCell<VecDeque<Arrival>>,
+}
+
+#[derive(Default)]
+pub struct Handlers(BTreeMap<u16, Rc<Slot>>);
 
 impl Handlers {
+    #[inline(always)]
+    fn slot(&mut self, id: u16) -> Rc<Slot> {
+        self.0.get(&id).cloned().unwrap_or_else(|| self.0.entry(id).or_default().clone())
+    }
+
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Arrival> {
-        self.0.values_mut().flat_map(|(_, waiting)| waiting.drain(..))
+        self.0.values().flat_map(|slot| slot.waiting.take())
     }
 }
 
 /// Runs the handler for a message, after the earlier ones with its id.
+#[inline(always)]
 pub(super) fn dispatch(worker: &Worker, arrival: Arrival) {
-    let id = arrival.info.tag as u16;
-    let mut new = Some(arrival);
-    loop {
-        let mut handlers = worker.shared.handlers.borrow_mut();
-        let (handler, waiting) = handlers.0.entry(id).or_default();
-        waiting.extend(new.take());
-        let Some(handler) = handler.clone() else { return };
-        let Ok(mut run) = handler.try_borrow_mut() else { return };
-        let Some(arrival) = waiting.pop_front() else { return };
-        drop(handlers);
+    let slot = worker.shared.handlers.borrow_mut().slot(arrival.info.tag as u16);
+    let Ok(mut handler) = slot.handler.try_borrow_mut() else {
+        return slot.waiting.borrow_mut().push_back(arrival);
+    };
+    let Some(handler) = handler.as_mut() else {
+        return slot.waiting.borrow_mut().push_back(arrival);
+    };
+    let mut next = Some(arrival);
+    // A handler that panicked has left some behind.
+    if !slot.waiting.borrow().is_empty() {
+        slot.waiting.borrow_mut().extend(next.take());
+    }
+    while let Some(arrival) = next.take().or_else(|| slot.waiting.borrow_mut().pop_front()) {
         let endpoint = Endpoint::new(worker.in_space(Space::User), arrival.info.source);
-        run(ActiveMessage { message: Message::new(worker.clone(), arrival), endpoint });
+        handler(ActiveMessage { message: Message::new(worker.clone(), arrival), endpoint });
     }
 }
 
@@ -71,7 +86,7 @@ pub struct ActiveMessage {
 impl ActiveMessage {
     /// The header.
     pub fn header(&self) -> &[u8] {
-        self.message.arrival.as_ref().map_or(&[], |arrival| arrival.parts().0)
+        self.message.parts().0
     }
 
     /// The payload's length in bytes.
@@ -86,7 +101,7 @@ impl ActiveMessage {
 
     /// The payload, if it is here. Even a small one waits at a sender that is out of credit.
     pub fn payload(&self) -> Option<&[u8]> {
-        self.message.arrival.as_ref()?.parts().1
+        self.message.parts().1
     }
 
     /// The endpoint that it came from.
@@ -95,6 +110,7 @@ impl ActiveMessage {
     }
 
     /// Receives the payload, wherever it is. The result's `tag` is the handler's id.
+    #[inline(always)]
     pub fn recv<T: Plain>(self, buffer: &mut [T]) -> Result<Received> {
         self.message.recv(buffer)
     }
@@ -120,15 +136,16 @@ impl Worker {
     /// It runs within [`progress`](Self::progress) and blocking calls, never within itself, and may
     /// call anything. If it owns a handle to this worker, the worker is never dropped.
     pub fn on_active_message(&self, id: u16, handler: impl FnMut(ActiveMessage) + 'static) {
-        let new = (Some(Rc::new(RefCell::new(handler)) as Handler), VecDeque::new());
-        let old = self.shared.handlers.borrow_mut().0.insert(id, new);
-        let (_old_handler, waiting) = old.unwrap_or_default();
+        let new = Slot { handler: RefCell::new(Some(Box::new(handler))), ..Slot::default() };
+        let old = self.shared.handlers.borrow_mut().0.insert(id, Rc::new(new));
+        let waiting = old.as_ref().map(|old| old.waiting.take()).unwrap_or_default();
         if let Ok(mut engine) = self.enter() {
             waiting.into_iter().rev().for_each(|arrival| engine.hub.active.push_front(arrival));
         };
     }
 }
 
+#[inline(always)]
 fn envelope(id: u16, header: &[u8]) -> Result<Envelope<'_>> {
     if header.len() > MAX_ACTIVE_HEADER {
         let text = format!(

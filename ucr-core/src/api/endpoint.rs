@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use std::time::Instant;
 
 use super::buffer::{self, Plain, SendBuffer};
-use super::request::{Loan, Request, nothing};
+use super::request::{Finish, Loan, Request};
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
@@ -13,7 +13,6 @@ use crate::proto::send::{self, Envelope};
 use crate::select::Lanes;
 use crate::state::id::{PeerId, Space, WorkerId};
 use crate::state::memory::Memory;
-use crate::state::peer;
 
 /// The connection to one peer.
 ///
@@ -39,6 +38,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    #[inline(always)]
     pub(super) fn new(worker: Worker, id: PeerId) -> Self {
         if let Ok(mut engine) = worker.inspect()
             && let Some(peer) = engine.peers.get(id)
@@ -75,12 +75,14 @@ impl Endpoint {
 
     /// Ends when the lanes have been chosen, or none reaches the peer.
     pub fn connected(&self) -> Request<()> {
-        Request::bare(&self.worker, nothing, || self.worker.enter()?.await_connection(self.id))
+        Request::bare(&self.worker, Finish::NOTHING, || {
+            self.worker.enter()?.await_connection(self.id)
+        })
     }
 
     /// Ends with the endpoint: with `Ok` if either side closed it in order, else with its error.
     pub fn closed(&self) -> Request<()> {
-        Request::bare(&self.worker, nothing, || self.worker.enter()?.await_end(self.id))
+        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.await_end(self.id))
     }
 
     pub(crate) fn in_space(&self, space: Space) -> Self {
@@ -191,7 +193,7 @@ impl Endpoint {
     ) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(&self.worker, buffer, nothing, |buffer| {
+            Request::start(&self.worker, buffer, Finish::NOTHING, |buffer| {
                 self.start(envelope, buffer.as_bytes())
             })
         }
@@ -257,7 +259,7 @@ impl Endpoint {
 
     /// Starts a [`flush`](Self::flush).
     pub fn iflush(&self) -> Request<()> {
-        Request::bare(&self.worker, nothing, || self.worker.enter()?.flush(self.id))
+        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.flush(self.id))
     }
 
     /// Finishes the earlier operations and ends the connection, for both sides and all handles.
@@ -288,19 +290,14 @@ impl Clone for Endpoint {
 }
 
 impl Drop for Endpoint {
+    #[inline]
     fn drop(&mut self) {
-        let forsaken = self.worker.inspect().and_then(|mut engine| {
-            let peer = engine.peers.get(self.id).ok_or_else(peer::forgotten)?;
-            peer.references -= 1;
-            peer.handles -= 1;
-            // Nothing can lead back to a stranger, whereas `connect` finds any other peer again.
-            let forsaken = peer.stranger && peer.handles == 0;
-            engine.peers.reap(self.id);
-            Ok(forsaken)
-        });
-        if let (Ok(true), Ok(mut engine)) = (forsaken, self.worker.inspect()) {
-            engine.sleep.rouse();
-            engine.close(self.id);
+        let Ok(mut engine) = self.worker.inspect() else { return };
+        let Some(peer) = engine.peers.get(self.id) else { return };
+        peer.references -= 1;
+        peer.handles -= 1;
+        if peer.handles == 0 {
+            engine.on_last_handle(self.id);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use super::endpoint::Endpoint;
-use super::request::{self, Request};
+use super::request::{self, Finish, Request};
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
@@ -81,7 +81,7 @@ impl Listener {
             let client: Client = request::product(outcome)?;
             Ok(Incoming { worker: worker.clone(), from: client.from, client: Some(client) })
         };
-        Request::bare(&self.worker, finish, || {
+        Request::bare(&self.worker, Finish::with(finish), || {
             let engine = &mut *self.worker.enter()?;
             let lobby = engine
                 .connector

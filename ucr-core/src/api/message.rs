@@ -1,15 +1,16 @@
 //! A message that has been taken out of matching.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 
 use super::buffer::{self, Plain, RecvBuffer};
 use super::receiving::filled;
-use super::request::Request;
+use super::request::{Finish, Request};
 use super::worker::Worker;
-use crate::engine::Started;
+
 use crate::error::Result;
 use crate::state::arrival::Arrival;
-use crate::state::memory::Memory;
+
 use crate::state::ops::Received;
 
 /// A message that only this handle can receive. Dropping it discards the message.
@@ -27,39 +28,59 @@ use crate::state::ops::Received;
 /// ```
 pub struct Message {
     worker: Worker,
-    info: Received,
-    /// `None` only while it is being received or dropped.
-    pub(super) arrival: Option<Arrival>,
+    /// Taken when it is received or dropped.
+    arrival: ManuallyDrop<Arrival>,
 }
 
 impl Message {
+    #[inline(always)]
     pub(super) fn new(worker: Worker, arrival: Arrival) -> Self {
-        Self { worker, info: arrival.info, arrival: Some(arrival) }
+        Self { worker, arrival: ManuallyDrop::new(arrival) }
     }
 
     /// Its tag, length and sender.
+    #[inline]
     pub fn info(&self) -> Received {
-        self.info
+        self.arrival.received()
     }
 
-    fn start(&mut self, memory: Memory) -> Result<Started> {
-        let mut engine = self.worker.enter()?;
-        engine.receive_held(self.arrival.take().ok_or_else(crate::state::peer::forgotten)?, memory)
+    /// An active message's header, and the payload if it is here.
+    #[inline]
+    pub(super) fn parts(&self) -> (&[u8], Option<&[u8]>) {
+        self.arrival.parts()
+    }
+
+    #[inline(always)]
+    fn into_parts(self) -> (Worker, Arrival) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: each field is read once, and the message is not dropped.
+        unsafe { ((&raw const this.worker).read(), ManuallyDrop::take(&mut this.arrival)) }
     }
 
     /// Receives it, as [`Worker::recv`] would.
-    pub fn recv<T: Plain>(mut self, buffer: &mut [T]) -> Result<Received> {
+    #[inline(always)]
+    pub fn recv<T: Plain>(self, buffer: &mut [T]) -> Result<Received> {
+        let (worker, arrival) = self.into_parts();
         // SAFETY: `block` ends the operation before the borrow does.
-        let started = self.start(unsafe { buffer::target(buffer) })?;
-        self.worker.block(started, None)
+        let memory = unsafe { buffer::target(buffer) };
+        if let Some(payload) = arrival.parts().1.filter(|payload| payload.len() <= memory.len()) {
+            let info = arrival.received();
+            memory.store_bytes(payload);
+            worker.enter()?.let_go(arrival);
+            return Ok(info);
+        }
+        let started = worker.enter()?.receive_held(arrival, memory)?;
+        worker.block(started, None)
     }
 
     /// Starts to receive it, as [`Worker::irecv`] would.
-    pub fn irecv<B: RecvBuffer>(mut self, buffer: B) -> Request<Received, B> {
+    pub fn irecv<B: RecvBuffer>(self, buffer: B) -> Request<Received, B> {
+        let (worker, arrival) = self.into_parts();
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(&self.worker.clone(), buffer, filled, |buffer| {
-                self.start(buffer::room_of(buffer))
+            Request::start(&worker, buffer, Finish::with(filled), |buffer| {
+                let memory = buffer::room_of(buffer);
+                worker.enter()?.receive_held(arrival, memory)
             })
         }
     }
@@ -67,9 +88,9 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if let Some(arrival) = self.arrival.take()
-            && let Ok(mut engine) = self.worker.enter()
-        {
+        // SAFETY: it is not used again.
+        let arrival = unsafe { ManuallyDrop::take(&mut self.arrival) };
+        if let Ok(mut engine) = self.worker.enter() {
             engine.discard(arrival);
         }
     }
@@ -77,6 +98,6 @@ impl Drop for Message {
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Message").field(&self.info).finish()
+        f.debug_tuple("Message").field(&self.info()).finish()
     }
 }

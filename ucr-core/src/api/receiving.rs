@@ -8,7 +8,7 @@ use ucr_transports::sys::mapping::check_fits_in_memory;
 
 use super::buffer::{self, Plain, RecvBuffer};
 use super::message::Message;
-use super::request::{self, Loan, Request};
+use super::request::{self, Finish, Loan, Request};
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
@@ -96,7 +96,7 @@ impl Worker {
     pub fn irecv<B: RecvBuffer>(&self, filter: Match, buffer: B) -> Request<Received, B> {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(self, buffer, filled, |buffer| {
+            Request::start(self, buffer, Finish::with(filled), |buffer| {
                 self.post(filter, buffer::room_of(buffer))
             })
         }
@@ -118,7 +118,7 @@ impl Worker {
             filled(items, outcome, worker)
         };
         // SAFETY: the operation owns the vector that it writes to.
-        unsafe { Request::start(self, Vec::new(), finish, start) }
+        unsafe { Request::start(self, Vec::new(), Finish::with(finish), start) }
     }
 
     /// Progresses once, and describes the message that a receive with `filter` would get now.

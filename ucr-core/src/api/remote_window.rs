@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::buffer::{self, Plain, RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
 use super::key::Key;
-use super::request::{self, Request, nothing};
+use super::request::{self, Finish, Request};
 use super::window::{Word, misaligned};
 use super::worker::Worker;
 use crate::engine::Started;
@@ -55,7 +55,9 @@ impl Endpoint {
             let grant = ManuallyDrop::new(Rc::new(request::product(outcome)?));
             Ok(RemoteWindow { endpoint: Self::new(worker.clone(), outcome.info.source), grant })
         };
-        Request::bare(&self.worker, finish, || self.worker.enter()?.open(self.id, key.0))
+        Request::bare(&self.worker, Finish::with(finish), || {
+            self.worker.enter()?.open(self.id, key.0)
+        })
     }
 }
 
@@ -80,7 +82,7 @@ impl RemoteWindow {
         &self.endpoint
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&self, action: Action, ranges: &[(usize, usize)], memory: Memory) -> Result<Started> {
         let (needed, name) = match action {
             Action::Put => (Access::WRITE, "put"),
@@ -102,7 +104,7 @@ impl RemoteWindow {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&self, action: Action, offset: usize, memory: Memory) -> Result<Started> {
         let range = [(offset, memory.len())];
         check_range(offset, memory.len(), self.len())?;
@@ -187,7 +189,7 @@ impl RemoteWindow {
     pub fn iput<B: SendBuffer>(&self, offset: usize, buffer: B) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
                 self.start(Action::Put, offset, buffer::source(buffer.as_bytes()))
             })
         }
@@ -197,7 +199,7 @@ impl RemoteWindow {
     pub fn iget<B: RecvBuffer>(&self, offset: usize, buffer: B) -> Request<(), B> {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
                 self.start(Action::Get, offset, buffer::target(&mut *buffer::filled_part(buffer)))
             })
         }
@@ -207,7 +209,7 @@ impl RemoteWindow {
     pub fn iput_batch<B: SendBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract; a put only reads.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
                 self.start_batch(Action::Put, blocks, (&raw const *buffer.as_bytes()).cast_mut())
             })
         }
@@ -217,7 +219,7 @@ impl RemoteWindow {
     pub fn iget_batch<B: RecvBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, nothing, |buffer| {
+            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
                 self.start_batch(Action::Get, blocks, buffer::filled_part(buffer))
             })
         }
@@ -228,7 +230,9 @@ impl RemoteWindow {
         let finish = |(): &mut (), outcome: &mut Outcome, _: &Worker| {
             outcome.result().map(|old| W::from_wide(old.tag))
         };
-        Request::bare(&self.endpoint.worker, finish, || self.start_atomic(offset, atomic))
+        Request::bare(&self.endpoint.worker, Finish::with(finish), || {
+            self.start_atomic(offset, atomic)
+        })
     }
 
     /// Sends a tagged message once all earlier one-sided operations on this endpoint have ended.
@@ -236,7 +240,7 @@ impl RemoteWindow {
         let Endpoint { worker, id } = &self.endpoint;
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(worker, buffer, nothing, |buffer| {
+            Request::start(worker, buffer, Finish::NOTHING, |buffer| {
                 worker.enter()?.notify(
                     *id,
                     &self.endpoint.envelope(tag),
@@ -262,7 +266,7 @@ impl RemoteWindow {
     /// Starts a [`flush`](Self::flush).
     #[inline]
     pub fn iflush(&self) -> Request<()> {
-        Request::bare(&self.endpoint.worker, nothing, || {
+        Request::bare(&self.endpoint.worker, Finish::NOTHING, || {
             self.endpoint.worker.enter()?.flush_one_sided(self.endpoint.id)
         })
     }

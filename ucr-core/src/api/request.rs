@@ -14,15 +14,44 @@ use crate::proto::cancel;
 use crate::state::id::OpId;
 use crate::state::ops::{Notify, Outcome, Received, Work};
 
-/// Turns what the engine reports into a request's result.
-pub(super) type Finish<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
+type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
 
-pub(super) fn nothing<B>(_: &mut B, outcome: &mut Outcome, _: &Worker) -> Result<()> {
-    outcome.result().map(drop)
+/// Turns what the engine reports into a request's result.
+///
+/// The two commonest ways need no call, which would force the request out of registers.
+pub(super) struct Finish<T, B>(Option<Convert<T, B>>);
+
+impl<B> Finish<(), B> {
+    pub const NOTHING: Self = Self(None);
 }
 
-pub(super) fn message<B>(_: &mut B, outcome: &mut Outcome, _: &Worker) -> Result<Received> {
-    outcome.result()
+impl<B> Finish<Received, B> {
+    pub const MESSAGE: Self = Self(None);
+}
+
+impl<T, B> Finish<T, B> {
+    #[inline(always)]
+    pub fn with(convert: Convert<T, B>) -> Self {
+        Self(Some(convert))
+    }
+
+    #[inline(always)]
+    fn apply(
+        self,
+        buffer: MaybeUninit<B>,
+        mut outcome: Outcome,
+        worker: &Worker,
+    ) -> (Result<T>, MaybeUninit<B>) {
+        match self.0 {
+            // SAFETY: only the two constants have no function, and their `T` is `()` or `Received`.
+            None => (outcome.result().map(|info| unsafe { mem::transmute_copy(&info) }), buffer),
+            Some(convert) => {
+                let (mut buffer, mut outcome) = (buffer, outcome);
+                // SAFETY: a request's buffer is initialized, and its operation has ended.
+                (convert(unsafe { buffer.assume_init_mut() }, &mut outcome, worker), buffer)
+            }
+        }
+    }
 }
 
 /// The `product` of an operation that has succeeded.
@@ -34,6 +63,8 @@ pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
     })
 }
 
+/// Whole words only, since reading back a value that was stored in odd pieces stalls the CPU.
+#[repr(usize)]
 enum State<T, B> {
     Ready(Result<T>),
     Pending {
@@ -89,24 +120,20 @@ impl<T, B> Request<T, B> {
         finish: Finish<T, B>,
         start: impl FnOnce(&mut B) -> Result<Started>,
     ) -> Self {
-        let mut request = Self::ready_later(buffer);
+        // If `start` panics, the buffer leaks, which is right.
+        let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: it was just initialized.
-        let buffer = unsafe { request.buffer.assume_init_mut() };
-        let state = match start(buffer) {
-            Ok(Started::Pending(id)) => State::Pending { worker: worker.clone(), id, finish },
-            Ok(Started::Done(value)) => {
-                State::Ready(finish(buffer, &mut Outcome::of(value), worker))
+        let (state, buffer) = match start(unsafe { buffer.assume_init_mut() }) {
+            Ok(Started::Pending(id)) => {
+                (State::Pending { worker: worker.clone(), id, finish }, buffer)
             }
-            Err(error) => State::Ready(Err(error)),
+            Ok(Started::Done(value)) => {
+                let (result, buffer) = finish.apply(buffer, Outcome::of(value), worker);
+                (State::Ready(result), buffer)
+            }
+            Err(error) => (State::Ready(Err(error)), buffer),
         };
-        mem::forget(mem::replace(&mut request.state, state));
-        request
-    }
-
-    /// Until its state is set, dropping this leaks the buffer, which is right if `start` panics.
-    #[inline(always)]
-    fn ready_later(buffer: B) -> Self {
-        Self { state: State::Spent, buffer: MaybeUninit::new(buffer) }
+        Self { state, buffer }
     }
 
     /// Whether [`wait`](Self::wait) would return at once. This does not progress the worker.
@@ -122,13 +149,40 @@ impl<T, B> Request<T, B> {
     ///
     /// # Panics
     /// If the request has already given its result as a future.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> (Result<T>, B) {
-        if let State::Pending { worker, id, .. } = &self.state {
-            // Without a deadline it fails only in a forked child, which `take` reports.
-            _ = worker.wait_for(*id, None);
+        let this = ManuallyDrop::new(self);
+        // SAFETY: each field is read once, and the request is not dropped.
+        let (state, buffer) =
+            unsafe { ((&raw const this.state).read(), (&raw const this.buffer).read()) };
+        let (result, buffer) = match state {
+            State::Ready(result) => (result, buffer),
+            State::Pending { worker, id, finish } => match worker.release_plain(id) {
+                Some(info) => finish.apply(buffer, Outcome::plain(info), &worker),
+                None => Self::wait_long(worker, id, finish, buffer),
+            },
+            State::Spent => panic!("the request has already given its result"),
+        };
+        // SAFETY: it is initialized unless `Spent`.
+        (result, unsafe { buffer.assume_init() })
+    }
+
+    #[inline(never)]
+    fn wait_long(
+        worker: Worker,
+        id: OpId,
+        finish: Finish<T, B>,
+        buffer: MaybeUninit<B>,
+    ) -> (Result<T>, MaybeUninit<B>) {
+        // As a whole request again, it parks its buffer if a callback panics meanwhile.
+        let mut request =
+            Self { state: State::Pending { worker: worker.clone(), id, finish }, buffer };
+        // Without a deadline it fails only in a forked child, which `take` reports.
+        _ = worker.wait_for(id, None);
+        match request.take() {
+            Some((result, buffer)) => (result, MaybeUninit::new(buffer)),
+            None => unreachable!("the request was pending"),
         }
-        ManuallyDrop::new(self).take().expect("the request has already given its result")
     }
 
     /// Like [`wait`](Self::wait), but gives the request back, still in flight, at the deadline.
@@ -152,18 +206,17 @@ impl<T, B> Request<T, B> {
     /// Hands out the result of an operation that is done.
     #[inline(always)]
     fn take(&mut self) -> Option<(Result<T>, B)> {
-        let result = match mem::replace(&mut self.state, State::Spent) {
+        let buffer = mem::replace(&mut self.buffer, MaybeUninit::uninit());
+        let (result, buffer) = match mem::replace(&mut self.state, State::Spent) {
             State::Spent => return None,
-            State::Ready(result) => result,
-            State::Pending { worker, id, finish } => {
-                worker.release(id).and_then(|mut outcome| {
-                    // SAFETY: it is initialized, and the operation has let go of its bytes.
-                    finish(unsafe { self.buffer.assume_init_mut() }, &mut outcome, &worker)
-                })
-            }
+            State::Ready(result) => (result, buffer),
+            State::Pending { worker, id, finish } => match worker.release(id) {
+                Ok(outcome) => finish.apply(buffer, outcome, &worker),
+                Err(error) => (Err(error), buffer),
+            },
         };
-        // SAFETY: it is initialized, and `Spent` keeps it from being read again.
-        Some((result, unsafe { self.buffer.assume_init_read() }))
+        // SAFETY: it was initialized, and `Spent` keeps it from being read again.
+        Some((result, unsafe { buffer.assume_init() }))
     }
 
     #[cold]
@@ -211,6 +264,7 @@ impl<B> Drop for Parked<B> {
 
 impl<T> Request<T> {
     /// Starts an operation that has no buffer.
+    #[inline(always)]
     pub(super) fn bare(
         worker: &Worker,
         finish: Finish<T, ()>,
@@ -260,6 +314,7 @@ impl Worker {
     }
 
     /// Says who is to be told when an operation is done, which it may be already.
+    #[inline(always)]
     pub(super) fn set_notify(&self, id: OpId, notify: Notify) {
         // Dropping a waker can drop a task and its requests, so the old one outlives the borrow.
         let _old = self.inspect().map(|mut engine| {
@@ -269,6 +324,12 @@ impl Worker {
             }
             mem::replace(&mut ops.at(id).notify, notify)
         });
+    }
+
+    /// Frees an operation if it is a receive that has simply succeeded.
+    #[inline(always)]
+    fn release_plain(&self, id: OpId) -> Option<Received> {
+        self.inspect().ok()?.hub.ops.release_plain(id)
     }
 
     /// Frees an operation that is done.
@@ -296,7 +357,7 @@ impl Worker {
         let loan = Loan { worker: self, id };
         self.wait_for(id, deadline)?;
         mem::forget(loan);
-        self.release(id)?.result()
+        self.release_plain(id).map_or_else(|| self.release(id)?.result(), Ok)
     }
 }
 

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::buffer::{self, Plain};
 use super::endpoint::Endpoint;
 use super::remote_window::RemoteWindow;
-use super::request::{self, Finish, Request};
+use super::request::{Finish, Request};
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
@@ -114,7 +114,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<(), &'scope [T]> {
         // SAFETY: `data` is borrowed for the scope.
         unsafe {
-            self.lend(&to.worker, data, request::nothing, |data| {
+            self.lend(&to.worker, data, Finish::NOTHING, |data| {
                 to.start(&to.envelope(tag), buffer::as_bytes(data))
             })
         }
@@ -129,7 +129,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<Received, &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
         unsafe {
-            self.lend(self.worker, buffer, request::message, |buffer| {
+            self.lend(self.worker, buffer, Finish::MESSAGE, |buffer| {
                 self.worker.post(filter, buffer::target(buffer))
             })
         }
@@ -145,7 +145,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<(), &'scope [T]> {
         // SAFETY: `data` is borrowed for the scope.
         unsafe {
-            self.lend(window.endpoint().worker(), data, request::nothing, |data| {
+            self.lend(window.endpoint().worker(), data, Finish::NOTHING, |data| {
                 window.start(Action::Put, offset, buffer::source(data))
             })
         }
@@ -161,7 +161,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<(), &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
         unsafe {
-            self.lend(window.endpoint().worker(), buffer, request::nothing, |buffer| {
+            self.lend(window.endpoint().worker(), buffer, Finish::NOTHING, |buffer| {
                 window.start(Action::Get, offset, buffer::target(buffer))
             })
         }

@@ -98,10 +98,12 @@ impl Worker {
     }
 
     /// The same worker, with the tags of another space.
+    #[inline(always)]
     pub(crate) fn in_space(&self, space: Space) -> Self {
         Self { shared: self.shared.clone(), space }
     }
 
+    #[inline(always)]
     pub(super) fn is(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.shared, &other.shared)
     }
@@ -145,7 +147,8 @@ impl Worker {
             self.inspect().map(|engine| (engine.hub.ops.due.len(), engine.hub.active.len()))?;
         for _ in 0..due {
             let next = self.inspect()?.hub.ops.take_due();
-            next.into_iter().for_each(tell);
+            let Some(next) = next else { break };
+            tell(next);
         }
         for _ in 0..active {
             let Some(arrival) = self.inspect()?.hub.active.pop_front() else { break };
@@ -155,6 +158,7 @@ impl Worker {
     }
 }
 
+#[inline(always)]
 fn tell(due: (Notify, Option<Outcome>)) {
     match due {
         (Notify::Task(waker), _) => waker.wake(),

@@ -88,6 +88,7 @@ impl Engine {
     }
 
     /// A held message has been let go of, which may have left something to send or to free.
+    #[inline(always)]
     fn after_release(&mut self, source: PeerId) {
         if self.peers.get(source).is_some_and(|peer| peer.busy || peer.phase == Phase::Ended) {
             self.nudge(source);
@@ -102,6 +103,16 @@ impl Engine {
         receive::deliver(peer, &mut self.hub, arrival, id);
         self.after_release(source);
         Ok(Started::Pending(id))
+    }
+
+    /// Lets go of a whole message that has been copied out.
+    #[inline(always)]
+    pub fn let_go(&mut self, arrival: Arrival) {
+        let source = arrival.info.source;
+        if let Some(peer) = self.peers.get(source) {
+            receive::let_go(peer, &mut self.hub, arrival);
+            self.after_release(source);
+        }
     }
 
     pub fn discard(&mut self, arrival: Arrival) {
@@ -168,6 +179,17 @@ impl Engine {
         }
     }
 
+    /// Closes a stranger, to whom nothing can lead back, whereas `connect` finds any other peer again.
+    pub fn on_last_handle(&mut self, id: PeerId) {
+        if self.peers.get(id).is_some_and(|peer| peer.stranger) {
+            if self.sleep.armed {
+                self.sleep.rouse();
+            }
+            self.close(id);
+        }
+        self.peers.reap(id);
+    }
+
     pub fn flush(&mut self, id: PeerId) -> Result<Started> {
         // Nothing is left to flush to a peer that took everything and closed.
         if self.peers.get(id).is_some_and(|peer| peer.check().is_err()) {
@@ -194,7 +216,7 @@ impl Engine {
     }
 
     /// `ranges` are nonempty, and have been checked against the grant.
-    #[inline]
+    #[inline(always)]
     pub fn one_sided(
         &mut self,
         id: PeerId,

@@ -115,13 +115,8 @@ pub fn salvage(peers: &mut Peers, hub: &mut Hub, space: Space, id: OpId) -> Opti
         _ => return None,
     };
     peer.references += 1;
-    let arrival = Arrival {
-        space,
-        info,
-        bytes: Vec::new(),
-        payload: Payload::Salvaged(salvage),
-        cost: Cost::default(),
-    };
+    let mut arrival = hub.pool.take(space, info, Cost::default(), 0);
+    arrival.payload = Payload::Salvaged(salvage);
     match hub.posted[space as usize].take(info.tag, info.source) {
         Some(heir) => receive::deliver(peer, hub, arrival, heir),
         None => hub.unexpected[space as usize].put_back(info.tag, info.source, arrival),

@@ -28,11 +28,11 @@ fn punish(peer: &mut Peer, Violation(what): Violation) {
 
 /// Handles one frame from any lane. True if the caller should stop reading for now.
 #[inline(always)]
-pub fn handle(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> bool {
+pub fn handle(peer: &mut Peer, hub: &mut Hub, frame: Frame) -> bool {
     let handled = match frame.header.kind {
-        // Past the last receive, messages are cheaper left in the lane than queued.
         kind::EAGER => receive::on_eager(peer, hub, frame),
-        _ => handle_rest(peer, hub, frame).map(|()| peer.fault.is_some()),
+        kind::DATA => stream::on_data(peer, &mut hub.ops, frame).map(|()| false),
+        _ => handle_rest(peer, hub, &mut { frame }).map(|()| peer.fault.is_some()),
     };
     handled.unwrap_or_else(|violation| {
         punish(peer, violation);
@@ -40,11 +40,11 @@ pub fn handle(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> bool {
     })
 }
 
+#[inline(never)]
 fn handle_rest(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let (word, flags) = (frame.header.word, frame.header.flags);
-    peer.busy |= frame.header.kind != kind::DATA;
+    peer.busy = true;
     match frame.header.kind {
-        kind::DATA => stream::on_data(peer, &mut hub.ops, frame)?,
         kind::ANNOUNCE => receive::on_announce(peer, hub, frame)?,
         kind::CLEAR => push::on_clear(peer, &mut hub.ops, frame)?,
         kind::PUSH => push::on_push(peer, &mut hub.ops, frame)?,
@@ -100,7 +100,7 @@ pub fn read_ring(peer: &mut Peer, hub: &mut Hub) -> bool {
     let mut count = 0;
     while let Some(link) = peer.wire.link() {
         // SAFETY: a link is dropped only when its peer retires, which no handler does.
-        let mut frame = match unsafe { link.peek() } {
+        let frame = match unsafe { link.peek() } {
             Ok(Some(frame)) => frame,
             Ok(None) => break,
             Err(_) => {
@@ -109,7 +109,7 @@ pub fn read_ring(peer: &mut Peer, hub: &mut Hub) -> bool {
             }
         };
         let len = frame.remaining();
-        let stop = handle(peer, hub, &mut frame);
+        let stop = handle(peer, hub, frame);
         if let Some(link) = peer.wire.link() {
             link.release(len);
         }
@@ -157,7 +157,7 @@ fn handle_buffered(peer: &mut Peer, hub: &mut Hub) -> bool {
                 handle_aside(peer, hub, &mut frame)
                     .unwrap_or_else(|violation| punish(peer, violation));
             }
-            Ok(Some(mut frame)) => _ = handle(peer, hub, &mut frame),
+            Ok(Some(frame)) => _ = handle(peer, hub, frame),
             Err(_) => punish(peer, Violation("a frame is too long")),
         }
         any = true;

@@ -73,7 +73,7 @@ pub fn on_grant(
 /// Does an operation without the owner, and returns an atomic's old value. `None` if it cannot.
 ///
 /// `ranges` must have been checked against the grant.
-#[inline]
+#[inline(always)]
 pub fn directly(
     peer: &mut Peer,
     grant: &Grant,

@@ -58,20 +58,22 @@ fn take_waiting(
     Some(peer.id)
 }
 
-/// Handles a whole message. True if it went to the last receive that was waiting.
+/// Handles a whole message. True if the application should see it before the lane is read further:
+/// past the last receive, messages are cheaper left in the lane than queued.
 #[inline(always)]
-pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Result<bool, Violation> {
+pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: Frame) -> Result<bool, Violation> {
     let (tag, len) = (frame.header.word, frame.remaining());
     let index = Space::from_flags(frame.header.flags) as usize;
     let Some(id) = hub.posted.get_mut(index).and_then(|posted| posted.take(tag, peer.id)) else {
-        return hold_eager(peer, hub, frame).map(|()| false);
+        let mut frame = frame;
+        return hold_eager(peer, hub, &mut frame).map(|()| false);
     };
-    peer.traffic().received += len as u64;
-    peer.repay(Cost::eager(len));
     if describe(hub, id, Received { tag, len, source: peer.id }) {
         hub.ops.at(id).memory.store(0, frame);
         hub.ops.complete_receive(id);
     }
+    peer.traffic().received += len as u64;
+    peer.repay(Cost::eager(len));
     Ok(hub.posted[index].is_empty())
 }
 
@@ -93,45 +95,48 @@ fn allocate(hub: &mut Hub, id: OpId) -> bool {
     !hub.ops.at(id).done
 }
 
-/// Takes the rest of a frame, and the length of the active message's header that it starts with.
-fn keep(hub: &mut Hub, space: Space, frame: &mut Frame) -> Result<(Vec<u8>, usize), Violation> {
-    let header_len = arrival::header_len(space, frame.header.word);
-    if header_len > frame.remaining().min(MAX_ACTIVE_HEADER) {
-        return Err(Violation("an active message's header is too long"));
+/// Copies the rest of a frame: an active message's header, and the payload unless it is announced.
+#[inline(always)]
+fn keep(
+    hub: &mut Hub,
+    frame: &mut Frame,
+    source: PeerId,
+    announced: Option<usize>,
+) -> Result<Arrival, Violation> {
+    let (space, tag, room) =
+        (Space::from_flags(frame.header.flags), frame.header.word, frame.remaining());
+    let header_len = arrival::header_len(space, tag);
+    if header_len > room.min(MAX_ACTIVE_HEADER)
+        || announced.is_some_and(|len| room != header_len || len > isize::MAX as usize)
+    {
+        return Err(Violation("a message has a wrong length"));
     }
-    let mut bytes = hub.pool.take(frame.remaining());
-    frame.take_onto(&mut bytes, usize::MAX);
-    Ok((bytes, header_len))
+    let (len, cost) = announced
+        .map_or((room - header_len, Cost::eager(room)), |len| (len, Cost::announcement(room)));
+    let mut arrival = hub.pool.take(space, Received { tag, len, source }, cost, room);
+    frame.take_onto(&mut arrival.bytes, room);
+    Ok(arrival)
 }
 
+#[inline(never)]
 fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
-    let space = Space::from_flags(frame.header.flags);
-    let (bytes, header_len) = keep(hub, space, frame)?;
-    let info = Received { tag: frame.header.word, len: bytes.len() - header_len, source: peer.id };
-    peer.traffic().received += info.len as u64;
-    hold(
-        peer,
-        hub,
-        Arrival { space, info, cost: Cost::eager(bytes.len()), bytes, payload: Payload::Here },
-    )
+    let arrival = keep(hub, frame, peer.id, None)?;
+    peer.traffic().received += arrival.info.len as u64;
+    hold(peer, hub, arrival)
 }
 
 pub fn on_announce(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let [send, len, address, arena, offset, withdrawals] = fields(frame)?;
     let from = Announcement { send: OpId(send), address, arena, offset, withdrawals };
-    let space = Space::from_flags(frame.header.flags);
-    let (bytes, header_len) = keep(hub, space, frame)?;
-    if bytes.len() != header_len || len > isize::MAX as u64 {
-        return Err(Violation("an announcement has a wrong length"));
-    }
+    let mut arrival = keep(hub, frame, peer.id, Some(len as usize))?;
+    arrival.payload = Payload::Announced(from);
     // The file of a new arena was sent ahead, but on the socket.
     peer.readable |= arena != 0 && heap::locate(&peer.transfers, &from, 0).is_none();
-    let info = Received { tag: frame.header.word, len: len as usize, source: peer.id };
-    let cost = Cost::announcement(header_len);
-    hold(peer, hub, Arrival { space, info, bytes, payload: Payload::Announced(from), cost })
+    hold(peer, hub, arrival)
 }
 
 /// Charges an arrival to its sender, and gives it to a receive, a handler or the queue.
+#[inline(always)]
 fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     let mut held = peer.credits.held;
     held.add(arrival.cost);
@@ -153,26 +158,32 @@ fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     Ok(())
 }
 
-fn let_go(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Payload {
+/// Returns an arrival's credit and its buffer. The caller has taken its `payload`.
+#[inline(always)]
+pub fn let_go(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) {
     peer.references -= 1;
     peer.credits.held.subtract(arrival.cost);
     peer.repay(arrival.cost);
-    hub.pool.give(arrival.bytes);
-    arrival.payload
+    hub.pool.give(arrival);
 }
 
 /// Starts to move a held message into a receive's memory.
-pub fn deliver(peer: &mut Peer, hub: &mut Hub, arrival: Arrival, id: OpId) {
-    let tag =
-        if arrival.space == Space::Active { arrival.info.tag & 0xffff } else { arrival.info.tag };
-    if !describe(hub, id, Received { tag, ..arrival.info }) {
+pub fn deliver(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
+    if !describe(hub, id, arrival.received()) {
         return discard(peer, hub, arrival, Failure::Refused);
     }
     if let (_, Some(payload)) = arrival.parts() {
-        hub.ops.at(id).memory.store_bytes(payload);
+        let op = hub.ops.at(id);
+        op.memory.store_bytes(payload);
+        // It was waiting or posted, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut op.work, Work::Matched));
+        let_go(peer, hub, arrival);
+        return hub.ops.complete_receive(id);
     }
-    match let_go(peer, hub, arrival) {
-        Payload::Here => hub.ops.complete_receive(id),
+    let payload = std::mem::take(&mut arrival.payload);
+    let_go(peer, hub, arrival);
+    match payload {
+        Payload::Here => {}
         Payload::Salvaged(salvage) => hub.ops.inherit(id, salvage),
         Payload::Announced(_) if peer.fault.is_some() => hub.ops.complete(id, peer.fault.clone()),
         Payload::Announced(from) => rendezvous::accept(peer, &mut hub.ops, from, id),
@@ -180,8 +191,9 @@ pub fn deliver(peer: &mut Peer, hub: &mut Hub, arrival: Arrival, id: OpId) {
 }
 
 /// Drops a held message, and tells a sender that still waits.
-pub fn discard(peer: &mut Peer, hub: &mut Hub, arrival: Arrival, why: Failure) {
-    if let Payload::Announced(from) = let_go(peer, hub, arrival) {
+pub fn discard(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, why: Failure) {
+    if let Payload::Announced(from) = std::mem::take(&mut arrival.payload) {
         peer.refuse(from.send, why);
     }
+    let_go(peer, hub, arrival);
 }

@@ -95,7 +95,8 @@ pub fn landed(peer: &mut Peer, ops: &mut Ops, id: OpId, len: usize) {
     }
 }
 
-pub fn on_data(peer: &mut Peer, ops: &mut Ops, frame: &mut Frame) -> Handled {
+#[inline(never)]
+pub fn on_data(peer: &mut Peer, ops: &mut Ops, frame: Frame) -> Handled {
     let (id, len) = (OpId(frame.header.word), frame.remaining());
     // The news of an operation's failure can overtake its frames.
     let Some((memory, missing)) = expecting(ops, id, peer.id) else { return Ok(()) };

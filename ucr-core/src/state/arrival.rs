@@ -10,7 +10,10 @@ use super::transfer::Announcement;
 /// The longest header of an active message.
 pub const MAX_ACTIVE_HEADER: usize = 1024;
 
-pub struct Arrival {
+/// Boxed and pooled, so that it moves as one word and keeps its buffer from use to use.
+pub type Arrival = Box<Held>;
+
+pub struct Held {
     pub space: Space,
     pub info: Received,
     /// An active message's header, then the payload if it is here.
@@ -19,14 +22,24 @@ pub struct Arrival {
     pub cost: Cost,
 }
 
+#[derive(Default)]
 pub enum Payload {
+    #[default]
     Here,
     Announced(Announcement),
     Salvaged(Rc<Salvage>),
 }
 
-impl Arrival {
+impl Held {
+    /// What its receive reports. For an active message the tag is the handler's id.
+    #[inline]
+    pub fn received(&self) -> Received {
+        let tag = if self.space == Space::Active { self.info.tag & 0xffff } else { self.info.tag };
+        Received { tag, ..self.info }
+    }
+
     /// The header, and the payload if it is here.
+    #[inline]
     pub fn parts(&self) -> (&[u8], Option<&[u8]>) {
         let (header, payload) = self.bytes.split_at(header_len(self.space, self.info.tag));
         (header, matches!(self.payload, Payload::Here).then_some(payload))
@@ -43,34 +56,41 @@ pub fn header_len(space: Space, tag: u64) -> usize {
     if space == Space::Active { usize::from((tag >> 16) as u16) } else { 0 }
 }
 
-/// Buffers for arrivals by powers of two, so that steady traffic allocates nothing.
+/// Spare arrivals by their buffer's power of two, so that steady traffic allocates nothing.
 #[derive(Default)]
-pub struct Pool([Vec<Vec<u8>>; 18]);
+pub struct Pool([Vec<Arrival>; 18]);
 
 impl Pool {
     const SMALLEST_BYTES: usize = 32;
     const BYTES_PER_CLASS: usize = 1 << 20;
     const BUFFERS_PER_CLASS: usize = 1024;
 
-    /// An empty buffer with room for a frame's payload.
-    pub fn take(&mut self, len: usize) -> Vec<u8> {
-        if len == 0 {
-            return Vec::new();
-        }
-        let size = len.max(Self::SMALLEST_BYTES).next_power_of_two();
-        self.0
-            .get_mut(size.ilog2() as usize)
-            .and_then(Vec::pop)
-            .unwrap_or_else(|| Vec::with_capacity(size))
+    /// An arrival whose payload is here, still empty, with room for `room` bytes.
+    #[inline(always)]
+    pub fn take(&mut self, space: Space, info: Received, cost: Cost, room: usize) -> Arrival {
+        let size = room.max(Self::SMALLEST_BYTES).next_power_of_two();
+        let Some(mut arrival) = self.0.get_mut(size.ilog2() as usize).and_then(Vec::pop) else {
+            return Box::new(Held {
+                space,
+                info,
+                bytes: Vec::with_capacity(size),
+                payload: Payload::Here,
+                cost,
+            });
+        };
+        (arrival.space, arrival.info, arrival.cost) = (space, info, cost);
+        arrival
     }
 
-    pub fn give(&mut self, mut buffer: Vec<u8>) {
-        let size = buffer.capacity();
-        if let Some(class) = size.checked_ilog2().and_then(|class| self.0.get_mut(class as usize))
-            && class.len() < Self::BUFFERS_PER_CLASS.min(Self::BYTES_PER_CLASS / size)
+    /// The caller has taken its `payload`.
+    #[inline(always)]
+    pub fn give(&mut self, mut arrival: Arrival) {
+        let class = (arrival.bytes.capacity() | 1).ilog2();
+        if let Some(spare) = self.0.get_mut(class as usize)
+            && spare.len() < Self::BUFFERS_PER_CLASS.min(Self::BYTES_PER_CLASS >> class)
         {
-            buffer.clear();
-            class.push(buffer);
+            arrival.bytes.clear();
+            spare.push(arrival);
         }
     }
 }

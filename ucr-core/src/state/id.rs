@@ -34,6 +34,7 @@ impl OpId {
 
 /// Keeps the library's own messages apart from the application's, which has all 64 bits of a tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub enum Space {
     User,
     Collective,
@@ -48,7 +49,12 @@ impl Space {
 
     #[inline(always)]
     pub fn from_flags(flags: u8) -> Self {
-        [Self::User, Self::Collective, Self::Stream, Self::Active][usize::from(flags & 3)]
+        match flags & 3 {
+            0 => Self::User,
+            1 => Self::Collective,
+            2 => Self::Stream,
+            _ => Self::Active,
+        }
     }
 }
 

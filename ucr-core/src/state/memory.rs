@@ -93,12 +93,17 @@ impl Memory {
 
     /// Stores as much of the frame's payload as fits from `offset` on.
     #[inline(always)]
-    pub fn store(&self, mut offset: usize, frame: &mut Frame) {
+    pub fn store(&self, offset: usize, frame: Frame) {
         if self.runs.is_none() && offset == 0 {
             // SAFETY: by the constructors' contract.
-            unsafe { frame.take_into(self.start, self.len) };
-            return;
+            unsafe { { frame }.take_into(self.start, self.len) };
+        } else {
+            self.scatter(offset, frame);
         }
+    }
+
+    #[inline(never)]
+    fn scatter(&self, mut offset: usize, mut frame: Frame) {
         while offset < self.len && frame.remaining() > 0 {
             let run = self.run(offset, usize::MAX);
             // SAFETY: by the constructors' contract.
@@ -111,6 +116,6 @@ impl Memory {
     pub fn store_bytes(&self, bytes: &[u8]) {
         let header = ucr_transports::frame::Header::new(0, 0);
         // SAFETY: the frame ends with this statement.
-        self.store(0, &mut unsafe { Frame::new(header, bytes.as_ptr(), bytes.len()) });
+        self.store(0, unsafe { Frame::new(header, bytes.as_ptr(), bytes.len()) });
     }
 }

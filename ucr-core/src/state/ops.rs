@@ -32,6 +32,7 @@ pub type Callback = SmallBox<dyn FnMut(Result<Received>), S4>;
 
 /// Who learns that an operation is done.
 #[derive(Default)]
+#[repr(usize)]
 pub enum Notify {
     /// Its request looks for itself.
     #[default]
@@ -58,6 +59,7 @@ pub type Allocator = fn(usize) -> Result<(Box<dyn Any>, Memory)>;
 
 /// What an operation is waiting for.
 #[derive(Default)]
+#[repr(usize)]
 pub enum Work {
     /// An event in the life of its peer or listener, or a reply.
     #[default]
@@ -68,6 +70,8 @@ pub enum Work {
         mask: u64,
         serial: u64,
     },
+    /// Nothing: it took a whole message that was held.
+    Matched,
     /// The end of a salvaged transfer.
     Heir(Rc<Salvage>),
     Sending(Outbound),
@@ -109,12 +113,12 @@ impl Outcome {
     /// The success of an operation that never was in flight.
     #[inline(always)]
     pub fn of(value: u64) -> Self {
-        Self {
-            info: Received { tag: value, len: 0, source: PeerId::ANY },
-            filled: 0,
-            error: None,
-            product: None,
-        }
+        Self::plain(Received { tag: value, len: 0, source: PeerId::ANY })
+    }
+
+    #[inline(always)]
+    pub fn plain(info: Received) -> Self {
+        Self { info, filled: 0, error: None, product: None }
     }
 
     #[inline(always)]
@@ -141,7 +145,8 @@ impl Ops {
         let op = &mut self.table[index as usize];
         op.done = false;
         op.info = Received { tag, len: memory.len(), source: peer };
-        op.memory = memory;
+        // A released entry holds no list of runs, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut op.memory, memory));
         op.id
     }
 
@@ -207,8 +212,10 @@ impl Ops {
         if op.scope != 0 {
             self.scopes[std::mem::take(&mut op.scope) as usize - 1] -= 1;
         }
-        if !matches!(op.notify, Notify::Nobody) {
-            self.announce(id);
+        match op.notify {
+            Notify::Nobody => {}
+            Notify::Salvage(_) => self.complete_salvage(id),
+            _ => self.due.push_back(id),
         }
     }
 
@@ -220,7 +227,8 @@ impl Ops {
         self.complete(id, (len > room).then(|| truncated(len, room)));
     }
 
-    fn announce(&mut self, id: OpId) {
+    #[cold]
+    fn complete_salvage(&mut self, id: OpId) {
         self.due.push_back(id);
         let op = self.at(id);
         if let Notify::Salvage(salvage) = &op.notify {
@@ -256,36 +264,51 @@ impl Ops {
     }
 
     /// Frees the entry of an operation that is done. The caller has taken its `notify`.
-    #[inline(always)]
     pub fn release(&mut self, id: OpId) -> Outcome {
         self.free.push(id.index() as u32);
         let op = &mut self.table[id.index()];
         op.id.0 = op.id.0.wrapping_add(1 << 32);
-        (op.private, op.allocator) = (false, None);
-        if let Work::Posted { .. } = op.work {
-            // Spares the commonest case a call to the destructor, which has nothing to do for it.
-            std::mem::forget(std::mem::take(&mut op.work));
-        } else {
-            op.work = Work::Waiting;
+        (op.private, op.allocator, op.work) = (false, None, Work::Waiting);
+        let filled = std::mem::replace(&mut op.memory, Memory::EMPTY).len();
+        Outcome { info: op.info, filled, error: op.error.take(), product: op.product.take() }
+    }
+
+    /// [`Self::release`] for the commonest case, which has nothing to drop: a receive that a small
+    /// message has filled, with nobody to notify. Any other operation is left alone.
+    #[inline(always)]
+    pub fn release_plain(&mut self, id: OpId) -> Option<Received> {
+        let op = self.table.get_mut(id.index())?;
+        let bare = op.error.is_none() && op.allocator.is_none() && op.memory.contiguous().is_some();
+        if !(op.done
+            && bare
+            && matches!(
+                (&op.notify, &op.work),
+                (Notify::Nobody, Work::Posted { .. } | Work::Matched)
+            ))
+        {
+            return None;
         }
-        Outcome {
-            info: op.info,
-            filled: op.memory.len(),
-            error: op.error.take(),
-            product: op.product.take(),
-        }
+        op.id.0 = op.id.0.wrapping_add(1 << 32);
+        op.private = false;
+        std::mem::forget(std::mem::take(&mut op.work));
+        let info = op.info;
+        self.free.push(id.index() as u32);
+        Some(info)
     }
 
     /// Takes the next notification, and releases its operation unless a request still holds it.
+    #[inline(always)]
     pub fn take_due(&mut self) -> Option<(Notify, Option<Outcome>)> {
-        loop {
-            let id = self.due.pop_front()?;
-            if self.at(id).id == id {
-                let notify = std::mem::take(&mut self.at(id).notify);
-                let held = matches!(notify, Notify::Task(_) | Notify::Nobody);
-                return Some((notify, (!held).then(|| self.release(id))));
-            }
+        let id = std::iter::from_fn(|| self.due.pop_front())
+            .find(|&id| self.table[id.index()].id == id)?;
+        let notify = std::mem::take(&mut self.at(id).notify);
+        if matches!(notify, Notify::Task(_) | Notify::Nobody) {
+            return Some((notify, None));
         }
+        Some((
+            notify,
+            Some(self.release_plain(id).map_or_else(|| self.release(id), Outcome::plain)),
+        ))
     }
 }
 

@@ -21,6 +21,7 @@ use crate::select::{Lanes, Traffic};
 const MOST_UNREAD_ANSWERS: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Phase {
     Connecting,
     Open,

@@ -8,6 +8,8 @@ use ucr_transports::mm::Link;
 
 use super::kind;
 
+/// The fixed layout puts `link` in one place for both its variants, and the tag in a word.
+#[repr(C, usize)]
 pub enum Wire {
     /// Not yet connected, or no longer.
     Down,

@@ -62,7 +62,7 @@ pub enum Control<'a> {
 }
 
 /// A value with a wire form. Numbers are little-endian, and lists have a count in one byte.
-pub trait Wire: Sized {
+trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>);
     fn get(input: &mut &[u8]) -> Option<Self>;
 }

@@ -7,12 +7,17 @@ use super::abi::*;
 use super::fault::Fault;
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    (
+        $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        $(#[since = $version:literal] $newer:ident($($parameter:ty),*) -> $value:ty;)*
+    ) => {
         #[derive(Clone, Copy)]
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            /// Missing before rdma-core 35.
-            pub ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> u32>,
+            $(
+                #[doc = concat!("Missing before rdma-core ", $version, ".")]
+                pub $newer: Option<unsafe extern "C" fn($($parameter),*) -> $value>,
+            )*
         }
 
         #[cfg(feature = "rdma-sys")]
@@ -20,9 +25,9 @@ macro_rules! functions {
             // The rdma-sys crate makes the linker bring these in.
             unsafe extern "C" {
                 $(fn $name($(_: $argument),*) $(-> $result)?;)*
-                fn ibv_is_fork_initialized() -> u32;
+                $(fn $newer($(_: $parameter),*) -> $value;)*
             }
-            Ok(Library { $($name,)* ibv_is_fork_initialized: Some(ibv_is_fork_initialized) })
+            Ok(Library { $($name,)* $($newer: Some($newer),)* })
         }
 
         #[cfg(not(feature = "rdma-sys"))]
@@ -37,8 +42,7 @@ macro_rules! functions {
                 let library = std::mem::ManuallyDrop::new(library);
                 Ok(Library {
                     $($name: *library.get(stringify!($name).as_bytes()).map_err(missing)?,)*
-                    ibv_is_fork_initialized:
-                        library.get(b"ibv_is_fork_initialized").ok().map(|symbol| *symbol),
+                    $($newer: library.get(stringify!($newer).as_bytes()).ok().map(|found| *found),)*
                 })
             }
         }
@@ -76,6 +80,8 @@ functions! {
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
     ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     ibv_destroy_ah(*mut ibv_ah) -> c_int;
+    #[since = "25"] ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+    #[since = "35"] ibv_is_fork_initialized() -> u32;
 }
 
 /// Whether registered memory is safe across `fork`.

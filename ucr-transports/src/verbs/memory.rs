@@ -1,5 +1,6 @@
 //! Registered memory.
 
+use std::hash::{BuildHasher, RandomState};
 use std::ptr;
 use std::rc::Rc;
 
@@ -7,7 +8,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::abi::*;
 use super::device::{Device, Handle};
-use super::fault::Fault;
+use super::fault::{Cause, Fault};
 
 /// Memory that a device may touch until this is dropped.
 pub struct Registration {
@@ -31,6 +32,31 @@ impl Registration {
             Handle::new("ibv_reg_mr", region, library.ibv_dereg_mr)?
         };
         Ok(Self { region, _device: device.clone() })
+    }
+
+    /// Like [`Self::new`], but peers know the memory by the random address that this returns. Keys
+    /// are short and get reused, so only that keeps a stale or guessed one from reaching it.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub(super) unsafe fn disguised(
+        device: &Rc<Device>,
+        start: *mut u8,
+        len: usize,
+        access: u32,
+    ) -> Result<(Self, u64), Fault> {
+        /// Devices need the true offset within a page, which may be a huge one.
+        const OFFSET: u64 = (1 << 21) - 1;
+        let library = device.library;
+        let too_old = || Fault::new(Cause::NoLibrary, "libibverbs is older than rdma-core 25");
+        let register = library.ibv_reg_mr_iova.ok_or_else(too_old)?;
+        let address = RandomState::new().hash_one(()) >> 1 & !OFFSET | start.addr() as u64 & OFFSET;
+        // SAFETY: the caller answers for the memory, and `_device` outlives the region.
+        let region = unsafe {
+            let region = register(device.domain.as_ptr(), start.cast(), len, address, access);
+            Handle::new("ibv_reg_mr", region, library.ibv_dereg_mr)?
+        };
+        Ok((Self { region, _device: device.clone() }, address))
     }
 
     pub(super) fn local_key(&self) -> u32 {

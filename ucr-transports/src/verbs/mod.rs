@@ -22,6 +22,7 @@ mod port;
 mod ports;
 mod queues;
 mod rdma;
+mod search;
 mod session;
 mod survey;
 #[cfg(test)]

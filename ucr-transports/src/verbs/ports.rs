@@ -77,7 +77,7 @@ impl Ports {
     }
 
     fn next_serial(&mut self) -> u32 {
-        self.serial = self.serial.wrapping_add(1);
+        self.serial = self.serial.wrapping_add(1).max(1);
         self.serial
     }
 

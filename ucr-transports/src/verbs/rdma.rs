@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::ptr;
 
 use super::abi::*;
-use super::control::Wire;
 use super::memory::Registration;
 use super::queues::{Aftermath, Counters, Local, SendQueue, Work};
 
@@ -21,16 +20,14 @@ pub struct RemoteMemory {
 }
 
 impl RemoteMemory {
-    /// Appends the wire form.
-    pub fn encode(&self, out: &mut Vec<u8>) {
-        self.address.put(out);
-        [self.key, self.domain].put(out);
+    /// The wire form. No port has the domain 0, so two zeros name nothing.
+    pub fn to_words(self) -> [u64; 2] {
+        [self.address, u64::from(self.key) | u64::from(self.domain) << 32]
     }
 
     /// Reads the wire form.
-    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let (address, [key, domain]) = (Wire::get(&mut bytes)?, Wire::get(&mut bytes)?);
-        Some(Self { address, key, domain })
+    pub fn from_words([address, keys]: [u64; 2]) -> Option<Self> {
+        Some(Self { address, key: keys as u32, domain: (keys >> 32) as u32 }).filter(|_| keys != 0)
     }
 }
 

@@ -4,7 +4,7 @@
 //! sides therefore always agree on the link, and on whether there is one at all.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Transport;
 use super::control::{Control, End, Offer};
@@ -13,13 +13,13 @@ use super::link::Link;
 use super::paths::{self, Path};
 use super::ports::Ports;
 use super::queues::Counters;
+use super::search::Search;
 use crate::reliable::{Frames, Inbound, Outbound, Packet, Violation};
 
 /// Bytes of the stream in one control message, and between acknowledgements on the socket.
 const SOCKET_PIECE: usize = 32 << 10;
-/// The pause before lost paths are tried again. It doubles up to the last.
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(4);
+/// Messages that wait for the socket. A correct peer never causes so many.
+const MOST_UNSAID: usize = 1 << 16;
 
 /// This side's part towards one peer.
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +35,8 @@ pub struct Role {
 /// What the worker has to know or do about a peer.
 #[derive(Debug)]
 pub enum Event {
-    /// Send this to the peer's fabric, in order, over the socket.
-    Control(Vec<u8>),
+    /// [`Fabric::next_control`](super::Fabric::next_control) has something for the peer's socket.
+    Control,
     /// From now on the stream goes by this transport, or with `None` by the socket or not at all.
     /// The first such event says that frames may be sent.
     Carrier(Option<Transport>),
@@ -72,19 +72,6 @@ enum Phase {
     Over,
 }
 
-/// The leader's way through the paths.
-#[derive(Default)]
-struct Search {
-    attempts: u32,
-    /// The rank of the next path to try.
-    next: usize,
-    /// The best rank that ever passed. Only paths that good are worth trying again and again.
-    best: Option<usize>,
-    retry_at: Option<Instant>,
-    pause: Duration,
-    laneless_since: Option<Instant>,
-}
-
 pub struct Session {
     index: usize,
     role: Role,
@@ -101,6 +88,9 @@ pub struct Session {
     /// The position last acknowledged on the socket.
     reported: u64,
     violation: Option<Violation>,
+    /// Messages for the socket, and whether the worker was told of them.
+    unsaid: VecDeque<Vec<u8>>,
+    announced: bool,
     /// Whether the fabric has this session on its list to serve.
     pub listed: bool,
 }
@@ -122,6 +112,8 @@ impl Session {
             inbound: Inbound::default(),
             reported: 0,
             violation: None,
+            unsaid: VecDeque::new(),
+            announced: false,
             listed: false,
         };
         session.say(&Control::Offer(session.offer.clone()), shared);
@@ -131,8 +123,33 @@ impl Session {
         session
     }
 
-    fn say(&self, message: &Control, shared: &mut Shared) {
-        shared.events.push_back((self.index, Event::Control(message.encode())));
+    fn say(&mut self, message: &Control, shared: &mut Shared) {
+        self.unsaid.push_back(message.encode());
+        self.announce(shared);
+        if self.unsaid.len() > MOST_UNSAID {
+            self.violation = Some(Violation("it keeps asking and never reads the answers"));
+        }
+    }
+
+    fn announce(&mut self, shared: &mut Shared) {
+        if !std::mem::replace(&mut self.announced, true) {
+            shared.events.push_back((self.index, Event::Control));
+        }
+    }
+
+    /// The next message for the socket. The stream is cut only now, so that a full socket holds it back.
+    pub fn next_control(&mut self) -> Option<Vec<u8>> {
+        let message = self.unsaid.pop_front().or_else(|| {
+            let range = (self.is_on_socket() && self.outbound.unsent() > 0)
+                .then(|| self.outbound.take(SOCKET_PIECE))?;
+            let mut message = Control::Data(range.start, &[]).encode();
+            let header = message.len();
+            message.resize(header + (range.end - range.start) as usize, 0);
+            self.outbound.copy(range.start, &mut message[header..]);
+            Some(message)
+        });
+        self.announced &= message.is_some();
+        message
     }
 
     pub fn links(&mut self) -> impl Iterator<Item = &mut Link> {
@@ -250,7 +267,7 @@ impl Session {
         if self.paths.is_empty() {
             self.end(Event::Refused, shared);
         } else {
-            self.search.retry_at = self.role.leads.then_some(shared.now);
+            self.search.due = self.role.leads.then_some(shared.now);
         }
     }
 
@@ -283,11 +300,7 @@ impl Session {
         self.faults[link.path.transport as usize] = None;
         if self.role.leads {
             self.say(&Control::Chosen(link.attempt), shared);
-            let (rank, search) = (self.search.next - 1, &mut self.search);
-            let best = search.best.map_or(rank, |best| best.min(rank));
-            (search.best, search.laneless_since) = (Some(best), None);
-            search.retry_at = (rank > best).then(|| shared.now + search.pause);
-            search.next = 0;
+            self.search.passed(shared.now);
         }
         self.switch(Some(link), shared);
     }
@@ -313,12 +326,12 @@ impl Session {
         self.close(trial, shared);
         if self.active.as_ref().is_some_and(|link| link.attempt == attempt) {
             self.switch(None, shared);
-            (self.search.pause, self.search.laneless_since) = (Duration::ZERO, Some(shared.now));
+            self.search.lost(shared.now);
             search_on = self.trial.is_none();
         }
         self.blame(transport, fault);
         if search_on && self.role.leads {
-            self.search.retry_at = Some(shared.now);
+            self.search.due = Some(shared.now);
         }
     }
 
@@ -326,23 +339,19 @@ impl Session {
     fn search(&mut self, shared: &mut Shared) {
         let is_active = |path: &Path| self.active.as_ref().is_some_and(|link| link.path == *path);
         let limit = self.paths.iter().position(is_active).unwrap_or(self.paths.len());
-        while self.search.next < limit {
-            let (path, attempt) = (self.paths[self.search.next].clone(), self.search.attempts);
-            (self.search.next, self.search.attempts) =
-                (self.search.next + 1, attempt.wrapping_add(1));
+        while let Some((rank, attempt)) = self.search.next(limit) {
+            let path = self.paths[rank].clone();
             if let Some(end) = self.begin_trial(path.clone(), attempt, shared) {
                 let path = Path { local: path.remote, remote: path.local, ..path };
                 return self.say(&Control::Propose(attempt, path, end), shared);
             }
         }
-        let (search, patience) = (&mut self.search, shared.ports.settings.peer_timeout);
-        let overdue = search.laneless_since.is_some_and(|since| shared.now - since >= patience);
+        let overdue = self.search.is_overdue(shared.ports.settings.peer_timeout, shared.now);
         if self.phase == Phase::Choosing || overdue && !self.role.socket_carries {
             self.say(&Control::Exhausted, shared);
             return self.give_up(shared);
         }
-        search.pause = (search.pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
-        (search.next, search.retry_at) = (0, Some(shared.now + search.pause));
+        self.search.rest(shared.now);
     }
 
     fn give_up(&mut self, shared: &mut Shared) {
@@ -359,7 +368,7 @@ impl Session {
 
     pub fn deadline(&self) -> Option<Instant> {
         let links = self.active.iter().chain(&self.trial);
-        links.filter_map(Link::deadline).chain(self.search.retry_at).min()
+        links.filter_map(Link::deadline).chain(self.search.due).min()
     }
 
     /// Does all that can be done now. True if it has to be called again without further cause.
@@ -378,16 +387,11 @@ impl Session {
             Err(violation) => self.end(Event::Violated(violation), shared),
         }
         let crowded_out = self.drive(true, shared) | self.drive(false, shared);
-        if self.search.retry_at.take_if(|due| *due <= shared.now).is_some() {
+        if self.search.due.take_if(|due| *due <= shared.now).is_some() {
             self.search(shared);
         }
-        while self.is_on_socket() && self.outbound.unsent() > 0 {
-            let range = self.outbound.take(SOCKET_PIECE);
-            let mut message = Control::Data(range.start, &[]).encode();
-            let header = message.len();
-            message.resize(header + (range.end - range.start) as usize, 0);
-            self.outbound.copy(range.start, &mut message[header..]);
-            shared.events.push_back((self.index, Event::Control(message)));
+        if self.is_on_socket() && self.outbound.unsent() > 0 {
+            self.announce(shared);
         }
         crowded_out
     }

@@ -96,7 +96,11 @@ impl Pair {
         side.fabric.on_readable();
         while let Some((_, event)) = side.fabric.next_event() {
             match event {
-                Event::Control(message) => other.fabric.on_control(other.peer, &message),
+                Event::Control => {
+                    while let Some(message) = side.fabric.next_control(side.peer) {
+                        other.fabric.on_control(other.peer, &message);
+                    }
+                }
                 Event::Carrier(carrier) => side.carriers.push(carrier),
                 Event::Refused => side.refused = true,
                 Event::Lost(fault) => side.lost = Some(fault),
@@ -151,7 +155,10 @@ impl Pair {
     fn expose(&mut self, memory: &mut [u8]) -> Result<(Registration, RemoteMemory), Fault> {
         let (side, start) = (&mut self.0[1], memory.as_mut_ptr());
         // SAFETY: each test drops the registration before its memory.
-        unsafe { side.fabric.expose(side.peer, start, memory.len(), [true; 2]) }.map(Option::unwrap)
+        unsafe {
+            side.fabric.expose(side.peer, start, memory.len(), &[Direction::Read, Direction::Write])
+        }
+        .map(Option::unwrap)
     }
 }
 

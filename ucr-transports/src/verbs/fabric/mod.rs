@@ -1,5 +1,7 @@
 //! What a worker calls: all its verbs peers behind one descriptor and one queue of events.
 
+mod remote;
+
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -9,12 +11,10 @@ use slab::Slab;
 use super::abi::*;
 use super::device::DeviceEvent;
 use super::fault::{Cause, Fault};
-use super::library::{ForkStatus, Library};
-use super::memory::Registration;
+use super::library::Library;
 use super::port::Profile;
 use super::ports::Ports;
 use super::queues::{Counters, Label};
-use super::rdma::{Direction, RemoteMemory, Transfer};
 use super::session::{Event, Role, Session, Shared};
 use super::{Settings, Transport};
 use crate::frame::{Header, Sent};
@@ -24,10 +24,6 @@ use crate::reliable::{Frames, Packet};
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Completions taken with one call.
 const BATCH: usize = 32;
-/// Transfers up to this many bytes are copied through the send queue, which beats registering.
-const BOUNCE_LIMIT: usize = 32 << 10;
-/// So are scattered ones that cover less than one part in this many of the range to register.
-const SPARSENESS: usize = 16;
 
 /// A worker's rc and ud lanes. Peers are named by the index that [`Self::attach`] gives.
 pub struct Fabric {
@@ -117,7 +113,13 @@ impl Fabric {
         self.shared.counters
     }
 
-    /// Takes what the peer's fabric sent as an [`Event::Control`].
+    /// The next message to send to the peer's fabric over the socket. [`Event::Control`] comes again
+    /// only after this has given `None`.
+    pub fn next_control(&mut self, peer: usize) -> Option<Vec<u8>> {
+        self.sessions[peer].next_control()
+    }
+
+    /// Takes a message that the peer's fabric sent over the socket.
     pub fn on_control(&mut self, peer: usize, message: &[u8]) {
         // What has arrived on a link counts, even if the message is about to close that link.
         self.poll();
@@ -156,95 +158,6 @@ impl Fabric {
             self.serve(peer);
         }
         false
-    }
-
-    /// Lets a peer read, and if `writable` write, the `len` bytes at `start`. `Ok(None)` if its
-    /// link offers no RDMA.
-    ///
-    /// # Safety
-    /// The memory stays valid for that until the registration is dropped.
-    pub unsafe fn expose(
-        &mut self,
-        peer: usize,
-        start: *mut u8,
-        len: usize,
-        [readable, writable]: [bool; 2],
-    ) -> Result<Option<(Registration, RemoteMemory)>, Fault> {
-        let link =
-            self.sessions[peer].active.as_ref().filter(|link| link.local.reads > 0 && len > 0);
-        let Some(domain) = link.map(|link| link.local.domain) else { return Ok(None) };
-        let access = (u32::from(readable) * IBV_ACCESS_REMOTE_READ)
-            | (u32::from(writable) * (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
-        // SAFETY: the caller's promise.
-        let registration = unsafe { self.register(domain, start, len, access) }?;
-        let (address, key) = (start.expose_provenance() as u64, registration.remote_key());
-        Ok(Some((registration, RemoteMemory { address, key, domain })))
-    }
-
-    /// Whether `memory`, exposed to some peer, is valid for this one as well.
-    pub fn is_exposed_to(&self, peer: usize, memory: &RemoteMemory) -> bool {
-        let link = self.sessions[peer].active.as_ref();
-        link.is_some_and(|link| link.local.reads > 0 && link.local.domain == memory.domain)
-    }
-
-    /// # Safety
-    /// As for [`Registration::new`].
-    unsafe fn register(
-        &mut self,
-        domain: u32,
-        start: *mut u8,
-        len: usize,
-        access: u32,
-    ) -> Result<Registration, Fault> {
-        let gone = || Fault::new(Cause::NoDevice, "the port was closed");
-        let device = self.shared.ports.find(domain).ok_or_else(gone)?.device();
-        let status = || device.library.fork_status().is_some_and(|s| s != ForkStatus::Disabled);
-        if !*self.fork_safe.get_or_insert_with(status) {
-            let reason = "registering the application's memory could break fork on this system";
-            return Err(Fault::new(Cause::ForkUnsafe, reason));
-        }
-        // SAFETY: the caller's promise.
-        unsafe { Registration::new(device, start, len, access) }
-    }
-
-    /// Whether the peer's present link reaches `memory`.
-    pub fn reaches(&self, peer: usize, memory: &RemoteMemory) -> bool {
-        let end = self.sessions[peer].active.as_ref().and_then(|link| link.remote);
-        end.is_some_and(|end| end.reads > 0 && end.domain == memory.domain)
-    }
-
-    /// Starts a transfer, which ends in [`Event::Transferred`]. An error says that its memory could
-    /// not be registered: it goes ahead all the same, through bounce buffers.
-    ///
-    /// # Safety
-    /// The pieces stay valid, and for a read writable, until that event or [`Self::detach`].
-    pub unsafe fn transfer(&mut self, peer: usize, mut transfer: Transfer) -> Result<(), Fault> {
-        transfer.pieces.retain(|piece| piece.len > 0);
-        let pieces = || transfer.pieces.iter();
-        let (start, reaches) =
-            (pieces().map(|p| p.local).min(), self.reaches(peer, &transfer.remote));
-        let (Some(start), Some(link), true) = (start, &self.sessions[peer].active, reaches) else {
-            self.shared.events.push_back((peer, Event::Transferred(transfer.id, start.is_none())));
-            return Ok(());
-        };
-        let span = pieces().map(|p| p.local.addr() + p.len - start.addr()).max().unwrap_or(0);
-        let total: usize = pieces().map(|piece| piece.len).sum();
-        let access = u32::from(transfer.direction == Direction::Read) * IBV_ACCESS_LOCAL_WRITE;
-        let (domain, worthwhile) = (link.local.domain, total > BOUNCE_LIMIT.max(span / SPARSENESS));
-        // SAFETY: the span lies in the pieces' allocation, and the registration ends with the transfer.
-        let registration =
-            worthwhile.then(|| unsafe { self.register(domain, start, span, access) });
-        let (registration, result) = match registration.transpose() {
-            Ok(registration) => (registration, Ok(())),
-            Err(fault) => (None, Err(fault)),
-        };
-        if let Some(link) = &mut self.sessions[peer].active {
-            // SAFETY: empty pieces are gone, some remain, and the caller answers for their memory.
-            unsafe { link.transfers.add(transfer, registration) };
-        }
-        self.shared.now = Instant::now();
-        self.serve(peer);
-        result
     }
 
     /// Takes completions, runs timers and sends what has become possible. True if any completed.

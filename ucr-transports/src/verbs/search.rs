@@ -1,0 +1,54 @@
+//! The leader's way through a peer's ranked paths: which to try next, and when. No I/O.
+
+use std::time::{Duration, Instant};
+
+/// The pause before lost paths are tried again. It doubles up to the last.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_PAUSE: Duration = Duration::from_secs(4);
+
+#[derive(Default)]
+pub struct Search {
+    /// When to go on. `None` during a trial, and when there is nothing to gain.
+    pub due: Option<Instant>,
+    attempts: u32,
+    /// The rank of the next path to try.
+    next: usize,
+    /// The best rank that ever passed. Only getting back to that is worth trying again and again.
+    best: Option<usize>,
+    pause: Duration,
+    laneless_since: Option<Instant>,
+}
+
+impl Search {
+    /// The next rank before `limit`, with a number for the attempt.
+    pub fn next(&mut self, limit: usize) -> Option<(usize, u32)> {
+        let rank = Some(self.next).filter(|rank| *rank < limit)?;
+        (self.next, self.attempts) = (rank + 1, self.attempts.wrapping_add(1));
+        Some((rank, self.attempts))
+    }
+
+    /// The path that was tried last has passed.
+    pub fn passed(&mut self, now: Instant) {
+        let rank = self.next - 1;
+        let best = self.best.map_or(rank, |best| best.min(rank));
+        (self.best, self.laneless_since) = (Some(best), None);
+        self.rest(now);
+        self.due = self.due.filter(|_| rank > best);
+    }
+
+    /// The link in use has failed.
+    pub fn lost(&mut self, now: Instant) {
+        (self.pause, self.laneless_since) = (Duration::ZERO, Some(now));
+    }
+
+    /// Ends a round.
+    pub fn rest(&mut self, now: Instant) {
+        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE);
+        (self.next, self.due) = (0, Some(now + self.pause));
+    }
+
+    /// Whether there has been no link for `patience`.
+    pub fn is_overdue(&self, patience: Duration, now: Instant) -> bool {
+        self.laneless_since.is_some_and(|since| now - since >= patience)
+    }
+}

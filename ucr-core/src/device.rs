@@ -4,9 +4,12 @@ use ucr_transports::cma;
 use ucr_transports::mm::Link;
 use ucr_transports::sys::interfaces;
 
+use ucr_transports::verbs::{Transport, survey};
+
 use crate::config::Config;
 use crate::error::explain;
 use crate::lane::{Cause, Lane, Refusal};
+use crate::select::verbs;
 
 /// One device of one lane.
 #[derive(Clone, Debug)]
@@ -55,6 +58,7 @@ pub fn list(config: &Config) -> Vec<Device> {
             cma_refusal(),
         ),
     ];
+    devices.extend(rdma(config));
     devices.extend(network(config));
     for device in devices
         .iter_mut()
@@ -98,6 +102,22 @@ fn cma_refusal() -> Option<Refusal> {
         reason,
         "Allow process_vm_readv and process_vm_writev; until then, shared-memory copy is used.",
     ))
+}
+
+fn rdma(config: &Config) -> Vec<Device> {
+    let ports = survey(&verbs::settings(config));
+    let devices = Transport::ALL.into_iter().flat_map(|transport| {
+        ports.iter().map(move |port| Device {
+            lane: verbs::lane(transport),
+            name: port.name.clone(),
+            properties: port.properties.clone(),
+            refusal: port.transports[transport as usize]
+                .as_ref()
+                .err()
+                .map(|fault| verbs::refusal(transport, fault)),
+        })
+    });
+    devices.collect()
 }
 
 fn network(config: &Config) -> Vec<Device> {

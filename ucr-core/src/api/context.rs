@@ -1,7 +1,7 @@
 //! The root of everything: settings, probed facts and the shared heap.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ucr_transports::heap::Heap;
 use ucr_transports::sys::fork::ForkGuard;
@@ -29,6 +29,8 @@ use crate::probe::Facts;
 pub struct Context {
     config: Arc<Config>,
     facts: Arc<Facts>,
+    /// The same with `fork_init`, which takes loading libibverbs and so waits until it is asked for.
+    all_facts: Arc<OnceLock<Facts>>,
     heap: Arc<Heap>,
     guard: Arc<ForkGuard>,
 }
@@ -53,10 +55,16 @@ impl Context {
         {
             tracing::debug!("UCR_CMA_PTRACER has no effect: {error}");
         }
+        if config.ib_fork_init && !ucr_transports::verbs::fork_init() {
+            tracing::warn!(
+                "UCR_IB_FORK_INIT has no effect: libibverbs is missing, or has registered memory already"
+            );
+        }
         let guard = ForkGuard::new().map_err(|error| Error::system("map memory", error))?;
         Ok(Self {
             config: config.into(),
             facts: Facts::probe().into(),
+            all_facts: Arc::default(),
             heap: Arc::default(),
             guard: guard.into(),
         })
@@ -69,7 +77,7 @@ impl Context {
 
     /// What was probed when the context was made.
     pub fn facts(&self) -> &Facts {
-        &self.facts
+        self.all_facts.get_or_init(|| self.facts.with_fork_init())
     }
 
     /// Tries each lane's devices, and lists them: the unusable ones too, with the cause.

@@ -94,11 +94,17 @@ impl Registration {
             (random()?, mapping.start().wrapping_add(seal_offset).cast::<AtomicU64>().cast_const());
         // SAFETY: the callers leave room for the seal, aligned. Peers learn of it only later.
         unsafe { &*seal }.store(region::seal(token), Ordering::Relaxed);
-        worker
-            .inspect()?
-            .hub
-            .windows
-            .insert(token, Region { start: bytes.cast(), len: bytes.len(), access, file, seal });
+        worker.inspect()?.hub.windows.insert(
+            token,
+            Region {
+                start: bytes.cast(),
+                len: bytes.len(),
+                access,
+                file,
+                seal,
+                exposures: Default::default(),
+            },
+        );
         Ok(Self { worker: worker.clone(), token, bytes, mapping: ManuallyDrop::new(mapping), seal })
     }
 }

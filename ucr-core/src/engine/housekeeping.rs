@@ -155,7 +155,12 @@ fn has_left(peer: &mut Peer) -> bool {
         (Phase::Ended, _) => true,
         (Phase::Closing { said_bye: true, .. }, wire) if peer.outbox.control.is_empty() => {
             match wire {
-                Wire::Tcp(channel) => channel.flush() && socket::is_acknowledged(channel.socket()),
+                Wire::Tcp(_) | Wire::Verbs(..) => {
+                    wire.deliver()
+                        && wire
+                            .channel()
+                            .is_some_and(|channel| socket::is_acknowledged(channel.socket()))
+                }
                 _ => true,
             }
         }
@@ -165,7 +170,7 @@ fn has_left(peer: &mut Peer) -> bool {
 
 fn sweep(peer: &mut Peer, hub: &mut Hub) {
     let timeout = hub.config.peer_timeout;
-    if let Wire::Tcp(channel) = &peer.wire
+    if let Wire::Tcp(channel) | Wire::Verbs(channel, _) = &peer.wire
         && socket::is_silent(channel.socket(), timeout)
     {
         peer.fail(

@@ -1,6 +1,7 @@
 //! The loop that drives a worker: it serves the peers, and looks at the sockets and the clock.
 
 mod calls;
+mod fabric;
 mod housekeeping;
 mod sleep;
 
@@ -22,7 +23,6 @@ use crate::proto::{dispatch, ending, pump, push, rendezvous};
 use crate::state::hub::Hub;
 use crate::state::id::{PeerId, Token};
 use crate::state::peer::{Peer, Peers, Phase};
-use crate::state::wire::Wire;
 use crate::wireup::connector::{Connector, Scene};
 use crate::wireup::doors::Doors;
 use crate::wireup::local::Local;
@@ -92,7 +92,11 @@ impl Engine {
         self.idle_turns = if worked { 0 } else { self.idle_turns.wrapping_add(1) };
         let due = self.turns.is_multiple_of(TURNS_PER_LOOK)
             || !worked && (look || self.idle_turns.is_multiple_of(IDLE_TURNS_PER_POLL));
-        if due || self.on_sockets { self.look_around(due, worked) | worked } else { worked }
+        if due || self.on_sockets | self.hub.on_fabric {
+            self.look_around(due, worked) | worked
+        } else {
+            worked
+        }
     }
 
     #[inline(always)]
@@ -149,6 +153,17 @@ impl Engine {
 
     #[inline(never)]
     fn look_around(&mut self, due: bool, worked: bool) -> bool {
+        if self.hub.on_fabric && self.serve_fabric(false) {
+            // Answers leave in this same turn.
+            self.serve_hot();
+            self.idle_turns = 0;
+            self.look_at_sockets(due, true);
+            return true;
+        }
+        self.look_at_sockets(due, worked)
+    }
+
+    fn look_at_sockets(&mut self, due: bool, worked: bool) -> bool {
         let ring_busy = self.turns.wrapping_sub(self.ring_turn) < IDLE_TURNS_PER_POLL;
         let socket_turn = self.turns.is_multiple_of(TURNS_PER_SOCKET_POLL);
         let idle_long = !worked && self.idle_turns.is_multiple_of(IDLE_TURNS_PER_POLL);
@@ -198,7 +213,7 @@ impl Engine {
         let any = !tokens.is_empty();
         let mut worked = false;
         for token in tokens.drain(..).map(Token::decode) {
-            worked |= !matches!(token, Token::Socket(_) | Token::Wake);
+            worked |= !matches!(token, Token::Socket(_) | Token::Wake | Token::Fabric);
             match token {
                 Token::Wake => worked |= self.sleep.silence(),
                 Token::Door(door) => {
@@ -208,6 +223,7 @@ impl Engine {
                     self.wire_up(|connector, scene| connector.on_attempt(scene, index))
                 }
                 Token::Socket(id) => self.on_socket(id),
+                Token::Fabric => worked |= self.serve_fabric(true),
                 Token::Exit(id) => {
                     if let Some(peer) = self.peers.get(id) {
                         dispatch::hang_up(
@@ -221,6 +237,7 @@ impl Engine {
             }
         }
         self.tokens = tokens;
+        worked |= self.hub.on_fabric && self.serve_fabric(false);
         if worked {
             self.note_network_peers();
         }
@@ -229,9 +246,12 @@ impl Engine {
 
     /// New peers are hot, so this finds them without a walk through all.
     fn note_network_peers(&mut self) {
-        let on_socket =
-            |id: &PeerId| self.peers.get(*id).is_some_and(|peer| matches!(peer.wire, Wire::Tcp(_)));
-        self.network.extend(self.hub.hot.iter().copied().filter(on_socket));
+        for &id in &self.hub.hot {
+            match self.peers.get(id).is_some_and(|peer| peer.wire.is_on_socket()) {
+                true => self.network.insert(id),
+                false => self.network.remove(&id),
+            };
+        }
         self.on_sockets = !self.network.is_empty() || self.connector.is_active();
     }
 

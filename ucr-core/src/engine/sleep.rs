@@ -82,7 +82,7 @@ impl Engine {
             && !unsettled
             && self.hub.ops.due.is_empty()
             && self.hub.active.is_empty();
-        quiet.then(|| self.time_to_tick().min(longest))
+        quiet.then(|| Some(self.time_to_tick().min(longest).min(self.arm_fabric()?)))?
     }
 
     /// Spares the hot peers their kicks, now that this side polls again.

@@ -6,6 +6,7 @@ use std::fmt;
 
 use rustix::process::{self, DumpableBehavior, Resource};
 use rustix::thread;
+use ucr_transports::verbs::{self, ForkStatus};
 
 use self::namespace::Namespace;
 
@@ -90,6 +91,16 @@ impl Facts {
             descriptor_limit: Some(soft_limit(Resource::Nofile)),
             fork_init: None,
         }
+    }
+
+    /// Adds what libibverbs says about `fork`.
+    pub(crate) fn with_fork_init(&self) -> Self {
+        let fork_init = verbs::fork_status().map(|status| match status {
+            ForkStatus::Disabled => ForkInit::Disabled,
+            ForkStatus::Enabled => ForkInit::Enabled,
+            ForkStatus::Unneeded => ForkInit::Unneeded,
+        });
+        Self { fork_init, ..self.clone() }
     }
 }
 

@@ -4,8 +4,8 @@ use ucr_transports::channel::Filled;
 use ucr_transports::frame::Frame;
 
 use super::{
-    Handled, Violation, cancel, ending, fields, heap, origin, push, receive, rendezvous, stream,
-    target,
+    Handled, Violation, cancel, ending, fabric, fields, heap, origin, push, receive, rendezvous,
+    stream, target,
 };
 use crate::error::ErrorKind;
 use crate::state::credits::Cost;
@@ -22,7 +22,7 @@ const FRAMES_PER_TURN: usize = 128;
 const READS_PER_TURN: usize = 8;
 
 #[cold]
-fn punish(peer: &mut Peer, Violation(what): Violation) {
+pub fn punish(peer: &mut Peer, Violation(what): Violation) {
     peer.fail(ErrorKind::Protocol, format_args!("the peer broke the protocol: {what}"));
 }
 
@@ -157,6 +157,12 @@ fn handle_buffered(peer: &mut Peer, hub: &mut Hub) -> bool {
                 handle_aside(peer, hub, &mut frame)
                     .unwrap_or_else(|violation| punish(peer, violation));
             }
+            Ok(Some(mut frame)) if frame.header.kind == kind::FABRIC => {
+                fabric::on_control(peer, hub, &mut frame)
+            }
+            Ok(Some(_)) if matches!(peer.wire, Wire::Verbs(..)) => {
+                punish(peer, Violation("a frame does not belong on the socket"))
+            }
             Ok(Some(frame)) => _ = handle(peer, hub, frame),
             Err(_) => punish(peer, Violation("a frame is too long")),
         }
@@ -201,6 +207,7 @@ pub fn hang_up(peer: &mut Peer, hub: &mut Hub, cause: &str) {
             break;
         }
     }
+    fabric::catch_up(peer, hub);
     peer.gone = true;
     ending::on_hangup(peer, cause);
 }

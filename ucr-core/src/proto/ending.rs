@@ -3,7 +3,7 @@
 use std::net::Shutdown;
 use std::time::Duration;
 
-use super::{cancel, origin, receive, rendezvous, send};
+use super::{cancel, origin, rdma, receive, rendezvous, send};
 use crate::error::{Error, ErrorKind};
 use crate::state::arrival::{Arrival, Payload};
 use crate::state::hub::Hub;
@@ -34,7 +34,8 @@ pub fn continue_close(peer: &mut Peer, dropping: bool) {
         peer.control(kind::BYE, if dropping { kind::LAST } else { 0 }, 0, []);
     }
     let unconnected = matches!(peer.wire, Wire::Down);
-    if said_bye && (unconnected || heard_bye && peer.outbox.control.is_empty() && peer.wire.flush())
+    if said_bye
+        && (unconnected || heard_bye && peer.outbox.control.is_empty() && peer.wire.deliver())
     {
         peer.fail(ErrorKind::Closed, "the endpoint is closed");
     }
@@ -61,7 +62,7 @@ pub fn on_hangup(peer: &mut Peer, cause: impl std::fmt::Display) {
 /// Ends a close that has taken too long. Only what has not left makes that an error.
 pub fn on_close_deadline(peer: &mut Peer) {
     let said_bye = matches!(peer.phase, Phase::Closing { said_bye: true, .. });
-    if said_bye && peer.outbox.control.is_empty() && peer.wire.flush() {
+    if said_bye && peer.outbox.control.is_empty() && peer.wire.deliver() {
         peer.fail(ErrorKind::Closed, "the endpoint is closed");
     } else {
         peer.fail(
@@ -74,7 +75,8 @@ pub fn on_close_deadline(peer: &mut Peer) {
 /// Fails an operation of any kind. The caller knows that no peer can still write its memory.
 pub fn fail_op(peer: &mut Peer, hub: &mut Hub, id: OpId, error: Error) {
     match hub.ops.pending_for(id, peer.id).map(|op| &op.work) {
-        None => {}
+        // The device still has the memory. If the operation has failed, its frames will hear of it.
+        None | Some(Work::Rdma(_)) => {}
         Some(Work::Posted { .. }) => _ = cancel::unpost(hub, id, || error),
         Some(Work::Sending(_)) => send::finish(peer, &mut hub.ops, id, Some(error)),
         Some(Work::Receiving(_)) => rendezvous::finish(peer, &mut hub.ops, id, Some(error)),
@@ -97,8 +99,10 @@ pub fn retire(peer: &mut Peer, hub: &mut Hub) {
             hub.ops.complete(id, None);
         }
     }
+    peer.wire.leave_fabric();
     let mut exposed = false;
     for id in hub.ops.all_pending(|op| op.info.source == peer.id) {
+        rdma::settle(hub.ops.at(id));
         if let Work::Receiving(inbound) = &mut hub.ops.at(id).work {
             rendezvous::close_claim(peer, inbound);
             if inbound.is_exposed() && !peer.gone {

@@ -3,10 +3,13 @@
 pub mod cancel;
 pub mod dispatch;
 pub mod ending;
+pub mod fabric;
 pub mod heap;
+pub mod opening;
 pub mod origin;
 pub mod pump;
 pub mod push;
+pub mod rdma;
 pub mod receive;
 pub mod rendezvous;
 pub mod send;

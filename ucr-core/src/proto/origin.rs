@@ -10,7 +10,7 @@ use ucr_transports::copy::copy;
 use ucr_transports::frame::{Frame, Header};
 use ucr_transports::sys::mapping::Mapping;
 
-use super::{Handled, fields, push};
+use super::{Handled, fields, push, rdma};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
 use crate::state::id::OpId;
@@ -50,6 +50,13 @@ pub fn on_grant(
     let Some(Op { work: Work::Opening(token), product, .. }) = ops.pending_for(id, peer.id) else {
         return Ok(());
     };
+    let rdma = rdma::granted(peer, [address, seal]);
+    if let Some(reopened) = product.as_ref().and_then(|product| product.downcast_ref::<Rc<Grant>>())
+    {
+        reopened.rdma.set(rdma);
+        ops.complete(id, None);
+        return Ok(());
+    }
     let (token, len, access) = (*token, len as usize, Access::from_bits_truncate(access as u8));
     let map = |(file, seal_offset): (OwnedFd, usize)| {
         let writable = access.contains(Access::WRITE);
@@ -65,7 +72,7 @@ pub fn on_grant(
     };
     let reach =
         file.zip(region::seal_offset(len)).and_then(map).or_else(attach).unwrap_or(Reach::Frames);
-    *product = Some(Box::new(Grant { token, len, access, reach }));
+    *product = Some(Box::new(Grant { token, len, access, reach, rdma: rdma.into() }));
     ops.complete(id, None);
     Ok(())
 }
@@ -209,6 +216,7 @@ fn issue(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<bool> {
         op.issued = true;
         queue.in_flight += 1;
         queue.blocks_in_flight += op.ranges.len();
+        return Some(rdma::access(peer, ops, id).is_some());
     }
     let ([low, high], (index, done)) = (halves(op.grant.token), op.next);
     let (offset, len) = op.ranges[index];

@@ -74,7 +74,7 @@ fn finish_flushes(peer: &mut Peer, hub: &mut Hub) -> bool {
 }
 
 fn watch_writes(peer: &mut Peer, hub: &mut Hub) {
-    let waiting = peer.outbox.blocked && peer.wire.link().is_none();
+    let waiting = peer.outbox.blocked && matches!(peer.wire, Wire::Tcp(_));
     let Some(channel) = peer.wire.channel() else { return };
     let wanted = channel.has_backlog() || waiting;
     if wanted != peer.watching_writes {

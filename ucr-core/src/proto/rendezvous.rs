@@ -7,7 +7,7 @@ use ucr_transports::cma::Process;
 use ucr_transports::frame::Frame;
 use ucr_transports::mm::{CLAIMS, MAX_CHUNKS};
 
-use super::{Handled, Violation, fields, heap, push};
+use super::{Handled, Violation, fields, heap, push, rdma};
 use crate::error::Error;
 use crate::lane::Lane;
 use crate::state::hub::Hub;
@@ -57,7 +57,9 @@ pub fn start_waiting(peer: &mut Peer, hub: &mut Hub) -> bool {
         && hub.ops.pending(id).is_none_or(|op| start(peer, op, id, hub.config.adaptive).is_some())
     {
         peer.transfers.waiting.pop_front();
-        advance(peer, &mut hub.ops, id);
+        if rdma::pull(peer, &mut hub.ops, id).is_none() {
+            advance(peer, &mut hub.ops, id);
+        }
     }
     peer.transfers.waiting.len() < waiting
 }
@@ -201,7 +203,7 @@ fn is_intact(peer: &mut Peer, inbound: &Inbound) -> bool {
 }
 
 /// Finishes a receive, or asks for the rest in frames, once neither side has more to copy.
-fn advance(peer: &mut Peer, ops: &mut Ops, id: OpId) {
+pub fn advance(peer: &mut Peer, ops: &mut Ops, id: OpId) {
     let Some(Op { work: Work::Receiving(inbound), .. }) = ops.pending(id) else { return };
     if inbound.missing.is_empty() {
         close_claim(peer, inbound);

@@ -2,7 +2,7 @@
 
 use ucr_transports::frame::{Header, Sent};
 
-use super::heap;
+use super::{heap, rdma};
 use crate::error::Error;
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
@@ -85,8 +85,14 @@ pub fn create(peer: &mut Peer, ops: &mut Ops, envelope: &Envelope, memory: Memor
     let id = ops.create(peer.id, envelope.tag, memory);
     let Envelope { space, synchronous, .. } = *envelope;
     let (header, serial) = (envelope.header.to_vec(), peer.outbox.begin());
-    ops.at(id).work =
-        Work::Sending(Outbound { space, synchronous, header, serial, stage: Stage::Queued });
+    ops.at(id).work = Work::Sending(Outbound {
+        space,
+        synchronous,
+        header,
+        serial,
+        stage: Stage::Queued,
+        exposure: None,
+    });
     id
 }
 
@@ -134,6 +140,11 @@ fn leave(peer: &mut Peer, hub: &mut Hub, id: OpId) -> Option<()> {
     let address = offered.map_or(0, |start| start.expose_provenance() as u64);
     let (arena, offset) =
         start.and_then(|start| heap::export(peer, &hub.heap, start, len)).unwrap_or_default();
+    if send.exposure.is_none() {
+        send.exposure = rdma::expose_message(peer, &op.memory).map(Box::new);
+    }
+    let [address, offset] =
+        send.exposure.as_ref().map_or([address, offset], |exposure| exposure.1.to_words());
     let words = Words::new([id.0, len as u64, address, arena, offset, peer.transfers.withdrawals]);
     peer.outbox.offer(
         &mut peer.wire,
@@ -159,7 +170,9 @@ pub fn left(peer: &mut Peer, ops: &mut Ops, id: OpId, sent: Sent) {
 
 /// Ends a send, if `id` is one to this peer that has not ended.
 pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
-    if let Some(Work::Sending(send)) = ops.pending_for(id, peer.id).map(|op| &op.work) {
+    if let Some(Work::Sending(send)) = ops.pending_for(id, peer.id).map(|op| &mut op.work) {
+        // The memory is about to be its owner's again.
+        send.exposure = None;
         peer.outbox.end(send.serial);
         peer.busy = true;
         ops.complete(id, error);

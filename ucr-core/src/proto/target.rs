@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use ucr_transports::frame::{Frame, Header};
 
-use super::{Handled, Violation, fields};
+use super::{Handled, Violation, fields, rdma};
 use crate::state::hub::Hub;
 use crate::state::id::OpId;
 use crate::state::kind::{self, Failure};
@@ -40,6 +40,8 @@ fn grant(peer: &mut Peer, window: &Region, id: OpId) {
     let attachable = readable && peer.transfers.cma.known;
     let [address, seal] = [window.start.expose_provenance(), window.seal.expose_provenance()]
         .map(|address| if attachable { address as u64 } else { 0 });
+    let [address, seal] =
+        rdma::expose_window(peer, window).map_or([address, seal], |memory| memory.to_words());
     let words = [window.len as u64, window.access.bits().into(), address, seal];
     if let (true, Some(file), Wire::Mm { channel, .. }) = (readable, &window.file, &mut peer.wire)
         && channel.send_file(

@@ -2,6 +2,7 @@
 
 mod cma;
 mod report;
+pub(crate) mod verbs;
 
 pub use self::cma::{Attach, cma_revoked};
 pub use self::report::{Lanes, Protocol, SizeRange, Traffic};
@@ -52,6 +53,9 @@ pub fn select(here: Side, there: Side, meeting: Meeting) -> Lanes {
         None => cma::refusal(here, there),
     });
     let tcp = disabled(Lane::Tcp, here.lanes, there.lanes);
+    // Only the fabric's own trials can choose these, later. Shared memory makes them needless.
+    let [rc, ud] = [Lane::Rc, Lane::Ud]
+        .map(|lane| shared_memory.as_ref().and_then(|_| disabled(lane, here.lanes, there.lanes)));
     let message = match meeting {
         Meeting::SharedMemory => Some(Lane::Mm),
         Meeting::Network { .. } => tcp.is_none().then_some(Lane::Tcp),
@@ -59,7 +63,7 @@ pub fn select(here: Side, there: Side, meeting: Meeting) -> Lanes {
     Lanes {
         message,
         bulk: cma.is_none().then_some(Lane::Cma).into_iter().chain(message).collect(),
-        refusals: [shared_memory, cma, tcp].into_iter().flatten().collect(),
+        refusals: [shared_memory, cma, rc, ud, tcp].into_iter().flatten().collect(),
         ..Lanes::default()
     }
 }

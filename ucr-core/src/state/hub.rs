@@ -1,6 +1,7 @@
 //! The parts of a worker that all its peers share.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use ucr_transports::heap::Heap;
@@ -13,6 +14,7 @@ use super::matching::{Posted, Unexpected};
 use super::ops::Ops;
 use super::peer::Peer;
 use super::region::Region;
+use super::verbs::Verbs;
 use crate::config::Config;
 
 pub struct Hub {
@@ -26,6 +28,9 @@ pub struct Hub {
     pub windows: BTreeMap<u128, Region>,
     /// The peers that every `progress` serves. The others wake the poller when they need to.
     pub hot: Vec<PeerId>,
+    pub verbs: Option<Rc<Verbs>>,
+    /// A peer may be in the fabric, so every `progress` polls it.
+    pub on_fabric: bool,
     pub poller: Poller,
     pub heap: Arc<Heap>,
     pub config: Arc<Config>,
@@ -43,6 +48,8 @@ impl Hub {
             pool: Pool::default(),
             windows: BTreeMap::new(),
             hot: Vec::new(),
+            verbs: None,
+            on_fabric: false,
             poller,
             heap,
             config,

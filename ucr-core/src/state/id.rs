@@ -71,6 +71,8 @@ pub enum Token {
     Socket(PeerId),
     /// A peer's pidfd.
     Exit(PeerId),
+    /// The RDMA devices.
+    Fabric,
 }
 
 impl Token {
@@ -81,6 +83,7 @@ impl Token {
             Self::Attempt(index) => (2, index as u64),
             Self::Socket(peer) => (3, peer.0),
             Self::Exit(peer) => (4, peer.0),
+            Self::Fabric => (5, 0),
         };
         class << PeerId::BITS | value
     }
@@ -92,6 +95,7 @@ impl Token {
             2 => Self::Attempt(value as usize),
             3 => Self::Socket(PeerId(value)),
             4 => Self::Exit(PeerId(value)),
+            5 => Self::Fabric,
             _ => Self::Wake,
         }
     }

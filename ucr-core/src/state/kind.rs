@@ -40,6 +40,8 @@ pub const KICK: u8 = 18;
 pub const SHARE: u8 = 19;
 /// Beside shared memory: that file is no longer used.
 pub const UNSHARE: u8 = 20;
+/// On the socket of a peer that may use rc or ud: a message between the two fabrics.
+pub const FABRIC: u8 = 32;
 /// The next bytes of a range that was asked for.
 pub const DATA: u8 = ucr_transports::frame::DIVISIBLE;
 

@@ -13,4 +13,5 @@ pub mod peer;
 pub mod region;
 pub mod transfer;
 pub mod tuner;
+pub mod verbs;
 pub mod wire;

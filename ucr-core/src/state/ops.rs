@@ -79,6 +79,8 @@ pub enum Work {
     OneSided(Box<OneSided>),
     /// The peer's answer to a key.
     Opening(u128),
+    /// The end of an RDMA transfer, after which this work goes on.
+    Rdma(Box<Work>),
 }
 
 /// One operation. Entries are reused, so a release leaves each field as the next use expects it.

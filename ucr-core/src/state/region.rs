@@ -1,5 +1,6 @@
 //! Memory that one-sided operations reach, at its owner and at their origin.
 
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -8,6 +9,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ucr_transports::cma::Process;
 use ucr_transports::sys::mapping::Mapping;
+
+use ucr_transports::verbs::{Registration, RemoteMemory};
 
 use super::id::OpId;
 use crate::error::{Error, ErrorKind, Result};
@@ -140,6 +143,8 @@ pub struct Region {
     pub file: Option<OwnedFd>,
     /// Two words, of which the first holds [`seal`] until the window is revoked.
     pub seal: *const AtomicU64,
+    /// Let peers on rc reach it: one for each port.
+    pub exposures: RefCell<Vec<(Registration, RemoteMemory)>>,
 }
 
 /// The value by which a peer that reads a window directly knows that it is still there.
@@ -178,6 +183,8 @@ pub struct Grant {
     pub len: usize,
     pub access: Access,
     pub reach: Reach,
+    /// How RDMA reaches it, and on which of the peer's rc links that was asked.
+    pub rdma: Cell<(Option<RemoteMemory>, u32)>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -8,6 +8,8 @@ use ucr_transports::cma::Process;
 use ucr_transports::heap::Arena;
 use ucr_transports::sys::mapping::Mapping;
 
+use ucr_transports::verbs::{Registration, RemoteMemory};
+
 use super::id::{OpId, Space};
 use super::tuner::{Method, Tuner};
 
@@ -21,6 +23,8 @@ pub struct Outbound {
     /// Its place among the peer's operations, for flushes.
     pub serial: u64,
     pub stage: Stage,
+    /// Lets the receiver read the payload by RDMA.
+    pub exposure: Option<Box<(Registration, RemoteMemory)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +46,7 @@ pub enum Stage {
 pub struct Announcement {
     /// The sender's operation.
     pub send: OpId,
-    /// In the sender's address space; 0 if the payload is scattered.
+    /// In the sender's address space; 0 if the payload is scattered. On rc, this and `offset` name it for RDMA.
     pub address: u64,
     /// The file of the sender's shared heap that holds it, or 0, and the offset there.
     pub arena: u64,

@@ -7,6 +7,7 @@ use ucr_transports::frame::{Header, Sent};
 use ucr_transports::mm::Link;
 
 use super::kind;
+use super::verbs::Member;
 
 /// The fixed layout puts `link` in one place for both its variants, and the tag in a word.
 #[repr(C, usize)]
@@ -21,6 +22,8 @@ pub enum Wire {
         pidfd: Option<OwnedFd>,
     },
     Tcp(Channel),
+    /// rc or ud. The socket carries the fabric's own messages, and closes when the peer ends.
+    Verbs(Channel, Box<Member>),
 }
 
 /// The sizes that suit a lane.
@@ -38,6 +41,7 @@ impl Wire {
     pub fn sizes(&self) -> Sizes {
         match self {
             Self::Tcp(_) => Sizes { eager: 64 << 10, most_eager: 64 << 10, data: 512 << 10 },
+            Self::Verbs(..) => Sizes { eager: 16 << 10, most_eager: 64 << 10, data: 64 << 10 },
             _ => Sizes { eager: 16 << 10, most_eager: 32 << 10, data: 32 << 10 },
         }
     }
@@ -53,9 +57,32 @@ impl Wire {
     #[inline]
     pub fn channel(&mut self) -> Option<&mut Channel> {
         match self {
-            Self::Mm { channel, .. } | Self::Tcp(channel) => Some(channel),
+            Self::Mm { channel, .. } | Self::Tcp(channel) | Self::Verbs(channel, _) => {
+                Some(channel)
+            }
             _ => None,
         }
+    }
+
+    #[inline]
+    pub fn member(&mut self) -> Option<&mut Member> {
+        match self {
+            Self::Verbs(_, member) => Some(member),
+            _ => None,
+        }
+    }
+
+    /// Keeps only the socket. No device touches memory for this peer afterwards.
+    pub fn leave_fabric(&mut self) {
+        *self = match std::mem::replace(self, Self::Down) {
+            Self::Verbs(channel, _) => Self::Tcp(channel),
+            other => other,
+        };
+    }
+
+    /// Whether messages are expected on a TCP socket.
+    pub fn is_on_socket(&self) -> bool {
+        matches!(self, Self::Tcp(_)) || matches!(self, Self::Verbs(_, member) if !member.has_link)
     }
 
     /// Offers a frame whose payload is `prefix` and then `payload`.
@@ -64,6 +91,9 @@ impl Wire {
             Self::Down => false,
             Self::Looped(link) | Self::Mm { link, .. } => link.try_send(header, prefix, payload),
             Self::Tcp(channel) => return channel.try_send(header, prefix, payload),
+            Self::Verbs(channel, member) => {
+                return member.try_send(channel, header, prefix, payload);
+            }
         };
         self.kick_if_asked();
         if taken { Sent::Gone } else { Sent::Full }
@@ -71,7 +101,15 @@ impl Wire {
 
     /// Moves buffered frames on, and tells whether none is left.
     pub fn flush(&mut self) -> bool {
-        self.channel().is_none_or(Channel::flush)
+        match self {
+            Self::Verbs(channel, member) => member.flush(channel),
+            _ => self.channel().is_none_or(Channel::flush),
+        }
+    }
+
+    /// Like [`Self::flush`], and no frame needs this side's queue pairs any more.
+    pub fn deliver(&mut self) -> bool {
+        self.flush() && self.member().is_none_or(|member| member.fabric().flush(member.index))
     }
 
     /// Wakes the peer if the link has found it asleep.

@@ -6,18 +6,22 @@ use std::os::fd::{AsFd, OwnedFd};
 use ucr_transports::channel::Channel;
 use ucr_transports::mm::Link;
 use ucr_transports::sys::socket;
+use ucr_transports::verbs::Role;
 
 use super::attempt::Prepared;
 use super::local::Local;
 use super::message::{Message, Profile, Trial};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
+use crate::proto::fabric;
+use crate::proto::opening::start;
 use crate::select::{self, Lanes, Meeting, Side};
-use crate::state::credits::{Cost, Credits};
+use crate::state::credits::Cost;
 use crate::state::hub::Hub;
 use crate::state::id::Token;
-use crate::state::peer::{Peer, Phase};
+use crate::state::peer::Peer;
 use crate::state::transfer::Cma;
+use crate::state::verbs::{Member, Verbs};
 use crate::state::wire::Wire;
 
 fn prepare(
@@ -96,7 +100,10 @@ pub fn open(
     }
     peer.sessions.1 = profile.session;
     let mut watched = hub.poller.modify(channel.socket(), Token::Socket(peer.id).encode(), false);
-    peer.wire = match link {
+    // Frames may have been read along with the handshake's last message.
+    peer.readable = true;
+    let allows = |lane| lanes.refusals.iter().all(|refusal| refusal.lane != lane);
+    match link {
         Some(mut link) => {
             link.sleeper_pays = profile.barrier && local.has_barrier();
             let proved = local.beacon.as_ref().is_some_and(|beacon| beacon.proof == theirs.proof);
@@ -108,13 +115,17 @@ pub fn open(
             if let Some(pidfd) = &pidfd {
                 watched = watched.and(hub.poller.add(pidfd, Token::Exit(peer.id).encode(), false));
             }
-            Wire::Mm { link, channel, pidfd }
+            peer.wire = Wire::Mm { link, channel, pidfd };
+            start(hub, peer, lanes, profile.limit);
         }
-        None => Wire::Tcp(channel),
-    };
-    // Frames may have been read along with the handshake's last message.
-    peer.readable = true;
-    start(hub, peer, lanes, profile.limit);
+        None if allows(Lane::Rc) || allows(Lane::Ud) => {
+            watched = watched.and(join_fabric(hub, peer, channel, lanes, profile.limit));
+        }
+        None => {
+            peer.wire = Wire::Tcp(channel);
+            start(hub, peer, lanes, profile.limit);
+        }
+    }
     if let Err(error) = watched {
         peer.fail(ErrorKind::Resource, format_args!("its socket cannot be watched ({error})"));
     }
@@ -129,29 +140,28 @@ pub fn open_looped(hub: &mut Hub, peer: &mut Peer) -> Result<()> {
     Ok(())
 }
 
-fn start(hub: &mut Hub, peer: &mut Peer, lanes: Lanes, peer_limit: Cost) {
-    let sizes = peer.wire.sizes();
-    peer.eager_below = hub.config.rndv_thresh.unwrap_or(sizes.eager + 1).min(sizes.most_eager + 1);
-    peer.credits = Credits::new(hub.limit(), peer_limit);
-    peer.lanes = lanes;
-    peer.busy = true;
-    hub.attend(peer);
-    let Some(lane) = peer.lanes.message else {
-        let causes: Vec<_> = peer.lanes.refusals.iter().map(ToString::to_string).collect();
-        return peer.fail(
-            ErrorKind::Unreachable,
-            format_args!("no lane reaches it: {}", causes.join(" ")),
-        );
+/// Has the fabric look for a verbs lane. The peer opens when one has passed its trial, or none can.
+fn join_fabric(
+    hub: &mut Hub,
+    peer: &mut Peer,
+    channel: Channel,
+    lanes: Lanes,
+    limit: Cost,
+) -> io::Result<()> {
+    let verbs =
+        hub.verbs.get_or_insert_with(|| Verbs::new(select::verbs::settings(&hub.config))).clone();
+    let role = Role {
+        leads: peer.sessions.0 > peer.sessions.1,
+        trusts: !peer.stranger,
+        socket_carries: lanes.message.is_some(),
     };
-    peer.lane = lane;
-    peer.lanes.split_at(peer.eager_below);
-    tracing::info!("{}: {}", peer.name, peer.lanes);
-    if peer.phase == Phase::Connecting {
-        peer.phase = Phase::Open;
+    peer.wire = Wire::Verbs(channel, Member::new(verbs.clone(), peer.id, role, limit));
+    (peer.lanes, hub.on_fabric) = (Lanes { refusals: lanes.refusals, ..Lanes::default() }, true);
+    hub.attend(peer);
+    fabric::take_events(peer, hub);
+    if let (Some(descriptor), false) = (verbs.fabric().descriptor(), verbs.watched.get()) {
+        hub.poller.add(descriptor, Token::Fabric.encode(), false)?;
+        verbs.watched.set(true);
     }
-    for id in std::mem::take(&mut peer.on_connect) {
-        if hub.ops.pending(id).is_some() {
-            hub.ops.complete(id, None);
-        }
-    }
+    Ok(())
 }

@@ -45,6 +45,11 @@ impl Outbound {
         self.acknowledged + self.kept.len() as u64
     }
 
+    /// The position before which the peer has everything.
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
     /// Bytes that the current path has not taken yet.
     pub fn unsent(&self) -> u64 {
         self.end() - self.sent

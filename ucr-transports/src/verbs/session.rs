@@ -42,6 +42,8 @@ pub enum Event {
     Carrier(Option<Transport>),
     /// No path passed its trial, so the fabric will never carry anything for this peer.
     Refused,
+    /// The stream has moved on since a frame was refused or held, or a flush was unfinished.
+    Moved,
     /// These frames have arrived.
     Frames(Frames),
     /// The transfer with this id has ended, in success or not. No device touches its memory now.
@@ -91,6 +93,8 @@ pub struct Session {
     /// Messages for the socket, and whether the worker was told of them.
     unsaid: VecDeque<Vec<u8>>,
     announced: bool,
+    /// Where the stream stood when the worker began to wait for it.
+    awaited: Option<[u64; 3]>,
     /// Whether the fabric has this session on its list to serve.
     pub listed: bool,
 }
@@ -114,6 +118,7 @@ impl Session {
             violation: None,
             unsaid: VecDeque::new(),
             announced: false,
+            awaited: None,
             listed: false,
         };
         session.say(&Control::Offer(session.offer.clone()), shared);
@@ -173,6 +178,16 @@ impl Session {
         self.close_links(shared);
         (self.phase, self.search) = (Phase::Over, Search::default());
         shared.events.push_back((self.index, event));
+    }
+
+    fn progress(&self) -> [u64; 3] {
+        let delivered = self.active.as_ref().map_or(0, |link| link.delivered);
+        [self.outbound.unsent(), self.outbound.acknowledged(), delivered]
+    }
+
+    /// Has [`Event::Moved`] follow the stream's next step.
+    pub fn await_move(&mut self) {
+        self.awaited.get_or_insert(self.progress());
     }
 
     /// Whether the stream goes through the socket at present.
@@ -392,6 +407,10 @@ impl Session {
         }
         if self.is_on_socket() && self.outbound.unsent() > 0 {
             self.announce(shared);
+        }
+        if self.awaited.is_some_and(|then| then != self.progress()) {
+            self.awaited = None;
+            shared.events.push_back((self.index, Event::Moved));
         }
         crowded_out
     }

@@ -102,6 +102,7 @@ impl Pair {
                     }
                 }
                 Event::Carrier(carrier) => side.carriers.push(carrier),
+                Event::Moved => {}
                 Event::Refused => side.refused = true,
                 Event::Lost(fault) => side.lost = Some(fault),
                 Event::Transferred(id, done) => side.transferred.push((id, done)),

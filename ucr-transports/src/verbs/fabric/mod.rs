@@ -86,14 +86,20 @@ impl Fabric {
         self.listed.retain(|listed| *listed != peer);
     }
 
-    /// Whether [`Self::poll`] can have anything to do.
-    pub fn is_busy(&self) -> bool {
-        !self.shared.ports.open.is_empty() || self.deadline.is_some()
+    /// Whether any peer is attached.
+    pub fn has_peers(&self) -> bool {
+        !self.sessions.is_empty()
     }
 
     /// The oldest event, with its peer.
     pub fn next_event(&mut self) -> Option<(usize, Event)> {
         self.shared.events.pop_front()
+    }
+
+    /// The oldest event of one peer.
+    pub fn next_event_of(&mut self, peer: usize) -> Option<Event> {
+        let position = self.shared.events.iter().position(|(about, _)| *about == peer)?;
+        self.shared.events.remove(position).map(|(_, event)| event)
     }
 
     /// Takes back the buffer of [`Event::Frames`], for reuse.
@@ -129,19 +135,21 @@ impl Fabric {
 
     /// Offers a frame of at most [`MAX_FRAME`](crate::reliable::MAX_FRAME) bytes.
     pub fn try_send(&mut self, peer: usize, header: Header, prefix: &[u8], payload: &[u8]) -> Sent {
-        let outbound = &mut self.sessions[peer].outbound;
-        if !outbound.has_room() {
+        let session = &mut self.sessions[peer];
+        if !session.outbound.has_room() {
+            session.await_move();
             return Sent::Full;
         }
-        outbound.push(header, prefix, payload);
+        session.outbound.push(header, prefix, payload);
         self.shared.now = Instant::now();
         self.serve(peer);
         if self.has_unsent(peer) { Sent::Buffered } else { Sent::Gone }
     }
 
-    /// Whether frames wait for credits or for a lane.
-    pub fn has_unsent(&self, peer: usize) -> bool {
-        self.sessions[peer].outbound.unsent() > 0
+    /// Whether frames wait for credits or for a lane. If so, [`Event::Moved`] follows.
+    pub fn has_unsent(&mut self, peer: usize) -> bool {
+        let session = &mut self.sessions[peer];
+        (session.outbound.unsent() > 0).then(|| session.await_move()).is_some()
     }
 
     /// Whether every frame is in the peer's memory or with the socket. If not, hastens that.
@@ -152,7 +160,9 @@ impl Fabric {
         if delivered || stream.is_empty() || on_socket && stream.unsent() == 0 {
             return true;
         }
-        if let (Some(link), 0) = (&mut session.active, stream.unsent()) {
+        let unsent = stream.unsent();
+        session.await_move();
+        if let (Some(link), 0) = (&mut session.active, unsent) {
             link.confirm();
             self.shared.now = Instant::now();
             self.serve(peer);
@@ -282,8 +292,8 @@ impl Fabric {
         !self.poll() && self.shared.events.is_empty()
     }
 
-    /// Takes the devices' notices and events.
-    pub fn on_readable(&mut self) {
+    /// Takes the devices' notices and events, and then polls.
+    pub fn on_readable(&mut self) -> bool {
         for index in 0..self.shared.ports.open.len() {
             let ports = &mut self.shared.ports;
             let port = &mut ports.open[index];
@@ -313,6 +323,6 @@ impl Fabric {
                 }
             }
         }
-        self.poll();
+        self.poll()
     }
 }

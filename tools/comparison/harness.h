@@ -35,10 +35,11 @@ typedef struct { double counted, passed; } timing;
 // Seconds per iteration, by the method of `ucr-bench -t`: one iteration, then ever longer trials,
 // then a run of about `budget` seconds. `pass` must return the same on both ranks.
 static double seconds_per(timing (*pass)(long), double budget) {
-    long n = 1;
-    double took;
     pass(1);
-    while ((took = pass(n).passed) < budget / 8) n *= 4;
-    n = 1 + n * budget / took;
-    return pass(n).counted / n;
+    for (long n = 1, fitted = 0;;) {
+        timing took = pass(n);
+        if (fitted && took.passed >= budget / 4) return took.counted / n;
+        fitted = took.passed >= budget / 8;
+        n = fitted ? 1 + n * budget / took.passed : n * 4;
+    }
 }

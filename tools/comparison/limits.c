@@ -103,6 +103,7 @@ static timing pass(long n) {
     }
     barrier();
     double began = now();
+    barrier();  // so that rank 1 does no work before rank 0 has read the clock
     method(n);
     barrier();
     if (rank == 0) shared->took = now() - began;

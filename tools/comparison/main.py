@@ -71,7 +71,8 @@ def parse() -> argparse.Namespace:
     if options.smoke:
         if options.docs:
             parser.error("the figures of --smoke mean nothing, so they do not go into --docs")
-        options.rounds, options.seconds, options.sizes = 1, 0.002, [8, 64 * KIB]
+        options.rounds, options.seconds = 1, 0.002
+        options.sizes = options.sizes or [8, 64 * KIB]
         if everything:
             options.table, options.sweep = SMOKE_ROWS, SMOKE_SERIES
     options.sizes = sorted(set(options.sizes or SWEEP_SIZES))

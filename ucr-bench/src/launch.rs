@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::fmt::Display;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
@@ -69,7 +69,8 @@ enum Role {
 
 /// Forks instead of running the executable again, whose path a container may hide.
 fn start(config: &Config, size: usize) -> Result<Role> {
-    let (port, root) = reserve_port().map_err(cannot("reserve a port on loopback"))?;
+    let (port, root) =
+        reserve_port().map_err(cannot("use loopback, where the local ranks meet"))?;
     let mut token = [0; 16];
     getrandom(&mut token, GetRandomFlags::empty()).map_err(cannot("draw a token"))?;
     let config = (config.clone().set("SIZE", &size.to_string())?)
@@ -104,6 +105,8 @@ fn reserve_port() -> io::Result<(Socket, SocketAddr)> {
     socket.set_reuse_address(true)?;
     socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    // Binding succeeds even while loopback is down. This asks for the route, and sends nothing.
+    UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?.connect(address)?;
     Ok((socket, address))
 }
 

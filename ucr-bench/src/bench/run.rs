@@ -119,27 +119,36 @@ impl<'a> Run<'a> {
             let counted = batch(first..self.round.get(), &mut samples)?;
             Ok((counted, start.elapsed().as_secs_f64()))
         };
-        let (warmup, mut iterations) = self.options.iterations(size);
+        let (warmup, iterations) = self.options.iterations(size);
         pass(warmup)?;
-        if let Some(budget) = self.options.time {
-            iterations = self.fit(budget, |iterations| Ok(pass(iterations)?.1))?;
-        }
-        let mean = pass(iterations)?.0 / iterations as f64;
+        let (iterations, counted) = match self.options.time {
+            Some(budget) => self.fit(budget, pass)?,
+            None => (iterations, pass(iterations)?.0),
+        };
+        let mean = counted / iterations as f64;
         samples.sort_by(f64::total_cmp);
         let percentile = |p: usize| samples.get(samples.len() * p / 100).copied().unwrap_or(0.0);
         Ok(Timing { iterations, mean, percentiles: PERCENTILES.map(percentile) })
     }
 
-    /// The iterations that take rank 0 about `budget` seconds, found by ever longer trials.
-    fn fit(&self, budget: f64, mut trial: impl FnMut(u64) -> Result<f64>) -> Result<u64> {
-        let mut iterations = 1;
+    /// Runs ever longer trials, then a pass that takes rank 0 about `budget` seconds, and returns
+    /// its iterations and the seconds that count.
+    fn fit(
+        &self,
+        budget: f64,
+        mut pass: impl FnMut(u64) -> Result<(f64, f64)>,
+    ) -> Result<(u64, f64)> {
+        let (mut iterations, mut fitted) = (1, false);
         loop {
-            let mut took = [trial(iterations)?];
-            self.job.broadcast(0, &mut took)?;
-            if took[0] >= budget / 8.0 {
-                return Ok((iterations as f64 * budget / took[0]).ceil() as u64);
+            let (counted, mut passed) = pass(iterations)?;
+            self.job.broadcast(0, std::slice::from_mut(&mut passed))?;
+            // A trial that was interrupted leads to a pass that is too short, and only another trial.
+            if fitted && passed >= budget / 4.0 {
+                return Ok((iterations, counted));
             }
-            iterations *= 4;
+            fitted = passed >= budget / 8.0;
+            let growth = if fitted { budget / passed } else { 4.0 };
+            iterations = (iterations as f64 * growth).ceil() as u64;
         }
     }
 }

@@ -58,8 +58,11 @@ pub fn run(options: &Options) -> Result<()> {
         let Some(survey) = endpoints::survey(job)? else { return Ok(job.barrier()?) };
         let complete = endpoints::all_connected(&survey);
         print(options, job.worker().context(), Some(survey))?;
-        job.barrier()?;
-        if complete { Ok(()) } else { Err(Failure::new(Code::Failed, "some ranks cannot connect")) }
+        let parted = job.barrier();
+        if !complete {
+            return Err(Failure::new(Code::Failed, "some ranks cannot connect"));
+        }
+        Ok(parted?)
     })
 }
 

@@ -90,3 +90,12 @@ fn a_job_report_groups_pairs_and_gives_each_refusal_once() {
     let text = &ranks.spawn(|_| command("ucr-info -e")).finish()[0].stdout;
     assert_eq!(text.matches(cma["remedy"].as_str().unwrap()).count(), 1, "{text}");
 }
+
+#[test]
+fn a_pair_that_cannot_connect_is_reported_and_is_a_failure() {
+    let ranks = Ranks::new(3).job().env_of(1, "UCR_TLS", "mm").env_of(2, "UCR_TLS", "tcp");
+    let mut group = ranks.spawn(|_| command("ucr-info -e --json"));
+    let survey = &parse(&expect(1, group.processes.remove(0)))["endpoints"];
+    let failed = survey["groups"].as_array().unwrap().iter().filter(|g| g["error"].is_string());
+    assert!(failed.map(|group| &group["example"]).eq([&json!([1, 2])]), "{survey}");
+}

@@ -2,7 +2,7 @@
 
 use ucr_testkit::Ranks;
 
-use crate::{command, expect, run};
+use crate::{command, expect, run, run_in};
 
 #[test]
 fn help_lists_tests_examples_and_exit_codes() {
@@ -43,6 +43,11 @@ fn buffers_that_cannot_be_had_are_an_error() {
         let line = format!("ucr-bench bw --sizes 1000000000G -b multiple --memory {memory}");
         assert!(run(1, &line).stderr.contains("bytes"));
     }
+}
+
+#[test]
+fn local_ranks_without_loopback_are_refused_instead_of_waiting() {
+    assert!(run_in("no-net", 1, "ucr-bench latency").stderr.contains("cannot use loopback"));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::state::id::OpId;
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Outcome, Received};
+use crate::state::ops::{Notify, Received};
 
 /// Names a raw operation for [`Worker::cancel_raw`]. It means nothing once the callback has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Worker {
                 self.set_notify(id, Notify::Call(smallbox!(once)));
                 return RawRequest(Some((self.identity(), id)));
             }
-            Ok(Started::Done(value)) => callback(Outcome::of(value).result()),
+            Ok(Started::Done(value)) => callback(Ok(Received::of(value))),
             Err(error) => callback(Err(error)),
         }
         RawRequest(None)
@@ -53,7 +53,7 @@ impl Worker {
         callback: impl FnOnce(Result<Received>) + 'static,
     ) -> RawRequest {
         // SAFETY: passed on to the caller.
-        self.call_back(self.post(filter, unsafe { Memory::new(buffer, len) }), callback)
+        self.call_back(self.post(0, filter, unsafe { Memory::new(buffer, len) }), callback)
     }
 
     /// Does for a raw operation of this worker what [`Request::cancel`](crate::Request::cancel) does.

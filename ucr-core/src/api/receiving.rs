@@ -13,7 +13,7 @@ use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::cancel;
-use crate::state::id::{PeerId, Space};
+use crate::state::id::PeerId;
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
 use crate::state::ops::{Outcome, Received};
@@ -24,8 +24,14 @@ const SURELY_FITS_BYTES: usize = 64 << 20;
 
 impl Worker {
     #[inline(always)]
-    pub(super) fn post(&self, filter: Match, memory: Memory) -> Result<Started> {
-        Ok(Started::Pending(self.enter()?.receive(self.space, filter, memory, None, false)))
+    pub(super) fn post(&self, scope: u32, filter: Match, memory: Memory) -> Result<Started> {
+        Ok(Started::Pending(self.enter()?.receive(scope, self.space, filter, memory)))
+    }
+
+    #[inline(always)]
+    fn receive_express(&self, filter: Match, memory: &Memory) -> Option<Received> {
+        let spin = !self.shared.patience.get().crowded;
+        self.enter().ok()?.receive_express(self.space, filter, memory, spin)
     }
 
     /// Receives the oldest message that `filter` accepts. One sender's messages match in order.
@@ -36,30 +42,43 @@ impl Worker {
     #[inline]
     pub fn recv<T: Plain>(&self, filter: Match, buffer: &mut [T]) -> Result<Received> {
         // SAFETY: `block` ends the operation before the borrow does.
-        self.receive_into(filter, unsafe { buffer::target(buffer) })
+        let memory = unsafe { buffer::target(buffer) };
+        match self.receive_express(filter, &memory) {
+            Some(received) => Ok(received),
+            None => self.receive_into(filter, memory),
+        }
     }
 
     fn receive_into(&self, filter: Match, memory: Memory) -> Result<Received> {
-        self.block(self.post(filter, memory)?, None)
+        self.block(self.post(0, filter, memory)?, None)
     }
 
     /// Like [`recv`](Self::recv), but gives up at the deadline, even if the sender is stopped.
     ///
     /// No message is lost: one that had begun to arrive goes to the next receive that accepts it.
+    #[inline]
     pub fn recv_until<T: Plain>(
         &self,
         filter: Match,
         buffer: &mut [T],
         deadline: Instant,
     ) -> Result<Received> {
-        // SAFETY: the loan ends the operation, or `salvage` moves it to other memory.
-        let id = self.enter()?.receive(
-            self.space,
-            filter,
-            unsafe { buffer::target(buffer) },
-            None,
-            true,
-        );
+        // SAFETY: `receive_privately` lets go of the memory before the borrow ends.
+        let memory = unsafe { buffer::target(buffer) };
+        match self.receive_express(filter, &memory) {
+            Some(received) => Ok(received),
+            None => self.receive_privately(filter, memory, deadline),
+        }
+    }
+
+    /// The loan ends the operation, or `salvage` moves it to other memory.
+    fn receive_privately(
+        &self,
+        filter: Match,
+        memory: Memory,
+        deadline: Instant,
+    ) -> Result<Received> {
+        let id = self.enter()?.receive_with(0, self.space, filter, memory, None, true);
         let loan = Loan { worker: self, id };
         if let Err(error) = self.wait_for(id, Some(deadline)) {
             let engine = &mut *self.enter()?;
@@ -97,7 +116,7 @@ impl Worker {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
             Request::start(self, buffer, Finish::with(filled), |buffer| {
-                self.post(filter, buffer::room_of(buffer))
+                self.post(0, filter, buffer::room_of(buffer))
             })
         }
     }
@@ -105,7 +124,8 @@ impl Worker {
     /// Starts a [`recv_vec`](Self::recv_vec).
     pub fn irecv_vec<T: Plain>(&self, filter: Match) -> Request<Received, Vec<T>> {
         let start = |_: &mut _| {
-            Ok(Started::Pending(self.enter()?.receive(
+            Ok(Started::Pending(self.enter()?.receive_with(
+                0,
                 self.space,
                 filter,
                 Memory::EMPTY,
@@ -128,9 +148,7 @@ impl Worker {
     pub fn probe(&self, filter: Match) -> Result<Option<Received>> {
         self.progress()?;
         let engine = &mut *self.inspect()?;
-        if let Some(arrival) =
-            engine.hub.unexpected[self.space as usize % Space::MATCHED].peek(filter)
-        {
+        if let Some(arrival) = engine.hub.unexpected[self.space.index()].peek(filter) {
             return Ok(Some(arrival.info));
         } else if filter.source == PeerId::ANY {
             return Ok(None);
@@ -146,8 +164,7 @@ impl Worker {
     /// Like [`probe`](Self::probe), but takes the message out of matching, to be received later.
     pub fn claim(&self, filter: Match) -> Result<Option<Message>> {
         self.probe(filter)?;
-        let arrival =
-            self.inspect()?.hub.unexpected[self.space as usize % Space::MATCHED].take(filter);
+        let arrival = self.inspect()?.hub.unexpected[self.space.index()].take(filter);
         Ok(arrival.map(|arrival| Message::new(self.clone(), arrival)))
     }
 }

@@ -35,22 +35,26 @@ impl<T, B> Finish<T, B> {
         Self(Some(convert))
     }
 
+    /// The result of a success, if that needs no call.
     #[inline(always)]
+    fn plain(&self, info: impl FnOnce() -> Option<Received>) -> Option<T> {
+        // SAFETY: only the two constants have no function, and their `T` is `()` or `Received`.
+        self.0.is_none().then(info)?.map(|info| unsafe { mem::transmute_copy(&info) })
+    }
+
     fn apply(
         self,
-        buffer: MaybeUninit<B>,
+        mut buffer: MaybeUninit<B>,
         mut outcome: Outcome,
         worker: &Worker,
     ) -> (Result<T>, MaybeUninit<B>) {
-        match self.0 {
-            // SAFETY: only the two constants have no function, and their `T` is `()` or `Received`.
-            None => (outcome.result().map(|info| unsafe { mem::transmute_copy(&info) }), buffer),
-            Some(convert) => {
-                let (mut buffer, mut outcome) = (buffer, outcome);
-                // SAFETY: a request's buffer is initialized, and its operation has ended.
-                (convert(unsafe { buffer.assume_init_mut() }, &mut outcome, worker), buffer)
-            }
-        }
+        let result = match self.0 {
+            // SAFETY: as in `plain`.
+            None => outcome.result().map(|info| unsafe { mem::transmute_copy(&info) }),
+            // SAFETY: a request's buffer is initialized, and its operation has ended.
+            Some(convert) => convert(unsafe { buffer.assume_init_mut() }, &mut outcome, worker),
+        };
+        (result, buffer)
     }
 }
 
@@ -128,7 +132,10 @@ impl<T, B> Request<T, B> {
                 (State::Pending { worker: worker.clone(), id, finish }, buffer)
             }
             Ok(Started::Done(value)) => {
-                let (result, buffer) = finish.apply(buffer, Outcome::of(value), worker);
+                let (result, buffer) = match finish.plain(|| Some(Received::of(value))) {
+                    Some(result) => (Ok(result), buffer),
+                    None => finish.apply(buffer, Outcome::plain(Received::of(value)), worker),
+                };
                 (State::Ready(result), buffer)
             }
             Err(error) => (State::Ready(Err(error)), buffer),
@@ -157,10 +164,12 @@ impl<T, B> Request<T, B> {
             unsafe { ((&raw const this.state).read(), (&raw const this.buffer).read()) };
         let (result, buffer) = match state {
             State::Ready(result) => (result, buffer),
-            State::Pending { worker, id, finish } => match worker.release_plain(id) {
-                Some(info) => finish.apply(buffer, Outcome::plain(info), &worker),
-                None => Self::wait_long(worker, id, finish, buffer),
-            },
+            State::Pending { worker, id, finish } => {
+                match finish.plain(|| worker.release_plain(id)) {
+                    Some(result) => (Ok(result), buffer),
+                    None => Self::wait_long(worker, id, finish, buffer),
+                }
+            }
             State::Spent => panic!("the request has already given its result"),
         };
         // SAFETY: it is initialized unless `Spent`.
@@ -174,6 +183,9 @@ impl<T, B> Request<T, B> {
         finish: Finish<T, B>,
         buffer: MaybeUninit<B>,
     ) -> (Result<T>, MaybeUninit<B>) {
+        if let Some(info) = worker.release_plain(id) {
+            return finish.apply(buffer, Outcome::plain(info), &worker);
+        }
         // As a whole request again, it parks its buffer if a callback panics meanwhile.
         let mut request =
             Self { state: State::Pending { worker: worker.clone(), id, finish }, buffer };
@@ -351,7 +363,7 @@ impl Worker {
     #[inline(always)]
     pub(super) fn block(&self, started: Started, deadline: Option<Instant>) -> Result<Received> {
         let id = match started {
-            Started::Done(value) => return Outcome::of(value).result(),
+            Started::Done(value) => return Ok(Received::of(value)),
             Started::Pending(id) => id,
         };
         let loan = Loan { worker: self, id };

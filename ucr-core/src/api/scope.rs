@@ -35,28 +35,28 @@ use crate::state::region::Action;
 /// ```
 pub struct Scope<'scope, 'env: 'scope> {
     worker: &'env Worker,
-    depth: usize,
+    depth: u32,
     /// Both lifetimes are invariant, so that neither can shrink to admit a shorter borrow.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 /// Ends the scope at `depth`.
-struct End<'a>(&'a Worker, usize);
+struct End<'a>(&'a Worker, u32);
 
 impl Drop for End<'_> {
     #[inline]
     fn drop(&mut self) {
         let Self(worker, depth) = *self;
-        let Ok(mut engine) = worker.inspect() else { return };
-        if engine.hub.ops.scopes[depth] > 0 {
-            let unfinished = engine.hub.ops.all_pending(|op| op.scope as usize == depth + 1);
-            drop(engine);
-            unfinished.into_iter().for_each(|id| worker.cancel(id, true));
-            worker.drain(|engine| engine.hub.ops.scopes[depth] == 0);
-            let Ok(again) = worker.inspect() else { return };
-            engine = again;
+        let Ok(unfinished) = worker.inspect().map(|mut engine| {
+            engine.hub.ops.depth = depth - 1;
+            engine.hub.ops.lent(depth)
+        }) else {
+            return;
+        };
+        unfinished.iter().for_each(|&id| worker.cancel(id, true));
+        for id in unfinished {
+            worker.drain(|engine| engine.hub.ops.pending(id).is_none());
         }
-        engine.hub.ops.scopes.truncate(depth);
     }
 }
 
@@ -67,9 +67,9 @@ impl Worker {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
     ) -> R {
-        let depth = self.inspect().map_or(0, |mut engine| {
-            engine.hub.ops.scopes.push(0);
-            engine.hub.ops.scopes.len() - 1
+        let depth = self.inspect().map_or(1, |mut engine| {
+            engine.hub.ops.depth += 1;
+            engine.hub.ops.depth
         });
         let _end = End(self, depth);
         body(&Scope { worker: self, depth, lifetimes: PhantomData })
@@ -105,7 +105,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts an [`Endpoint::send`].
-    #[inline]
+    #[inline(always)]
     pub fn isend<T: Plain>(
         &'scope self,
         to: &Endpoint,
@@ -121,7 +121,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Starts a [`Worker::recv`].
-    #[inline]
+    #[inline(always)]
     pub fn irecv<T: Plain>(
         &'scope self,
         filter: Match,
@@ -129,8 +129,8 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<Received, &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
         unsafe {
-            self.lend(self.worker, buffer, Finish::MESSAGE, |buffer| {
-                self.worker.post(filter, buffer::target(buffer))
+            Request::start(self.worker, buffer, Finish::MESSAGE, |buffer| {
+                self.worker.post(self.depth, filter, buffer::target(buffer))
             })
         }
     }

@@ -28,7 +28,7 @@ const WAITS_WITHOUT_YIELD: u8 = 64;
 #[derive(Clone, Copy, Default)]
 pub struct Patience {
     /// Spinning would only keep the peer from running.
-    crowded: bool,
+    pub crowded: bool,
     no_yield: u8,
 }
 

@@ -67,20 +67,30 @@ impl Engine {
         })
     }
 
+    /// Starts a receive for the scope at this depth, or 0.
     #[inline(always)]
-    pub fn receive(
+    pub fn receive(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> OpId {
+        if !receive::can_only_wait(&mut self.peers, &mut self.hub, space, filter.source) {
+            return self.receive_with(scope, space, filter, memory, None, false);
+        }
+        let op = self.hub.ops.create_in(scope, filter.source, filter.tag, memory);
+        receive::enqueue(&mut self.hub.posted[space.index()], op, space, filter);
+        op.id
+    }
+
+    #[inline(never)]
+    pub fn receive_with(
         &mut self,
+        scope: u32,
         space: Space,
         filter: Match,
         memory: Memory,
         allocator: Option<Allocator>,
         private: bool,
     ) -> OpId {
-        let id = self.hub.ops.create(filter.source, filter.tag, memory);
-        if allocator.is_some() || private {
-            let op = self.hub.ops.at(id);
-            (op.allocator, op.private) = (allocator, private);
-        }
+        let op = self.hub.ops.create_in(scope, filter.source, filter.tag, memory);
+        (op.allocator, op.private) = (allocator, private);
+        let id = op.id;
         if let Some(source) = receive::post(&mut self.peers, &mut self.hub, space, filter, id) {
             self.after_release(source);
         }

@@ -19,9 +19,12 @@ use self::sleep::Sleep;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::probe::Facts;
-use crate::proto::{dispatch, ending, pump, push, rendezvous};
+use crate::proto::{dispatch, ending, express, pump, push, rendezvous};
 use crate::state::hub::Hub;
-use crate::state::id::{PeerId, Token};
+use crate::state::id::{PeerId, Space, Token};
+use crate::state::matching::Match;
+use crate::state::memory::Memory;
+use crate::state::ops::Received;
 use crate::state::peer::{Peer, Peers, Phase};
 use crate::wireup::connector::{Connector, Scene};
 use crate::wireup::doors::Doors;
@@ -37,6 +40,9 @@ const TURNS_PER_POLL: u32 = 16384;
 const TURNS_PER_LOOK: u32 = 256;
 /// With sockets in use too, they are polled after this many turns while a ring is busy.
 const TURNS_PER_SOCKET_POLL: u32 = 16;
+
+/// A blocking receive watches its own ring for about a microsecond before it serves the others too.
+const EXPRESS_LOOKS: u32 = 512;
 
 pub struct Engine {
     pub peers: Peers,
@@ -97,6 +103,32 @@ impl Engine {
         } else {
             worked
         }
+    }
+
+    /// Serves a blocking receive straight from its peer's ring, if nothing else needs attention.
+    #[inline(always)]
+    pub fn receive_express(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: &Memory,
+        spin: bool,
+    ) -> Option<Received> {
+        let (hub, turn) = (&mut self.hub, self.turns.wrapping_add(1));
+        let first =
+            hub.posted[space.index()].is_empty() && hub.unexpected[space.index()].is_empty();
+        let elsewhere = self.on_sockets | hub.on_fabric | turn.is_multiple_of(TURNS_PER_LOOK);
+        if !first || elsewhere || !hub.ops.due.is_empty() || !hub.active.is_empty() {
+            return None;
+        }
+        let source = match hub.hot[..] {
+            [only] if filter.source == PeerId::ANY => only,
+            _ => filter.source,
+        };
+        let peer =
+            self.peers.get(source).filter(|peer| peer.hot && !peer.busy && peer.fault.is_none())?;
+        (self.turns, self.idle_turns, peer.idle_ticks) = (turn, 0, 0);
+        express::receive(peer, space, filter, memory, if spin { EXPRESS_LOOKS } else { 1 })
     }
 
     #[inline(always)]
@@ -285,7 +317,7 @@ impl Engine {
 /// Out of line, so that an idle turn stays small.
 #[inline(never)]
 fn read_ring(peer: &mut Peer, hub: &mut Hub) {
-    if peer.fault.is_none() {
+    if peer.fault.is_none() && !express::fill_posted(peer, hub) {
         dispatch::read_ring(peer, hub);
     }
 }

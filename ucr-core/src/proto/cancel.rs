@@ -77,9 +77,7 @@ pub fn cancel(peers: &mut Peers, hub: &mut Hub, id: OpId, now: bool) {
 
 pub fn on_withdraw(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let [send] = fields(frame)?;
-    let Some(queue) = hub.unexpected.get_mut(Space::from_flags(frame.header.flags) as usize) else {
-        return Ok(());
-    };
+    let queue = &mut hub.unexpected[Space::from_flags(frame.header.flags).index()];
     let named = |arrival: &Arrival| matches!(arrival.payload, Payload::Announced(from) if from.send.0 == send);
     for arrival in queue.extract(Match::tag(frame.header.word).from(peer.id), 1, named) {
         receive::discard(peer, hub, arrival, Failure::Withdrawn);

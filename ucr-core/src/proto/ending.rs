@@ -7,7 +7,7 @@ use super::{cancel, origin, rdma, receive, rendezvous, send};
 use crate::error::{Error, ErrorKind};
 use crate::state::arrival::{Arrival, Payload};
 use crate::state::hub::Hub;
-use crate::state::id::OpId;
+use crate::state::id::{OpId, PeerId};
 use crate::state::kind::{self, Failure};
 use crate::state::matching::Match;
 use crate::state::ops::Work;
@@ -89,6 +89,7 @@ pub fn fail_op(peer: &mut Peer, hub: &mut Hub, id: OpId, error: Error) {
 pub fn retire(peer: &mut Peer, hub: &mut Hub) {
     let Some(error) = peer.fault.clone() else { return };
     tracing::debug!("{error}");
+    hub.known_alive = PeerId::ANY;
     if let Some(link) = peer.wire.link() {
         link.withdraw(u64::MAX);
     }

@@ -3,6 +3,7 @@
 pub mod cancel;
 pub mod dispatch;
 pub mod ending;
+pub mod express;
 pub mod fabric;
 pub mod heap;
 pub mod opening;

@@ -8,15 +8,44 @@ use crate::state::credits::Cost;
 use crate::state::hub::Hub;
 use crate::state::id::{OpId, PeerId, Space};
 use crate::state::kind::Failure;
-use crate::state::matching::Match;
-use crate::state::ops::{Received, Work};
+use crate::state::matching::{Match, Posted};
+use crate::state::ops::{Op, Received, Work};
 use crate::state::peer::{self, Peer, Peers, Phase};
 use crate::state::transfer::Announcement;
+
+/// Whether a new receive only has to wait its turn: no message is held, and its peer has not ended.
+#[inline(always)]
+pub fn can_only_wait(peers: &mut Peers, hub: &mut Hub, space: Space, source: PeerId) -> bool {
+    hub.unexpected[space.index()].is_empty() && may_come(peers, hub, source)
+}
+
+#[inline(always)]
+fn may_come(peers: &mut Peers, hub: &mut Hub, source: PeerId) -> bool {
+    if source == hub.known_alive || source == PeerId::ANY {
+        return true;
+    }
+    let alive =
+        peers.get(source).is_some_and(|peer| !matches!(peer.phase, Phase::Draining | Phase::Ended));
+    if alive {
+        hub.known_alive = source;
+    }
+    alive
+}
+
+/// Leaves a new receive to wait.
+#[inline(always)]
+pub fn enqueue(posted: &mut Posted, op: &mut Op, space: Space, filter: Match) {
+    let serial = posted.push(filter, op.id);
+    // A new operation is waiting, so there is nothing to drop.
+    std::mem::forget(std::mem::replace(
+        &mut op.work,
+        Work::Posted { space, mask: filter.mask, serial },
+    ));
+}
 
 /// Matches a new receive with the oldest message that it accepts, or leaves it to wait.
 ///
 /// Returns the peer that now has something to send, if any.
-#[inline(always)]
 pub fn post(
     peers: &mut Peers,
     hub: &mut Hub,
@@ -24,24 +53,14 @@ pub fn post(
     filter: Match,
     id: OpId,
 ) -> Option<PeerId> {
-    let index = space as usize % Space::MATCHED;
-    let alive = |peer: &mut Peer| !matches!(peer.phase, Phase::Draining | Phase::Ended);
-    let may_come = filter.source == PeerId::ANY || peers.get(filter.source).is_some_and(alive);
-    if !(may_come && hub.unexpected[index].is_empty()) {
-        if let Some(source) = take_waiting(peers, hub, index, filter, id) {
-            return Some(source);
-        } else if !may_come {
-            let fault = peers.get(filter.source).and_then(|peer| peer.fault.clone());
-            hub.ops.complete(id, Some(fault.unwrap_or_else(peer::forgotten)));
-            return None;
-        }
+    if let Some(source) = take_waiting(peers, hub, space.index(), filter, id) {
+        return Some(source);
+    } else if may_come(peers, hub, filter.source) {
+        enqueue(&mut hub.posted[space.index()], hub.ops.at(id), space, filter);
+    } else {
+        let fault = peers.get(filter.source).and_then(|peer| peer.fault.clone());
+        hub.ops.complete(id, Some(fault.unwrap_or_else(peer::forgotten)));
     }
-    let serial = hub.posted[index].push(filter, id);
-    // The entry holds `Work::Waiting`, which needs no destructor.
-    std::mem::forget(std::mem::replace(
-        &mut hub.ops.at(id).work,
-        Work::Posted { space, mask: filter.mask, serial },
-    ));
     None
 }
 
@@ -64,11 +83,15 @@ fn take_waiting(
 pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: Frame) -> Result<bool, Violation> {
     let (tag, len) = (frame.header.word, frame.remaining());
     let index = Space::from_flags(frame.header.flags) as usize;
-    let Some(id) = hub.posted.get_mut(index).and_then(|posted| posted.take(tag, peer.id)) else {
+    let posted = Some(&mut hub.posted[index]).filter(|posted| !posted.is_empty());
+    let Some(id) = posted.and_then(|posted| posted.take(tag, peer.id)) else {
         let mut frame = frame;
         return hold_eager(peer, hub, &mut frame).map(|()| false);
     };
-    if describe(hub, id, Received { tag, len, source: peer.id }) {
+    let info = Received { tag, len, source: peer.id };
+    if let Err(frame) = hub.ops.fill(id, info, frame)
+        && describe(hub, id, info)
+    {
         hub.ops.at(id).memory.store(0, frame);
         hub.ops.complete_receive(id);
     }
@@ -118,7 +141,7 @@ fn keep(
     Ok(arrival)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let arrival = keep(hub, frame, peer.id, None)?;
     peer.traffic().received += arrival.info.len as u64;
@@ -173,10 +196,7 @@ pub fn deliver(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
         return discard(peer, hub, arrival, Failure::Refused);
     }
     if let (_, Some(payload)) = arrival.parts() {
-        let op = hub.ops.at(id);
-        op.memory.store_bytes(payload);
-        // It was waiting or posted, so there is nothing to drop.
-        std::mem::forget(std::mem::replace(&mut op.work, Work::Matched));
+        hub.ops.at(id).memory.store_bytes(payload);
         let_go(peer, hub, arrival);
         return hub.ops.complete_receive(id);
     }

@@ -15,7 +15,12 @@ impl Cost {
 
     #[inline(always)]
     pub fn eager(len: usize) -> Self {
-        Self { bytes: len + Self::OVERHEAD_BYTES, announcements: 0 }
+        Self::eager_batch(1, len)
+    }
+
+    #[inline(always)]
+    pub fn eager_batch(messages: usize, bytes: usize) -> Self {
+        Self { bytes: bytes + messages * Self::OVERHEAD_BYTES, announcements: 0 }
     }
 
     #[inline]
@@ -65,7 +70,10 @@ impl Credits {
     /// Lets go of a message. True if it is time to tell the sender.
     #[inline(always)]
     pub fn repay(&mut self, cost: Cost) -> bool {
-        self.owed.add(cost);
-        !self.owed.fits(self.portion)
+        // Neither sum can overflow, since both start again past their portion.
+        self.owed.bytes += cost.bytes;
+        self.owed.announcements += cost.announcements;
+        self.owed.bytes > self.portion.bytes
+            || cost.announcements > 0 && self.owed.announcements > self.portion.announcements
     }
 }

@@ -19,8 +19,10 @@ use crate::config::Config;
 
 pub struct Hub {
     pub ops: Ops,
-    pub posted: [Posted; Space::MATCHED],
-    pub unexpected: [Unexpected<Arrival>; Space::MATCHED],
+    pub posted: [Posted; Space::COUNT],
+    pub unexpected: [Unexpected<Arrival>; Space::COUNT],
+    /// Spares a run of receives from one peer the look-up. Retiring any peer resets it.
+    pub known_alive: PeerId,
     /// Active messages on their way to a handler.
     pub active: VecDeque<Arrival>,
     pub pool: Pool,
@@ -44,6 +46,7 @@ impl Hub {
             ops: Ops::default(),
             posted: Default::default(),
             unexpected: Default::default(),
+            known_alive: PeerId::ANY,
             active: VecDeque::new(),
             pool: Pool::default(),
             windows: BTreeMap::new(),

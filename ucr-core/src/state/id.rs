@@ -44,8 +44,13 @@ pub enum Space {
 }
 
 impl Space {
-    /// The spaces that come before [`Self::Active`].
-    pub const MATCHED: usize = 3;
+    pub const COUNT: usize = 4;
+
+    /// Its queues. Nothing is ever posted in the space of active messages.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self as usize
+    }
 
     #[inline(always)]
     pub fn from_flags(flags: u8) -> Self {

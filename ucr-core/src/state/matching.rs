@@ -50,7 +50,7 @@ impl Match {
     }
 
     #[inline(always)]
-    fn accepts(&self, tag: u64, source: PeerId) -> bool {
+    pub(crate) fn accepts(&self, tag: u64, source: PeerId) -> bool {
         tag & self.mask == self.tag && (self.source == source || self.source == PeerId::ANY)
     }
 
@@ -75,7 +75,9 @@ impl Shape {
 /// Receives that wait for a message.
 #[derive(Default)]
 pub struct Posted {
-    fresh: VecDeque<(Match, u64, OpId)>,
+    /// Those before `front` are gone. A plain vector is cheaper to walk than a deque.
+    fresh: Vec<(Match, u64, OpId)>,
+    front: usize,
     passed: BTreeMap<(Match, u64), OpId>,
     /// How many of `passed` have each shape.
     shapes: BTreeMap<Shape, usize>,
@@ -87,7 +89,7 @@ impl Posted {
     #[inline(always)]
     pub fn push(&mut self, filter: Match, op: OpId) -> u64 {
         self.serial += 1;
-        self.fresh.push_back((filter, self.serial, op));
+        self.fresh.push((filter, self.serial, op));
         self.serial
     }
 
@@ -96,16 +98,45 @@ impl Posted {
         self.fresh.is_empty() && self.passed.is_empty()
     }
 
+    /// The oldest receives, or none if some have been passed over.
+    #[inline(always)]
+    pub fn in_order(&self) -> &[(Match, u64, OpId)] {
+        if self.passed.is_empty() { &self.fresh[self.front..] } else { &[] }
+    }
+
+    /// Removes the first `count` of [`Self::in_order`].
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize) {
+        self.front += count;
+        if self.front == self.fresh.len() {
+            self.front = 0;
+            self.fresh.clear();
+        } else if self.front > 64 && self.front * 2 > self.fresh.len() {
+            self.fresh.drain(..std::mem::take(&mut self.front));
+        }
+    }
+
     /// Removes the oldest receive that accepts this message.
     #[inline(always)]
     pub fn take(&mut self, tag: u64, source: PeerId) -> Option<OpId> {
-        match self.fresh.front() {
-            Some(&(filter, _, op)) if self.passed.is_empty() && filter.accepts(tag, source) => {
-                self.fresh.pop_front();
+        match self.in_order().first() {
+            Some(&(filter, _, op)) if filter.accepts(tag, source) => {
+                self.skip(1);
                 Some(op)
             }
             _ => self.search(tag, source),
         }
+    }
+
+    fn pop(&mut self) -> Option<(Match, u64, OpId)> {
+        let oldest = *self.fresh.get(self.front)?;
+        self.skip(1);
+        Some(oldest)
+    }
+
+    fn pass_over(&mut self, (filter, serial, op): (Match, u64, OpId)) {
+        self.passed.insert((filter, serial), op);
+        *self.shapes.entry(filter.shape()).or_default() += 1;
     }
 
     fn search(&mut self, tag: u64, source: PeerId) -> Option<OpId> {
@@ -119,18 +150,23 @@ impl Posted {
             return self.remove(filter, serial);
         }
         loop {
-            let (filter, serial, op) = self.fresh.pop_front()?;
-            if filter.accepts(tag, source) {
-                return Some(op);
+            match self.pop()? {
+                (filter, _, op) if filter.accepts(tag, source) => return Some(op),
+                other => self.pass_over(other),
             }
-            self.passed.insert((filter, serial), op);
-            *self.shapes.entry(filter.shape()).or_default() += 1;
         }
     }
 
     pub fn remove(&mut self, filter: Match, serial: u64) -> Option<OpId> {
-        if let Ok(index) = self.fresh.binary_search_by_key(&serial, |entry| entry.1) {
-            return self.fresh.remove(index).map(|entry| entry.2);
+        if let Some((.., op)) = self.fresh.pop_if(|newest| newest.1 == serial) {
+            self.skip(0);
+            return Some(op);
+        }
+        while self.fresh.get(self.front).is_some_and(|oldest| oldest.1 <= serial) {
+            match self.pop()? {
+                (_, found, op) if found == serial => return Some(op),
+                other => self.pass_over(other),
+            }
         }
         let op = self.passed.remove(&(filter, serial))?;
         match self.shapes.get_mut(&filter.shape()) {

@@ -8,6 +8,7 @@ use std::task::Waker;
 
 use smallbox::SmallBox;
 use smallbox::space::S4;
+use ucr_transports::frame::Frame;
 
 use super::id::{OpId, PeerId, Space};
 use super::memory::Memory;
@@ -25,6 +26,14 @@ pub struct Received {
     pub len: usize,
     /// Who sent it. [`Worker::endpoint`](crate::Worker::endpoint) gives the way back.
     pub source: PeerId,
+}
+
+impl Received {
+    /// The result of an operation that is no receive, with an atomic's old value as the tag.
+    #[inline(always)]
+    pub(crate) fn of(value: u64) -> Self {
+        Self { tag: value, len: 0, source: PeerId::ANY }
+    }
 }
 
 /// A completion callback, called once. Small closures need no allocation.
@@ -70,7 +79,7 @@ pub enum Work {
         mask: u64,
         serial: u64,
     },
-    /// Nothing: it took a whole message that was held.
+    /// Nothing: [`Ops::fill`] has completed it, and it has nothing to drop.
     Matched,
     /// The end of a salvaged transfer.
     Heir(Rc<Salvage>),
@@ -85,11 +94,11 @@ pub enum Work {
 
 /// One operation. Entries are reused, so a release leaves each field as the next use expects it.
 pub struct Op {
-    id: OpId,
+    pub id: OpId,
     pub done: bool,
     /// It must be able to end at a deadline, so no peer may write its memory.
     pub private: bool,
-    /// 1 + the index of the scope that lent the memory, or 0.
+    /// The depth of the scope that lent the memory, from 1, or 0.
     pub scope: u32,
     /// `source` is the peer whose failure ends the operation.
     pub info: Received,
@@ -112,12 +121,6 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// The success of an operation that never was in flight.
-    #[inline(always)]
-    pub fn of(value: u64) -> Self {
-        Self::plain(Received { tag: value, len: 0, source: PeerId::ANY })
-    }
-
     #[inline(always)]
     pub fn plain(info: Received) -> Self {
         Self { info, filled: 0, error: None, product: None }
@@ -136,20 +139,29 @@ pub struct Ops {
     /// Done, with somebody to tell. That runs the application's code, so it waits until the engine
     /// is no longer borrowed.
     pub due: VecDeque<OpId>,
-    /// Unfinished operations of each open scope, innermost last.
-    pub scopes: Vec<usize>,
+    /// How many scopes are open.
+    pub depth: u32,
+    /// Unfinished operations by their scope. Depths that share a count only cost each other a search.
+    unfinished: [usize; 16],
 }
 
 impl Ops {
     #[inline(always)]
     pub fn create(&mut self, peer: PeerId, tag: u64, memory: Memory) -> OpId {
+        self.create_in(0, peer, tag, memory).id
+    }
+
+    /// Makes an operation that the scope at this depth waits for.
+    #[inline(always)]
+    pub fn create_in(&mut self, scope: u32, peer: PeerId, tag: u64, memory: Memory) -> &mut Op {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
+        self.unfinished[scope as usize % 16] += 1;
         let op = &mut self.table[index as usize];
-        op.done = false;
+        (op.done, op.scope) = (false, scope);
         op.info = Received { tag, len: memory.len(), source: peer };
         // A released entry holds no list of runs, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut op.memory, memory));
-        op.id
+        op
     }
 
     #[cold]
@@ -194,13 +206,42 @@ impl Ops {
     }
 
     /// Makes the scope at `depth` wait for the operation.
-    #[inline(always)]
-    pub fn lend(&mut self, id: OpId, depth: usize) {
-        let op = &mut self.table[id.index()];
-        if !op.done {
-            op.scope = depth as u32 + 1;
-            self.scopes[depth] += 1;
+    pub fn lend(&mut self, id: OpId, depth: u32) {
+        if let Some(op) = self.pending(id) {
+            op.scope = depth;
+            self.unfinished[0] -= 1;
+            self.unfinished[depth as usize % 16] += 1;
         }
+    }
+
+    /// The unfinished operations of the scope at `depth`.
+    #[inline(always)]
+    pub fn lent(&self, depth: u32) -> Vec<OpId> {
+        if self.unfinished[depth as usize % 16] == 0 {
+            Vec::new()
+        } else {
+            self.all_pending(|op| op.scope == depth)
+        }
+    }
+
+    /// Completes a receive with a whole message, if that is a plain copy. Else the frame comes back.
+    #[inline(always)]
+    pub fn fill(&mut self, id: OpId, info: Received, frame: Frame) -> Result<(), Frame> {
+        let op = &mut self.table[id.index()];
+        if info.len > op.memory.len() || op.memory.contiguous().is_none() || op.allocator.is_some()
+        {
+            return Err(frame);
+        }
+        (op.info, op.done) = (info, true);
+        // It was waiting or posted, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut op.work, Work::Matched));
+        self.unfinished[op.scope as usize % 16] -= 1;
+        let notifies = !matches!(op.notify, Notify::Nobody);
+        op.memory.store(0, frame);
+        if notifies {
+            self.due.push_back(id);
+        }
+        Ok(())
     }
 
     /// Ends an operation, whose memory nothing touches from here on.
@@ -211,9 +252,7 @@ impl Ops {
         if error.is_some() {
             op.error = error;
         }
-        if op.scope != 0 {
-            self.scopes[std::mem::take(&mut op.scope) as usize - 1] -= 1;
-        }
+        self.unfinished[op.scope as usize % 16] -= 1;
         match op.notify {
             Notify::Nobody => {}
             Notify::Salvage(_) => self.complete_salvage(id),
@@ -280,14 +319,7 @@ impl Ops {
     #[inline(always)]
     pub fn release_plain(&mut self, id: OpId) -> Option<Received> {
         let op = self.table.get_mut(id.index())?;
-        let bare = op.error.is_none() && op.allocator.is_none() && op.memory.contiguous().is_some();
-        if !(op.done
-            && bare
-            && matches!(
-                (&op.notify, &op.work),
-                (Notify::Nobody, Work::Posted { .. } | Work::Matched)
-            ))
-        {
+        if !matches!((&op.work, &op.notify), (Work::Matched, Notify::Nobody)) {
             return None;
         }
         op.id.0 = op.id.0.wrapping_add(1 << 32);

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
+use super::baton::{BATON_BYTES, Baton, Line};
 use super::bell::{self, Bell};
 use super::claim::{CLAIMS, Claim};
 use super::ring::{Consumer, Corrupt, INLINE_BYTES, Producer, Ring, SLOTS};
@@ -24,6 +25,9 @@ const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
 const SPILL_OFFSET: usize = 64 << 10;
 const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * SPILL_BYTES;
 
+/// Two directions and the baton's line.
+const HEAD_BYTES: usize = 2 * size_of::<Direction>() + size_of::<Line>();
+
 /// All that concerns messages in one direction. Any bytes are a valid value.
 #[repr(C)]
 struct Direction {
@@ -36,14 +40,17 @@ struct Direction {
 }
 
 #[cfg(not(loom))]
-const _: () =
-    assert!(size_of::<Direction>() == 163 * 128 && 2 * size_of::<Direction>() <= SPILL_OFFSET);
+const _: () = assert!(size_of::<Direction>() == 163 * 128 && HEAD_BYTES <= SPILL_OFFSET);
 
 /// Frames to and from one peer through shared memory.
 #[derive(Debug)]
 pub struct Link {
     outward: NonNull<Direction>,
     inward: NonNull<Direction>,
+    line: NonNull<Line>,
+    baton: Baton,
+    /// The frame that `peek` returned is the baton's.
+    peeked_baton: bool,
     producer: Producer,
     consumer: Consumer,
     unpublished: usize,
@@ -62,12 +69,16 @@ pub struct Link {
 
 impl Link {
     fn new(mapping: Mapping, [outward, inward]: [usize; 2], trimmable: bool) -> io::Result<Self> {
-        mapping.reserve(0, 2 * size_of::<Direction>())?;
+        mapping.reserve(0, HEAD_BYTES)?;
         let direction =
             |index| NonNull::new(mapping.start().cast::<Direction>().wrapping_add(index));
         Ok(Self {
             outward: direction(outward).ok_or(io::ErrorKind::OutOfMemory)?,
             inward: direction(inward).ok_or(io::ErrorKind::OutOfMemory)?,
+            line: direction(2).ok_or(io::ErrorKind::OutOfMemory)?.cast(),
+            // A looped link never holds it.
+            baton: Baton::new(outward < inward),
+            peeked_baton: false,
             producer: Producer::default(),
             consumer: Consumer::default(),
             unpublished: 0,
@@ -116,6 +127,12 @@ impl Link {
         unsafe { (self.outward.as_ref(), self.inward.as_ref()) }
     }
 
+    #[inline(always)]
+    fn line<'a>(&self) -> &'a Line {
+        // SAFETY: as for `directions`.
+        unsafe { self.line.as_ref() }
+    }
+
     /// Sends a frame whose payload is `prefix` and then `payload`, if there is room.
     ///
     /// There never is for more than [`MAX_PAYLOAD`] bytes.
@@ -128,10 +145,12 @@ impl Link {
             copy(payload.as_ptr(), target.add(prefix.len()), payload.len());
             copy(prefix.as_ptr(), target, prefix.len());
         };
-        if !self.producer.has_room(&outward.ring) {
+        if self.baton.held && len <= BATON_BYTES {
+            let line = self.line();
+            self.baton.pass(line, self.producer.position, header, len, write);
+        } else if !self.producer.has_room(&outward.ring) {
             return false;
-        }
-        if len <= INLINE_BYTES {
+        } else if len <= INLINE_BYTES {
             self.producer.push(&outward.ring, header, len, write);
         } else {
             let Some(offset) = self.place(len) else { return false };
@@ -179,11 +198,11 @@ impl Link {
     /// # Safety
     /// The frame must be dropped before the link.
     #[inline(always)]
-    pub unsafe fn peek(&self) -> Result<Option<Frame>, Corrupt> {
-        let Some((header, len, mut payload)) = self.consumer.peek(&self.directions().1.ring)?
-        else {
-            return Ok(None);
-        };
+    pub unsafe fn peek(&mut self) -> Result<Option<Frame>, Corrupt> {
+        let slot = self.consumer.peek(&self.directions().1.ring)?;
+        let passed = self.baton.peek(self.line(), self.consumer.position)?;
+        self.peeked_baton = passed.is_some();
+        let Some((header, len, mut payload)) = passed.or(slot) else { return Ok(None) };
         if len > INLINE_BYTES {
             // SAFETY: a slot's body is aligned and longer than a word.
             let offset = unsafe { payload.cast::<u64>().read_volatile() };
@@ -192,19 +211,23 @@ impl Link {
             }
             payload = self.mapping.start().wrapping_add(self.spill_offsets[1] + offset as usize);
         }
-        // SAFETY: the payload lies in the slot or, as just checked, in the byte ring.
+        // SAFETY: the payload lies in a slot, the line or, as just checked, in the byte ring.
         Ok(Some(unsafe { Frame::new(header, payload, len) }))
     }
 
     /// Whether [`peek`](Self::peek) has anything to report.
     #[inline(always)]
     pub fn is_readable(&self) -> bool {
-        !matches!(self.consumer.peek(&self.directions().1.ring), Ok(None))
+        self.baton.is_offered(self.line())
+            || !matches!(self.consumer.peek(&self.directions().1.ring), Ok(None))
     }
 
     /// Moves past the frame that `peek` returned, whose payload had `len` bytes.
     #[inline(always)]
     pub fn release(&mut self, len: usize) {
+        if self.peeked_baton {
+            return self.baton.take();
+        }
         self.consumer.advance();
         self.unpublished += len.max(SLOT_COST);
         if self.unpublished >= PUBLISH_BYTES {

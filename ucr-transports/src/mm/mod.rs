@@ -1,5 +1,6 @@
 //! The shared-memory lane: one segment per pair of workers, with one ring for each direction.
 
+mod baton;
 mod bell;
 mod claim;
 mod link;

@@ -3,6 +3,7 @@
 use loom::sync::Arc;
 use loom::thread;
 
+use super::baton::{Baton, Line};
 use super::bell::{self, Bell};
 use super::claim::Claim;
 use super::ring::{Consumer, Producer, Ring, SLOTS};
@@ -39,6 +40,40 @@ fn frames_arrive_whole_and_in_order_across_a_wrap() {
             assert_eq!((header.word, unsafe { body.read() }), (value.into(), value));
             consumer.advance();
             consumer.publish(&ring);
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn the_baton_keeps_its_place_among_the_slots_and_comes_back() {
+    // SAFETY: the line's body is writable.
+    let fill = |value: u8| move |body: *mut u8| unsafe { body.write(value) };
+    loom::model(move || {
+        let shared = Arc::new((Ring::default(), Line::default()));
+        let theirs = shared.clone();
+        let sender = thread::spawn(move || {
+            let mut producer = Producer::default();
+            push(&mut producer, &theirs.0, 0);
+            Baton::new(true).pass(&theirs.1, producer.position, Header::new(1, 1), 1, fill(1));
+            push(&mut producer, &theirs.0, 2);
+        });
+        let (mut consumer, mut baton, mut next) = (Consumer::default(), Baton::new(false), 0);
+        while next < 3 {
+            let slot = consumer.peek(&shared.0).unwrap();
+            let passed = baton.peek(&shared.1, consumer.position).unwrap();
+            let Some((header, ..)) = passed.or(slot) else {
+                thread::yield_now();
+                continue;
+            };
+            assert_eq!(header.word, next);
+            next += 1;
+            if passed.is_some() {
+                baton.take();
+                baton.pass(&shared.1, 0, Header::new(1, 9), 1, fill(9));
+            } else {
+                consumer.advance();
+            }
         }
         sender.join().unwrap();
     });

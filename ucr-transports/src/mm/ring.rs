@@ -94,7 +94,8 @@ impl Producer {
 /// The consumer's private part.
 #[derive(Debug, Default)]
 pub struct Consumer {
-    position: u64,
+    /// Slots read.
+    pub position: u64,
 }
 
 impl Consumer {

@@ -5,26 +5,41 @@ use ucr_testkit::Ranks;
 
 use crate::support::{Pair, carried};
 
-/// Makes six tests of each named `fn(&Pair, Lane)`.
+/// Makes six tests of each named `fn(&Pair, Lane)`, or `fn(&Side, Lane)` after `shared =>`.
 ///
 /// On the self lane one process plays both parts, so a test is a list of steps under
 /// `if pair.sends()` and `if pair.receives()`, none of which blocks on a later one.
 macro_rules! on_every_lane {
     ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            on_every_lane!(@ $test on_self Loopback);
-            on_every_lane!(@ $test on_mm Mm);
-            on_every_lane!(@ $test on_cma Cma);
-            on_every_lane!(@ $test on_tcp Tcp);
-            on_every_lane!(@ $test on_rc Rc #[ignore = "needs a verbs device"]);
-            on_every_lane!(@ $test on_ud Ud #[ignore = "needs a verbs device"]);
-        }
+        lane_tests!($test, |lane| $crate::lanes::run(lane, super::$test), on_self Loopback);
     )+};
-    (@ $test:ident $name:ident $lane:ident $(#[$attribute:meta])?) => {
+    (shared => $($test:ident),+ $(,)?) => {$(
+        lane_tests!($test, |lane| $crate::threads::Side::run(lane, super::$test), on_self Loopback);
+    )+};
+}
+
+/// Makes five tests of each named `fn(Lane)`, which starts its own [`ranks`]: all but `on_self`.
+macro_rules! between_processes {
+    ($($test:ident),+ $(,)?) => {$(lane_tests!($test, super::$test);)+};
+}
+
+macro_rules! lane_tests {
+    ($test:ident, $run:expr $(, $name:ident $lane:ident)?) => {
+        mod $test {
+            $(lane_tests!(@ $run, $name $lane);)?
+            lane_tests!(@ $run, on_mm Mm);
+            lane_tests!(@ $run, on_cma Cma);
+            lane_tests!(@ $run, on_tcp Tcp);
+            lane_tests!(@ $run, on_rc Rc #[ignore = "needs a verbs device"]);
+            lane_tests!(@ $run, on_ud Ud #[ignore = "needs a verbs device"]);
+        }
+    };
+    (@ $run:expr, $name:ident $lane:ident $(#[$attribute:meta])?) => {
         #[test]
         $(#[$attribute])?
         fn $name() {
-            $crate::lanes::run(ucr::Lane::$lane, super::$test);
+            let run: fn(ucr::Lane) = $run;
+            run(ucr::Lane::$lane);
         }
     };
 }

@@ -10,7 +10,14 @@ mod support;
 #[macro_use]
 mod lanes;
 
+mod active;
 mod ending;
+mod listeners;
 mod matching;
 mod memory;
 mod messages;
+mod one_sided;
+mod runtime;
+mod serialize;
+mod threads;
+mod wakeup;

@@ -1,0 +1,165 @@
+//! Requests as futures, and the descriptor that an event loop waits on.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use ucr::{Lane, Match, Worker};
+use ucr_testkit::{check, pattern};
+
+use crate::lanes::{assert_carried, scaled};
+use crate::support::{LARGE, MOMENT, Pair, SMALL, finish};
+
+on_every_lane!(
+    a_request_wakes_its_latest_waker,
+    an_event_loop_needs_only_the_descriptor,
+    a_future_may_be_dropped_after_any_number_of_polls,
+    another_thread_wakes_a_sleeping_worker,
+);
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+impl Flag {
+    fn poll<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) -> Poll<F::Output> {
+        future.poll(&mut Context::from_waker(&Waker::from(self.clone())))
+    }
+}
+
+fn readable(worker: &Worker, within: Option<Duration>) -> bool {
+    let within = within.map(|time| time.try_into().unwrap());
+    poll(&mut [PollFd::new(worker, PollFlags::IN)], within.as_ref()).unwrap() == 1
+}
+
+/// A whole event loop. It has no timeout, so a lost wake-up stops the test.
+fn run<F: Future>(worker: &Worker, future: F) -> F::Output {
+    let (mut future, woken) = (pin!(future), Arc::new(Flag(true.into())));
+    loop {
+        if woken.0.swap(false, SeqCst)
+            && let Poll::Ready(output) = woken.poll(future.as_mut())
+        {
+            return output;
+        }
+        if !worker.progress().unwrap() && worker.arm().unwrap() && !woken.0.load(SeqCst) {
+            readable(worker, None);
+        }
+    }
+}
+
+fn a_request_wakes_its_latest_waker(pair: &Pair, _: Lane) {
+    let (earlier, latest) = (Arc::<Flag>::default(), Arc::<Flag>::default());
+    let mut receive = pair.post(Match::tag(1), LARGE);
+    if let Some(receive) = &mut receive {
+        assert!(
+            earlier.poll(Pin::new(receive)).is_pending()
+                && latest.poll(Pin::new(receive)).is_pending()
+        );
+    }
+    pair.sync();
+    let send = pair.offer(1, LARGE);
+    if let Some(receive) = &mut receive {
+        pair.worker.progress_until(None, || latest.0.load(SeqCst)).unwrap();
+        let Poll::Ready((Ok(_), bytes)) = latest.poll(Pin::new(receive)) else {
+            panic!("woken in vain")
+        };
+        check(1, &bytes);
+        assert!(!earlier.0.load(SeqCst));
+    }
+    finish(send);
+}
+
+fn an_event_loop_needs_only_the_descriptor(pair: &Pair, lane: Lane) {
+    // Bursts that fill the lane make the sender sleep too.
+    let rounds = [(SMALL, 1)]
+        .repeat(scaled(lane, 500))
+        .into_iter()
+        .chain([(LARGE, 2), (4096, scaled(lane, 2000))]);
+    run(&pair.worker, async {
+        for (len, burst) in rounds {
+            let sends: Vec<_> = (0..burst).map(|_| pair.peer.isend(1, pattern(1, len))).collect();
+            for _ in 0..burst {
+                let (received, bytes) = pair.worker.irecv_vec(Match::tag(1)).await;
+                assert_eq!(received.unwrap().len, len);
+                check(1, &bytes);
+            }
+            for send in sends {
+                send.await.0.unwrap();
+            }
+        }
+        pair.peer.iflush().await.0.unwrap();
+    });
+    assert_carried(pair, lane, 2 * LARGE);
+    pair.sync();
+    // With nothing to do, the descriptor must fall quiet, or the loop would spin.
+    while pair.worker.progress().unwrap()
+        || !pair.worker.arm().unwrap()
+        || readable(&pair.worker, Some(MOMENT))
+    {}
+}
+
+fn a_future_may_be_dropped_after_any_number_of_polls(pair: &Pair, _: Lane) {
+    for polls in 0..12 {
+        let mut exchange = Box::pin(async {
+            let send = pair.peer.isend(polls, pattern(polls, LARGE));
+            let _ = pair.worker.irecv(Match::tag(polls), Vec::<u8>::with_capacity(LARGE)).await;
+            let _ = send.await;
+        });
+        for _ in 0..polls {
+            if Arc::<Flag>::default().poll(exchange.as_mut()).is_ready() {
+                break;
+            }
+            pair.progress();
+        }
+        drop(exchange);
+        // Had a buffer been freed, these would reuse it.
+        let scribbles = [(); 2].map(|()| pattern(99, LARGE));
+        pair.peer.send(100, b"after").unwrap();
+        assert_eq!(pair.worker.recv_vec::<u8>(Match::tag(100)).unwrap().1, b"after");
+        // A message that the dropped receive had not matched is still there, and whole.
+        if let Some(message) = pair.worker.claim(Match::tag(polls)).unwrap() {
+            let (received, bytes) = message.irecv(Vec::with_capacity(LARGE)).wait();
+            assert_eq!(received.unwrap().len, LARGE);
+            check(polls, &bytes);
+        }
+        pair.peer.flush().unwrap();
+        scribbles.iter().for_each(|bytes| check(99, bytes));
+    }
+}
+
+fn another_thread_wakes_a_sleeping_worker(pair: &Pair, _: Lane) {
+    let later = |waker: Waker, flag: Arc<Flag>| {
+        thread::spawn(move || {
+            thread::sleep(MOMENT);
+            flag.wake();
+            waker.wake();
+        })
+    };
+    let [first, second, third] = [(); 3].map(|()| Arc::<Flag>::default());
+    later(pair.worker.waker().unwrap(), first.clone());
+    pair.worker.progress_until(None, || first.0.load(SeqCst)).unwrap();
+
+    later(pair.worker.waker().unwrap(), second.clone());
+    while !second.0.load(SeqCst) {
+        if !pair.worker.progress().unwrap() && pair.worker.arm().unwrap() && !second.0.load(SeqCst)
+        {
+            readable(&pair.worker, None);
+        }
+    }
+
+    let mut thread = None;
+    let woken = std::future::poll_fn(|cx| {
+        thread.get_or_insert_with(|| later(cx.waker().clone(), third.clone()));
+        if third.0.load(SeqCst) { Poll::Ready(7) } else { Poll::Pending }
+    });
+    assert_eq!(pair.worker.block_on(woken).unwrap(), 7);
+}

@@ -1,0 +1,120 @@
+//! Ranks that die, leave, dawdle or disagree.
+
+use std::time::Duration;
+
+use ucr::{ErrorKind, Job, Match, Sum};
+use ucr_testkit::Ranks;
+
+use crate::{assert_says, run_job};
+
+#[test]
+fn every_survivor_learns_which_rank_died_while_the_others_stay_alive() {
+    const VICTIM: usize = 5;
+    let cases = [("sm", 1, true), ("sm", 1 << 16, true), ("sm", 1, false), ("tcp", 1 << 16, true)];
+    for (lanes, len, connected) in cases {
+        run_job(Ranks::new(8).env("UCR_TLS", lanes), |job, rank| {
+            let (input, mut output) = (vec![1.0; len], vec![0.0; len]);
+            if connected {
+                job.allreduce(&input, &mut output, Sum).unwrap();
+                rank.barrier_while(|| _ = job.worker().progress());
+            }
+            if job.rank() == VICTIM {
+                rank.kill(VICTIM);
+            }
+            let error = job.allreduce(&input, &mut output, Sum).unwrap_err();
+            assert_says(&error, "rank 5 is lost");
+            assert_eq!(job.barrier().unwrap_err().to_string(), error.to_string());
+            // The survivors neither exit nor progress until all of them have their error.
+            let survivors = || (0..8).filter(|&index| index != VICTIM);
+            survivors().for_each(|other| rank.tell(other, &[]));
+            survivors().for_each(|other| drop(rank.hear(other)));
+        });
+    }
+}
+
+#[test]
+fn a_large_send_to_a_survivor_that_gave_up_fails_and_endpoints_go_on() {
+    run_job(Ranks::new(4), |job, rank| {
+        job.barrier().unwrap();
+        rank.barrier_while(|| _ = job.worker().progress());
+        // Rank 0 waits for rank 1 first, so rank 2's data is never received.
+        match job.rank() {
+            1 => rank.kill(1),
+            3 => return job.reduce(0, &[1; 50_000], &mut [], Sum).unwrap(),
+            _ => {}
+        }
+        if job.rank() == 0 {
+            rank.await_exit(3);
+        }
+        let error = job.reduce(0, &[1; 50_000], &mut [0; 50_000], Sum).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        assert_says(&error, "rank 1 is lost");
+        let other = 2 - job.rank();
+        rank.tell(other, &[]);
+        rank.hear(other);
+        job.endpoint(other).unwrap().send(0, b"still here").unwrap();
+        assert_eq!(job.worker().recv_vec::<u8>(Match::any()).unwrap().1, b"still here");
+    });
+}
+
+#[test]
+fn ranks_that_finish_and_exit_early_fail_nobody() {
+    for (lanes, abruptly) in [("sm", false), ("sm", true), ("tcp", false), ("tcp", true)] {
+        run_job(Ranks::new(2).env("UCR_TLS", lanes), |job, rank| {
+            let mut data = [job.rank() + 7];
+            if job.rank() == 1 {
+                rank.hear_while(0, || _ = job.worker().progress());
+                rank.await_exit(0);
+                job.worker().progress().unwrap();
+            }
+            job.broadcast(0, &mut data).unwrap();
+            assert_eq!(data, [7]);
+            if job.rank() == 0 {
+                rank.tell(1, &[]);
+            }
+            if abruptly {
+                std::process::exit(0);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_leaves_without_its_part_is_named() {
+    run_job(Ranks::new(3), |job, _| {
+        job.barrier().unwrap();
+        if job.rank() != 2 {
+            assert_says(&job.barrier().unwrap_err(), "rank 2 has left");
+        }
+    });
+}
+
+#[test]
+fn a_slow_rank_is_waited_for() {
+    run_job(Ranks::new(3), |job, _| {
+        for len in [1, 100_000] {
+            if job.rank() == 1 {
+                std::thread::sleep(Duration::from_millis(350));
+            }
+            let mut output = vec![0; len];
+            job.allreduce(&vec![1; len], &mut output, Sum).unwrap();
+            assert_eq!(output, vec![3; len]);
+        }
+    });
+}
+
+#[test]
+fn ranks_that_call_different_collectives_are_told() {
+    let others: [fn(&Job) -> ucr::Result<()>; 3] = [
+        |job| job.barrier(),
+        |job| job.allgather(&[0], &mut [0; 2]),
+        |job| job.allreduce(&[0; 50_000], &mut [0; 50_000], Sum),
+    ];
+    for other in others {
+        run_job(Ranks::new(2), |job, _| {
+            let outcome =
+                if job.rank() == 0 { job.allreduce(&[0], &mut [0], Sum) } else { other(job) };
+            assert_says(&outcome.unwrap_err(), "disagree");
+        });
+    }
+}

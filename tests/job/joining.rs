@@ -1,0 +1,124 @@
+//! How ranks become a job. The meeting's own tests cover junk, tokens and timeouts.
+
+use std::convert::Infallible;
+use std::io::Read;
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+
+use ucr::{Config, Context, ErrorKind, Job, Launcher, Sum};
+use ucr_testkit::{Ranks, SCENARIOS, eventually, usage};
+
+use crate::{assert_says, run_job};
+
+fn count_ranks(job: &Job) -> usize {
+    let mut count = [0];
+    job.allreduce(&[1], &mut count, Sum).unwrap();
+    count[0]
+}
+
+fn meet_under(scenario: &str) {
+    run_job(Ranks::new(2).confine_all(scenario), |job, rank| {
+        assert_eq!((job.rank(), job.launcher()), (rank.index(), Launcher::Manual));
+        assert_eq!((count_ranks(job), job.nodes()), (2, &[0, 0][..]));
+    });
+}
+
+#[test]
+fn ranks_meet_under_every_confinement() {
+    // The first needs root, and the others leave the ranks no network in common.
+    let apart = ["other-uid", "netns", "no-net"];
+    SCENARIOS.iter().filter(|it| !apart.contains(&it.0)).for_each(|it| meet_under(it.0));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn ranks_meet_across_users_and_hosts() {
+    meet_under("other-uid");
+    for root in ["192.0.2.2:7000", "[2001:db8::2]:7000"] {
+        let ranks = Ranks::new(3).hosts(&[1, 0, 1]).env("UCR_ROOT", root);
+        run_job(ranks, |job, _| assert_eq!(count_ranks(job), 3));
+    }
+}
+
+#[test]
+fn a_host_with_few_descriptors_gets_past_silent_callers_and_serves_many_ranks() {
+    Ranks::new(20).job().confine(0, "low-nofile").run(|rank| {
+        let mut silent = Vec::new();
+        if rank.index() == 1 {
+            eventually("thirty callers are in", || {
+                silent.extend(TcpStream::connect(std::env::var("UCR_ROOT").unwrap()));
+                silent.len() == 30
+            });
+        }
+        assert_eq!(Job::from_env().unwrap().size(), 20);
+        for mut caller in silent {
+            // A reset is as good as an end, but nothing may follow the greeting.
+            assert!(caller.read_to_end(&mut Vec::new()).unwrap_or(0) <= 32);
+        }
+    });
+}
+
+#[test]
+fn joining_leaves_no_descriptor_open_and_can_be_repeated() {
+    Ranks::new(3).job().run(|_| {
+        let worker = Context::new().unwrap().worker().unwrap();
+        let before = usage::descriptors();
+        let jobs: Vec<_> = (0..5).map(|_| Job::join(&worker).unwrap()).collect();
+        assert_eq!(usage::descriptors(), before);
+        jobs.iter().for_each(|job| assert_eq!(count_ranks(job), 3));
+    });
+}
+
+#[test]
+fn a_process_without_a_launcher_is_a_job_of_one() {
+    Ranks::new(1).run(|_| {
+        let job = Job::from_env().unwrap();
+        assert_eq!((job.launcher(), count_ranks(&job)), (Launcher::None, 1));
+        assert_eq!(job.rank_of(job.endpoint(0).unwrap().id()), Some(0));
+        let stranger = job.worker().context().worker().unwrap();
+        assert_eq!(job.rank_of(job.worker().connect(stranger.address()).unwrap().id()), None);
+    });
+}
+
+#[test]
+fn torchruns_variables_make_a_job() {
+    let port = std::process::id().to_string();
+    let ranks = Ranks::new(2).env("WORLD_SIZE", "2").env_of(0, "RANK", "0").env_of(1, "RANK", "1");
+    ranks.env("MASTER_ADDR", "localhost").env("MASTER_PORT", &port).run(|_| {
+        assert_eq!(Launcher::detect(&Config::from_env().unwrap()).unwrap(), Launcher::Torchrun);
+        assert_eq!(count_ranks(&Job::from_env().unwrap()), 2);
+    });
+}
+
+#[test]
+fn a_pmi_descriptor_that_was_not_inherited_is_left_alone() {
+    let ranks = Ranks::new(1).env("PMI_RANK", "0").env("PMI_SIZE", "2").env("PMI_FD", "40");
+    ranks.run(|_| {
+        let pairs: Vec<_> = (0..30).map(|_| UnixStream::pair().unwrap()).collect();
+        assert_says(&Job::from_env().unwrap_err(), "did not inherit");
+        drop(pairs);
+    });
+}
+
+#[test]
+fn the_callers_exchange_makes_a_job_and_is_checked() {
+    Ranks::new(2).run(|rank| {
+        let worker = Context::new().unwrap().worker().unwrap();
+        let join = |index, size| {
+            Job::with_exchange(&worker, index, size, |mine, all| {
+                let gathered = rank.allgather(mine).concat();
+                all[..gathered.len()].copy_from_slice(&gathered);
+                Ok::<_, Infallible>(())
+            })
+        };
+        assert_says(&join(0, 2).unwrap_err(), "two processes");
+        assert_says(&join(rank.index(), 2 + rank.index()).unwrap_err(), "sizes disagree");
+        assert_says(&join(rank.index(), 3).unwrap_err(), "nothing for rank 2");
+        assert_says(&join(2, 2).unwrap_err(), "rank 2 is outside");
+        let error = Job::with_exchange(&worker, 0, 2, |_, _| Err("no MPI")).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Job);
+        assert_says(&error, "no MPI");
+        let job = join(rank.index(), 2).unwrap();
+        assert_eq!((job.launcher(), count_ranks(&job)), (Launcher::Custom, 2));
+    });
+}

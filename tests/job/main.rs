@@ -1,0 +1,21 @@
+//! Jobs of real processes that meet through the `UCR_*` variables.
+
+mod allocation;
+mod collectives;
+mod failure;
+mod halo;
+mod joining;
+mod scaling;
+
+use ucr::{Error, Job};
+use ucr_testkit::{Rank, Ranks};
+
+#[track_caller]
+fn run_job(ranks: Ranks, body: impl FnOnce(&Job, &Rank)) {
+    ranks.job().run(|rank| body(&Job::from_env().unwrap(), rank));
+}
+
+#[track_caller]
+fn assert_says(error: &Error, text: &str) {
+    assert!(error.to_string().contains(text), "expected {text:?} in {error:?}");
+}

@@ -22,8 +22,6 @@ use crate::state::peer::Peers;
 
 /// How long a route has the race to itself.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// Handshakes at once. Beyond that, new connections wait in the kernel.
-const MOST_ATTEMPTS: usize = 1024;
 /// When room is short, a socket that has proved nothing for this long makes way.
 const GRACE: Duration = Duration::from_millis(500);
 
@@ -279,10 +277,14 @@ impl Connector {
 
     /// Accepts the connections that wait at a door.
     pub fn on_door(&mut self, scene: &mut Scene, door: usize) {
+        let room = self.local.most_unproved();
         for _ in 0..64 {
+            // This side's own dials do not count, or workers that all dial at once would deadlock.
+            let unproved = self.attempts.iter().filter(|(_, attempt)| attempt.peer.is_none());
+            let full = self.attempts.len() >= room && unproved.count() >= room;
             let Some(entry) = self.doors.table.get(door) else { return };
             let (local, public) = (entry.local, entry.lobby.is_some());
-            match (self.attempts.len() < MOST_ATTEMPTS).then(|| socket::accept(&entry.socket)) {
+            match (!full).then(|| socket::accept(&entry.socket)) {
                 Some(Ok(None)) => return,
                 Some(Ok(Some((socket, from)))) => {
                     let from = from

@@ -19,6 +19,8 @@ use crate::select;
 /// How often a socket that connected and then closed is dialled again. An acceptor drops
 /// handshakes that stall, which an honest dialer's does while it computes.
 const RETRIES: u8 = 3;
+const NO_LOCAL_SOCKET: &str = "not there (the peer has ended, is on another host, or is in another \
+    network namespace and needs a shared UCR_SOCKET_DIR)";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -121,6 +123,12 @@ impl Dial {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.routes.push_front(route);
                     return None;
+                }
+                Err(error)
+                    if route == Route::Abstract
+                        && error.kind() == io::ErrorKind::ConnectionRefused =>
+                {
+                    self.failures.push(format!("{route}: {NO_LOCAL_SOCKET}"));
                 }
                 Err(error) => {
                     self.failures.push(format!("{route}: {}", crate::error::explain(&error)))

@@ -1,0 +1,17 @@
+//! Containers, revoked permissions, dying peers, cut links and junk, with real processes.
+//!
+//! The ignored tests need root, iproute2 or much memory. `.ci/hostile` runs them.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod chaos;
+mod cma;
+mod common;
+mod environment;
+mod identity;
+mod junk;
+mod limits;
+mod network;
+mod peers;
+mod process;

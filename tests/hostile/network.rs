@@ -1,0 +1,228 @@
+//! TCP between two network namespaces: odd addresses, many interfaces, cut links.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::time::{Duration, Instant};
+
+use ucr::{Context, ErrorKind, Lane, Match};
+use ucr_testkit::{Ranks, pattern};
+
+use crate::common::{own_listeners, own_tcp_connections, using};
+use crate::support::{LARGE, Member, Pair, SMALL, carried, kind};
+
+fn two_hosts() -> Ranks {
+    Ranks::new(2).hosts(&[0, 1])
+}
+
+/// Both ranks must end up with one connection, to an address that starts with `prefix`.
+fn assert_connects_by(ranks: Ranks, prefix: &str) {
+    ranks.run(|rank| {
+        let pair = Pair::join(rank);
+        pair.exchange(&pair.peer);
+        assert_eq!(carried(&pair.peer, Lane::Tcp), 2 * (SMALL + LARGE));
+        while own_tcp_connections().len() > 1 {
+            pair.progress();
+        }
+        let peer = own_tcp_connections()[0].peer_addr().unwrap().as_socket().unwrap();
+        assert!(peer.ip().to_canonical().to_string().starts_with(prefix), "{peer}");
+        pair.sync();
+    });
+}
+
+fn on_both(ranks: Ranks, script: impl Fn(usize) -> String) -> Ranks {
+    ranks.prepare(0, &script(1)).prepare(1, &script(2))
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn ipv4_alone_and_ipv6_alone_both_work() {
+    assert_connects_by(
+        on_both(two_hosts(), |_| "ip -4 address flush dev eth0".into()),
+        "2001:db8::",
+    );
+    let no_ipv6 = |_| "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6".into();
+    assert_connects_by(on_both(two_hosts(), no_ipv6), "192.0.2.");
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn net_devices_picks_the_interface() {
+    let ranks =
+        two_hosts().prepare(0, "ip link add name eth1 type veth peer name eth1 netns $OTHER_HOST");
+    let ranks = on_both(ranks, |n| {
+        format!("ip address add 198.51.100.{n}/24 dev eth1; ip link set eth1 up")
+    });
+    let ranks = on_both(ranks, |_| {
+        "until ip link show eth1 | grep -q 'state UP'; do sleep 0.02; done".into()
+    });
+    for devices in ["eth1", "^eth0"] {
+        assert_connects_by(ranks.clone().env("UCR_NET_DEVICES", devices), "198.51.100.");
+    }
+}
+
+/// Adds a live interface that leads to no other host.
+fn dead_end(name: &str, address: &str) -> String {
+    format!(
+        "ip link add name {name} type veth peer name {name}p
+         ip address add {address} dev {name}
+         ip link set {name} up; ip link set {name}p up
+         until ip link show {name} | grep -q 'state UP'; do sleep 0.02; done\n"
+    )
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn addresses_that_lead_home_or_nowhere_do_not_sink_the_endpoint() {
+    // Only the IPv6 address, which ranks last, works. With one port for both, 172.17.0.1 and
+    // 127.0.0.1 lead each worker to itself; 203.0.113.x swallows packets.
+    let script = |n| {
+        let decoys =
+            dead_end("docker0", "172.17.0.1/16") + &dead_end("a0", &format!("203.0.113.{n}/24"));
+        decoys
+            + &format!(
+                "ip neighbour add 203.0.113.{} lladdr 02:00:00:00:00:09 dev a0\nip -4 address flush dev eth0",
+                3 - n
+            )
+    };
+    assert_connects_by(
+        on_both(two_hosts(), script).env("UCR_TCP_PORT_RANGE", "7000"),
+        "2001:db8::",
+    );
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_stranger_at_an_advertised_address_is_passed_over() {
+    for answer in [&b""[..], b"SSH-2.0-OpenSSH_9.2\r\n"] {
+        let ranks = on_both(two_hosts(), |_| dead_end("a0", "172.17.0.1/16"));
+        ranks.env_of(1, "UCR_TCP_PORT_RANGE", "7000").run(|rank| {
+            if rank.index() == 0 {
+                let stranger = TcpListener::bind("0.0.0.0:7000").unwrap();
+                let greet = move |mut client: std::net::TcpStream| {
+                    client.write_all(answer).map(|()| client)
+                };
+                std::thread::spawn(move || {
+                    stranger.incoming().flatten().map(greet).collect::<Vec<_>>()
+                });
+            }
+            let member = Member::join(rank);
+            (rank.index() == 0).then(|| member.connect(1));
+            member.sync();
+            member.exchange(&member.connect(1 - rank.index()));
+            member.sync();
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn hundreds_of_interfaces_work_with_few_descriptors() {
+    let script = |n| {
+        format!(
+            "for i in $(seq 0 199); do
+               echo link add name veth$i up type veth peer name peer$i
+               echo link set peer$i up
+               echo address add 10.{n}.$i.1/24 dev veth$i
+             done | ip -batch -
+             until ip link show veth199 | grep -q 'state UP'; do sleep 0.02; done"
+        )
+    };
+    assert_connects_by(on_both(two_hosts(), script).confine_all("low-nofile=32"), "");
+}
+
+#[test]
+fn the_port_range_is_kept_and_a_full_one_is_named() {
+    using("tcp", 1).confine(0, "netns").env("UCR_TCP_PORT_RANGE", "7000-7002").run(|_| {
+        let (_taken, context) =
+            (TcpListener::bind("0.0.0.0:7001").unwrap(), Context::new().unwrap());
+        let workers = [(); 2].map(|()| context.worker().unwrap());
+        let mut ports: Vec<_> =
+            own_listeners().iter().filter_map(|at| Some(at.as_socket()?.port())).collect();
+        ports.sort();
+        ports.dedup();
+        assert_eq!(ports, [7000, 7001, 7002]);
+        let third = context.worker();
+        let error =
+            third.and_then(|third| workers[0].connect(third.address())?.connected().wait().0);
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains("UCR_TCP_PORT_RANGE"), "{error}");
+    });
+}
+
+/// Makes a host's packets vanish, with no word to either side.
+const CUT: &str = "tc qdisc add dev eth0 root pfifo limit 0";
+
+/// Cuts the link while `prepare` has left the connection idle, busy or blocked.
+fn assert_a_cut_is_an_error_in_time(before: fn(&Pair), after: fn(&Pair)) {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    two_hosts().env("UCR_PEER_TIMEOUT", "2s").run(|rank| {
+        let pair = Pair::join(rank);
+        rank.barrier();
+        if pair.receives() {
+            rank.park();
+        }
+        before(&pair);
+        rank.shell(1, CUT);
+        let cut = Instant::now();
+        after(&pair);
+        assert_eq!(
+            kind(pair.worker.recv_vec::<u8>(Match::any().from(&pair.peer))),
+            ErrorKind::PeerLost
+        );
+        // The kernel's probes come in whole seconds.
+        assert!(cut.elapsed() < TIMEOUT + Duration::from_secs(5), "{:?}", cut.elapsed());
+        rank.kill(1);
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_silent_cut_of_an_idle_link_is_an_error_in_time() {
+    assert_a_cut_is_an_error_in_time(|_| {}, |_| {});
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_silent_cut_with_data_in_flight_is_an_error_in_time() {
+    assert_a_cut_is_an_error_in_time(|_| {}, |pair| drop(pair.offer(1, SMALL)));
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_silent_cut_behind_a_closed_window_is_an_error_in_time() {
+    let fill_the_window = |pair: &Pair| {
+        (0..1500).for_each(|tag| drop(pair.offer(tag, 8000)));
+        pair.linger(Duration::from_millis(500));
+    };
+    assert_a_cut_is_an_error_in_time(fill_the_window, |_| {});
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_link_that_returns_in_time_loses_nothing() {
+    two_hosts().run(|rank| {
+        let pair = Pair::join(rank);
+        pair.sends().then(|| rank.shell(1, CUT));
+        pair.sync();
+        let send = pair.peer.isend(1, pattern(1, LARGE));
+        pair.linger(Duration::from_secs(1));
+        pair.sends().then(|| rank.shell(1, "tc qdisc del dev eth0 root"));
+        pair.expect(1, LARGE);
+        send.wait().0.unwrap();
+        pair.sync();
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_peer_that_never_answers_is_unreachable_in_time() {
+    let ranks = two_hosts().prepare(1, CUT).env("UCR_CONNECT_TIMEOUT", "1s");
+    ranks.deadline(Duration::from_secs(30)).run(|rank| {
+        let member = Member::join(rank);
+        let peer = member.worker.connect(&member.addresses[1 - rank.index()]).unwrap();
+        let error = peer.send_sync(1, b"hello").unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unreachable);
+        assert!(error.to_string().contains("tcp:"), "{error}");
+        member.sync();
+    });
+}

@@ -35,6 +35,28 @@ unsafe fn copy_ends<const N: usize>(source: *const u8, target: *mut u8, len: usi
     }
 }
 
+/// Starts to take a cache line for writing, so that a later store does not hold up those behind it.
+#[inline(always)]
+pub fn prefetch_for_write<T>(line: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes no value.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
+}
+
+/// Starts to fetch a cache line.
+#[inline(always)]
+pub fn prefetch<T>(line: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+    let _ = line;
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

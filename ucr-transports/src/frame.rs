@@ -103,7 +103,7 @@ impl Frame {
     }
 
     /// Appends up to `len` payload bytes to `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn take_onto(&mut self, bytes: &mut Vec<u8>, len: usize) {
         let len = len.min(self.len);
         bytes.reserve(len);

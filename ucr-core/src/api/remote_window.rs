@@ -260,7 +260,8 @@ impl RemoteWindow {
     /// Blocks until all earlier one-sided operations on this endpoint have ended.
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        self.iflush().wait().0
+        let started = self.endpoint.worker.enter()?.flush_one_sided(self.endpoint.id)?;
+        self.endpoint.worker.block(started, None).map(drop)
     }
 
     /// Starts a [`flush`](Self::flush).

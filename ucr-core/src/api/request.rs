@@ -362,10 +362,13 @@ impl Worker {
     /// At the deadline it is cancelled, which must not have to wait for a peer.
     #[inline(always)]
     pub(super) fn block(&self, started: Started, deadline: Option<Instant>) -> Result<Received> {
-        let id = match started {
-            Started::Done(value) => return Ok(Received::of(value)),
-            Started::Pending(id) => id,
-        };
+        match started {
+            Started::Done(value) => Ok(Received::of(value)),
+            Started::Pending(id) => self.block_on_loan(id, deadline),
+        }
+    }
+
+    fn block_on_loan(&self, id: OpId, deadline: Option<Instant>) -> Result<Received> {
         let loan = Loan { worker: self, id };
         self.wait_for(id, deadline)?;
         mem::forget(loan);

@@ -236,6 +236,25 @@ impl Engine {
         memory: Memory,
     ) -> Result<Started> {
         self.glance();
+        if let (&[(offset, len @ ..LONG_ACCESS_BYTES)], Some(local)) = (ranges, memory.contiguous())
+            && let Some(peer) = self.peers.get(id).filter(|peer| peer.is_open() && peer.one_sided.steps.is_empty())
+            // SAFETY: the range has been checked, and the memory is its.
+            && let Some(old) = unsafe { origin::through_mapping(peer, grant, action, [(offset, local, len)].into_iter()) }
+        {
+            return old.map(Started::Done);
+        }
+        self.long_one_sided(id, grant, action, ranges, memory)
+    }
+
+    #[inline(never)]
+    fn long_one_sided(
+        &mut self,
+        id: PeerId,
+        grant: &Rc<Grant>,
+        action: Action,
+        ranges: &[(usize, usize)],
+        memory: Memory,
+    ) -> Result<Started> {
         let peer = self.peers.usable(id)?;
         if ranges.is_empty() {
             return Ok(Started::Done(0));
@@ -259,7 +278,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn flush_one_sided(&mut self, id: PeerId) -> Result<Started> {
         let queue = &self.peers.usable(id)?.one_sided;
         if queue.steps.is_empty() && queue.in_flight == 0 {
@@ -272,6 +291,7 @@ impl Engine {
         self.after_fence(id, Step::Notify, |peer, ops| send::create(peer, ops, envelope, memory))
     }
 
+    #[inline(never)]
     fn after_fence(
         &mut self,
         id: PeerId,

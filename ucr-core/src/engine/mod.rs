@@ -137,7 +137,7 @@ impl Engine {
         while let Some(&id) = self.hub.hot.get(index) {
             index += 1;
             let Some(peer) = self.peers.get(id) else { continue };
-            if peer.wire.link().is_some_and(|link| link.is_readable()) {
+            if peer.wire.link().is_some_and(|link| link.is_readable()) && peer.fault.is_none() {
                 (worked, self.ring_turn, peer.idle_ticks) = (true, self.turns, 0);
                 read_ring(peer, &mut self.hub);
             }
@@ -317,7 +317,8 @@ impl Engine {
 /// Out of line, so that an idle turn stays small.
 #[inline(never)]
 fn read_ring(peer: &mut Peer, hub: &mut Hub) {
-    if peer.fault.is_none() && !express::fill_posted(peer, hub) {
+    let awaited = !hub.posted[Space::User.index()].is_empty();
+    if !(awaited && express::fill_posted(peer, hub) || express::hold_active(peer, hub)) {
         dispatch::read_ring(peer, hub);
     }
 }

@@ -27,11 +27,7 @@ impl Sleep {
     /// Makes the descriptor unreadable again, and tells whether the alarm had rung.
     pub fn silence(&mut self) -> bool {
         _ = self.timer.as_ref().map(|timer| timer.set(Duration::ZERO));
-        self.alarm.as_ref().is_some_and(|alarm| {
-            let rung = alarm.is_rung();
-            alarm.take();
-            rung
-        })
+        self.alarm.as_ref().is_some_and(|alarm| alarm.take())
     }
 
     #[cold]

@@ -95,7 +95,7 @@ fn on_reply(peer: &mut Peer, hub: &mut Hub, id: OpId, [value]: [u64; 1]) {
 }
 
 /// Handles the frames in the peer's ring, and tells whether there were any.
-#[inline(always)]
+#[inline(never)]
 pub fn read_ring(peer: &mut Peer, hub: &mut Hub) -> bool {
     let mut count = 0;
     while let Some(link) = peer.wire.link() {

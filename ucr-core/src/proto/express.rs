@@ -2,6 +2,7 @@
 //!
 //! Each does just what the general path would, or stops and leaves the frame to it.
 
+use super::{dispatch, receive};
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
 use crate::state::id::Space;
@@ -44,6 +45,29 @@ pub fn fill_posted(peer: &mut Peer, hub: &mut Hub) -> bool {
         account(peer, messages, bytes);
     }
     over && messages > 0
+}
+
+/// Queues the ring's next frame for its handler, if it is a whole active message.
+///
+/// True if the turn is over: it was the only frame.
+#[inline(always)]
+pub fn hold_active(peer: &mut Peer, hub: &mut Hub) -> bool {
+    // SAFETY: the frame ends with this function.
+    let Some(Ok(Some(mut frame))) = peer.wire.link().map(|link| unsafe { link.peek() }) else {
+        return false;
+    };
+    let len = frame.remaining();
+    if (frame.header.kind, frame.header.flags) != (kind::EAGER, Space::Active as u8) {
+        return false;
+    } else if let Err(violation) = receive::hold_eager(peer, hub, &mut frame) {
+        dispatch::punish(peer, violation);
+    }
+    let more = peer.wire.link().is_some_and(|link| {
+        link.release(len);
+        link.is_readable()
+    });
+    peer.wire.kick_if_asked();
+    !more || peer.fault.is_some()
 }
 
 /// Copies the ring's next message straight to a blocking receive, looking up to `looks` times.

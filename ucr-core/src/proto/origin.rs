@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use rustix::io::Errno;
 use ucr_transports::cma::Process;
 use ucr_transports::copy::copy;
 use ucr_transports::frame::{Frame, Header};
@@ -77,10 +78,49 @@ pub fn on_grant(
     Ok(())
 }
 
+/// Does an operation by loads and stores, and returns an atomic's old value. `None` if it cannot.
+///
+/// # Safety
+/// Each piece is an offset and a length within the grant, and the operation's memory for them.
+#[inline(always)]
+pub unsafe fn through_mapping(
+    peer: &mut Peer,
+    grant: &Grant,
+    action: Action,
+    pieces: impl Iterator<Item = (usize, *mut u8, usize)>,
+) -> Option<Result<u64>> {
+    let Reach::Mapped { mapping, seal_offset, writable } = &grant.reach else { return None };
+    let gets = matches!(action, Action::Get);
+    let (mut old, mut moved) = ((gets || *writable).then_some(Some(0))?, 0);
+    // Orders this after earlier operations for whoever sees it; pairs with the fence below, and
+    // with the one in `Window::read`.
+    fence(Release);
+    for (offset, local, len) in pieces {
+        // SAFETY: by this function's contract. A revoked window's pages are used for nothing else.
+        unsafe {
+            let remote = mapping.start().add(offset);
+            match action {
+                Action::Put => copy(local, remote, len),
+                Action::Get => copy(remote, local, len),
+                Action::Atomic(update) => old = update.apply(remote),
+            }
+        }
+        moved += len as u64;
+    }
+    fence(Acquire);
+    let traffic = peer.traffic();
+    traffic.zero_copy += moved;
+    *if gets { &mut traffic.received } else { &mut traffic.sent } += moved;
+    // SAFETY: the mapping holds an aligned word there, and a relaxed load does not write.
+    let seal = unsafe { &*mapping.start().add(*seal_offset).cast::<AtomicU64>() };
+    Some(
+        old.filter(|_| seal.load(Relaxed) == region::seal(grant.token)).ok_or_else(|| denied(peer)),
+    )
+}
+
 /// Does an operation without the owner, and returns an atomic's old value. `None` if it cannot.
 ///
 /// `ranges` must have been checked against the grant.
-#[inline(always)]
 pub fn directly(
     peer: &mut Peer,
     grant: &Grant,
@@ -92,57 +132,28 @@ pub fn directly(
         *moved += len;
         Some((offset, memory.run(*moved - len, len).cast::<u8>(), len))
     });
-    match (&grant.reach, action) {
-        (Reach::Mapped { writable: false, .. }, Action::Put | Action::Atomic(_)) => None,
-        (Reach::Mapped { mapping, seal_offset, .. }, _) => {
-            // SAFETY: the mapping holds an aligned word there, and a relaxed load does not write.
-            let seal = unsafe { &*mapping.start().add(*seal_offset).cast::<AtomicU64>() };
-            let mut old = Some(0);
-            // Orders this after earlier operations for whoever sees it; pairs with the fence below,
-            // and with the one in `Window::read`.
-            fence(Release);
-            for (offset, local, len) in pieces {
-                // SAFETY: the range lies in the mapping, which is writable for all but a get, and
-                // `local` is the operation's memory. A revoked window's pages are used no more.
-                unsafe {
-                    let remote = mapping.start().add(offset);
-                    match action {
-                        Action::Put => copy(local, remote, len),
-                        Action::Get => copy(remote, local, len),
-                        Action::Atomic(update) => old = update.apply(remote),
-                    }
-                }
-            }
-            fence(Acquire);
-            let (traffic, len) = (peer.traffic(), memory.len() as u64);
-            traffic.zero_copy += len;
-            *if let Action::Get = action { &mut traffic.received } else { &mut traffic.sent } +=
-                len;
-            Some(
-                old.filter(|_| seal.load(Relaxed) == region::seal(grant.token))
-                    .ok_or_else(|| denied(peer)),
-            )
+    let (Reach::Cma { process, address }, Action::Get, true) =
+        (&grant.reach, action, peer.transfers.cma.reads)
+    else {
+        // SAFETY: the memory has a run for each range.
+        return unsafe { through_mapping(peer, grant, action, pieces) };
+    };
+    // SAFETY: `local` is the operation's memory.
+    let read = |(offset, local, len)| unsafe {
+        process.read(address.wrapping_add(offset as u64), local, len)
+    };
+    let result = pieces.try_for_each(read);
+    let traffic = &mut peer.lanes.traffic[Lane::Cma as usize];
+    match result {
+        Ok(()) => traffic.received += memory.len() as u64,
+        // A revoked window faults or shows another seal, so its owner's answer tells which it was.
+        Err(Errno::FAULT | Errno::SRCH) => {}
+        Err(error) => {
+            traffic.fallbacks += 1;
+            push::demote(peer, error, |cma| &mut cma.reads);
         }
-        (Reach::Cma { process, address }, Action::Get) if peer.transfers.cma.reads => {
-            // SAFETY: `local` is the operation's memory.
-            let read = |(offset, local, len)| unsafe {
-                process.read(address.wrapping_add(offset as u64), local, len)
-            };
-            let result = pieces.try_for_each(read);
-            let traffic = &mut peer.lanes.traffic[Lane::Cma as usize];
-            match result {
-                Ok(()) => traffic.received += memory.len() as u64,
-                // A revoked window faults or shows another seal; its owner will say so.
-                Err(rustix::io::Errno::FAULT | rustix::io::Errno::SRCH) => traffic.fallbacks += 1,
-                Err(error) => {
-                    traffic.fallbacks += 1;
-                    push::demote(peer, error, |cma| &mut cma.reads);
-                }
-            }
-            result.ok().map(|()| Ok(0))
-        }
-        _ => None,
     }
+    result.ok().map(|()| Ok(0))
 }
 
 /// Queues an operation behind the earlier ones.
@@ -283,6 +294,9 @@ pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
     if op.issued {
         peer.one_sided.in_flight -= 1;
         peer.one_sided.blocks_in_flight -= op.ranges.len();
+        let unpinned = peer.transfers.cma.reads
+            && matches!((&op.grant.reach, op.action), (Reach::Cma { .. }, Action::Get));
+        peer.lanes.traffic[Lane::Cma as usize].fallbacks += u64::from(unpinned && error.is_none());
     }
     peer.outbox.end(op.serial);
     peer.busy = true;

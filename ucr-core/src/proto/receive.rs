@@ -142,7 +142,7 @@ fn keep(
 }
 
 #[inline(always)]
-fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
+pub fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let arrival = keep(hub, frame, peer.id, None)?;
     peer.traffic().received += arrival.info.len as u64;
     hold(peer, hub, arrival)

@@ -88,8 +88,13 @@ impl Peer {
         &mut self.lanes.traffic[self.lane as usize]
     }
 
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.fault.is_none() && matches!(self.phase, Phase::Open)
+    }
+
     /// Whether a new operation may start.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         match (&self.fault, self.phase) {
             (Some(error), _) => Err(error.clone()),
@@ -221,7 +226,7 @@ impl Peers {
     }
 
     /// The peer, if a new operation on it may start.
-    #[inline]
+    #[inline(always)]
     pub fn usable(&mut self, id: PeerId) -> Result<&mut Peer> {
         let peer = self.get(id).ok_or_else(forgotten)?;
         peer.check()?;

@@ -90,19 +90,12 @@ impl Alarm {
         }
     }
 
-    /// Whether it rang since the last [`take`](Self::take), without a system call.
-    #[inline]
-    pub fn is_rung(&self) -> bool {
-        // Relaxed: only a hint to call `take`.
-        self.rung.load(Ordering::Relaxed)
-    }
-
-    /// Silences the alarm.
-    pub fn take(&self) {
+    /// Silences the alarm, and tells whether it had rung.
+    pub fn take(&self) -> bool {
         // Draining first means that a ring in between is either seen here or writes again.
         let _ = rustix::io::read(&self.event, &mut [0; 8]);
         // Acquire: pairs with the swap in `ring`.
-        self.rung.swap(false, Ordering::AcqRel);
+        self.rung.swap(false, Ordering::AcqRel)
     }
 }
 

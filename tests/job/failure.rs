@@ -61,14 +61,14 @@ fn a_large_send_to_a_survivor_that_gave_up_fails_and_endpoints_go_on() {
 fn ranks_that_finish_and_exit_early_fail_nobody() {
     for (lanes, abruptly) in [("sm", false), ("sm", true), ("tcp", false), ("tcp", true)] {
         run_job(Ranks::new(2).env("UCR_TLS", lanes), |job, rank| {
-            let mut data = [job.rank() + 7];
+            let mut data = [job.rank() + 7; 1000];
             if job.rank() == 1 {
                 rank.hear_while(0, || _ = job.worker().progress());
                 rank.await_exit(0);
                 job.worker().progress().unwrap();
             }
             job.broadcast(0, &mut data).unwrap();
-            assert_eq!(data, [7]);
+            assert_eq!(data, [7; 1000]);
             if job.rank() == 0 {
                 rank.tell(1, &[]);
             }

@@ -13,16 +13,19 @@ use std::time::{Duration, Instant};
 use siphasher::sip::SipHasher13;
 
 use super::distances;
+use crate::api::buffer::as_bytes;
 use crate::job::card::CARD_LEN;
 use crate::job::roster::Roster;
 use crate::state::id::Space;
-use crate::{Endpoint, Error, ErrorKind, Match, Plain, Received, Request, Result};
+use crate::{Endpoint, Error, ErrorKind, Lane, Match, Plain, Received, Request, Result};
 
 // A tag holds the job's id, then the notice bit, then the call's signature or the notice's kind.
 const NOTICE: u64 = 1 << 31;
 const SIGNATURE: u64 = NOTICE - 1;
 const JOB: u64 = !(NOTICE | SIGNATURE);
 
+/// A blocking receive is the quickest, but one that times out halfway moves to a copy of its buffer.
+const SHORT_BYTES: usize = 16 << 10;
 /// How often a wait looks for a notice.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// A rank may have left because of another's failure. A notice with the true cause gets this long.
@@ -49,11 +52,18 @@ impl Call {
     }
 }
 
+struct Peer {
+    endpoint: Endpoint,
+    /// Other lanes may keep the end of what `try_send` took until the worker next progresses, which
+    /// may be long after the collective has returned.
+    shares_memory: bool,
+}
+
 /// A job's connections in the collectives' tag space.
 pub struct Links {
     job: u64,
     /// By rank. An endpoint is here once it is connected.
-    peers: Vec<OnceCell<Endpoint>>,
+    peers: Vec<OnceCell<Peer>>,
     /// Kept between waits, so that a quick one never reads the clock.
     next_look: Cell<Instant>,
     failure: Option<Error>,
@@ -112,25 +122,12 @@ impl Link<'_> {
 
     #[inline]
     pub fn send<T: Plain>(&self, to: usize, data: &[T]) -> Result<()> {
-        let peer = self.peer(to)?;
-        if self.try_send(to, peer, data)? {
-            return Ok(());
-        }
-        peer.worker().scope(|scope| self.wait(to, scope.isend(peer, self.tag, data)))
+        self.send_bytes(to, as_bytes(data))
     }
 
     #[inline]
     pub fn recv<T: Plain>(&self, from: usize, data: &mut [T]) -> Result<()> {
-        let peer = self.peer(from)?;
-        loop {
-            match peer.worker().recv_until(self.next_from(peer), data, self.links.next_look.get()) {
-                Ok(received) => return self.verify(from, received, size_of_val(data)),
-                Err(error) if error.kind() == ErrorKind::TimedOut && peer.status().is_ok() => {
-                    self.look()?;
-                }
-                Err(error) => return Err(self.blame(from, &error)),
-            }
-        }
+        self.recv_bytes(from, as_bytes_mut(data))
     }
 
     /// Sends and receives at once, so that a cycle of ranks cannot deadlock.
@@ -142,11 +139,49 @@ impl Link<'_> {
         from: usize,
         incoming: &mut [T],
     ) -> Result<()> {
-        let target = self.peer(to)?;
-        if self.try_send(to, target, outgoing)? {
-            return self.recv(from, incoming);
+        self.exchange_bytes(to, as_bytes(outgoing), from, as_bytes_mut(incoming))
+    }
+
+    // These three hold the engine's inlined fast paths, and so are not compiled for each type.
+    fn send_bytes(&self, to: usize, data: &[u8]) -> Result<()> {
+        if self.try_send(to, data)? {
+            return Ok(());
         }
-        let (source, len) = (self.peer(from)?, size_of_val(incoming));
+        let peer = &self.peer(to)?.endpoint;
+        peer.worker().scope(|scope| self.wait(to, scope.isend(peer, self.tag, data)))
+    }
+
+    fn recv_bytes(&self, from: usize, data: &mut [u8]) -> Result<()> {
+        let (peer, len) = (&self.peer(from)?.endpoint, data.len());
+        if len > SHORT_BYTES {
+            return peer.worker().scope(|scope| {
+                let received = self.wait(from, scope.irecv(self.next_from(peer), data))?;
+                self.verify(from, received, len)
+            });
+        }
+        loop {
+            match peer.worker().recv_until(self.next_from(peer), data, self.links.next_look.get()) {
+                Ok(received) => return self.verify(from, received, len),
+                Err(error) if error.kind() == ErrorKind::TimedOut && peer.status().is_ok() => {
+                    self.look()?;
+                }
+                Err(error) => return Err(self.blame(from, &error)),
+            }
+        }
+    }
+
+    fn exchange_bytes(
+        &self,
+        to: usize,
+        outgoing: &[u8],
+        from: usize,
+        incoming: &mut [u8],
+    ) -> Result<()> {
+        if self.try_send(to, outgoing)? {
+            return self.recv_bytes(from, incoming);
+        }
+        let (target, source) = (&self.peer(to)?.endpoint, &self.peer(from)?.endpoint);
+        let len = incoming.len();
         source.worker().scope(|scope| {
             let receive = scope.irecv(self.next_from(source), incoming);
             let send = scope.isend(target, self.tag, outgoing);
@@ -156,8 +191,9 @@ impl Link<'_> {
     }
 
     #[inline]
-    fn try_send<T: Plain>(&self, to: usize, peer: &Endpoint, data: &[T]) -> Result<bool> {
-        peer.try_send(self.tag, data).map_err(|error| self.blame(to, &error))
+    fn try_send(&self, to: usize, data: &[u8]) -> Result<bool> {
+        let Peer { endpoint, shares_memory: true } = self.peer(to)? else { return Ok(false) };
+        endpoint.try_send(self.tag, data).map_err(|error| self.blame(to, &error))
     }
 
     #[inline]
@@ -166,17 +202,19 @@ impl Link<'_> {
     }
 
     #[inline]
-    fn peer(&self, rank: usize) -> Result<&Endpoint> {
+    fn peer(&self, rank: usize) -> Result<&Peer> {
         self.links.peers[rank].get().map_or_else(|| self.connect(rank), Ok)
     }
 
     /// Waits for the connection, so that a rank which sends and exits leaves nothing in a queue.
     #[cold]
-    fn connect(&self, rank: usize) -> Result<&Endpoint> {
+    fn connect(&self, rank: usize) -> Result<&Peer> {
         let peer = self.roster.endpoint(rank).map_err(|error| self.blame(rank, &error))?;
         // A peer that has already gone may have left what is due. If not, the transfer will tell.
         let _ = self.outcome(peer.connected())?;
-        Ok(self.links.peers[rank].get_or_init(|| peer.in_space(Space::Collective)))
+        let shares_memory = peer.lanes().message == Some(Lane::Mm);
+        let endpoint = peer.in_space(Space::Collective);
+        Ok(self.links.peers[rank].get_or_init(|| Peer { endpoint, shares_memory }))
     }
 
     fn wait<T, B>(&self, rank: usize, request: Request<T, B>) -> Result<T> {
@@ -268,4 +306,10 @@ impl Link<'_> {
             told.iter().all(|(send, connected)| send.is_done() && connected.is_done())
         });
     }
+}
+
+#[inline]
+fn as_bytes_mut<T: Plain>(items: &mut [T]) -> &mut [u8] {
+    // SAFETY: all bytes of a `Plain` value are initialized, and any bytes are one.
+    unsafe { std::slice::from_raw_parts_mut(items.as_mut_ptr().cast(), size_of_val(items)) }
 }

@@ -10,6 +10,7 @@ mod engine;
 mod error;
 mod job;
 mod lane;
+mod log;
 mod probe;
 mod proto;
 #[cfg(feature = "tokio")]

@@ -181,8 +181,10 @@ impl Channel {
                 Ok(Filled::Bytes { landed, more: count == room || self.local })
             }
             (Ok(0), None | Some(Errno::PIPE)) => Ok(Filled::End),
-            (_, Some(error)) => Err(error.into()),
-            (Err(error), None) => match error.kind() {
+            // Only the peer's own close proves that it writes none of this process's memory any more.
+            (_, Some(error)) if !self.local => Err(error.into()),
+            (Ok(0), _) => Ok(Filled::End),
+            (Err(error), _) => match error.kind() {
                 io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(Filled::Nothing),
                 _ => Err(error),
             },
@@ -220,5 +222,24 @@ impl Channel {
     pub fn trim(&mut self) {
         self.backlog.shrink_to_fit();
         self.input.trim();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_write_is_not_taken_for_a_local_peer_closing() {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        ours.shutdown(std::net::Shutdown::Write).unwrap();
+        let mut channel = Channel::new(ours.into(), true);
+        channel.send(Header::new(1, 0), &[], &[]);
+        // SAFETY: there is no landing, and no frame.
+        let mut fill = || unsafe { channel.fill(None) }.unwrap();
+        assert_eq!(fill(), Filled::Nothing);
+        drop(theirs);
+        assert_eq!(fill(), Filled::End);
     }
 }

@@ -49,14 +49,26 @@ pub(super) fn dispatch(worker: &Worker, arrival: Arrival) {
     let Some(handler) = handler.as_mut() else {
         return slot.waiting.borrow_mut().push_back(arrival);
     };
+    let _rescue = Rescue(worker, &slot);
     let mut next = Some(arrival);
-    // A handler that panicked has left some behind.
-    if !slot.waiting.borrow().is_empty() {
-        slot.waiting.borrow_mut().extend(next.take());
-    }
     while let Some(arrival) = next.take().or_else(|| slot.waiting.borrow_mut().pop_front()) {
         let endpoint = Endpoint::new(worker.in_space(Space::User), arrival.info.source);
         handler(ActiveMessage { message: Message::new(worker.clone(), arrival), endpoint });
+    }
+}
+
+/// Has the messages that wait in a slot dispatched anew, as when its handler has panicked.
+struct Rescue<'a>(&'a Worker, &'a Slot);
+
+impl Drop for Rescue<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let mut waiting = self.1.waiting.borrow_mut();
+        if !waiting.is_empty()
+            && let Ok(mut engine) = self.0.enter()
+        {
+            waiting.drain(..).rev().for_each(|arrival| engine.hub.active.push_front(arrival));
+        }
     }
 }
 
@@ -138,10 +150,7 @@ impl Worker {
     pub fn on_active_message(&self, id: u16, handler: impl FnMut(ActiveMessage) + 'static) {
         let new = Slot { handler: RefCell::new(Some(Box::new(handler))), ..Slot::default() };
         let old = self.shared.handlers.borrow_mut().0.insert(id, Rc::new(new));
-        let waiting = old.as_ref().map(|old| old.waiting.take()).unwrap_or_default();
-        if let Ok(mut engine) = self.enter() {
-            waiting.into_iter().rev().for_each(|arrival| engine.hub.active.push_front(arrival));
-        };
+        drop(old.as_deref().map(|old| Rescue(self, old)));
     }
 }
 

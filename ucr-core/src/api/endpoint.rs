@@ -168,6 +168,7 @@ impl Endpoint {
         if memory.contiguous().is_some() && self.try_bytes(envelope, memory.bytes(0, usize::MAX))? {
             return Ok(());
         }
+        self.status()?;
         let mut copy = Vec::new();
         copy.try_reserve_exact(memory.len()).map_err(|error| {
             Error::new(

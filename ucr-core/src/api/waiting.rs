@@ -86,7 +86,7 @@ impl Worker {
     fn turn(&self, callbacks: Callbacks, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
         match callbacks {
             Callbacks::Run => self.drive(turn),
-            Callbacks::Defer => Ok(turn(&mut *self.enter()?)),
+            Callbacks::Defer => Ok(turn(&mut *self.take_over()?)),
         }
     }
 

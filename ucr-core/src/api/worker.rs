@@ -125,13 +125,20 @@ impl Worker {
         Ok(engine)
     }
 
-    /// Lets the engine take a turn, then tells the application what has come of it.
+    /// The engine, for a turn, which an event loop then no longer takes alone.
     #[inline(always)]
-    pub(super) fn drive(&self, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
+    pub(super) fn take_over(&self) -> Result<RefMut<'_, Engine>> {
         let mut engine = self.inspect()?;
         if engine.sleep.armed {
             engine.resume();
         }
+        Ok(engine)
+    }
+
+    /// Lets the engine take a turn, then tells the application what has come of it.
+    #[inline(always)]
+    pub(super) fn drive(&self, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
+        let mut engine = self.take_over()?;
         let worked = turn(&mut engine);
         if engine.hub.ops.due.is_empty() && engine.hub.active.is_empty() {
             return Ok(worked);

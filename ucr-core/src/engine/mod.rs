@@ -245,8 +245,10 @@ impl Engine {
         let any = !tokens.is_empty();
         let mut worked = false;
         for token in tokens.drain(..).map(Token::decode) {
-            worked |= !matches!(token, Token::Socket(_) | Token::Wake | Token::Fabric);
+            worked |=
+                !matches!(token, Token::Socket(_) | Token::Wake | Token::Timer | Token::Fabric);
             match token {
+                Token::Timer => {}
                 Token::Wake => worked |= self.sleep.silence(),
                 Token::Door(door) => {
                     self.wire_up(|connector, scene| connector.on_door(scene, door))

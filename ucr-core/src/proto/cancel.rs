@@ -106,7 +106,11 @@ pub fn salvage(peers: &mut Peers, hub: &mut Hub, space: Space, id: OpId) -> Opti
             bytes.resize(len, 0);
             // SAFETY: the operation holds the vector, which nothing reads until it is done.
             op.memory = unsafe { Memory::new(bytes.as_mut_ptr(), len) };
-            let salvage = Rc::new(Salvage { bytes: RefCell::new(bytes), ..Salvage::default() });
+            let salvage = Rc::new(Salvage {
+                age: inbound.from.age,
+                bytes: RefCell::new(bytes),
+                ..Salvage::default()
+            });
             op.notify = Notify::Salvage(salvage.clone());
             salvage
         }
@@ -114,10 +118,11 @@ pub fn salvage(peers: &mut Peers, hub: &mut Hub, space: Space, id: OpId) -> Opti
     };
     peer.references += 1;
     let mut arrival = hub.pool.take(space, info, Cost::default(), 0);
+    let age = salvage.age;
     arrival.payload = Payload::Salvaged(salvage);
     match hub.posted[space as usize].take(info.tag, info.source) {
         Some(heir) => receive::deliver(peer, hub, arrival, heir),
-        None => hub.unexpected[space as usize].put_back(info.tag, info.source, arrival),
+        None => hub.unexpected[space as usize].push(age, info.tag, info.source, arrival),
     }
     Some(())
 }

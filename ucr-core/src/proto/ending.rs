@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{cancel, origin, rdma, receive, rendezvous, send};
 use crate::error::{Error, ErrorKind};
+use crate::log::log;
 use crate::state::arrival::{Arrival, Payload};
 use crate::state::hub::Hub;
 use crate::state::id::{OpId, PeerId};
@@ -88,7 +89,7 @@ pub fn fail_op(peer: &mut Peer, hub: &mut Hub, id: OpId, error: Error) {
 /// Takes down a peer that has a fault. What it sent whole stays to be received.
 pub fn retire(peer: &mut Peer, hub: &mut Hub) {
     let Some(error) = peer.fault.clone() else { return };
-    tracing::debug!("{error}");
+    log!(debug, "{error}");
     hub.known_alive = PeerId::ANY;
     if let Some(link) = peer.wire.link() {
         link.withdraw(u64::MAX);

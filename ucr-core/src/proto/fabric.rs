@@ -7,6 +7,7 @@ use ucr_transports::verbs::{Event, Transport};
 use super::{Violation, dispatch, opening, rdma};
 use crate::error::ErrorKind;
 use crate::lane::Lane;
+use crate::log::log;
 use crate::select::verbs;
 use crate::state::hub::Hub;
 use crate::state::id::OpId;
@@ -98,12 +99,12 @@ fn on_carrier(peer: &mut Peer, hub: &mut Hub, transport: Option<Transport>) {
     let cause = peer.lanes.refusals.iter().find(|refusal| refusal.lane == old);
     let cause = cause.map_or("it has failed", |refusal| &refusal.reason);
     match lane {
-        None => return tracing::warn!("{}: {old}: {cause}; waiting for a lane", peer.name),
+        None => return log!(warn, "{}: {old}: {cause}; waiting for a lane", peer.name),
         Some(lane) if lane > old => {
-            tracing::warn!("{}: {old}: {cause}; going on over {lane}", peer.name);
+            log!(warn, "{}: {old}: {cause}; going on over {lane}", peer.name);
             peer.traffic().fallbacks += 1;
         }
-        Some(lane) => tracing::info!("{}: now on {lane}", peer.name),
+        Some(lane) => log!(info, "{}: now on {lane}", peer.name),
     }
     peer.lane = lane.unwrap_or(old);
     (peer.lanes.message, peer.lanes.bulk) = (lane, vec![peer.lane]);

@@ -1,6 +1,7 @@
 //! The start of a connection, once its lanes are known.
 
 use crate::error::ErrorKind;
+use crate::log::log;
 use crate::select::Lanes;
 use crate::state::credits::{Cost, Credits};
 use crate::state::hub::Hub;
@@ -23,7 +24,7 @@ pub fn start(hub: &mut Hub, peer: &mut Peer, lanes: Lanes, peer_limit: Cost) {
     };
     peer.lane = lane;
     peer.lanes.split_at(peer.eager_below);
-    tracing::info!("{}: {}", peer.name, peer.lanes);
+    log!(info, "{}: {}", peer.name, peer.lanes);
     if peer.phase == Phase::Connecting {
         peer.phase = Phase::Open;
     }

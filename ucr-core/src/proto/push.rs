@@ -5,6 +5,7 @@ use ucr_transports::frame::Frame;
 
 use super::{Handled, Violation, fields, send};
 use crate::lane::Lane;
+use crate::log::log;
 use crate::select;
 use crate::state::id::OpId;
 use crate::state::kind::{self, Failure};
@@ -26,7 +27,7 @@ pub fn demote(peer: &mut Peer, error: Errno, direction: fn(&mut Cma) -> &mut boo
     }
     let refusal = select::cma_revoked(error);
     if !std::mem::replace(&mut cma.warned, true) {
-        tracing::warn!("{}: {refusal}", peer.name);
+        log!(warn, "{}: {refusal}", peer.name);
         peer.lanes.refusals.push(refusal);
     }
     if !cma.reads && !cma.peer_writes {

@@ -12,6 +12,7 @@ use ucr_transports::verbs::{
 
 use super::{fabric, origin, rendezvous};
 use crate::lane::Lane;
+use crate::log::log;
 use crate::select::verbs;
 use crate::state::id::OpId;
 use crate::state::kind;
@@ -29,7 +30,7 @@ fn note_copying(peer: &mut Peer, fault: &Fault) {
     let Some(member) = peer.wire.member().filter(|member| member.copying.is_none()) else { return };
     let mut refusal = verbs::refusal(Transport::Rc, fault);
     refusal.reason += "; copying through bounce buffers";
-    tracing::warn!("{}: {refusal}", peer.name);
+    log!(warn, "{}: {refusal}", peer.name);
     member.copying = Some(refusal);
     fabric::list_refusals(peer);
 }

@@ -150,7 +150,14 @@ pub fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled 
 
 pub fn on_announce(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let [send, len, address, arena, offset, withdrawals] = fields(frame)?;
-    let from = Announcement { send: OpId(send), address, arena, offset, withdrawals };
+    let from = Announcement {
+        send: OpId(send),
+        address,
+        arena,
+        offset,
+        withdrawals,
+        age: hub.arrivals + 1,
+    };
     let mut arrival = keep(hub, frame, peer.id, Some(len as usize))?;
     arrival.payload = Payload::Announced(from);
     // The file of a new arena was sent ahead, but on the socket.
@@ -168,6 +175,7 @@ fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     }
     peer.credits.held = held;
     peer.references += 1;
+    hub.arrivals += 1;
     let (index, tag) = (arrival.space as usize, arrival.info.tag);
     if hub.dropping {
         discard(peer, hub, arrival, Failure::Refused);
@@ -176,7 +184,7 @@ fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     } else if let Some(id) = hub.posted[index].take(tag, peer.id) {
         deliver(peer, hub, arrival, id);
     } else {
-        hub.unexpected[index].push(tag, peer.id, arrival);
+        hub.unexpected[index].push(hub.arrivals, tag, peer.id, arrival);
     }
     Ok(())
 }

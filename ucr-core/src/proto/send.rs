@@ -70,13 +70,16 @@ pub fn through_ring(peer: &mut Peer, envelope: &Envelope, payload: &[u8]) -> boo
 
 /// Hands a small message to any lane, or does nothing.
 pub fn at_once(peer: &mut Peer, hub: &mut Hub, envelope: &Envelope, payload: &[u8]) -> bool {
-    let taken = may_go_now(peer, envelope, payload.len())
-        && peer.wire.try_send(envelope.frame(kind::EAGER), envelope.header, payload) != Sent::Full;
+    if !may_go_now(peer, envelope, payload.len()) {
+        return false;
+    }
+    let taken =
+        peer.wire.try_send(envelope.frame(kind::EAGER), envelope.header, payload) != Sent::Full;
     if taken {
         charge_whole(peer, envelope, payload.len());
-        peer.busy = true;
-        hub.attend(peer);
     }
+    (peer.busy, peer.outbox.wants_room) = (true, !taken);
+    hub.attend(peer);
     taken
 }
 

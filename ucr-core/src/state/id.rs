@@ -66,8 +66,10 @@ impl Space {
 /// What a descriptor in the worker's poller stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
-    /// The worker's alarm or timer.
+    /// The worker's alarm.
     Wake,
+    /// The timer that wakes an event loop.
+    Timer,
     /// A listening socket.
     Door(usize),
     /// A socket whose handshake is under way.
@@ -84,6 +86,7 @@ impl Token {
     pub fn encode(self) -> u64 {
         let (class, value) = match self {
             Self::Wake => (0, 0),
+            Self::Timer => (0, 1),
             Self::Door(index) => (1, index as u64),
             Self::Attempt(index) => (2, index as u64),
             Self::Socket(peer) => (3, peer.0),
@@ -101,6 +104,7 @@ impl Token {
             3 => Self::Socket(PeerId(value)),
             4 => Self::Exit(PeerId(value)),
             5 => Self::Fabric,
+            _ if value == 1 => Self::Timer,
             _ => Self::Wake,
         }
     }

@@ -181,6 +181,7 @@ impl Posted {
 const INDEXED_SHAPES: usize = 8;
 
 struct Entry<M> {
+    age: u64,
     tag: u64,
     source: PeerId,
     message: M,
@@ -189,10 +190,10 @@ struct Entry<M> {
 /// Messages that wait for a receive.
 pub struct Unexpected<M> {
     fresh: VecDeque<Entry<M>>,
-    /// By age: passed-over entries count up from zero, and put-back ones down.
-    passed: BTreeMap<i64, Entry<M>>,
+    /// By age. All are older than those in `fresh`.
+    passed: BTreeMap<u64, Entry<M>>,
     shapes: Vec<Shape>,
-    index: BTreeSet<(Match, i64)>,
+    index: BTreeSet<(Match, u64)>,
 }
 
 impl<M> Default for Unexpected<M> {
@@ -210,7 +211,7 @@ impl<M> Default for Unexpected<M> {
 #[derive(Clone, Copy)]
 enum Place {
     Front,
-    Passed(i64),
+    Passed(u64),
 }
 
 impl<M> Unexpected<M> {
@@ -219,30 +220,30 @@ impl<M> Unexpected<M> {
         self.fresh.is_empty() && self.passed.is_empty()
     }
 
-    pub fn push(&mut self, tag: u64, source: PeerId, message: M) {
-        self.fresh.push_back(Entry { tag, source, message });
+    /// Adds a message whose `age` counts the messages that arrived before it, so it may be an old one.
+    pub fn push(&mut self, age: u64, tag: u64, source: PeerId, message: M) {
+        let entry = Entry { age, tag, source, message };
+        let newest = self.fresh.back().or(self.passed.values().next_back());
+        if newest.is_none_or(|newest| newest.age < age) {
+            return self.fresh.push_back(entry);
+        }
+        while self.pass_over_front().is_some() {}
+        self.file(entry);
     }
 
-    /// Adds a message as older than all others.
-    pub fn put_back(&mut self, tag: u64, source: PeerId, message: M) {
-        let age = self.passed.first_key_value().map_or(0, |(age, _)| age - 1);
-        self.file(age, Entry { tag, source, message });
-    }
-
-    fn file(&mut self, age: i64, entry: Entry<M>) {
-        self.index
-            .extend(self.shapes.iter().map(|shape| (shape.filter(entry.tag, entry.source), age)));
-        self.passed.insert(age, entry);
+    fn file(&mut self, entry: Entry<M>) {
+        self.index.extend(
+            self.shapes.iter().map(|shape| (shape.filter(entry.tag, entry.source), entry.age)),
+        );
+        self.passed.insert(entry.age, entry);
     }
 
     fn pass_over_front(&mut self) -> Option<()> {
-        let entry = self.fresh.pop_front()?;
-        self.file(self.passed.last_key_value().map_or(0, |(age, _)| age + 1), entry);
-        Some(())
+        self.fresh.pop_front().map(|entry| self.file(entry))
     }
 
     /// The ages of the passed-over messages that `filter` accepts, oldest first.
-    fn ages(&mut self, filter: Match) -> impl Iterator<Item = i64> {
+    fn ages(&mut self, filter: Match) -> impl Iterator<Item = u64> {
         let shape = filter.shape();
         if !self.shapes.contains(&shape) {
             if self.shapes.len() == INDEXED_SHAPES {
@@ -256,7 +257,7 @@ impl<M> Unexpected<M> {
                     .map(|(&age, entry)| (shape.filter(entry.tag, entry.source), age)),
             );
         }
-        self.index.range((filter, i64::MIN)..=(filter, i64::MAX)).map(|&(_, age)| age)
+        self.index.range((filter, u64::MIN)..=(filter, u64::MAX)).map(|&(_, age)| age)
     }
 
     fn find(&mut self, filter: Match) -> Option<Place> {
@@ -271,7 +272,7 @@ impl<M> Unexpected<M> {
         Some(Place::Front)
     }
 
-    fn unfile(&mut self, age: i64) -> Option<M> {
+    fn unfile(&mut self, age: u64) -> Option<M> {
         let entry = self.passed.remove(&age)?;
         for shape in &self.shapes {
             self.index.remove(&(shape.filter(entry.tag, entry.source), age));
@@ -300,7 +301,7 @@ impl<M> Unexpected<M> {
     pub fn extract(&mut self, filter: Match, most: usize, chosen: impl Fn(&M) -> bool) -> Vec<M> {
         while self.pass_over_front().is_some() {}
         _ = self.ages(filter);
-        let ages = self.index.range((filter, i64::MIN)..=(filter, i64::MAX)).map(|&(_, age)| age);
+        let ages = self.index.range((filter, u64::MIN)..=(filter, u64::MAX)).map(|&(_, age)| age);
         let ages: Vec<_> =
             ages.filter(|age| chosen(&self.passed[age].message)).take(most).collect();
         ages.into_iter().filter_map(|age| self.unfile(age)).collect()
@@ -322,6 +323,7 @@ mod tests {
         ) {
             let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
             let (mut receives, mut messages) = (Vec::<(Match, u64, OpId)>::new(), Vec::new());
+            let mut taken = Vec::new();
             for (id, (action, tag, mask, source)) in (0..).zip(steps) {
                 let filter = Match::masked(tag, mask).from(if source == 2 { PeerId::ANY } else { PeerId(source) });
                 let source = PeerId(source % 2);
@@ -336,16 +338,19 @@ mod tests {
                         prop_assert_eq!(posted.remove(filter, serial), Some(op));
                     }
                     3 | 4 => {
-                        unexpected.push(tag, source, id);
+                        unexpected.push(id, tag, source, id);
                         messages.push((tag, source, id));
                     }
-                    5 if mask == 0 => {
-                        unexpected.put_back(tag, source, id);
-                        messages.insert(0, (tag, source, id));
+                    5 if let Some((tag, source, id)) = taken.pop() => {
+                        unexpected.push(id, tag, source, id);
+                        messages.push((tag, source, id));
+                        messages.sort_by_key(|message| message.2);
                     }
                     _ => {
                         let oldest = messages.iter().position(|message| filter.accepts(message.0, message.1));
-                        prop_assert_eq!(unexpected.take(filter), oldest.map(|at| messages.remove(at).2));
+                        let oldest = oldest.map(|at| messages.remove(at));
+                        prop_assert_eq!(unexpected.take(filter), oldest.map(|message| message.2));
+                        taken.extend(oldest);
                     }
                 }
             }

@@ -56,6 +56,8 @@ pub enum Notify {
 /// A message that a receive had begun to take when its deadline passed, kept for the next one.
 #[derive(Default)]
 pub struct Salvage {
+    /// See `Announcement::age`.
+    pub age: u64,
     pub bytes: RefCell<Vec<u8>>,
     /// Set when the transfer has ended.
     pub result: RefCell<Option<Result<()>>>,

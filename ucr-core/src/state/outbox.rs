@@ -69,6 +69,8 @@ pub struct Outbox {
     pub unfinished: usize,
     /// The lane refused a frame since the last pump began.
     pub blocked: bool,
+    /// It refused a message that the application still has, and will offer again when woken.
+    pub wants_room: bool,
 }
 
 impl Outbox {

@@ -53,6 +53,8 @@ pub struct Announcement {
     pub offset: u64,
     /// The sender's count of withdrawals when it announced.
     pub withdrawals: u64,
+    /// Its place among all arrivals, to which a salvaged message returns.
+    pub age: u64,
 }
 
 /// How a receiver reads a payload by itself.

@@ -16,12 +16,15 @@ use super::local::Local;
 use super::message::{Hello, Invitation, Message, Profile, Trial};
 use super::{auth, establish, random};
 use crate::error::{ErrorKind, Result};
+use crate::log::log;
 use crate::state::hub::Hub;
 use crate::state::id::{PeerId, Token, WorkerId};
 use crate::state::peer::Peers;
 
 /// How long a route has the race to itself.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// Every route in both directions fits, but one peer cannot take all the room.
+const MOST_ATTEMPTS_PER_PEER: usize = 40;
 /// When room is short, a socket that has proved nothing for this long makes way.
 const GRACE: Duration = Duration::from_millis(500);
 
@@ -254,7 +257,7 @@ impl Connector {
         index: usize,
         Abandoned { why, retry, fatal }: Abandoned,
     ) -> Option<()> {
-        tracing::debug!("a handshake ended: {why}");
+        log!(debug, "a handshake ended: {why}");
         let Attempt { peer, route, .. } = self.discard(scene.hub, index)?;
         let dial = self.dials.get_mut(&peer?)?;
         dial.attempts.retain(|&other| other != index);
@@ -302,7 +305,8 @@ impl Connector {
                 failed => {
                     if !self.evict(scene.hub) {
                         if let Some(Err(error)) = failed {
-                            tracing::debug!(
+                            log!(
+                                debug,
                                 "connections are waiting: {}",
                                 crate::error::explain(&error)
                             );
@@ -506,7 +510,10 @@ impl Connector {
                 return Err(Abandoned::because("it showed another client's ticket"));
             }
             Some(_) => {}
-            None => self.dials.entry(id).or_default().attempts.push(index),
+            None => match &mut self.dials.entry(id).or_default().attempts {
+                attempts if attempts.len() < MOST_ATTEMPTS_PER_PEER => attempts.push(index),
+                _ => return Err(late()),
+            },
         }
         self.attempts[index].peer = Some(id);
         Ok(())

@@ -14,6 +14,7 @@ use super::local::Local;
 use super::message::Message;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
+use crate::log::log;
 use crate::state::id::{OpId, Token, WorkerId};
 use crate::state::ops::Ops;
 
@@ -104,7 +105,7 @@ impl Doors {
                 Err(Error::new(ErrorKind::Config, format!("cannot listen on {setting}: {error}")))
             }
             (Err(error), None) => {
-                tracing::debug!("not listening: {error}");
+                log!(debug, "not listening: {error}");
                 Ok(())
             }
         };
@@ -185,7 +186,7 @@ impl Doors {
                 poller.remove(&door.socket);
             } else if let Err(error) = poller.add(&door.socket, Token::Door(index).encode(), false)
             {
-                tracing::warn!("a listening socket is no longer watched: {error}");
+                log!(warn, "a listening socket is no longer watched: {error}");
             }
         }
     }

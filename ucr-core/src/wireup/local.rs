@@ -17,6 +17,7 @@ use super::random;
 use crate::config::Config;
 use crate::error::Result;
 use crate::lane::{Lane, LaneSet};
+use crate::log::log;
 use crate::probe::Facts;
 use crate::select::Attach;
 use crate::state::credits::Cost;
@@ -55,7 +56,8 @@ impl Local {
         let mut ips =
             sources.clone().unwrap_or_else(|| found.iter().map(|interface| interface.ip).collect());
         if ips.len() > MOST_IPS {
-            tracing::info!(
+            log!(
+                info,
                 "advertising {MOST_IPS} of {} IP addresses; choose them with UCR_NET_DEVICES",
                 ips.len()
             );
@@ -147,6 +149,10 @@ impl Local {
         let Some(pid) = socket::peer_pid(socket) else { return failed(Attach::Invisible) };
         if seccomp::filtered() && !self.cma_survivable.get_or_init(cma::is_survivable) {
             return failed(Attach::Fatal);
+        }
+        // Root may reach another user's process, which could `exec` something that it may not touch itself.
+        if !socket::is_same_user(socket) {
+            return failed(Attach::Failed(libc::EPERM));
         }
         let process = Process { pid, beacon: peer.beacon.0, cookie: peer.beacon.1 };
         match process.read_proof() {

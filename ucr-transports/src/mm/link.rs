@@ -188,6 +188,13 @@ impl Link {
         self.spill.place(self.producer.position, len)
     }
 
+    /// Whether the peer has freed anything since this side last looked.
+    pub fn has_made_room(&mut self) -> bool {
+        let before = self.producer.consumed;
+        self.refresh();
+        self.producer.consumed != before
+    }
+
     fn refresh(&mut self) {
         self.producer.refresh(&self.directions().0.ring);
         self.spill.reclaim(self.producer.consumed);
@@ -202,7 +209,7 @@ impl Link {
         let slot = self.consumer.peek(&self.directions().1.ring)?;
         let passed = self.baton.peek(self.line(), self.consumer.position)?;
         self.peeked_baton = passed.is_some();
-        let Some((header, len, mut payload)) = passed.or(slot) else { return Ok(None) };
+        let Some((header, len, mut payload)) = passed.or(slot) else { return self.check_empty() };
         if len > INLINE_BYTES {
             // SAFETY: a slot's body is aligned and longer than a word.
             let offset = unsafe { payload.cast::<u64>().read_volatile() };
@@ -213,6 +220,18 @@ impl Link {
         }
         // SAFETY: the payload lies in a slot, the line or, as just checked, in the byte ring.
         Ok(Some(unsafe { Frame::new(header, payload, len) }))
+    }
+
+    /// A frame on the line that is not next must have one before it, which shows by now.
+    #[inline(always)]
+    fn check_empty(&self) -> Result<Option<Frame>, Corrupt> {
+        let waiting = self.baton.is_offered(self.line())
+            && self.baton.peek(self.line(), self.consumer.position)?.is_none();
+        if waiting && self.consumer.peek(&self.directions().1.ring)?.is_none() {
+            Err(Corrupt)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Whether [`peek`](Self::peek) has anything to report.
@@ -287,5 +306,22 @@ impl Link {
         // Pairs with the fence in `withdraw`: a copy that saw reused memory sees the new count.
         fence(Acquire);
         self.directions().1.withdrawals.0.load(Relaxed)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_reply_that_follows_no_frame_is_junk() {
+        let (mut leader, file) = Link::create(None).unwrap();
+        let mut follower = Link::attach(file.as_fd(), false).unwrap();
+        leader.producer.position = 3;
+        assert!(leader.try_send(Header::new(1, 0), &[], &[]));
+        // SAFETY: no frame comes of it.
+        assert_eq!(unsafe { follower.peek() }.err(), Some(Corrupt));
     }
 }

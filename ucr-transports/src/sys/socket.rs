@@ -153,9 +153,17 @@ pub fn is_acknowledged(socket: &Socket) -> bool {
 
 /// The pid at the other end of a unix socket, if it is visible in this pid namespace.
 pub fn peer_pid(socket: &Socket) -> Option<i32> {
+    credentials(socket).map(|peer| peer.pid).filter(|&pid| pid > 0)
+}
+
+/// Whether the other end of a unix socket runs as this process's user.
+pub fn is_same_user(socket: &Socket) -> bool {
+    credentials(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+fn credentials(socket: &Socket) -> Option<libc::ucred> {
     // SAFETY: `ucred` holds only integers.
-    let credentials = unsafe { option::<libc::ucred>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) };
-    credentials.map(|peer| peer.pid).filter(|&pid| pid > 0)
+    unsafe { option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }
 }
 
 /// A descriptor that becomes readable when the process at the other end of a unix socket ends.

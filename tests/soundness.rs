@@ -1,0 +1,179 @@
+//! Corners of safe code that could lose, reorder or strand a message, or free memory too early.
+//!
+//! Both workers are on one thread, so that the test decides exactly when each progresses.
+
+use std::cell::Cell;
+use std::io::IoSlice;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tracing::{Event, Metadata, span};
+use ucr::{Access, Config, Context, Endpoint, ErrorKind, Match, Worker};
+use ucr_testkit::{check, pattern};
+
+const LARGE: usize = 1 << 20;
+
+/// A worker on shared memory alone, so that a large message moves only while its sender progresses.
+fn worker() -> Worker {
+    Context::with_config(Config::default().set("TLS", "mm").unwrap()).unwrap().worker().unwrap()
+}
+
+fn alternate(workers: [&Worker; 2], done: impl Fn() -> bool) {
+    let deadline = Instant::now() + ucr_testkit::DEADLINE;
+    while !done() {
+        assert!(Instant::now() < deadline);
+        workers.iter().for_each(|worker| _ = worker.progress().unwrap());
+    }
+}
+
+/// The endpoints of two workers to each other.
+fn pair() -> (Endpoint, Endpoint) {
+    let (one, other) = (worker(), worker());
+    let pair = (one.connect(other.address()).unwrap(), other.connect(one.address()).unwrap());
+    alternate([&one, &other], || pair.0.connected().is_done() && pair.1.connected().is_done());
+    pair
+}
+
+fn is_readable(worker: &Worker, seconds: i64) -> bool {
+    let timeout = Timespec { tv_sec: seconds, tv_nsec: 0 };
+    poll(&mut [PollFd::new(worker, PollFlags::IN)], Some(&timeout)).unwrap() == 1
+}
+
+fn arm(worker: &Worker) {
+    while !worker.arm().unwrap() {
+        worker.progress().unwrap();
+    }
+}
+
+struct Panicking;
+
+impl tracing::Subscriber for Panicking {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
+    }
+    fn event(&self, _: &Event<'_>) {
+        panic!("the log is broken");
+    }
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_panicking_subscriber_does_not_unwind_through_the_engine() {
+    tracing::subscriber::with_default(Panicking, || {
+        let (to_receiver, to_sender) = pair();
+        let closed = to_receiver.iclose();
+        alternate([to_receiver.worker(), to_sender.worker()], || closed.is_done());
+        closed.wait().0.unwrap();
+    });
+}
+
+#[test]
+fn a_message_that_outlasts_its_receive_keeps_its_place() {
+    let (to_receiver, to_sender) = pair();
+    let (sender, receiver) = (to_receiver.worker(), to_sender.worker());
+    to_receiver.send(1, &pattern(1, 8)).unwrap();
+    let sends = [2, 3].map(|tag| to_receiver.isend(tag, pattern(tag, LARGE)));
+    for tag in [2, 3] {
+        let late = receiver.recv_until(
+            Match::tag(tag),
+            &mut vec![0_u8; LARGE],
+            Instant::now() + Duration::from_millis(20),
+        );
+        assert_eq!(late.unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+    for tag in [1, 2, 3] {
+        let receive = receiver.irecv_vec::<u8>(Match::any());
+        alternate([sender, receiver], || receive.is_done());
+        let (received, bytes) = receive.wait();
+        assert_eq!(received.unwrap().tag, tag);
+        check(tag, &bytes);
+    }
+    assert!(sends.into_iter().all(|send| send.wait().0.is_ok()));
+}
+
+#[test]
+fn a_call_that_polls_leaves_an_armed_descriptor_readable() {
+    let (to_owner, to_origin) = pair();
+    let (origin, owner) = (to_owner.worker(), to_origin.worker());
+    let window = owner.window(LARGE, Access::all()).unwrap();
+    let opened = to_owner.iopen(&window.key());
+    alternate([origin, owner], || opened.is_done());
+    let (remote, data) = (opened.wait().0.unwrap(), vec![1_u8; LARGE]);
+    let calls: [&dyn Fn(); 2] =
+        [&|| remote.put(0, &data).unwrap(), &|| _ = origin.progress().unwrap()];
+    for call in calls {
+        arm(origin);
+        to_origin.send(1, b"wake").unwrap();
+        call();
+        assert!(is_readable(origin, 60));
+    }
+}
+
+#[test]
+fn room_in_the_ring_wakes_whoever_was_refused() {
+    let (to_receiver, to_sender) = pair();
+    while to_receiver.try_send(1, &[0_u8; 64]).unwrap() {}
+    arm(to_receiver.worker());
+    while to_sender.worker().progress().unwrap() {}
+    assert!(is_readable(to_receiver.worker(), 0));
+}
+
+#[test]
+fn a_scope_that_drains_with_handlers_pending_sleeps() {
+    let receiver = worker();
+    let address = receiver.address().clone();
+    let sender = std::thread::spawn(move || {
+        let peer = worker().connect(&address).unwrap();
+        peer.connected().wait().0.unwrap();
+        let send = peer.isend(1, pattern(1, LARGE));
+        std::thread::sleep(Duration::from_millis(100));
+        peer.send_active(1, &[], b"unhandled").unwrap();
+        std::thread::sleep(Duration::from_millis(500));
+        send.wait().0.unwrap();
+    });
+    receiver.progress_until(None, || receiver.probe(Match::any()).unwrap().is_some()).unwrap();
+    let cpu = || {
+        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime))
+            .unwrap()
+    };
+    let (before, mut bytes) = (cpu(), vec![0_u8; LARGE]);
+    receiver.scope(|scope| std::mem::forget(scope.irecv(Match::any(), &mut bytes)));
+    assert!(cpu() - before < Duration::from_millis(100));
+    check(1, &bytes);
+    sender.join().unwrap();
+}
+
+#[test]
+fn a_gathered_send_on_a_closed_endpoint_to_self_fails() {
+    let worker = worker();
+    let itself = worker.connect(worker.address()).unwrap();
+    itself.close().unwrap();
+    let sent = itself.send_vectored(1, &[IoSlice::new(b"one"), IoSlice::new(b"two")]);
+    assert_eq!(sent.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn messages_behind_a_handler_that_panics_are_still_handled() {
+    let worker = worker();
+    let handled = Rc::new(Cell::new(0));
+    let count = handled.clone();
+    worker.on_active_message(1, move |message| {
+        if count.replace(count.get() + 1) == 0 {
+            message.endpoint().send_active(1, &[], b"second").unwrap();
+            while message.endpoint().worker().progress().unwrap() {}
+            panic!("the first message is bad");
+        }
+    });
+    worker.connect(worker.address()).unwrap().send_active(1, &[], b"first").unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| worker.progress())).is_err());
+    worker.progress().unwrap();
+    assert_eq!(handled.get(), 2);
+}

@@ -182,7 +182,7 @@ impl Endpoint {
     ) -> Request<(), B> {
         match envelope(id, header) {
             Ok(envelope) => self.send_owned(&envelope, payload),
-            Err(error) => Request::ready(Err(error), payload),
+            Err(error) => Request::failed(error, payload),
         }
     }
 }

@@ -104,6 +104,10 @@ impl Context {
         Ok(Buf::new(block, len, self.guard.clone()))
     }
 
+    pub(super) fn fork_mark(&self) -> *const u8 {
+        self.guard.mark()
+    }
+
     #[inline(always)]
     pub(crate) fn is_forked(&self) -> bool {
         self.guard.forked()

@@ -103,7 +103,8 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn through_ring(&self, envelope: &Envelope, payload: &[u8]) -> bool {
         let Ok(mut engine) = self.worker.inspect() else { return false };
-        engine.peers.get(self.id).is_some_and(|peer| send::through_ring(peer, envelope, payload))
+        let Some(peer) = engine.peers.get(self.id) else { return false };
+        send::through_ring(peer, envelope, payload)
     }
 
     /// # Safety
@@ -113,8 +114,9 @@ impl Endpoint {
         if self.through_ring(envelope, payload) {
             return Ok(Started::Done(0));
         }
+        // The copy keeps the fast path from having to store the envelope.
         // SAFETY: passed on to the caller.
-        self.queue(envelope, unsafe { buffer::source(payload) })
+        self.queue(&{ *envelope }, unsafe { buffer::source(payload) })
     }
 
     #[inline(never)]
@@ -133,7 +135,7 @@ impl Endpoint {
             return Ok(());
         }
         // SAFETY: `send_borrowed` ends the operation before the borrow does.
-        self.send_borrowed(envelope, unsafe { buffer::source(payload) }, deadline)
+        self.send_borrowed(&{ *envelope }, unsafe { buffer::source(payload) }, deadline)
     }
 
     #[inline(never)]
@@ -194,9 +196,13 @@ impl Endpoint {
     ) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(&self.worker, buffer, Finish::NOTHING, |buffer| {
-                self.start(envelope, buffer.as_bytes())
-            })
+            Request::start(
+                &self.worker,
+                buffer,
+                Finish::NOTHING,
+                #[inline(always)]
+                |buffer| self.start(envelope, buffer.as_bytes()),
+            )
         }
     }
 
@@ -237,7 +243,7 @@ impl Endpoint {
     #[inline]
     pub fn try_send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<bool> {
         let (envelope, payload) = (self.envelope(tag), buffer::as_bytes(data));
-        Ok(self.through_ring(&envelope, payload) || self.try_bytes(&envelope, payload)?)
+        Ok(self.through_ring(&envelope, payload) || self.try_bytes(&{ envelope }, payload)?)
     }
 
     /// Starts to send an owned buffer.

@@ -115,9 +115,13 @@ impl Worker {
     pub fn irecv<B: RecvBuffer>(&self, filter: Match, buffer: B) -> Request<Received, B> {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(self, buffer, Finish::with(filled), |buffer| {
-                self.post(0, filter, buffer::room_of(buffer))
-            })
+            Request::start(
+                self,
+                buffer,
+                Finish::with(filled),
+                #[inline(always)]
+                |buffer| self.post(0, filter, buffer::room_of(buffer)),
+            )
         }
     }
 

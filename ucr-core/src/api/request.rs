@@ -11,7 +11,8 @@ use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, Result};
 use crate::proto::cancel;
-use crate::state::id::OpId;
+use crate::state::id::{OpId, PeerId};
+use crate::state::memory::Memory;
 use crate::state::ops::{Notify, Outcome, Received, Work};
 
 type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
@@ -35,11 +36,15 @@ impl<T, B> Finish<T, B> {
         Self(Some(convert))
     }
 
-    /// The result of a success, if that needs no call.
+    /// The result of a receive that has simply succeeded, if that needs no call.
     #[inline(always)]
-    fn plain(&self, info: impl FnOnce() -> Option<Received>) -> Option<T> {
+    fn plain(&self, worker: &Worker, id: OpId) -> Option<T> {
+        if self.0.is_some() || size_of::<T>() == 0 {
+            return None;
+        }
+        let Received { tag, len, source } = worker.release_plain(id)?;
         // SAFETY: only the two constants have no function, and their `T` is `()` or `Received`.
-        self.0.is_none().then(info)?.map(|info| unsafe { mem::transmute_copy(&info) })
+        Some(unsafe { mem::transmute_copy(&Received { tag, len, source }) })
     }
 
     fn apply(
@@ -70,7 +75,9 @@ pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
 /// Whole words only, since reading back a value that was stored in odd pieces stalls the CPU.
 #[repr(usize)]
 enum State<T, B> {
-    Ready(Result<T>),
+    /// It succeeded at once, and `T` is `()`.
+    Done,
+    Failed(Error),
     Pending {
         worker: Worker,
         id: OpId,
@@ -108,8 +115,8 @@ impl<T, B> Unpin for Request<T, B> {}
 
 impl<T, B> Request<T, B> {
     #[inline(always)]
-    pub(super) fn ready(result: Result<T>, buffer: B) -> Self {
-        Self { state: State::Ready(result), buffer: MaybeUninit::new(buffer) }
+    pub(super) fn failed(error: Error, buffer: B) -> Self {
+        Self { state: State::Failed(error), buffer: MaybeUninit::new(buffer) }
     }
 
     /// Starts an operation on `buffer`. `start` may point it at the bytes that `B` points to.
@@ -127,18 +134,17 @@ impl<T, B> Request<T, B> {
         // If `start` panics, the buffer leaks, which is right.
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: it was just initialized.
-        let (state, buffer) = match start(unsafe { buffer.assume_init_mut() }) {
-            Ok(Started::Pending(id)) => {
-                (State::Pending { worker: worker.clone(), id, finish }, buffer)
+        let id = match start(unsafe { buffer.assume_init_mut() }) {
+            Ok(Started::Pending(id)) => Ok(id),
+            Ok(Started::Done(_)) if finish.0.is_none() && size_of::<T>() == 0 => {
+                return Self { state: State::Done, buffer };
             }
-            Ok(Started::Done(value)) => {
-                let (result, buffer) = match finish.plain(|| Some(Received::of(value))) {
-                    Some(result) => (Ok(result), buffer),
-                    None => finish.apply(buffer, Outcome::plain(Received::of(value)), worker),
-                };
-                (State::Ready(result), buffer)
-            }
-            Err(error) => (State::Ready(Err(error)), buffer),
+            Ok(Started::Done(value)) => worker.finished(value),
+            Err(error) => Err(error),
+        };
+        let state = match id {
+            Ok(id) => State::Pending { worker: worker.clone(), id, finish },
+            Err(error) => State::Failed(error),
         };
         Self { state, buffer }
     }
@@ -162,39 +168,32 @@ impl<T, B> Request<T, B> {
         // SAFETY: each field is read once, and the request is not dropped.
         let (state, buffer) =
             unsafe { ((&raw const this.state).read(), (&raw const this.buffer).read()) };
-        let (result, buffer) = match state {
-            State::Ready(result) => (result, buffer),
-            State::Pending { worker, id, finish } => {
-                match finish.plain(|| worker.release_plain(id)) {
-                    Some(result) => (Ok(result), buffer),
-                    None => Self::wait_long(worker, id, finish, buffer),
-                }
+        let state = match state {
+            // SAFETY: `T` is `()`, and the buffer is initialized unless `Spent`.
+            State::Done if size_of::<T>() == 0 => {
+                return unsafe { (Ok(mem::zeroed()), buffer.assume_init()) };
             }
-            State::Spent => panic!("the request has already given its result"),
+            State::Pending { worker, id, finish } => match finish.plain(&worker, id) {
+                // SAFETY: as above.
+                Some(result) => return (Ok(result), unsafe { buffer.assume_init() }),
+                None => State::Pending { worker, id, finish },
+            },
+            state => state,
         };
-        // SAFETY: it is initialized unless `Spent`.
-        (result, unsafe { buffer.assume_init() })
+        Self { state, buffer }.wait_long()
     }
 
     #[inline(never)]
-    fn wait_long(
-        worker: Worker,
-        id: OpId,
-        finish: Finish<T, B>,
-        buffer: MaybeUninit<B>,
-    ) -> (Result<T>, MaybeUninit<B>) {
-        if let Some(info) = worker.release_plain(id) {
-            return finish.apply(buffer, Outcome::plain(info), &worker);
+    fn wait_long(mut self) -> (Result<T>, B) {
+        if let State::Pending { worker, id, .. } = &self.state
+            && !worker.is_done(*id)
+        {
+            // Without a deadline it fails only in a forked child, which `take` reports.
+            _ = worker.wait_for(*id, None);
         }
-        // As a whole request again, it parks its buffer if a callback panics meanwhile.
-        let mut request =
-            Self { state: State::Pending { worker: worker.clone(), id, finish }, buffer };
-        // Without a deadline it fails only in a forked child, which `take` reports.
-        _ = worker.wait_for(id, None);
-        match request.take() {
-            Some((result, buffer)) => (result, MaybeUninit::new(buffer)),
-            None => unreachable!("the request was pending"),
-        }
+        let result = self.take();
+        mem::forget(self);
+        result.expect("the request has already given its result")
     }
 
     /// Like [`wait`](Self::wait), but gives the request back, still in flight, at the deadline.
@@ -221,8 +220,13 @@ impl<T, B> Request<T, B> {
         let buffer = mem::replace(&mut self.buffer, MaybeUninit::uninit());
         let (result, buffer) = match mem::replace(&mut self.state, State::Spent) {
             State::Spent => return None,
-            State::Ready(result) => (result, buffer),
-            State::Pending { worker, id, finish } => match worker.release(id) {
+            // SAFETY: `T` is `()`.
+            State::Done => (Ok(unsafe { mem::zeroed() }), buffer),
+            State::Failed(error) => (Err(error), buffer),
+            State::Pending { worker, id, finish } => match worker
+                .release_plain(id)
+                .map_or_else(|| worker.release(id), |info| Ok(Outcome::plain(info)))
+            {
                 Ok(outcome) => finish.apply(buffer, outcome, &worker),
                 Err(error) => (Err(error), buffer),
             },
@@ -342,6 +346,14 @@ impl Worker {
     #[inline(always)]
     fn release_plain(&self, id: OpId) -> Option<Received> {
         self.inspect().ok()?.hub.ops.release_plain(id)
+    }
+
+    /// An operation that has succeeded already, with this value.
+    fn finished(&self, value: u64) -> Result<OpId> {
+        let ops = &mut self.inspect()?.hub.ops;
+        let id = ops.create(PeerId::ANY, value, Memory::EMPTY);
+        ops.complete(id, None);
+        Ok(id)
     }
 
     /// Frees an operation that is done.

@@ -34,7 +34,7 @@ use crate::state::region::Action;
 /// # Ok::<(), ucr::Error>(())
 /// ```
 pub struct Scope<'scope, 'env: 'scope> {
-    worker: &'env Worker,
+    worker: Worker,
     depth: u32,
     /// Both lifetimes are invariant, so that neither can shrink to admit a shorter borrow.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
@@ -72,8 +72,13 @@ impl Worker {
             engine.hub.ops.depth
         });
         let _end = End(self, depth);
-        body(&Scope { worker: self, depth, lifetimes: PhantomData })
+        body(&Scope { worker: self.clone(), depth, lifetimes: PhantomData })
     }
+}
+
+#[cold]
+fn foreign() -> Error {
+    Error::new(ErrorKind::InvalidInput, "the endpoint belongs to another worker than the scope")
 }
 
 impl<'scope> Scope<'scope, '_> {
@@ -87,21 +92,25 @@ impl<'scope> Scope<'scope, '_> {
         finish: Finish<T, B>,
         start: impl FnOnce(&mut B) -> Result<Started>,
     ) -> Request<T, B> {
-        let start = |buffer: &mut B| {
-            if !owner.is(self.worker) {
-                return Err(Error::new(
-                    ErrorKind::InvalidInput,
-                    "the endpoint belongs to another worker than the scope",
-                ));
-            }
-            let started = start(buffer)?;
-            if let Started::Pending(id) = started {
-                self.worker.inspect()?.hub.ops.lend(id, self.depth);
-            }
-            Ok(started)
-        };
+        if !owner.is(&self.worker) {
+            return Request::failed(foreign(), buffer);
+        }
         // SAFETY: the scope outlasts the operation, and a reference has no destructor.
-        unsafe { Request::start(self.worker, buffer, finish, start) }
+        unsafe {
+            Request::start(
+                owner,
+                buffer,
+                finish,
+                #[inline(always)]
+                |buffer| {
+                    let started = start(buffer)?;
+                    if let Started::Pending(id) = started {
+                        self.worker.inspect()?.hub.ops.lend(id, self.depth);
+                    }
+                    Ok(started)
+                },
+            )
+        }
     }
 
     /// Starts an [`Endpoint::send`].
@@ -114,9 +123,13 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<(), &'scope [T]> {
         // SAFETY: `data` is borrowed for the scope.
         unsafe {
-            self.lend(&to.worker, data, Finish::NOTHING, |data| {
-                to.start(&to.envelope(tag), buffer::as_bytes(data))
-            })
+            self.lend(
+                &to.worker,
+                data,
+                Finish::NOTHING,
+                #[inline(always)]
+                |data| to.start(&to.envelope(tag), buffer::as_bytes(data)),
+            )
         }
     }
 
@@ -129,9 +142,13 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<Received, &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
         unsafe {
-            Request::start(self.worker, buffer, Finish::MESSAGE, |buffer| {
-                self.worker.post(self.depth, filter, buffer::target(buffer))
-            })
+            Request::start(
+                &self.worker,
+                buffer,
+                Finish::MESSAGE,
+                #[inline(always)]
+                |buffer| self.worker.post(self.depth, filter, buffer::target(buffer)),
+            )
         }
     }
 
@@ -145,9 +162,13 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<(), &'scope [T]> {
         // SAFETY: `data` is borrowed for the scope.
         unsafe {
-            self.lend(window.endpoint().worker(), data, Finish::NOTHING, |data| {
-                window.start(Action::Put, offset, buffer::source(data))
-            })
+            self.lend(
+                window.endpoint().worker(),
+                data,
+                Finish::NOTHING,
+                #[inline(always)]
+                |data| window.start(Action::Put, offset, buffer::source(data)),
+            )
         }
     }
 
@@ -161,9 +182,13 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<(), &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
         unsafe {
-            self.lend(window.endpoint().worker(), buffer, Finish::NOTHING, |buffer| {
-                window.start(Action::Get, offset, buffer::target(buffer))
-            })
+            self.lend(
+                window.endpoint().worker(),
+                buffer,
+                Finish::NOTHING,
+                #[inline(always)]
+                |buffer| window.start(Action::Get, offset, buffer::target(buffer)),
+            )
         }
     }
 }

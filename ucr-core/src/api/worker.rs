@@ -19,6 +19,8 @@ use crate::wireup::address::Address;
 
 pub(super) struct Shared {
     pub context: Context,
+    /// The context's, kept here to save every call a load.
+    fork_mark: *const u8,
     /// Never borrowed while the application's code runs, and never dropped in a forked child.
     engine: ManuallyDrop<RefCell<Engine>>,
     pub handlers: RefCell<Handlers>,
@@ -55,7 +57,15 @@ impl Worker {
         let (engine, handlers, patience) =
             (ManuallyDrop::new(engine.into()), RefCell::default(), Cell::default());
         Self {
-            shared: Rc::new(Shared { context, engine, handlers, patience, address, descriptor }),
+            shared: Rc::new(Shared {
+                fork_mark: context.fork_mark(),
+                context,
+                engine,
+                handlers,
+                patience,
+                address,
+                descriptor,
+            }),
             space: Space::User,
         }
     }
@@ -111,7 +121,11 @@ impl Worker {
     /// The engine, for a call that leaves it no new work.
     #[inline(always)]
     pub(super) fn inspect(&self) -> Result<RefMut<'_, Engine>> {
-        self.shared.context.check_fork()?;
+        // SAFETY: the context keeps the byte alive, and only the kernel changes it.
+        if unsafe { self.shared.fork_mark.read_volatile() } == 0 {
+            std::hint::cold_path();
+            self.shared.context.check_fork()?;
+        }
         Ok(self.shared.engine.borrow_mut())
     }
 

@@ -25,7 +25,13 @@ pub fn pump(peer: &mut Peer, hub: &mut Hub) -> bool {
 fn send_frame(peer: &mut Peer, hub: &mut Hub) -> Option<()> {
     let stream = peer.outbox.streams.front()?;
     let (source, target, offset) = (stream.source, stream.target, stream.range.start);
-    let most = stream.range.len().min(peer.wire.sizes().data);
+    // In shared memory the receiver starts only on a whole frame, so the last ones are kept short.
+    let pipelined = if peer.wire.link().is_some() {
+        (stream.range.len() / 4).max(16 << 10) & !63
+    } else {
+        usize::MAX
+    };
+    let most = stream.range.len().min(peer.wire.sizes().data).min(pipelined);
     let bytes = match source {
         Source::Send(id) => hub.ops.pending(id).map(|op| op.memory.bytes(offset, most)),
         Source::Window(token) => {

@@ -327,9 +327,9 @@ impl Ops {
         op.id.0 = op.id.0.wrapping_add(1 << 32);
         op.private = false;
         std::mem::forget(std::mem::take(&mut op.work));
-        let info = op.info;
+        let Received { tag, len, source } = op.info;
         self.free.push(id.index() as u32);
-        Some(info)
+        Some(Received { tag, len, source })
     }
 
     /// Takes the next notification, and releases its operation unless a request still holds it.

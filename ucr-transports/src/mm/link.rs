@@ -17,7 +17,7 @@ use crate::frame::{Frame, Header};
 use crate::sys::mapping::{self, Mapping};
 
 /// The largest payload of one frame.
-pub const MAX_PAYLOAD: usize = 34 << 10;
+pub const MAX_PAYLOAD: usize = 66 << 10;
 /// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
 const PUBLISH_BYTES: usize = 16 << 10;
 const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;

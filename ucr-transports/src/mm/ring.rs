@@ -6,10 +6,13 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::sync::{AtomicU64, Padded, UnsafeCell};
+use crate::copy::prefetch_for_write;
 use crate::frame::Header;
 
 /// Twice the customary window of 64 messages.
 pub const SLOTS: u64 = if cfg!(loom) { 2 } else { 128 };
+/// The producer takes a slot's line from the consumer's cache this far ahead.
+const PREFETCH_SLOTS: u64 = 8;
 /// Payload that fits in a slot. The first 48 bytes share the header's cache line.
 pub const INLINE_BYTES: usize = 112;
 
@@ -82,6 +85,7 @@ impl Producer {
     #[inline(always)]
     pub fn push(&mut self, ring: &Ring, header: Header, len: usize, write: impl FnOnce(*mut u8)) {
         let slot = &ring.slots[(self.position % SLOTS) as usize];
+        prefetch_for_write(&ring.slots[((self.position + PREFETCH_SLOTS) % SLOTS) as usize]);
         slot.body.with_mut(|body| write(body.cast()));
         slot.word.store(header.word, Relaxed);
         let kind = u64::from(header.kind) << 16 | u64::from(header.flags) << 24;

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 /// The byte ring's full size.
 pub const SPILL_BYTES: usize = 512 << 10;
 /// How much of it is used at first. A pair that never fills this never touches more.
-const FIRST_BYTES: usize = 64 << 10;
+const FIRST_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Default)]
 pub struct Spill {

@@ -23,6 +23,11 @@ impl ForkGuard {
         Ok(Self { page, pid: (!wiped).then(std::process::id) })
     }
 
+    /// A byte that is nonzero only if the caller is not a forked child. It lives as long as the guard.
+    pub fn mark(&self) -> *const u8 {
+        self.page.start()
+    }
+
     /// Whether the caller is a forked child. One load in the original process.
     #[inline]
     pub fn forked(&self) -> bool {

@@ -17,6 +17,7 @@ mod matching;
 mod memory;
 mod messages;
 mod one_sided;
+mod progress_thread;
 mod runtime;
 mod serialize;
 mod threads;

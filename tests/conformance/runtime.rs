@@ -20,7 +20,10 @@ on_every_lane!(
     a_stream_that_nobody_reads_holds_its_writer_back,
 );
 on_every_lane!(a_driven_worker_serves_local_tasks_and_sleeps);
-between_processes!(a_dropped_stream_ends_in_order_and_a_killed_one_does_not);
+between_processes!(
+    a_stream_that_lost_a_chunk_does_not_end_in_order,
+    a_dropped_stream_ends_in_order_and_a_killed_one_does_not
+);
 
 fn runtime() -> Runtime {
     Builder::new_multi_thread().worker_threads(3).enable_all().build().unwrap()
@@ -126,6 +129,23 @@ fn a_dropped_stream_ends_in_order_and_a_killed_one_does_not(lane: Lane) {
             });
         });
     }
+}
+
+fn a_stream_that_lost_a_chunk_does_not_end_in_order(lane: Lane) {
+    ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "1s").env("UCR_PEER_TIMEOUT", "5s").run(|rank| {
+        // One large write more than the reader has room for, and then a small one.
+        let bytes = pattern(1, (5 << 17) + SMALL);
+        let mut stream = ByteStream::new(Side::join(rank).peer);
+        runtime().block_on(async move {
+            if rank.index() == 0 {
+                return stream.write_all(&bytes).await.unwrap();
+            }
+            drop(stream.endpoint().closed().await);
+            let mut read = Vec::new();
+            assert!(stream.read_to_end(&mut read).await.is_err(), "{} bytes", read.len());
+            assert!(bytes.starts_with(&read));
+        });
+    });
 }
 
 fn a_driven_worker_serves_local_tasks_and_sleeps(pair: &Pair, lane: Lane) {

@@ -1,6 +1,6 @@
 //! A worker per thread, and the progress thread with its shared handles.
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use ucr::{
     Access, Address, Atomic, Block, Context, ErrorKind, Key, Lane, Match, SharedEndpoint,
     SharedWorker,
 };
-use ucr_testkit::{Rank, check, eventually, pattern, usage};
+use ucr_testkit::{Rank, check, pattern};
 
 use crate::lanes::{message_lane, ranks, scaled};
 use crate::support::{LARGE, MOMENT, Member, SMALL, kind};
@@ -19,11 +19,7 @@ on_every_lane!(
     a_window_is_served_while_its_owner_sleeps,
     active_messages_leave_the_thread_and_a_panic_does_not_end_it,
 );
-between_processes!(
-    each_thread_has_its_own_worker,
-    a_dead_peer_gives_the_buffers_back,
-    the_last_handle_delivers_what_was_sent_and_ends_the_thread,
-);
+between_processes!(each_thread_has_its_own_worker, a_dead_peer_gives_the_buffers_back,);
 
 /// A progress thread, connected to the other rank's, or to itself on a lone rank.
 pub struct Side<'r> {
@@ -57,10 +53,6 @@ impl<'r> Side<'r> {
 /// Gives `bytes` to the other side, and returns the other side's.
 fn swap(rank: &Rank, bytes: &[u8]) -> Vec<u8> {
     rank.allgather(bytes).swap_remove(rank.size() - 1 - rank.index())
-}
-
-fn threads() -> usize {
-    usage::status("Threads").parse().unwrap()
 }
 
 fn threads_share_an_endpoint_and_each_keeps_its_order(side: &Side, lane: Lane) {
@@ -205,83 +197,6 @@ fn a_dead_peer_gives_the_buffers_back(lane: Lane) {
             [ErrorKind::PeerLost; 3]
         );
         assert!(source == pattern(1, LARGE) && target.capacity() == 1);
-    });
-}
-
-fn the_last_handle_delivers_what_was_sent_and_ends_the_thread(lane: Lane) {
-    ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "100s").run(|rank| {
-        let before = threads();
-        let Side { worker, peer, .. } = Side::join(rank);
-        if rank.index() == 1 {
-            assert!(worker.recv_vec::<u8>(Match::any()).wait().unwrap().1 == pattern(1, LARGE));
-            return;
-        }
-        drop(worker);
-        assert_eq!(threads(), before + 1);
-        let data = Arc::<[u8]>::from(pattern(1, LARGE));
-        drop((peer.send(1, data.clone()), peer));
-        assert_eq!(Arc::strong_count(&data), 1);
-        eventually("the thread is gone", || threads() == before);
-    });
-}
-
-#[test]
-fn an_idle_progress_thread_sleeps() {
-    Side::run(Lane::Mm, |side, _| {
-        let _posted = side.worker.recv_vec::<u8>(Match::any());
-        thread::sleep(MOMENT);
-        let before = usage::cpu_time();
-        thread::sleep(Duration::from_secs(1));
-        assert!(usage::cpu_time() - before < Duration::from_millis(10));
-    });
-}
-
-#[test]
-fn code_on_the_progress_thread_may_wait_for_shared_handles_and_drop_the_last() {
-    ranks(Lane::Loopback, 1).run(|rank| {
-        let before = threads();
-        let Side { worker, peer, .. } = Side::join(rank);
-        let (own, (release, released)) = (worker.clone(), mpsc::channel());
-        let nested = worker.with(move |_| {
-            drop((own.recv_vec::<u8>(Match::any()), peer.send(1, "nested")));
-            own.recv_vec::<u8>(Match::any()).wait()
-        });
-        assert_eq!(nested.wait().unwrap().1, b"nested");
-
-        let last = worker.clone();
-        drop(worker.with(move |_| Ok((released.recv().map(|()| drop(last))).is_ok())));
-        drop(worker);
-        release.send(()).unwrap();
-        eventually("the thread is gone", || threads() == before);
-    });
-}
-
-#[test]
-fn shared_handles_give_errors_and_buffers_after_a_fork() {
-    ranks(Lane::Loopback, 1).run(|rank| {
-        let Side { worker, peer, .. } = Side::join(rank);
-        let in_flight = worker.recv(Match::tag(1), Vec::<u8>::with_capacity(SMALL));
-        let unawaited = worker.recv_vec::<u8>(Match::tag(2));
-        peer.flush().wait().unwrap();
-        // SAFETY: the child only allocates, which the C library allows, and leaves by `_exit`.
-        let child = unsafe { libc::fork() };
-        if child == 0 {
-            let ((received, buffer), (sent, data)) =
-                (in_flight.wait(), peer.send(1, "child").wait());
-            let kinds = [kind(received), kind(sent), kind(worker.connect(worker.address()).wait())];
-            drop((unawaited, peer, worker));
-            let right =
-                kinds == [ErrorKind::Forked; 3] && buffer.capacity() == SMALL && data == "child";
-            // SAFETY: it ends the process.
-            unsafe { libc::_exit(if right { 42 } else { 1 }) };
-        }
-        let ended = rustix::process::waitpid(
-            rustix::process::Pid::from_raw(child),
-            rustix::process::WaitOptions::empty(),
-        );
-        assert_eq!(ended.unwrap().unwrap().1.exit_status(), Some(42));
-        peer.send(1, "parent").wait().0.unwrap();
-        assert_eq!(in_flight.wait().1, b"parent");
     });
 }
 

@@ -99,12 +99,15 @@ impl<T, B, F: FnOnce(&Host, Result<T>, B)> Operation for (Request<T, B>, Option<
     }
 }
 
+type Deferred = Box<dyn FnOnce(&Host)>;
+
 /// The state of a progress thread. Users' code may re-enter it, so no borrow is held across a call.
 pub(super) struct Host {
     pub(super) worker: Worker,
     pub(super) queue: Arc<Queue>,
     objects: RefCell<HashMap<Id, Rc<dyn Any>>>,
     operations: RefCell<HashMap<Id, Box<dyn Operation>>>,
+    deferred: RefCell<Vec<Deferred>>,
     stopped: Cell<bool>,
 }
 
@@ -121,6 +124,7 @@ impl Host {
             queue,
             objects: RefCell::default(),
             operations: RefCell::default(),
+            deferred: RefCell::default(),
             stopped: Cell::new(false),
         })
     }
@@ -136,8 +140,14 @@ impl Host {
         CURRENT.set(Some(host.clone()));
         while !host.stopped.get() {
             host.turn(None);
+            host.deferred.take().into_iter().for_each(|task| contain(|| task(&host)));
         }
         CURRENT.take();
+    }
+
+    /// Runs `task` once all of the users' code that is now running on the thread has returned.
+    pub(super) fn defer(&self, task: impl FnOnce(&Self) + 'static) {
+        self.deferred.borrow_mut().push(Box::new(task));
     }
 
     /// Progresses the worker until the queue is signalled, then runs what is in it.

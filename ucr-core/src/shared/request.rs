@@ -13,7 +13,7 @@ use super::host::{Command, Host, Id};
 use super::link::Link;
 use crate::{Error, ErrorKind, Result};
 
-pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
+type Reply<T> = oneshot::Sender<Result<T>>;
 
 /// The result of an operation on a progress thread: await it under any runtime, or [`wait`].
 ///

@@ -32,13 +32,13 @@ impl<T: 'static> Resident<T> {
         move |host| host.get(id).and_then(|object| object.downcast().ok()).expect(PRESENT)
     }
 
-    /// For the last command on this object, which consumes it.
+    /// For the last command on an object that no `with` closure can be using.
     pub(super) fn taker(&self) -> impl FnOnce(&Host) -> T + Send + use<T> {
-        let id = self.id;
+        let (id, get) = (self.id, self.getter());
         move |host| {
-            host.remove(id)
-                .and_then(|object| Rc::into_inner(object.downcast().ok()?))
-                .expect(PRESENT)
+            let object = get(host);
+            host.remove(id);
+            Rc::into_inner(object).expect(PRESENT)
         }
     }
 
@@ -56,8 +56,17 @@ impl<T: 'static> Resident<T> {
         self,
         call: impl FnOnce(&Host, T) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
-        let take = self.taker();
-        SharedRequest::submit(&self.link, |host, _, reply| drop(reply.send(call(host, take(host)))))
+        let (id, get) = (self.id, self.getter());
+        SharedRequest::submit(&self.link, move |host, _, reply| {
+            let object = get(host);
+            host.remove(id);
+            // A `with` closure that waits for something lets later commands run, and still has it.
+            let in_use = Rc::strong_count(&object) > 1;
+            let finish = move |host: &Host| {
+                drop(reply.send(call(host, Rc::into_inner(object).expect(PRESENT))))
+            };
+            if in_use { host.defer(finish) } else { finish(host) }
+        })
     }
 
     /// Queues a request, whose outcome `share` makes fit to leave the thread.
@@ -86,7 +95,7 @@ impl<T: 'static> Resident<T> {
     pub(super) fn transfer<R: Send + 'static, B: Send + 'static>(
         &self,
         buffer: B,
-        start: impl FnOnce(&T, Lent<R, B>) -> Request<R, Lent<R, B>> + Send + 'static,
+        start: impl FnOnce(&T, Lent<B>) -> Request<R, Lent<B>> + Send + 'static,
     ) -> SharedTransfer<R, B> {
         let get = self.getter();
         SharedTransfer::submit(&self.link, buffer, |host, lent| start(&get(host), lent))

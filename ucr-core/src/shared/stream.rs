@@ -11,18 +11,18 @@ use super::{SharedEndpoint, SharedRequest, SharedTransfer};
 use crate::state::id::Space;
 use crate::{Error, ErrorKind, Match, Received, Result};
 
-/// The most bytes in one message. An empty message is the end of the stream.
+/// The most bytes in one message. An empty message is the end of the stream. Tags count the messages,
+/// because a connection that ends keeps small ones and loses large ones, which must not go unseen.
 const CHUNK: usize = 128 << 10;
 /// Messages under way in each direction: enough to hide the hop to the progress thread.
 const DEPTH: usize = 4;
-const TAG: u64 = 0;
 
 /// An endpoint as a stream of bytes, with [`AsyncRead`] and [`AsyncWrite`], like a TCP stream.
 ///
 /// Both sides make one stream of their endpoint. Its bytes never match the application's receives.
 /// Writes wait when the peer does not read. `shutdown` ends this direction, and the peer then reads
 /// the end of the stream; a peer that dies gives an error instead. Dropping the stream closes the
-/// endpoint.
+/// endpoint, and a peer that does not read the rest within `UCR_CLOSE_TIMEOUT` gets an error too.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -53,6 +53,7 @@ impl ByteStream {
         let mut reader = Reader {
             endpoint: endpoint.clone(),
             posted: VecDeque::new(),
+            next_tag: 0,
             chunk: Vec::new(),
             taken: 0,
             end: None,
@@ -60,8 +61,14 @@ impl ByteStream {
         for _ in 0..DEPTH {
             reader.post(Vec::with_capacity(CHUNK));
         }
-        let writer =
-            Writer { endpoint, sending: VecDeque::new(), flush: None, ended: false, failure: None };
+        let writer = Writer {
+            endpoint,
+            sending: VecDeque::new(),
+            next_tag: 0,
+            flush: None,
+            ended: false,
+            failure: None,
+        };
         Self { reader, writer }
     }
 
@@ -74,6 +81,7 @@ impl ByteStream {
 struct Reader {
     endpoint: SharedEndpoint,
     posted: VecDeque<SharedTransfer<Received, Vec<u8>>>,
+    next_tag: u64,
     chunk: Vec<u8>,
     taken: usize,
     end: Option<Result<()>>,
@@ -81,8 +89,10 @@ struct Reader {
 
 impl Reader {
     fn post(&mut self, buffer: Vec<u8>) {
-        self.posted.push_back(self.endpoint.endpoint.transfer(buffer, |endpoint, lent| {
-            endpoint.worker().in_space(Space::Stream).irecv(Match::tag(TAG).from(endpoint), lent)
+        let tag = self.next_tag;
+        self.next_tag += 1;
+        self.posted.push_back(self.endpoint.endpoint.transfer(buffer, move |endpoint, lent| {
+            endpoint.worker().in_space(Space::Stream).irecv(Match::tag(tag).from(endpoint), lent)
         }));
     }
 
@@ -112,6 +122,7 @@ impl Reader {
 struct Writer {
     endpoint: SharedEndpoint,
     sending: VecDeque<SharedTransfer<(), Vec<u8>>>,
+    next_tag: u64,
     flush: Option<SharedRequest<()>>,
     ended: bool,
     /// Kept, because bytes written after a lost chunk would leave a hole in the stream.
@@ -121,11 +132,11 @@ struct Writer {
 impl Writer {
     fn send(&mut self, chunk: Vec<u8>) {
         self.flush = None;
-        self.sending.push_back(
-            self.endpoint.endpoint.transfer(chunk, |endpoint, lent| {
-                endpoint.in_space(Space::Stream).isend(TAG, lent)
-            }),
-        );
+        let tag = self.next_tag;
+        self.next_tag += 1;
+        self.sending.push_back(self.endpoint.endpoint.transfer(chunk, move |endpoint, lent| {
+            endpoint.in_space(Space::Stream).isend(tag, lent)
+        }));
     }
 
     fn end(&mut self) {

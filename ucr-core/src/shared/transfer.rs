@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::host::Host;
 use super::link::Link;
-use super::request::{Reply, SharedRequest, block_on, block_until};
+use super::request::{SharedRequest, block_on, block_until};
 use crate::{RecvBuffer, Request, Result, SendBuffer};
 
 /// A [`SharedRequest`] that holds a buffer, and returns it with the result, on error too.
@@ -35,26 +35,23 @@ pub struct SharedTransfer<T, B> {
 /// there is no thread to give it back.
 struct Pledge<B>(UnsafeCell<Option<B>>);
 
-// SAFETY: one side at a time reaches the buffer: the `Lent` until it is gone, then the transfer.
+// SAFETY: one side at a time reaches the buffer: the `Lent` until the request ends, then the transfer.
 unsafe impl<B: Send> Sync for Pledge<B> {}
 
-/// The worker's side of a pledge. It holds the reply, so the request cannot end before it is gone.
-pub(super) struct Lent<T, B> {
-    pledge: Arc<Pledge<B>>,
-    reply: Reply<T>,
-}
+/// The worker's side of a pledge.
+pub(super) struct Lent<B>(Arc<Pledge<B>>);
 
 impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
     pub(super) fn submit(
         link: &Arc<Link>,
         buffer: B,
-        start: impl FnOnce(&Host, Lent<T, B>) -> Request<T, Lent<T, B>> + Send + 'static,
+        start: impl FnOnce(&Host, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
     ) -> Self {
         let pledge = Arc::new(Pledge(UnsafeCell::new(Some(buffer))));
         let own = Some(pledge.clone());
         let request = SharedRequest::submit(link, move |host, id, reply| {
-            let request = start(host, Lent { pledge, reply });
-            host.watch(id, request, |_, result, lent| drop(lent.reply.send(result)));
+            // The reply stays outside the `Lent`, which is leaked if a method of the buffer panics.
+            host.watch(id, start(host, Lent(pledge)), |_, result, _| drop(reply.send(result)));
         });
         Self { request, pledge: own }
     }
@@ -86,8 +83,8 @@ impl<T, B> Future for SharedTransfer<T, B> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let result = ready!(Pin::new(&mut self.request).poll(cx));
-        // SAFETY: the request ends when the `Lent` has sent or dropped its reply, or in the child
-        // of a fork, where the worker never touches its buffers again.
+        // SAFETY: the worker is done with the buffer. It has given the `Lent` back, or a method of
+        // the buffer has panicked before or after the operation, or this is the child of a fork.
         let buffer = self.pledge.take().and_then(|pledge| unsafe { (*pledge.0.get()).take() });
         Poll::Ready((result, buffer.expect("a transfer was polled after it ended")))
     }
@@ -99,23 +96,23 @@ impl<T, B> fmt::Debug for SharedTransfer<T, B> {
     }
 }
 
-impl<T, B> Lent<T, B> {
+impl<B> Lent<B> {
     fn buffer(&mut self) -> &mut B {
-        // SAFETY: while a `Lent` exists it alone reaches the pledge, and the buffer is in it.
-        unsafe { (*self.pledge.0.get()).as_mut().unwrap_unchecked() }
+        // SAFETY: until the request ends, the `Lent` alone reaches the pledge, and the buffer is in it.
+        unsafe { (*self.0.0.get()).as_mut().unwrap_unchecked() }
     }
 }
 
 // SAFETY: these are the bytes of `B`, which does not move or change while it is lent.
-unsafe impl<T: 'static, B: SendBuffer> SendBuffer for Lent<T, B> {
+unsafe impl<B: SendBuffer> SendBuffer for Lent<B> {
     fn as_bytes(&self) -> &[u8] {
         // SAFETY: as in `buffer`.
-        unsafe { (*self.pledge.0.get()).as_ref().unwrap_unchecked() }.as_bytes()
+        unsafe { (*self.0.0.get()).as_ref().unwrap_unchecked() }.as_bytes()
     }
 }
 
 // SAFETY: as for `SendBuffer`.
-unsafe impl<T: 'static, B: RecvBuffer> RecvBuffer for Lent<T, B> {
+unsafe impl<B: RecvBuffer> RecvBuffer for Lent<B> {
     fn room(&mut self) -> *mut [u8] {
         self.buffer().room()
     }

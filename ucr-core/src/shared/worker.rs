@@ -1,6 +1,7 @@
 //! The handle to a progress thread.
 
 use std::net::SocketAddr;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use super::host::{Host, contain};
@@ -17,6 +18,7 @@ use crate::{Access, Address, Context, Match, PeerId, Plain, Received, RecvBuffer
 /// Operations start in the order in which they were called, on this handle and on all that come
 /// from it. The thread sleeps while nothing happens. It ends when the last of those handles and
 /// their requests is dropped, and that drop waits for it, as a worker waits for unsent messages.
+/// Before the process exits, drop the `SharedWorker` last, and not on the progress thread.
 ///
 /// Each operation crosses to the thread and back, so a [`Worker`] per thread is the faster way.
 ///
@@ -32,7 +34,31 @@ use crate::{Access, Address, Context, Match, PeerId, Plain, Received, RecvBuffer
 /// # Ok::<(), ucr::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct SharedWorker(Arc<Resident<Worker>>);
+pub struct SharedWorker(Arc<Root>);
+
+#[derive(Debug)]
+struct Root(Resident<Worker>);
+
+impl Deref for Root {
+    type Target = Resident<Worker>;
+
+    fn deref(&self) -> &Resident<Worker> {
+        &self.0
+    }
+}
+
+impl Drop for Root {
+    /// Outlasts the handles that running handlers and queued closures hold. If one of those were the
+    /// last, nobody would wait for the thread, and the process could exit with messages unsent.
+    fn drop(&mut self) {
+        if Host::current().is_none() {
+            let settled = SharedRequest::submit(&self.link, |host, _, reply| {
+                host.defer(|_| drop(reply.send(Ok(()))))
+            });
+            drop(settled.wait());
+        }
+    }
+}
 
 impl SharedWorker {
     /// Starts a progress thread with a new worker.
@@ -41,7 +67,7 @@ impl SharedWorker {
         let link = Link::spawn(context)?;
         let worker =
             SharedRequest::submit(&link, move |host, _, reply| drop(reply.send(adopt(host))));
-        Ok(Self(Arc::new(worker.wait()?)))
+        Ok(Self(Arc::new(Root(worker.wait()?))))
     }
 
     /// The context that the worker belongs to.
@@ -129,7 +155,8 @@ impl SharedWorker {
     }
 
     /// Runs `call` on the progress thread, for whatever the shared handles do not offer. Other
-    /// operations wait for it. If it panics, the request ends in an error and the thread goes on.
+    /// operations wait for it, except while it waits for a shared request itself. If it panics, the
+    /// request ends in an error and the thread goes on.
     pub fn with<R: Send + 'static>(
         &self,
         call: impl FnOnce(&Worker) -> Result<R> + Send + 'static,

@@ -153,7 +153,9 @@ impl Host {
     /// Progresses the worker until the queue is signalled, then runs what is in it.
     pub(super) fn turn(&self, deadline: Option<Instant>) {
         contain(|| {
-            let signalled = || self.queue.signalled.load(Ordering::Relaxed);
+            // An enclosing turn has cleared the signal of the commands that it has yet to run.
+            let Queue { signalled, commands, .. } = &*self.queue;
+            let signalled = || signalled.load(Ordering::Relaxed) || !commands.is_empty();
             // The first call keeps an unbroken run of commands from starving the lanes.
             let progressed = self.worker.progress();
             match progressed.and_then(|_| self.worker.progress_until(deadline, signalled)) {

@@ -7,7 +7,7 @@ mod domain;
 
 use std::process::ExitCode;
 
-use domain::Domain;
+use domain::{Domain, Totals};
 use ucr::Job;
 
 fn simulate() -> ucr::Result<()> {
@@ -16,7 +16,8 @@ fn simulate() -> ucr::Result<()> {
     for step in 1..=20 {
         let totals = domain.step()?;
         if job.rank() == 0 && step % 5 == 0 {
-            println!("step {step:2}: {totals:?}");
+            let Totals { heat, change, particles } = totals;
+            println!("step {step:2}: heat {heat:.3}, change {change:.3}, {particles} particles");
         }
     }
     let digest = domain.digest()?;

@@ -145,12 +145,15 @@ in_cluster! {
     fn every_launcher_names_a_missing_rank() {
         let launches =
             ["$mpiexec", "$mpirun --oversubscribe", "srun -K", "srun -K --mpi=pmi2", "srun -K --mpi=pmix"];
-        let start = |(index, launch)| format!("{launch} -n 3 sh -c \"$rank\" &>/tmp/out{index} &\n");
+        // Ranks write to a file, because a launcher that ends a job may drop its last output.
+        let start = |(index, launch)| {
+            format!("{launch} -n 3 sh -c \"$rank 2>>/run/slurm/said{index}\" >&2 &\n")
+        };
         let starts: String = launches.iter().enumerate().map(start).collect();
         let output = output_of(&format!(
-            r#"export UCR_JOIN_TIMEOUT=4s
-            rank='[ ${{PMIX_RANK:-${{PMI_RANK:-$SLURM_PROCID}}}} = 1 ] && exec sleep 12; exec $allreduce'
-            {starts} wait; cat /tmp/out? >&2; grep -l 'to join: rank 1 did not' /tmp/out?"#
+            r#"export UCR_JOIN_TIMEOUT=6s
+            rank='[ ${{PMIX_RANK:-${{PMI_RANK:-$SLURM_PROCID}}}} = 1 ] && exec sleep 60; exec $allreduce'
+            {starts} wait; cd /run/slurm; tail said? >&2; grep -l 'to join: rank 1 did not' said?"#
         ));
         assert_eq!(output.lines().count(), launches.len());
     }

@@ -1,5 +1,6 @@
 //! Ranks that die, leave, dawdle or disagree.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use ucr::{ErrorKind, Job, Match, Sum};
@@ -117,4 +118,29 @@ fn ranks_that_call_different_collectives_are_told() {
             assert_says(&outcome.unwrap_err(), "disagree");
         });
     }
+}
+
+#[test]
+fn a_caught_panic_in_an_operation_ends_the_collectives_for_all() {
+    run_job(Ranks::new(4), |job, _| {
+        let add = |a: i32, b: i32| if job.rank() == 0 { panic!("overflow") } else { a + b };
+        let first = catch_unwind(AssertUnwindSafe(|| job.allreduce(&[1], &mut [0], add)));
+        assert_eq!(first.is_err(), job.rank() == 0);
+        assert_says(&job.allreduce(&[1], &mut [0], Sum).unwrap_err(), "rank 0 panicked");
+    });
+}
+
+#[test]
+fn a_rank_too_busy_for_its_first_handshake_is_named_with_the_setting() {
+    run_job(
+        Ranks::new(2).env("UCR_TLS", "tcp").env("UCR_CONNECT_TIMEOUT", "200ms"),
+        |job, rank| {
+            if job.rank() == 1 {
+                let error = job.barrier().unwrap_err();
+                assert_says(&error, "rank 0");
+                assert_says(&error, "UCR_CONNECT_TIMEOUT");
+            }
+            rank.barrier();
+        },
+    );
 }

@@ -1,9 +1,12 @@
 //! How ranks become a job. The meeting's own tests cover junk, tokens and timeouts.
 
 use std::convert::Infallible;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
 
 use ucr::{Config, Context, ErrorKind, Job, Launcher, Sum};
 use ucr_testkit::{Ranks, SCENARIOS, eventually, usage};
@@ -120,5 +123,35 @@ fn the_callers_exchange_makes_a_job_and_is_checked() {
         assert_says(&error, "no MPI");
         let job = join(rank.index(), 2).unwrap();
         assert_eq!((job.launcher(), count_ranks(&job)), (Launcher::Custom, 2));
+    });
+}
+
+#[test]
+fn a_pmi_join_times_out_under_a_periodic_signal() {
+    extern "C" fn ignore(_: i32) {}
+    let ranks = Ranks::new(1).env("PMI_RANK", "0").env("PMI_SIZE", "2").env("PMI_FD", "40");
+    ranks.env("UCR_JOIN_TIMEOUT", "1s").run(|_| {
+        let (client, server) = UnixStream::pair().unwrap();
+        // SAFETY: nothing owns descriptor 40, and the handler does nothing.
+        let joiner = unsafe {
+            libc::dup2(client.as_raw_fd(), 40);
+            libc::signal(libc::SIGALRM, ignore as *const () as libc::sighandler_t);
+            libc::pthread_self()
+        };
+        // A launcher that agrees to everything, and whose barrier never ends.
+        thread::spawn(move || {
+            let requests = BufReader::new(&server).lines().map(Result::unwrap);
+            for request in requests.filter(|request| request != "cmd=barrier_in") {
+                let port = if request.contains("ucr-job-0") { "here" } else { "none" };
+                writeln!(&server, "cmd=reply rc=0 kvsname=job port={port}").unwrap();
+            }
+        });
+        thread::spawn(move || {
+            // SAFETY: the joining thread lives as long as the process.
+            while unsafe { libc::pthread_kill(joiner, libc::SIGALRM) } == 0 {
+                thread::sleep(Duration::from_millis(10));
+            }
+        });
+        assert_says(&Job::from_env().unwrap_err(), "rank 1 did not");
     });
 }

@@ -40,6 +40,10 @@ use crate::{Context, Endpoint, PeerId, Result, Worker};
 /// A bad argument is an [`InvalidInput`](crate::ErrorKind::InvalidInput) error, and nothing is
 /// sent. Any other error ends the job's collectives: every rank that waits in one gets an error that
 /// names the rank at fault, and so does each later call. Endpoints to living ranks go on working.
+/// A panic inside a collective ends them in the same way.
+///
+/// A slow rank is waited for without limit, with one exception: when two ranks on different nodes
+/// first talk, each waits for the other for at most `UCR_CONNECT_TIMEOUT`.
 pub struct Job {
     launcher: Launcher,
     roster: Roster,

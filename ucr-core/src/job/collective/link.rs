@@ -8,13 +8,14 @@
 //! for the living. Nobody watches a rank that it does not wait for: leaving early is no failure.
 
 use std::cell::{Cell, OnceCell};
+use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 
 use siphasher::sip::SipHasher13;
 
 use super::distances;
 use crate::api::buffer::as_bytes;
-use crate::job::card::CARD_LEN;
+use crate::job::card::{CARD_LEN, job_error};
 use crate::job::roster::Roster;
 use crate::state::id::Space;
 use crate::{Endpoint, Error, ErrorKind, Lane, Match, Plain, Received, Request, Result};
@@ -66,7 +67,7 @@ pub struct Links {
     peers: Vec<OnceCell<Peer>>,
     /// Kept between waits, so that a quick one never reads the clock.
     next_look: Cell<Instant>,
-    failure: Option<Error>,
+    failure: OnceCell<Error>,
 }
 
 impl Links {
@@ -75,25 +76,31 @@ impl Links {
             job: SipHasher13::new().hash(table) & JOB,
             peers: table.chunks(CARD_LEN).map(|_| OnceCell::new()).collect(),
             next_look: Cell::new(Instant::now()),
-            failure: None,
+            failure: OnceCell::new(),
         }
     }
 
     #[inline]
     pub fn run(
-        &mut self,
+        &self,
         roster: &Roster,
         call: Call,
         algorithm: impl FnOnce(&Link<'_>) -> Result<()>,
     ) -> Result<()> {
-        if let Some(failure) = &self.failure {
+        if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
         let (rank, size, tag) = (roster.seat.rank, roster.seat.size, self.job | call.signature);
         let link = Link { rank, size, tag, name: call.name, links: self, roster };
-        let Err(failure) = algorithm(&link) else { return Ok(()) };
-        link.announce(&failure);
-        Err(self.failure.insert(failure).clone())
+        // A panic leaves messages half exchanged, which a later call would take for its own.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| algorithm(&link)));
+        let failure = match &outcome {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(failure)) => failure.clone(),
+            Err(_) => job_error(format!("{} failed: rank {rank} panicked in it", call.name)),
+        };
+        link.announce(self.failure.get_or_init(|| failure));
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
     }
 }
 

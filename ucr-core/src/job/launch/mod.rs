@@ -6,10 +6,10 @@ mod meeting;
 mod pmi;
 mod pmix;
 
-use std::fmt;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use super::card::{CardBytes, Seat, job_error};
 use crate::config::Config;
@@ -136,4 +136,8 @@ fn claim_channel() -> Result<()> {
 /// The time until `deadline`, but never zero, which sockets take for no timeout at all.
 fn time_left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }

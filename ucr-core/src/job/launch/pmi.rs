@@ -1,11 +1,11 @@
 //! A PMI-1 client: lines of `key=value` fields on a socket that the launcher left open.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use super::{MEET_INSTEAD, time_left};
+use super::{MEET_INSTEAD, is_transient, time_left};
 use crate::error::Result;
 use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error, missing};
 
@@ -15,7 +15,7 @@ const REPLY_TIME: Duration = Duration::from_secs(60);
 const SIGN_AFTER: Duration = Duration::from_secs(5);
 /// How long reading the roll may delay the timeout.
 const ROLL_TIME: Duration = Duration::from_secs(5);
-const MAX_LINE: u64 = 4096;
+const MAX_LINE: usize = 4096;
 
 pub fn gather(fd: RawFd, seat: Seat, card: &CardBytes, deadline: Instant) -> Result<Vec<u8>> {
     let broken = |cause: io::Error| {
@@ -152,18 +152,21 @@ impl Client {
 
     /// The next line, or `None` for the end of the barrier, which may overtake another reply.
     fn read(&mut self, deadline: Instant) -> io::Result<Option<String>> {
-        if Instant::now() >= deadline {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-        self.stream.get_ref().set_read_timeout(Some(time_left(deadline)))?;
-        match self.stream.by_ref().take(MAX_LINE).read_until(b'\n', &mut self.partial) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+        // One system call a turn: `read_until` would start the timeout afresh after each signal.
+        while self.partial.pop_if(|last| *last == b'\n').is_none() {
+            if Instant::now() >= deadline {
                 return Err(io::ErrorKind::TimedOut.into());
             }
-            other => other?,
-        };
-        if self.partial.pop() != Some(b'\n') {
-            return Err(io::Error::other("the launcher closed it"));
+            self.stream.get_ref().set_read_timeout(Some(time_left(deadline)))?;
+            let count = match self.stream.fill_buf() {
+                Ok(mut arrived) => arrived.read_until(b'\n', &mut self.partial)?,
+                Err(error) if is_transient(&error) => continue,
+                Err(error) => return Err(error),
+            };
+            if count == 0 || self.partial.len() > MAX_LINE {
+                return Err(io::Error::other("the launcher closed it, or does not speak PMI"));
+            }
+            self.stream.consume(count);
         }
         let line =
             String::from_utf8(std::mem::take(&mut self.partial)).map_err(io::Error::other)?;

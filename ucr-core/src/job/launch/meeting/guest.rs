@@ -11,7 +11,7 @@ use super::seal::{self, Seal};
 use super::{CARDS, GREETING_LEN, MAGIC, Member, TIMED_OUT, VERSION};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, job_error};
-use crate::job::launch::time_left;
+use crate::job::launch::{is_transient, time_left};
 
 /// How long one address and port may take to greet before the next gets its turn.
 const GREETING_TIME: Duration = Duration::from_secs(3);
@@ -126,7 +126,7 @@ fn read(mut stream: &TcpStream, len: usize, deadline: Instant) -> io::Result<Vec
             Ok(0) => return Err(io::Error::other("it hung up")),
             Ok(count) => filled += count,
             Err(_) if Instant::now() >= deadline => return Err(io::Error::other("it is silent")),
-            Err(error) if super::is_transient(&error) => {}
+            Err(error) if is_transient(&error) => {}
             Err(error) => return Err(error),
         }
     }

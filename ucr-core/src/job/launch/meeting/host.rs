@@ -8,15 +8,16 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, Type};
 
 use super::seal::{Nonce, Seal};
-use super::{CARDS, FAILED, HELLO_LEN, MAGIC, Member, Place, TIMED_OUT, VERSION, is_transient};
+use super::{CARDS, FAILED, HELLO_LEN, MAGIC, Member, Place, TIMED_OUT, VERSION};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, Card, duplicate, job_error, missing, sizes_disagree};
+use crate::job::launch::is_transient;
 
 /// The most connections held at once.
 const MAX_VISITORS: usize = 512;
 /// A connection that has not proved the token by then gives way when room is short.
 const HELLO_TIME: Duration = Duration::from_millis(100);
-/// How long guests that were sent away get to come back for the cards.
+/// How long the host stays when some guests lack the cards, but none is collecting them.
 const RETURN_TIME: Duration = Duration::from_secs(30);
 /// How long after a failure latecomers are still told of it.
 const LINGER_TIME: Duration = Duration::from_secs(2);
@@ -227,8 +228,11 @@ impl Visitor {
                     Ok(count) => *sent += count,
                     Err(error) => return is_transient(&error),
                 }
-                if *sent == answer.len() && roll.failure.is_none() {
-                    roll.ranks[*rank] = Attendance::Answered;
+                if roll.failure.is_none() {
+                    roll.deadline = Instant::now() + RETURN_TIME;
+                    if *sent == answer.len() {
+                        roll.ranks[*rank] = Attendance::Answered;
+                    }
                 }
                 *sent < answer.len()
             }
@@ -295,5 +299,32 @@ impl Door<'_> {
             Some(index) => drop(self.visitors.remove(index)),
             None => self.full = true,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::card::Seat;
+
+    #[test]
+    fn the_host_stays_while_guests_are_collecting() {
+        let (place, seat) = (Place::derived("", None, true), Seat { rank: 0, size: 3 });
+        let me = Member {
+            place: &place,
+            token: "",
+            seat,
+            card: &[0; CARD_LEN],
+            deadline: Instant::now(),
+        };
+        let mut roll = Roll::new(&me, &Nonce::default());
+        roll.ranks[1..].fill(Attendance::Noted);
+        roll.decide(&[CARDS], Duration::ZERO);
+        assert!(matches!(roll.conclude(), Some(Err(_))));
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        Visitor { stream, state: State::Guest { rank: 1, sent: 0 } }.advance(&mut roll);
+        assert!(roll.conclude().is_none());
     }
 }

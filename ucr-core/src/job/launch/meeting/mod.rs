@@ -151,7 +151,3 @@ pub fn gather(
     })?;
     host::serve(&me, &listener)
 }
-
-fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
-}

@@ -1,0 +1,182 @@
+//! What only the library's own interface can show. Both workers run on this thread.
+
+use std::time::{Duration, Instant};
+
+use ucr::{Access, Config, Context, Endpoint, ErrorKind, Lane, Match, Request, Worker};
+use ucr_testkit::{DEADLINE, check, fill, pattern, usage};
+
+use crate::guest::*;
+
+const LARGE: usize = 300_000;
+
+struct Pair {
+    workers: [Worker; 2],
+    endpoint: Endpoint,
+}
+
+fn worker(device: &str, settings: &[(&str, &str)]) -> Worker {
+    let config = Config::default().set("NET_DEVICES", device);
+    let config = settings.iter().fold(config, |config, (name, value)| config?.set(name, value));
+    Context::with_config(config.unwrap()).unwrap().worker().unwrap()
+}
+
+impl Pair {
+    fn new(settings: &[(&str, &str)]) -> Self {
+        let settings = [settings, &[("CLOSE_TIMEOUT", "100ms")]].concat();
+        let workers = ["rxe0:1,lo", "rxe1:1,lo"].map(|device| worker(device, &settings));
+        let pair = Self { endpoint: workers[0].connect(workers[1].address()).unwrap(), workers };
+        pair.finish(pair.endpoint.connected()).0.unwrap();
+        pair
+    }
+
+    fn until(&self, done: impl Fn() -> bool) {
+        let deadline = Instant::now() + DEADLINE;
+        while !done() {
+            assert!(Instant::now() < deadline, "{}", self.endpoint.lanes());
+            self.workers.iter().for_each(|worker| _ = worker.progress().unwrap());
+        }
+    }
+
+    fn finish<T, B>(&self, request: Request<T, B>) -> (ucr::Result<T>, B) {
+        self.until(|| request.is_done());
+        request.wait()
+    }
+
+    fn until_on(&self, lane: Lane) {
+        self.until(|| self.endpoint.lanes().message == Some(lane));
+    }
+
+    /// Sends a small and a large message, with `meanwhile` called while both are under way.
+    fn deliver<T>(&self, seed: u64, meanwhile: impl FnOnce() -> T) -> T {
+        let sends = [100, LARGE].map(|len| self.endpoint.isend(seed, pattern(seed, len)));
+        let result = meanwhile();
+        for (send, len) in sends.into_iter().zip([100, LARGE]) {
+            let (received, bytes) = self.finish(self.workers[1].irecv_vec::<u8>(Match::any()));
+            assert_eq!((received.unwrap().tag, bytes.len()), (seed, len));
+            check(seed, &bytes);
+            self.finish(send).0.unwrap();
+        }
+        result
+    }
+
+    fn zero_copy(&self) -> u64 {
+        self.endpoint.lanes().traffic(Lane::Rc).zero_copy
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn a_port_that_returns_is_promoted_and_does_rdma_again() {
+    let pair = Pair::new(&[("TLS", "rc,ud,tcp")]);
+    let window = pair.workers[1].window(LARGE, Access::all()).unwrap();
+    let remote = pair.finish(pair.endpoint.iopen(&window.key())).0.unwrap();
+    let put_and_get = |seed| {
+        pair.finish(remote.iput(0, pattern(seed, LARGE))).0.unwrap();
+        check(seed, &pair.finish(remote.iget(0, vec![0u8; LARGE])).1);
+    };
+    let down = pair.deliver(1, Change::link_down);
+    put_and_get(1);
+    pair.until_on(Lane::Tcp);
+    pair.deliver(2, || drop(down));
+    pair.until_on(Lane::Rc);
+    let before = pair.zero_copy();
+    pair.deliver(3, || ());
+    assert_eq!(pair.zero_copy() - before, LARGE as u64);
+    put_and_get(3);
+    put_and_get(4);
+    assert!(pair.zero_copy() - before >= 3 * LARGE as u64);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn without_another_lane_a_dead_port_is_an_error_that_names_it() {
+    let pair = Pair::new(&[("TLS", "rc"), ("PEER_TIMEOUT", "2s")]);
+    let (_down, before) = (Change::link_down(), socket_bytes());
+    let _receive = pair.workers[1].irecv_vec::<u8>(Match::any());
+    let error = pair.finish(pair.endpoint.isend(0, pattern(0, LARGE))).0.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PeerLost);
+    assert!(error.to_string().contains("the port is down"), "{error}");
+    assert!(socket_bytes() - before < 50_000);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn rdma_needs_no_progress_at_the_owner_and_a_revoked_key_is_only_an_error() {
+    let pair = Pair::new(&[("TLS", "rc")]);
+    let window = pair.workers[1].expose(pattern(1, LARGE), Access::all()).unwrap();
+    let remote = pair.finish(pair.endpoint.iopen(&window.key())).0.unwrap();
+    let mut bytes = vec![0u8; LARGE];
+    remote.get(0, &mut bytes).unwrap();
+    check(1, &bytes);
+    remote.put(0, &pattern(2, LARGE)).unwrap();
+    let memory = window.revoke();
+    let stale = pair.finish(remote.iput(0, pattern(3, 100))).0;
+    assert_eq!(stale.unwrap_err().kind(), ErrorKind::Access);
+    check(2, &memory);
+    pair.deliver(4, || ());
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn a_buffer_mapped_at_the_address_of_an_earlier_one_sends_its_own_bytes() {
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+    let pair = Pair::new(&[("TLS", "rc")]);
+    let (mut start, mut flags) = (std::ptr::null_mut(), MapFlags::PRIVATE);
+    for seed in 0..3 {
+        // SAFETY: each mapping replaces only the one before, whose send has ended.
+        let bytes = unsafe {
+            start =
+                mmap_anonymous(start, LARGE, ProtFlags::READ | ProtFlags::WRITE, flags).unwrap();
+            std::slice::from_raw_parts_mut(start.cast::<u8>(), LARGE)
+        };
+        flags |= MapFlags::FIXED;
+        fill(seed, bytes);
+        let receive = pair.workers[1].irecv_vec::<u8>(Match::any());
+        pair.workers[0]
+            .scope(|scope| pair.finish(scope.isend(&pair.endpoint, 0, bytes)).0.unwrap());
+        check(seed, &pair.finish(receive).1);
+    }
+    assert_eq!(pair.zero_copy(), 3 * LARGE as u64);
+    // SAFETY: nothing refers to the mapping any more.
+    unsafe { munmap(start, LARGE) }.unwrap();
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn peers_beyond_the_limit_share_ud() {
+    let pair = Pair::new(&[("TLS", "ib"), ("RC_MAX_PEERS", "1")]);
+    assert_eq!(pair.endpoint.lanes().message, Some(Lane::Rc));
+    let others = [(); 3].map(|()| {
+        let other = worker("rxe1:1,lo", &[("TLS", "ib"), ("CLOSE_TIMEOUT", "100ms")]);
+        let endpoint = pair.workers[0].connect(other.address()).unwrap();
+        Pair { workers: [pair.workers[0].clone(), other], endpoint }
+    });
+    for (seed, other) in (0..).zip(&others) {
+        other.deliver(seed, || ());
+        assert_eq!(other.endpoint.lanes().message, Some(Lane::Ud));
+    }
+    assert_eq!(shell("rdma resource show qp link rxe0/1 type UD | wc -l").trim(), "1");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn an_idle_worker_sleeps_and_a_forked_child_leaves_its_queues_alone() {
+    for lane in ["rc", "ud"] {
+        let pair = Pair::new(&[("TLS", lane)]);
+        pair.deliver(1, || ());
+        let (before, wait) = (usage::cpu_time(), Duration::from_secs(2));
+        pair.workers[0].progress_until(Some(Instant::now() + wait), || false).unwrap_err();
+        assert!(usage::cpu_time() - before < wait / 10);
+        // SAFETY: the child only drops what it inherited, and exits.
+        unsafe {
+            let (child, mut status) = (libc::fork(), 1);
+            if child == 0 {
+                drop(pair);
+                libc::_exit(0);
+            }
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+        pair.deliver(2, || ());
+        assert_eq!(pair.endpoint.lanes().traffic(lane.parse().unwrap()).fallbacks, 0);
+    }
+}

@@ -19,7 +19,8 @@ use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, che
 /// A peer's [`Window`](crate::Window), opened with its key. Offsets are in bytes.
 ///
 /// An operation completes when it has taken effect at the owner. Operations in flight together
-/// take effect in any order, unless a [`fence`](Self::fence) is between them.
+/// take effect in any order, unless a [`fence`](Self::fence) is between them. Until it completes, a put
+/// on `rc` may take effect more than once, so signal with [`notify`](Self::notify) or an atomic.
 ///
 /// ```
 /// # use ucr_core as ucr;

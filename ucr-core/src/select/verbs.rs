@@ -19,6 +19,7 @@ pub fn settings(config: &Config) -> Settings {
         ports: Box::new(move |device, port| filter.allows_port(device, port)),
         gid_index: config.ib_gid_index,
         pkey: config.ib_pkey,
+        fork_init: config.ib_fork_init,
         rc_max_peers: config.rc_max_peers,
         peer_timeout: config.peer_timeout,
     }

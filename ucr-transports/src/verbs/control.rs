@@ -28,6 +28,8 @@ pub struct End {
     /// RDMA reads that it serves at once. Zero if it allows no RDMA.
     pub reads: u8,
     pub domain: u32,
+    /// Its port is reached only by packets with a global header.
+    pub needs_header: bool,
 }
 
 impl End {
@@ -121,7 +123,7 @@ records! {
     Offer { ports, lacks }
     Path { transport, local, remote, kind, partition }
     Terms { token, credits }
-    End { terms, gid, lid, queue_pair, mtu, packet, reads, domain }
+    End { terms, gid, lid, queue_pair, mtu, packet, reads, domain, needs_header }
 }
 
 fn put_list<T: Wire>(items: &[T], out: &mut Vec<u8>) {
@@ -239,6 +241,7 @@ mod tests {
             packet: 512,
             reads: 1,
             domain: 7,
+            needs_header: true,
         };
         for message in [
             Control::Offer(Offer { ports: vec![port], lacks: [Some(fault.clone()), None] }),

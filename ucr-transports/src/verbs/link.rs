@@ -89,7 +89,7 @@ impl Link {
             }
             Transport::Ud => {
                 let index = port.open_datagrams(pkey.index)?;
-                let (credits, queue) = (port.datagram_credits(index), port.datagram_queue(index));
+                let (queue, credits) = port.datagram_queue(index)?;
                 (queue.qp.number(), queue.slot_size(), credits, Queues::Shared(index, None))
             }
         };
@@ -104,6 +104,7 @@ impl Link {
             packet: packet as u32,
             reads: if rdma { port.device().limits.max_qp_rd_atom.min(MAX_READS) as u8 } else { 0 },
             domain: port.domain,
+            needs_header: port.profile.needs_header,
         };
         Ok(Self {
             attempt,
@@ -135,7 +136,7 @@ impl Link {
     /// Aims the link at the other end. The side that `leads` sends its proof first, because the
     /// other side is ready by then.
     pub fn connect(&mut self, port: &Port, remote: End, leads: bool) -> Result<(), Fault> {
-        let (local, header) = (self.local, port.profile.needs_header);
+        let (local, header) = (self.local, self.local.needs_header || remote.needs_header);
         let route = paths::route(port.name.number, self.source, remote.gid, remote.lid, header);
         match &mut self.queues {
             Queues::Own(own) => own.queue.qp.connect(&Connection {
@@ -169,7 +170,7 @@ impl Link {
 
     /// Whether there is work that only lacks room in a queue that other peers share.
     pub fn is_crowded_out(&self, port: &mut Port) -> bool {
-        matches!(self.queues, Queues::Shared(index, _) if port.datagram_queue(index).is_full())
+        matches!(self.queues, Queues::Shared(index, _) if port.datagram_queue(index).is_ok_and(|(queue, _)| queue.is_full()))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -278,7 +279,7 @@ impl Link {
                 (&mut own.queue, None)
             }
             Queues::Shared(index, destination) => {
-                (port.datagram_queue(*index), destination.as_ref())
+                (port.datagram_queue(*index)?.0, destination.as_ref())
             }
         };
         let full = self.local.packet.min(remote.packet) as usize - Packet::LEN;
@@ -311,8 +312,9 @@ impl Link {
         }
         self.transfers.pump(queue, max_message, counters);
         let result = queue.ring(counters);
-        if destination.is_some() {
-            port.note(result.clone());
+        if let (Err(fault), Some(_)) = (&result, destination) {
+            let label = queue.label;
+            port.fail_datagrams(label, fault.clone());
         }
         result
     }

@@ -66,6 +66,8 @@ pub struct Settings {
     pub gid_index: Option<u32>,
     /// The only partition to use.
     pub pkey: Option<u16>,
+    /// Whether the user accepts that a forked child lacks registered pages.
+    pub fork_init: bool,
     /// Peers beyond this many get ud.
     pub rc_max_peers: usize,
     /// How long a peer may have no lane at all.

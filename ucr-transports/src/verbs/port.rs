@@ -134,7 +134,8 @@ pub struct Port {
     pub rc_links: usize,
     free_completions: u32,
     retired: Vec<(Instant, Qp)>,
-    datagrams: Vec<Datagrams>,
+    /// One that has failed leaves its fault in its place, for the links that used it.
+    datagrams: Vec<Result<Datagrams, Fault>>,
     shared: Option<SharedReceives>,
     pub cq: Rc<Cq>,
 }
@@ -255,20 +256,21 @@ impl Port {
         self.free_completions += completions(link.credits);
         if let (Some(shared), true) = (&mut self.shared, link.queue.qp.srq.is_some()) {
             shared.reserved -= link.credits + SPARE_RECEIVES;
-            self.retired.retain(|(since, _)| now < *since + RETIREMENT);
             self.retired.push((now, link.queue.qp));
         }
     }
 
     /// The index of the datagram queue pair for a partition, made at its first use.
     pub fn open_datagrams(&mut self, pkey_index: u16) -> Result<usize, Fault> {
-        if let Some(index) = self.datagrams.iter().position(|open| open.pkey_index == pkey_index) {
+        let serves = |open: &Datagrams| open.pkey_index == pkey_index;
+        if let Some(index) = self.datagrams.iter().position(|open| open.as_ref().is_ok_and(serves))
+        {
             return Ok(index);
         }
         let made = self.make_datagrams(pkey_index, self.budget);
         let made = made.or_else(|_| self.make_datagrams(pkey_index, TIGHT))?;
         self.free_completions -= made.queue.depth() as u32 + made.buffers.count();
-        self.datagrams.push(made);
+        self.datagrams.push(Ok(made));
         Ok(self.datagrams.len() - 1)
     }
 
@@ -288,13 +290,26 @@ impl Port {
         Ok(Datagrams { queue: SendQueue::new(qp, slots, label), buffers, pkey_index })
     }
 
-    pub fn datagram_queue(&mut self, index: usize) -> &mut SendQueue {
-        &mut self.datagrams[index].queue
+    /// The send side of a datagram queue pair, and the credits that each peer gets on it.
+    pub fn datagram_queue(&mut self, index: usize) -> Result<(&mut SendQueue, u32), Fault> {
+        let open = self.datagrams[index].as_mut().map_err(|fault| fault.clone())?;
+        Ok((&mut open.queue, (open.buffers.count() / 2).min(MAX_CREDITS)))
     }
 
-    /// The credits that each peer gets on a datagram queue pair.
-    pub fn datagram_credits(&self, index: usize) -> u32 {
-        (self.datagrams[index].buffers.count() / 2).min(MAX_CREDITS)
+    /// Ends the datagram queue pair with this label. The port's other links are not affected.
+    pub fn fail_datagrams(&mut self, label: Label, fault: Fault) {
+        let entry = label.serial().checked_sub(1).and_then(|index| self.datagrams.get_mut(index));
+        if let Some(entry) = entry
+            && let Ok(open) = entry
+        {
+            self.free_completions += open.queue.depth() as u32 + open.buffers.count();
+            *entry = Err(fault);
+        }
+    }
+
+    /// Destroys the halted queue pairs whose time is up. The completion queue has just been emptied.
+    pub fn bury(&mut self, now: Instant) {
+        self.retired.retain(|(since, _)| now < *since + RETIREMENT);
     }
 
     /// Handles a completion of one of the port's own queues, and gives the packet if it has one.
@@ -305,13 +320,15 @@ impl Port {
             // A failed receive belongs to a halted link, which has its own report.
             return Some(self.shared.as_mut()?.buffers.take(slot, len)).filter(|_| succeeded);
         };
-        if !succeeded {
-            self.note(Err(self.device().failure(completion)));
+        // Anybody on the fabric can send a datagram that is too long for a slot.
+        let too_long = is_receive && completion.status == IBV_WC_LOC_LEN_ERR;
+        if !succeeded && !too_long {
+            self.fail_datagrams(label, self.device().failure(completion));
             return None;
         }
-        let datagrams = self.datagrams.get_mut(index)?;
+        let datagrams = self.datagrams.get_mut(index)?.as_mut().ok()?;
         if is_receive {
-            return datagrams.buffers.take(slot, len).get(ROUTING_HEADER..);
+            return datagrams.buffers.take(slot, len).get(ROUTING_HEADER..).filter(|_| succeeded);
         }
         datagrams.queue.retire(slot, drop);
         None
@@ -320,7 +337,7 @@ impl Port {
     /// Posts the receives that [`Self::complete`] has emptied.
     pub fn repost(&mut self, counters: &mut Counters) {
         let mut result = self.shared.as_mut().map_or(Ok(()), |s| s.buffers.post(&*s.srq, counters));
-        for datagrams in &mut self.datagrams {
+        for datagrams in self.datagrams.iter_mut().flatten() {
             result = result.and(datagrams.buffers.post(&datagrams.queue.qp, counters));
         }
         self.note(result);

@@ -94,7 +94,7 @@ pub enum Local {
 pub struct SendQueue {
     pub qp: Qp,
     slots: Slots,
-    label: Label,
+    pub label: Label,
     /// Requests not known to be complete. The first one has slot `oldest`.
     pending: VecDeque<Aftermath>,
     oldest: usize,

@@ -6,6 +6,31 @@ use std::time::{Duration, Instant};
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LAST_PAUSE: Duration = Duration::from_secs(4);
 
+/// The follower's limit on proposals. Each can block in the kernel for a second, while an address
+/// is resolved, so a leader gets one round of them and then has to pause as a correct one does.
+#[derive(Default)]
+pub struct Allowance {
+    used: usize,
+    last: Option<Instant>,
+}
+
+impl Allowance {
+    /// Whether a proposal may be obeyed, if a round has `paths` of them.
+    pub fn take(&mut self, paths: usize, now: Instant) -> bool {
+        if self.last.take_if(|last| now >= *last + FIRST_PAUSE).is_some() {
+            self.used = 0;
+        }
+        self.used += 1;
+        // One more, for the first trial after a link that has just passed is lost.
+        self.used <= paths + 1
+    }
+
+    /// The device has finished with a proposal.
+    pub fn obeyed(&mut self, now: Instant) {
+        self.last = Some(now);
+    }
+}
+
 #[derive(Default)]
 pub struct Search {
     /// When to go on. `None` during a trial, and when there is nothing to gain.

@@ -13,7 +13,7 @@ use super::link::Link;
 use super::paths::{self, Path};
 use super::ports::Ports;
 use super::queues::Counters;
-use super::search::Search;
+use super::search::{Allowance, Search};
 use crate::reliable::{Frames, Inbound, Outbound, Packet, Violation};
 
 /// Bytes of the stream in one control message, and between acknowledgements on the socket.
@@ -81,8 +81,12 @@ pub struct Session {
     offer: Offer,
     paths: Vec<Path>,
     search: Search,
+    allowance: Allowance,
     pub active: Option<Link>,
     trial: Option<Link>,
+    /// The token of the link before `active`. The device may have acknowledged packets on it that
+    /// are read only now, and their sender may have gone.
+    former_token: Option<u64>,
     /// For each transport, why it was last refused or lost.
     pub faults: [Option<Fault>; 2],
     pub outbound: Outbound,
@@ -110,8 +114,10 @@ impl Session {
             offer,
             paths: Vec::new(),
             search: Search::default(),
+            allowance: Allowance::default(),
             active: None,
             trial: None,
+            former_token: None,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
             reported: 0,
@@ -197,11 +203,16 @@ impl Session {
 
     /// Only takes note, so that the links stay in place while their buffers are read.
     pub fn on_packet(&mut self, packet: &Packet, bytes: &[u8], now: Instant) {
-        let mut links = self.active.iter_mut().chain(&mut self.trial);
-        let Some(link) = links.find(|link| link.local.terms.token == packet.token) else { return };
         let bytes = if packet.has(Packet::PADDED) { &[] } else { bytes };
-        link.heard_stream |= !bytes.is_empty();
-        let result = link.receive(packet, &mut self.outbound, self.role.leads, now);
+        let mut links = self.active.iter_mut().chain(&mut self.trial);
+        let result = match links.find(|link| link.local.terms.token == packet.token) {
+            Some(link) => {
+                link.heard_stream |= !bytes.is_empty();
+                link.receive(packet, &mut self.outbound, self.role.leads, now)
+            }
+            None if self.former_token == Some(packet.token) => Ok(()),
+            None => return,
+        };
         let result = result.and_then(|()| self.inbound.accept(packet.position, bytes));
         self.violation = self.violation.or(result.err());
     }
@@ -230,9 +241,15 @@ impl Session {
                 if !self.offer.ports.iter().any(offered) {
                     return Err(Violation("it proposed a port that was not offered"));
                 }
+                if !self.allowance.take(self.paths.len(), shared.now) {
+                    let fault = Fault::new(Cause::Failed, "paths were proposed too often");
+                    self.say(&Control::Down(attempt, path.transport, fault), shared);
+                    return Ok(());
+                }
                 if self.begin_trial(path, attempt, shared).is_some() {
                     self.connect_trial(end, shared);
                 }
+                self.allowance.obeyed(Instant::now());
             }
             (Control::Accept(attempt, end), _, true) if on_trial(self, attempt) => {
                 self.connect_trial(end, shared);
@@ -324,6 +341,8 @@ impl Session {
         let carrier = link.as_ref().map(|link| link.path.transport);
         shared.events.push_back((self.index, Event::Carrier(carrier)));
         let previous = std::mem::replace(&mut self.active, link);
+        self.former_token =
+            previous.as_ref().map(|link| link.local.terms.token).or(self.former_token);
         self.close(previous, shared);
         self.outbound.rewind();
         self.phase = Phase::Running;

@@ -238,6 +238,7 @@ impl Fabric {
                 break;
             }
         }
+        self.shared.ports.open[port].bury(self.shared.now);
         if any {
             self.shared.ports.open[port].repost(&mut self.shared.counters);
         }
@@ -309,7 +310,10 @@ impl Fabric {
                             .for_each(|l| l.note(Err(fault.clone())));
                         self.deadline = Some(self.shared.now);
                     }
-                    DeviceEvent::QueuePair(_, fault) | DeviceEvent::Fatal(fault) => {
+                    DeviceEvent::QueuePair(label, fault) => {
+                        port.fail_datagrams(Label(label), fault)
+                    }
+                    DeviceEvent::Fatal(fault) => {
                         port.note(Err(fault));
                         break;
                     }

@@ -63,8 +63,14 @@ impl Fabric {
     /// The device with which to register the application's memory, if that is safe.
     fn device_for_pages(&mut self, domain: u32) -> Result<&Rc<Device>, Fault> {
         let gone = || Fault::new(Cause::NoDevice, "the port was closed");
+        let asked = self.shared.ports.settings.fork_init;
         let device = self.shared.ports.find(domain).ok_or_else(gone)?.device();
-        let status = || device.library.fork_status().is_some_and(|s| s != ForkStatus::Disabled);
+        // After `ibv_fork_init`, whoever called it, a child lacks every page that is registered.
+        let status = || match device.library.fork_status() {
+            Some(ForkStatus::Unneeded) => true,
+            Some(ForkStatus::Disabled) => false,
+            Some(ForkStatus::Enabled) | None => asked,
+        };
         if !*self.fork_safe.get_or_insert_with(status) {
             let reason = "registering the application's memory could break fork on this system";
             return Err(Fault::new(Cause::ForkUnsafe, reason));

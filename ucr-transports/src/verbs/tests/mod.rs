@@ -2,6 +2,8 @@
 //!
 //! What Soft-RoCE always has is taken away by replacing single functions of libibverbs.
 
+mod peers;
+
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -26,7 +28,15 @@ struct Pair([Side; 2]);
 fn settings(device: &'static str, transports: [bool; 2]) -> Settings {
     let (ports, peer_timeout) =
         (Box::new(move |name: &str, _| name == device), Duration::from_secs(1));
-    Settings { transports, ports, gid_index: None, pkey: None, rc_max_peers: 8, peer_timeout }
+    Settings {
+        transports,
+        ports,
+        gid_index: None,
+        pkey: None,
+        fork_init: false,
+        rc_max_peers: 8,
+        peer_timeout,
+    }
 }
 
 fn only(transport: Transport) -> [bool; 2] {
@@ -411,17 +421,22 @@ fn a_device_that_cannot_make_an_rc_pair_offers_only_ud() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/verbs"]
 fn where_fork_would_break_nothing_calls_fork_init_or_registers_the_applications_memory() {
-    extern "C" fn disabled() -> u32 {
-        IBV_FORK_DISABLED
+    extern "C" fn status<const STATUS: u32>() -> u32 {
+        STATUS
     }
     extern "C" fn forbidden() -> i32 {
         panic!("ibv_fork_init was called")
     }
-    let library = altered(|library| {
-        library.ibv_is_fork_initialized = Some(disabled);
-        library.ibv_fork_init = forbidden;
-    });
-    let mut pair = Pair::with(library, [true; 2], true, |_| {});
-    pair.exchange(12);
-    assert_eq!(pair.expose(&mut [0; 8]).err().map(|fault| fault.cause), Some(Cause::ForkUnsafe));
+    for status in [status::<IBV_FORK_DISABLED>, status::<IBV_FORK_ENABLED>] {
+        let library = altered(|library| {
+            library.ibv_is_fork_initialized = Some(status);
+            library.ibv_fork_init = forbidden;
+        });
+        let mut pair = Pair::with(library, [true; 2], true, |_| {});
+        pair.exchange(12);
+        assert_eq!(
+            pair.expose(&mut [0; 8]).err().map(|fault| fault.cause),
+            Some(Cause::ForkUnsafe)
+        );
+    }
 }

@@ -327,7 +327,7 @@ fn a_silently_cut_path_fails_over_and_fails_its_trial() {
     }
     run("tc qdisc delete dev veth0 root");
     for pair in &mut running {
-        pair.until(|side| side.carriers.len() == 3);
+        pair.until(|side| side.carriers.last() != Some(&None));
         pair.exchange_more();
     }
 }

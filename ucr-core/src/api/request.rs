@@ -169,8 +169,8 @@ impl<T, B> Request<T, B> {
         let (state, buffer) =
             unsafe { ((&raw const this.state).read(), (&raw const this.buffer).read()) };
         let state = match state {
-            // SAFETY: `T` is `()`, and the buffer is initialized unless `Spent`.
             State::Done if size_of::<T>() == 0 => {
+                // SAFETY: `T` is `()`, and the buffer is initialized unless `Spent`.
                 return unsafe { (Ok(mem::zeroed()), buffer.assume_init()) };
             }
             State::Pending { worker, id, finish } => match finish.plain(&worker, id) {

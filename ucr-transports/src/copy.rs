@@ -46,17 +46,6 @@ pub fn prefetch_for_write<T>(line: *const T) {
     let _ = line;
 }
 
-/// Starts to fetch a cache line.
-#[inline(always)]
-pub fn prefetch<T>(line: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
-    }
-    let _ = line;
-}
-
 #[cfg(test)]
 mod tests {
     #[test]

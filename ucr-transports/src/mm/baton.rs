@@ -6,12 +6,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::ring::{Corrupt, SLOTS};
+use super::ring::{Corrupt, FIRST_LINE_BYTES, SLOTS};
 use super::sync::{AtomicU64, UnsafeCell};
 use crate::frame::Header;
-
-/// The longest payload that fits.
-pub const BATON_BYTES: usize = 48;
 
 /// The shared line. All zeros means that nobody has written it.
 #[derive(Default)]
@@ -21,7 +18,7 @@ pub struct Line {
     /// in the writer's ring that the frame comes before (16).
     control: AtomicU64,
     word: AtomicU64,
-    body: UnsafeCell<[u64; BATON_BYTES / 8]>,
+    body: UnsafeCell<[u64; FIRST_LINE_BYTES / 8]>,
 }
 
 /// One side's private part.
@@ -82,7 +79,7 @@ impl Baton {
         );
         if self.held
             || control as u16 != self.turn.wrapping_add(1)
-            || len > BATON_BYTES
+            || len > FIRST_LINE_BYTES
             || u64::from(ahead) > SLOTS
         {
             return Err(Corrupt);

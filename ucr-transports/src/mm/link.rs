@@ -6,13 +6,14 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
-use super::baton::{BATON_BYTES, Baton, Line};
+use super::baton::{Baton, Line};
 use super::bell::{self, Bell};
+use super::cells::{AREA_BYTES, Cells};
 use super::claim::{CLAIMS, Claim};
-use super::ring::{Consumer, Corrupt, INLINE_BYTES, Producer, Ring, SLOTS};
-use super::spill::{SPILL_BYTES, Spill};
+use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
+use super::spill::Spill;
 use super::sync::{Padded, fence};
-use crate::copy::copy;
+use crate::copy::{copy, prefetch_for_write};
 use crate::frame::{Frame, Header};
 use crate::sys::mapping::{self, Mapping};
 
@@ -23,7 +24,7 @@ const PUBLISH_BYTES: usize = 16 << 10;
 const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
 /// Where the byte rings start: a multiple of every page size.
 const SPILL_OFFSET: usize = 64 << 10;
-const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * SPILL_BYTES;
+const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * AREA_BYTES;
 
 /// Two directions and the baton's line.
 const HEAD_BYTES: usize = 2 * size_of::<Direction>() + size_of::<Line>();
@@ -42,6 +43,17 @@ struct Direction {
 #[cfg(not(loom))]
 const _: () = assert!(size_of::<Direction>() == 163 * 128 && HEAD_BYTES <= SPILL_OFFSET);
 
+/// # Safety
+/// `target` must be writable for both parts.
+#[inline(always)]
+unsafe fn write_parts(target: *mut u8, prefix: &[u8], payload: &[u8]) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        copy(prefix.as_ptr(), target, prefix.len());
+        copy(payload.as_ptr(), target.add(prefix.len()), payload.len());
+    }
+}
+
 /// Frames to and from one peer through shared memory.
 #[derive(Debug)]
 pub struct Link {
@@ -59,6 +71,8 @@ pub struct Link {
     /// The peer sleeps, and must be woken through the socket.
     pub kick: bool,
     spill: Spill,
+    /// Which sizes of cell have their pages.
+    has_cells: [bool; 2],
     spill_offsets: [usize; 2],
     /// Pages of a file that is not a memfd stay reserved, or their return could raise SIGBUS.
     trimmable: bool,
@@ -85,7 +99,8 @@ impl Link {
             sleeper_pays: false,
             kick: false,
             spill: Spill::default(),
-            spill_offsets: [outward, inward].map(|index| SPILL_OFFSET + index * SPILL_BYTES),
+            has_cells: [false; 2],
+            spill_offsets: [outward, inward].map(|index| SPILL_OFFSET + index * AREA_BYTES),
             trimmable,
             starved: None,
             mapping,
@@ -141,29 +156,56 @@ impl Link {
         let (outward, _) = self.directions();
         let len = prefix.len() + payload.len();
         // SAFETY: it is called only with room for `len` bytes in the mapping, which no slice borrows.
-        let write = |target: *mut u8| unsafe {
-            copy(payload.as_ptr(), target.add(prefix.len()), payload.len());
-            copy(prefix.as_ptr(), target, prefix.len());
-        };
-        if self.baton.held && len <= BATON_BYTES {
+        let write = |target| unsafe { write_parts(target, prefix, payload) };
+        if self.baton.held && len <= FIRST_LINE_BYTES {
             let line = self.line();
             self.baton.pass(line, self.producer.position, header, len, write);
         } else if !self.producer.has_room(&outward.ring) {
             return false;
         } else if len <= INLINE_BYTES {
+            // Measured: the longer a message takes, the sooner the consumer takes a line back.
+            self.producer.prefetch(&outward.ring, if len <= FIRST_LINE_BYTES { 8 } else { 3 }, len);
             self.producer.push(&outward.ring, header, len, write);
-        } else {
-            let Some(offset) = self.place(len) else { return false };
-            write(self.mapping.start().wrapping_add(self.spill_offsets[0] + offset));
-            // SAFETY: a slot's body is aligned and longer than a word.
-            self.producer.push(&outward.ring, header, len, |body| unsafe {
-                body.cast::<u64>().write(offset as u64)
-            });
+        } else if !self.send_outside(header, prefix, payload) {
+            return false;
         }
         if outward.bell.wants_kick(bell::FRAME, self.sleeper_pays) {
             self.kick = true;
         }
         true
+    }
+
+    /// Fills a slot whose payload is in its cell or in the byte ring.
+    fn send_outside(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> bool {
+        let (ring, position) = (&self.directions().0.ring, self.producer.position);
+        let (len, area) = (
+            prefix.len() + payload.len(),
+            self.mapping.start().wrapping_add(self.spill_offsets[0]),
+        );
+        let cells = Cells::fitting(len)
+            .filter(|&cells| self.has_cells[cells.class] || self.reserve_cells(cells));
+        let Some(offset) = cells.map(|cells| cells.offset(position)).or_else(|| self.place(len))
+        else {
+            return false;
+        };
+        // SAFETY: there is room for `len` bytes at `offset`. A slot's body is aligned and longer than a word.
+        unsafe {
+            write_parts(area.add(offset), prefix, payload);
+            self.producer.push(ring, header, len, |body| body.cast::<u64>().write(offset as u64));
+        }
+        self.producer.prefetch(ring, 1, 0);
+        if let Some(cells) = cells {
+            let later = area.wrapping_add(cells.offset(position + 4));
+            (0..len).step_by(64).for_each(|at| prefetch_for_write(later.wrapping_add(at)));
+        }
+        true
+    }
+
+    #[cold]
+    fn reserve_cells(&mut self, cells: Cells) -> bool {
+        self.has_cells[cells.class] =
+            self.mapping.reserve(self.spill_offsets[0] + cells.start, cells.size()).is_ok();
+        self.has_cells[cells.class]
     }
 
     fn place(&mut self, len: usize) -> Option<usize> {
@@ -213,7 +255,7 @@ impl Link {
         if len > INLINE_BYTES {
             // SAFETY: a slot's body is aligned and longer than a word.
             let offset = unsafe { payload.cast::<u64>().read_volatile() };
-            if len > MAX_PAYLOAD || offset > (SPILL_BYTES - len) as u64 {
+            if len > MAX_PAYLOAD || offset > (AREA_BYTES - len) as u64 {
                 return Err(Corrupt);
             }
             payload = self.mapping.start().wrapping_add(self.spill_offsets[1] + offset as usize);
@@ -277,14 +319,18 @@ impl Link {
         self.directions().1.bell.arm(0);
     }
 
-    /// Gives the byte ring's pages back if all of it has been read. True if it holds none now.
+    /// Gives back the pages of the byte ring and the cells if all has been read. True if it has none now.
     pub fn trim(&mut self) -> bool {
         self.refresh();
-        if self.trimmable && self.spill.limit > 0 && self.spill.is_empty() {
-            self.mapping.release(self.spill_offsets[0], SPILL_BYTES);
-            self.spill = Spill::default();
+        let holds_pages =
+            self.trimmable && (self.spill.limit > 0 || self.has_cells.contains(&true));
+        if holds_pages && self.producer.consumed != self.producer.position {
+            return false;
+        } else if holds_pages {
+            self.mapping.release(self.spill_offsets[0], AREA_BYTES);
+            (self.spill, self.has_cells) = Default::default();
         }
-        !self.trimmable || self.spill.limit == 0
+        true
     }
 
     /// A claim on a message that this side receives if `inward`, else on one that it sends.

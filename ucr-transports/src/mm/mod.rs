@@ -2,6 +2,7 @@
 
 mod baton;
 mod bell;
+mod cells;
 mod claim;
 mod link;
 #[cfg(all(test, loom))]

@@ -11,9 +11,9 @@ use crate::frame::Header;
 
 /// Twice the customary window of 64 messages.
 pub const SLOTS: u64 = if cfg!(loom) { 2 } else { 128 };
-/// The producer takes a slot's line from the consumer's cache this far ahead.
-const PREFETCH_SLOTS: u64 = 8;
-/// Payload that fits in a slot. The first 48 bytes share the header's cache line.
+/// Payload that shares the header's cache line.
+pub const FIRST_LINE_BYTES: usize = 48;
+/// Payload that fits in a slot.
 pub const INLINE_BYTES: usize = 112;
 
 /// The peer wrote something to shared memory that the protocol does not allow.
@@ -81,11 +81,20 @@ impl Producer {
         }
     }
 
+    /// Starts to take a later slot from the consumer's cache, for a payload of `len` bytes.
+    #[inline(always)]
+    pub fn prefetch(&self, ring: &Ring, ahead: u64, len: usize) {
+        let slot = (&raw const ring.slots[((self.position + ahead) % SLOTS) as usize]).cast::<u8>();
+        prefetch_for_write(slot);
+        if len > FIRST_LINE_BYTES {
+            prefetch_for_write(slot.wrapping_add(64));
+        }
+    }
+
     /// Fills the slot that `has_room` found. `write` gets its [`INLINE_BYTES`] of body.
     #[inline(always)]
     pub fn push(&mut self, ring: &Ring, header: Header, len: usize, write: impl FnOnce(*mut u8)) {
         let slot = &ring.slots[(self.position % SLOTS) as usize];
-        prefetch_for_write(&ring.slots[((self.position + PREFETCH_SLOTS) % SLOTS) as usize]);
         slot.body.with_mut(|body| write(body.cast()));
         slot.word.store(header.word, Relaxed);
         let kind = u64::from(header.kind) << 16 | u64::from(header.flags) << 24;

@@ -1,4 +1,4 @@
-//! The producer's accounts for the byte ring that holds payloads too long for a slot.
+//! The producer's accounts for the byte ring that holds payloads too long for a cell.
 //!
 //! Each slot says where its payload is, so the consumer needs none of this.
 
@@ -40,11 +40,6 @@ impl Spill {
         while self.unread.front().is_some_and(|&(position, _)| position < consumed) {
             self.unread.pop_front();
         }
-    }
-
-    /// Whether every payload has been read.
-    pub fn is_empty(&self) -> bool {
-        self.unread.is_empty()
     }
 
     /// The limit to grow to, unless this is the full size.

@@ -1,12 +1,25 @@
 //! Tagged messages, one-sided operations and collectives over shared memory, RDMA and TCP.
+#![doc = ""]
+#![doc = include_str!("../docs/guide.md")]
 
-pub use ucr_core::*;
+#[cfg(feature = "tokio")]
+pub use ucr_core::ByteStream;
+pub use ucr_core::{
+    Access, ActiveMessage, Address, Atomic, Block, Buf, Cause, Config, Context, Device, Endpoint,
+    Error, ErrorKind, Facts, ForkInit, Incoming, Job, Key, Lane, Lanes, Launcher, Listener, Match,
+    Max, Message, Min, Origin, PeerId, Plain, Product, Protocol, RawRequest, Received, RecvBuffer,
+    Reduce, Refusal, RemoteWindow, Request, Result, Scope, SendBuffer, Setting,
+    SharedActiveMessage, SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow,
+    SharedRequest, SharedTransfer, SharedWindow, SharedWorker, SizeRange, Sum, Traffic, Window,
+    Word, Worker,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("misuse.md")]
 mod misuse {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/async.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 mod manual {}

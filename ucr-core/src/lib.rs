@@ -1,6 +1,6 @@
 //! What a message means: matching, protocols, wire-up and jobs.
 //!
-//! Applications depend on [`ucr`](https://docs.rs/ucr), which re-exports the public part of this
+//! Applications depend on `ucr`, which re-exports the public part of this
 //! crate. Anything else exported here is outside the compatibility promise.
 
 mod api;

@@ -1,6 +1,6 @@
 //! How bytes move between processes. Nothing here knows of tags or requests.
 //!
-//! This crate is internal to [`ucr`](https://docs.rs/ucr). What it exports is for `ucr-core` alone
+//! This crate is internal to `ucr`. What it exports is for `ucr-core` alone
 //! and is outside the compatibility promise.
 
 pub mod channel;

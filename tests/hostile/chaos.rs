@@ -14,7 +14,7 @@ use crate::support::Member;
 const RANKS: usize = 5;
 /// The last rank has no messages of its own: it stops, continues and kills the others.
 const CONDUCTOR: usize = RANKS;
-const WINDOW: usize = 48;
+const WINDOW: usize = 256;
 const CLASS_MASK: u64 = 3;
 
 /// A tag holds a sequence number, the sender and a class. It also decides the length and the bytes.
@@ -45,6 +45,9 @@ struct Sending {
     request: Request<(), Vec<u8>>,
 }
 
+/// A receive, and the rank that it names, if any.
+type Posted = (Option<usize>, Request<Received, Vec<u8>>);
+
 struct Player<'r> {
     member: Member<'r>,
     peers: Vec<Endpoint>,
@@ -53,7 +56,7 @@ struct Player<'r> {
     sequence: u64,
     sends: Vec<Sending>,
     /// In the order of posting, which is the order in which they must see each sender's messages.
-    receives: VecDeque<(Option<usize>, Request<Received, Vec<u8>>)>,
+    receives: VecDeque<Posted>,
     latest: HashMap<u64, u64>,
     sent: [Tally; RANKS],
     arrived: [Tally; RANKS],
@@ -76,7 +79,7 @@ impl Player<'_> {
     }
 
     fn reap_sends(&mut self) {
-        if let Some(send) = self.sends.get_mut(self.random.usize(..40 * WINDOW)) {
+        if let Some(send) = self.sends.get_mut(self.random.usize(..8 * WINDOW)) {
             send.request.cancel();
             send.cancelled = true;
         }
@@ -98,9 +101,9 @@ impl Player<'_> {
     }
 
     fn reap_receives(&mut self, stalled: bool) {
-        // The oldest receive may be waiting for a kind of message that never comes.
-        let index = if stalled { 0 } else { self.random.usize(..8 * WINDOW) };
-        self.receives.get(index).inspect(|(_, receive)| receive.cancel());
+        // The oldest receives may be waiting for a kind of message that never comes.
+        let (first, count) = if stalled { (0, 32) } else { (self.random.usize(..WINDOW), 1) };
+        self.receives.iter().skip(first).take(count).for_each(|(_, receive)| receive.cancel());
         while let Some((from, receive)) =
             self.receives.pop_front_if(|(_, receive)| receive.is_done())
         {
@@ -131,15 +134,15 @@ impl Player<'_> {
     }
 
     fn step(&mut self, sending: bool) {
-        for _ in 0..self.random.usize(..8) {
+        for _ in 0..self.random.usize(..64) {
             (sending && self.sends.len() < WINDOW).then(|| self.send());
             (self.receives.len() < WINDOW).then(|| self.post());
         }
-        let busy = self.member.worker.progress().unwrap();
+        let busy = (0..16).take_while(|_| self.member.worker.progress().unwrap()).count() > 0;
         self.reap_sends();
         self.reap_receives(!busy || self.receives.len() == WINDOW);
         if !busy {
-            std::thread::yield_now();
+            std::thread::sleep(Duration::from_micros(200));
         }
     }
 }

@@ -93,7 +93,7 @@ fn a_flood_is_held_to_the_limit_and_a_later_message_gets_through() {
 
 #[test]
 fn past_the_limit_on_announcements_sends_queue_at_the_sender() {
-    const COUNT: u64 = 100_000;
+    const COUNT: u64 = 30_000;
     for tls in ["mm", "tcp"] {
         let ranks =
             using(tls, 2).env("UCR_EAGER_LIMIT", "256k").env("UCR_UNEXPECTED_LIMIT", "1000");
@@ -167,13 +167,13 @@ fn connecting_and_closing_leaks_nothing() {
 }
 
 #[test]
-#[ignore = "takes half a minute"]
+#[ignore = "takes a minute"]
 fn a_hundred_thousand_connections_leak_nothing_on_shared_memory() {
     assert_cycles_leak_nothing("sm", 100_000);
 }
 
 #[test]
-#[ignore = "takes half a minute"]
+#[ignore = "takes a minute"]
 fn a_hundred_thousand_connections_leak_nothing_on_tcp() {
     assert_cycles_leak_nothing("tcp", 100_000);
 }

@@ -121,10 +121,8 @@ fn the_library_leaves_no_trace_in_the_process() {
             assert_eq!((process_state(), usage::descriptors()), (state, descriptors));
             assert_eq!(SIGNALS.load(Relaxed), 0);
             // SAFETY: a null status is allowed.
-            assert_eq!(
-                unsafe { libc::waitpid(-1, ptr::null_mut(), libc::__WALL | libc::WNOHANG) },
-                -1
-            );
+            let child = unsafe { libc::waitpid(-1, ptr::null_mut(), libc::__WALL | libc::WNOHANG) };
+            assert_eq!(child, -1, "the library left a child");
         });
     }
 }

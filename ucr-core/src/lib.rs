@@ -8,6 +8,9 @@ mod config;
 mod device;
 mod engine;
 mod error;
+#[cfg(feature = "internal")]
+#[doc(hidden)]
+pub mod internal;
 mod job;
 mod lane;
 mod log;

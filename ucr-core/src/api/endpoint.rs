@@ -94,6 +94,15 @@ impl Endpoint {
         self.worker.inspect().ok()?.peers.get(self.id)?.remote
     }
 
+    #[cfg(feature = "internal")]
+    pub(crate) fn send_frame(&self, header: ucr_transports::frame::Header, payload: &[u8]) {
+        if let Ok(mut engine) = self.worker.inspect()
+            && let Some(peer) = engine.peers.get(self.id)
+        {
+            peer.wire.try_send(header, &[], payload);
+        }
+    }
+
     #[inline(always)]
     pub(super) fn envelope(&self, tag: u64) -> Envelope<'static> {
         Envelope { space: self.worker.space, tag, header: &[], synchronous: false }

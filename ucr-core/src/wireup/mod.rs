@@ -12,6 +12,8 @@ mod dial;
 pub mod doors;
 pub mod envelope;
 mod establish;
+#[cfg(test)]
+mod golden;
 pub mod local;
 pub mod message;
 

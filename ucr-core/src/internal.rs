@@ -1,0 +1,22 @@
+//! Ways into the parsers, for the fuzz targets. Outside the compatibility promise.
+
+use ucr_transports::frame::Header;
+
+use crate::Endpoint;
+use crate::wireup::envelope::Envelope;
+use crate::wireup::message::Message;
+
+/// Wraps `body` as an address or key is, with the checksum that a fuzzer would never find.
+pub fn seal(magic: [u8; 4], body: &[u8]) -> Vec<u8> {
+    Envelope { noun: "value", magic, version: 1 }.seal(body)
+}
+
+/// Decodes a handshake message and encodes it again.
+pub fn recode_handshake(header: Header, body: &[u8]) -> Option<(Header, Vec<u8>)> {
+    Message::decode(header, body).ok().map(|message| message.encode())
+}
+
+/// Offers any frame to the endpoint's lane, past every check.
+pub fn send_frame(endpoint: &Endpoint, header: Header, payload: &[u8]) {
+    endpoint.send_frame(header, payload);
+}

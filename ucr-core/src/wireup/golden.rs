@@ -1,0 +1,115 @@
+//! Samples of format 1 and wire version 1. Later releases must still read them, so never edit one.
+
+use ucr_transports::frame::Header;
+
+use super::address::Address;
+use super::auth;
+use super::message::{Hello, Invitation, Message, Profile, Trial};
+use crate::Key;
+use crate::lane::LaneSet;
+use crate::probe::Facts;
+use crate::select::Attach;
+use crate::state::credits::Cost;
+use crate::state::id::WorkerId;
+
+const SECRET: u128 = 0x2f2e_2d2c_2b2a_2928_2726_2524_2322_2120;
+const HELLO: Hello = Hello { target: 1, dialer: WorkerId(2), nonce: 3 };
+
+#[test]
+fn an_address_stays_readable() {
+    let text = "75637241011122334455667788202122232425262728292a2b2c2d2e2f3f0900\
+             000000000000581b04c00002010620010db800000000000000000000000168b2\
+             ffed";
+    let address = Address {
+        id: WorkerId(0x8877_6655_4433_2211),
+        secret: SECRET,
+        lanes: 0x3f,
+        network: 9,
+        port: 7000,
+        ips: vec!["192.0.2.1".parse().unwrap(), "2001:db8::1".parse().unwrap()],
+    };
+    assert_eq!(text.parse::<Address>().unwrap(), address);
+    assert_eq!(address.to_string(), text);
+}
+
+#[test]
+fn a_key_stays_readable() {
+    let text = "7563724b01202122232425262728292a2b2c2d2e2ff97417e6";
+    assert_eq!(text.parse::<Key>().unwrap().to_string(), text);
+}
+
+#[test]
+fn handshake_messages_stay_readable() {
+    let facts = Facts {
+        host_name: Some("node".into()),
+        boot_id: Some(7),
+        uid: Some(1000),
+        user_namespace: Some(8),
+        ptrace_scope: Some(1),
+        seccomp_mode: Some(2),
+        dumpable: Some(true),
+        ..Facts::default()
+    };
+    let (lanes, limit) = (LaneSet(0x27), Cost { bytes: 2, announcements: 3 });
+    let profile = Profile {
+        session: 1,
+        lanes,
+        limit,
+        beacon: (4, 5),
+        barrier: true,
+        segment_errno: 6,
+        facts,
+    };
+    let (welcome, mac) = auth::welcome(SECRET, &HELLO, 4);
+    let trial = |attach| Trial { segment_errno: 24, attach, proof: 5 };
+    let invitation = Invitation { worker: WorkerId(1), ticket: 2, secret: SECRET, lanes };
+    for (message, sample) in [
+        (
+            Message::Hello(HELLO),
+            "2000000080000000756372570100000001000000000000000200000000000000\
+             03000000000000000000000000000000",
+        ),
+        (
+            welcome,
+            "2000000081000000756372570100000004000000000000000000000000000000\
+             a903dbc18908af8f315113b4089a61f0",
+        ),
+        (
+            Message::Confirm { mac, profile: profile.clone() },
+            "83000000820000007563725701000000314f328bd26fc8d47e6d100929239bda\
+             0100000000000000020000000000000003000000000000000400000000000000\
+             050000000000000027010600000007000000000000000000000000000000e803\
+             0000000000000800000000000000ffffffffffffffff01000000000000000200\
+             0000000000000100000000000000046e6f6465",
+        ),
+        (
+            Message::Profile(profile),
+            "7300000083000000756372570100000001000000000000000200000000000000\
+             0300000000000000040000000000000005000000000000002701060000000700\
+             0000000000000000000000000000e8030000000000000800000000000000ffff\
+             ffffffffffff010000000000000002000000000000000100000000000000046e\
+             6f6465",
+        ),
+        (
+            Message::Commit(trial(Attach::Invisible)),
+            "1000000084000000756372570100000018000000feffffff0500000000000000",
+        ),
+        (
+            Message::Ready(trial(Attach::Failed(1))),
+            "1000000085000000756372570100000018000000010000000500000000000000",
+        ),
+        (Message::Knock, "00000000860000007563725701000000"),
+        (
+            Message::Invite(invitation),
+            "2100000087000000756372570100000001000000000000000200000000000000\
+             202122232425262728292a2b2c2d2e2f27",
+        ),
+        (Message::Decline, "00000000880000007563725701000000"),
+    ] {
+        let bytes = hex::decode(sample).unwrap();
+        let (&header, body) = bytes.split_first_chunk().unwrap();
+        let (header, len) = Header::decode(header);
+        assert_eq!((message.encode(), len as usize), ((header, body.to_vec()), body.len()));
+        assert_eq!(Message::decode(header, body), Ok(message));
+    }
+}

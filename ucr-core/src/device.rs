@@ -12,7 +12,7 @@ use crate::lane::{Cause, Lane, Refusal};
 use crate::select::verbs;
 
 /// One device of one lane.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Device {
     /// The lane that it serves.

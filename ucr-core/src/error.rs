@@ -7,7 +7,7 @@ use std::{fmt, io};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for programs. [`Error`]'s text says why, for people.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting has a value that it does not accept.
@@ -19,7 +19,8 @@ pub enum ErrorKind {
         /// The message's true length in bytes.
         len: usize,
     },
-    /// The operation was cancelled, or the sender withdrew the message that it had matched.
+    /// The operation was cancelled, or panicked on a progress thread, or the sender withdrew the
+    /// message that it had matched.
     Cancelled,
     /// The deadline passed.
     TimedOut,
@@ -39,15 +40,16 @@ pub enum ErrorKind {
     Resource,
     /// The handle was inherited through `fork`.
     Forked,
-    /// The ranks could not form a job.
+    /// The ranks could not form a job, or disagree in a collective.
     Job,
 }
 
 /// A failure, with its cause and, where there is one, its remedy. Cheap to clone.
 ///
 /// ```
-/// let error = "nonsense".parse::<ucr_core::Lane>().unwrap_err();
-/// assert_eq!(error.kind(), ucr_core::ErrorKind::InvalidInput);
+/// # use ucr_core as ucr;
+/// let error = "nonsense".parse::<ucr::Lane>().unwrap_err();
+/// assert_eq!(error.kind(), ucr::ErrorKind::InvalidInput);
 /// ```
 #[derive(Clone)]
 pub struct Error(Arc<(ErrorKind, String)>);

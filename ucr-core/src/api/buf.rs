@@ -14,6 +14,9 @@ use ucr_transports::sys::fork::ForkGuard;
 /// Peers that were given this worker's address can read every `Buf` of the context, but never
 /// write to one. In a forked child a `Buf` is empty.
 ///
+/// It starts at a multiple of 64 bytes, so it can be cast to a slice of any number type, for
+/// example with `bytemuck::cast_slice_mut`.
+///
 /// ```
 /// # use ucr_core as ucr;
 /// let mut buffer = ucr::Context::new()?.alloc(1 << 20)?;

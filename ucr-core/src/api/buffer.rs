@@ -9,6 +9,20 @@ use crate::state::memory::Memory;
 
 /// A type that is nothing but its bytes. It travels in the sender's byte order.
 ///
+/// Integers, floats and arrays of them are plain. A struct can be:
+///
+/// ```
+/// # use ucr_core as ucr;
+/// #[derive(Clone, Copy)]
+/// #[repr(C)]
+/// struct Task {
+///     id: u64,
+///     position: [f32; 2],
+/// }
+/// // SAFETY: it is made of numbers, with no padding between or after them.
+/// unsafe impl ucr::Plain for Task {}
+/// ```
+///
 /// # Safety
 /// The type has no padding, no pointers and no interior mutability, and any bytes are a valid value.
 pub unsafe trait Plain: Copy + 'static {}

@@ -11,6 +11,14 @@ const FORMAT: Envelope = Envelope { noun: "key", magic: *b"ucrK", version: 1 };
 /// The secret that opens one [`Window`](crate::Window), for any peer of its owner that has it.
 ///
 /// It says nothing of the window's size, place or rights, so altering it gains nothing.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// let window = ucr::Context::new()?.worker()?.window(8, ucr::Access::READ)?;
+/// let bytes = window.key().to_bytes();
+/// assert_eq!(ucr::Key::from_bytes(&bytes)?, window.key());
+/// # Ok::<(), ucr::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key(pub(super) u128);
 

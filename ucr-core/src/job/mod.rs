@@ -40,7 +40,8 @@ use crate::{Context, Endpoint, PeerId, Result, Worker};
 /// A bad argument is an [`InvalidInput`](crate::ErrorKind::InvalidInput) error, and nothing is
 /// sent. Any other error ends the job's collectives: every rank that waits in one gets an error that
 /// names the rank at fault, and so does each later call. Endpoints to living ranks go on working.
-/// A panic inside a collective ends them in the same way.
+/// A panic inside a collective ends them in the same way. The output of a failed collective may
+/// hold partial results.
 ///
 /// A slow rank is waited for without limit, with one exception: when two ranks on different nodes
 /// first talk, each waits for the other for at most `UCR_CONNECT_TIMEOUT`.
@@ -145,6 +146,8 @@ impl Job {
     }
 
     /// The rank of a message's source, or `None` for a peer outside the job.
+    ///
+    /// A rank that has ended is known only if [`endpoint`](Self::endpoint) was called for it before.
     pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
         self.roster.rank_of(peer)
     }

@@ -18,7 +18,7 @@ use crate::{
 /// let (owner, peer) = (ucr::SharedWorker::spawn(&context)?, ucr::SharedWorker::spawn(&context)?);
 /// let window = owner.expose(vec![0u32; 3], ucr::Access::WRITE).wait()?;
 ///
-/// let remote = peer.connect(owner.address()).wait()?.open(window.key()).wait()?;
+/// let remote = peer.connect(owner.address()).wait()?.open(&window.key()).wait()?;
 /// remote.put(4, vec![7u32]).wait().0?;
 /// assert_eq!(window.revoke().wait()?, [0, 7, 0]);
 /// # Ok::<(), ucr::Error>(())
@@ -35,8 +35,8 @@ impl<B: Send + 'static> SharedWindow<B> {
     }
 
     /// What a peer needs to open the window.
-    pub fn key(&self) -> &Key {
-        &self.key
+    pub fn key(&self) -> Key {
+        self.key.clone()
     }
 
     /// Runs `call` on the progress thread, like [`SharedWorker::with`](crate::SharedWorker::with).

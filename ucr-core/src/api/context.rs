@@ -80,6 +80,11 @@ impl Context {
         self.all_facts.get_or_init(|| self.facts.with_fork_init())
     }
 
+    /// The facts without `fork_init`, which would load libibverbs.
+    pub(crate) fn basic_facts(&self) -> &Facts {
+        &self.facts
+    }
+
     /// Tries each lane's devices, and lists them: the unusable ones too, with the cause.
     pub fn devices(&self) -> Vec<Device> {
         device::list(&self.config)

@@ -178,7 +178,7 @@ struct Introduction {
 impl Introduction {
     fn new(worker: &Worker) -> Self {
         static JOINS: AtomicU32 = AtomicU32::new(0);
-        let facts = worker.context().facts();
+        let facts = worker.context().basic_facts();
         Self {
             serial: JOINS.fetch_add(1, Ordering::Relaxed),
             machine: Machine::new(facts.boot_id, facts.host_name.as_deref()),

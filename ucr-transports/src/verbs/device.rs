@@ -206,6 +206,10 @@ impl Device {
         Some(fs::read_to_string(self.sysfs.join(path)).ok()?.trim().to_owned())
     }
 
+    pub fn is_soft_roce(&self) -> bool {
+        matches!((self.limits.vendor_id, self.limits.vendor_part_id), (0 | 0xff_ffff, 0))
+    }
+
     /// The attributes of a port that is active.
     pub fn active_port(&self, port: u8) -> Result<ibv_port_attr, Fault> {
         // A device that is being deleted can answer every query until its last user closes it.

@@ -12,7 +12,7 @@ use super::objects::{Connection, Destination};
 use super::paths::{self, Gid, Path};
 use super::port::{Connected, Port};
 use super::queues::{Aftermath, Counters, Label, Local, ReceiveBuffers, Work};
-use super::rdma::Transfers;
+use super::rdma::{Limits, Transfers};
 use crate::reliable::{Outbound, Packet, Terms, Violation, Window};
 
 /// How often a link that waits in vain is looked at.
@@ -271,7 +271,10 @@ impl Link {
         counters: &mut Counters,
     ) -> Result<(), Fault> {
         let (Some(window), Some(remote)) = (&mut self.window, &self.remote) else { return Ok(()) };
-        let max_message = port.profile.max_message as usize;
+        let limits = Limits {
+            max_message: port.profile.max_message as usize,
+            soft_roce: port.device().is_soft_roce(),
+        };
         let (queue, destination) = match &mut self.queues {
             Queues::Own(own) => {
                 // Before any packet tells the peer that it has these credits again.
@@ -310,7 +313,7 @@ impl Link {
             // SAFETY: the request uses only its slot.
             unsafe { queue.push(work, counters) };
         }
-        self.transfers.pump(queue, max_message, counters);
+        self.transfers.pump(queue, limits, counters);
         let result = queue.ring(counters);
         if let (Err(fault), Some(_)) = (&result, destination) {
             let label = queue.label;

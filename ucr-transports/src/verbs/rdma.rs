@@ -10,6 +10,18 @@ use super::queues::{Aftermath, Counters, Local, SendQueue, Work};
 /// The most bytes in one request, so that packets of the stream do not wait long behind it.
 const MAX_REQUEST: usize = 1 << 20;
 
+/// The most bytes in a read on Soft-RoCE, which sends the whole answer in one burst.
+const MAX_SOFT_READ: usize = 64 << 10;
+
+/// What a port demands of transfers.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub max_message: usize,
+    /// When the kernel drops part of Soft-RoCE's answer to a read, the read behind it can complete
+    /// without its bytes. So there a read waits for the requests before it, and is short.
+    pub soft_roce: bool,
+}
+
 /// Memory that a peer has registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteMemory {
@@ -86,12 +98,21 @@ impl Transfers {
     }
 
     /// Fills `queue`, leaving a quarter of it to packets.
-    pub fn pump(&mut self, queue: &mut SendQueue, max_message: usize, counters: &mut Counters) {
+    pub fn pump(&mut self, queue: &mut SendQueue, limits: Limits, counters: &mut Counters) {
         while !queue.is_full() && 4 * self.requests < 3 * queue.depth() {
             let Some((transfer, registration)) = self.queue.get_mut(self.posted) else { return };
             let Some(piece) = transfer.pieces.front_mut() else { return };
-            let most = if registration.is_some() { MAX_REQUEST } else { queue.slot_size() };
-            let (start, len) = (piece.local, piece.len.min(most).min(max_message.max(1)));
+            let reads = transfer.direction == Direction::Read;
+            let alone = reads && limits.soft_roce;
+            if alone && self.requests > 0 {
+                return;
+            }
+            let most = match registration {
+                None => queue.slot_size(),
+                Some(_) if alone => MAX_SOFT_READ,
+                Some(_) => MAX_REQUEST,
+            };
+            let (start, len) = (piece.local, piece.len.min(most).min(limits.max_message.max(1)));
             let remote_addr = transfer.remote.address.wrapping_add(piece.remote);
             (piece.local, piece.len) = (start.wrapping_add(len), piece.len - len);
             piece.remote += len as u64;
@@ -99,7 +120,6 @@ impl Transfers {
             let last = transfer.pieces.is_empty();
 
             let mut aftermath = Aftermath { piece: Some(last), ..Aftermath::default() };
-            let reads = transfer.direction == Direction::Read;
             let local = if let Some(registration) = registration {
                 let (addr, lkey) = (start.expose_provenance() as u64, registration.local_key());
                 Local::Registered(ibv_sge { addr, length: len as u32, lkey })
@@ -113,7 +133,7 @@ impl Transfers {
             };
             let opcode = if reads { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
             let remote = rdma_t { remote_addr, rkey: transfer.remote.key };
-            let work = Work { opcode, local, remote, signal: last, aftermath };
+            let work = Work { opcode, local, remote, signal: last || alone, aftermath };
             // SAFETY: the transfer stays in `self.queue` until this request is retired or halted.
             unsafe { queue.push(work, counters) };
             self.requests += 1;

@@ -258,10 +258,9 @@ fn rdma_is_split_at_the_devices_limit_and_a_dead_key_only_fails_its_transfer() {
     let mut exposed: Vec<u8> = (0..9 << 20).map(|i| (i % 251) as u8).collect();
     let (registration, remote) = pair.expose(&mut exposed).unwrap();
     for len in [1, 20_000, exposed.len()] {
-        let (mut local, before) = (vec![0; len], pair.0[0].fabric.counters().work_requests);
+        let mut local = vec![0; len];
         assert!(pair.transfer(Direction::Read, remote, &mut local));
         assert!(local == exposed[..len]);
-        println!("read of {len}: {} requests", pair.0[0].fabric.counters().work_requests - before);
         local.reverse();
         assert!(pair.transfer(Direction::Write, remote, &mut local));
         assert!(local == exposed[..len]);
@@ -439,4 +438,32 @@ fn where_fork_would_break_nothing_calls_fork_init_or_registers_the_applications_
             Some(Cause::ForkUnsafe)
         );
     }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn on_other_devices_a_large_read_takes_one_doorbell_and_one_completion() {
+    unsafe extern "C" fn disguise(device: *mut ibv_context, to: *mut ibv_device_attr) -> i32 {
+        // SAFETY: the arguments are those of a real call.
+        unsafe {
+            let result = (Library::get().unwrap().ibv_query_device)(device, to);
+            (*to).vendor_part_id = 1;
+            result
+        }
+    }
+    let mut local = vec![0_u8; 9 << 20];
+    let library = altered(|library| library.ibv_query_device = disguise);
+    let mut pair = Pair::with(library, only(Transport::Rc), true, |_| {});
+    // Only the posting is counted, so the read may fail for lying outside these bytes.
+    let mut exposed = [0; 8];
+    let (_registration, remote) = pair.expose(&mut exposed).unwrap();
+    let before = pair.0[0].fabric.counters();
+    let pieces = [Piece { local: local.as_mut_ptr(), remote: 0, len: local.len() }].into();
+    let (side, direction) = (&mut pair.0[0], Direction::Read);
+    // SAFETY: `local` outlives the fabric.
+    unsafe { side.fabric.transfer(side.peer, Transfer { id: 0, direction, remote, pieces }) }
+        .unwrap();
+    let after = side.fabric.counters();
+    assert_eq!(after.work_requests - before.work_requests, 9);
+    assert_eq!((after.doorbells - before.doorbells, after.signalled - before.signalled), (1, 1));
 }

@@ -93,6 +93,11 @@ pub fn is_out_of_descriptors(error: &io::Error) -> bool {
 /// TCP_USER_TIMEOUT is not used: it also ends connections to live peers that do not read.
 pub fn tune_tcp(socket: &Socket, timeout: Duration) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
+    let ip = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip());
+    if ip(socket.peer_addr()).is_some_and(|peer| Some(peer) == ip(socket.local_addr())) {
+        // Loopback has no congestion, so the cheapest algorithm is the best. Any other works too.
+        _ = socket.set_tcp_congestion(b"reno");
+    }
     if timeout == Duration::MAX {
         return Ok(());
     }

@@ -177,3 +177,13 @@ fn messages_behind_a_handler_that_panics_are_still_handled() {
     worker.progress().unwrap();
     assert_eq!(handled.get(), 2);
 }
+
+#[test]
+fn a_vector_without_a_length_is_not_taken_for_room_to_get_into() {
+    let worker = worker();
+    let window = worker.window(8, Access::READ).unwrap();
+    let remote = worker.connect(worker.address()).unwrap().open(&window.key()).unwrap();
+    let (got, empty) = remote.iget(0, Vec::<u8>::with_capacity(8)).wait();
+    assert_eq!(got.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(worker.expose(empty, Access::READ).unwrap_err().kind(), ErrorKind::InvalidInput);
+}

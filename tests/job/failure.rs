@@ -144,3 +144,17 @@ fn a_rank_too_busy_for_its_first_handshake_is_named_with_the_setting() {
         },
     );
 }
+
+#[test]
+fn a_rank_that_has_sent_and_left_is_still_known_by_its_rank() {
+    run_job(Ranks::new(2), |job, _| {
+        if job.rank() == 1 {
+            return job.endpoint(0).unwrap().send(1, b"result").unwrap();
+        }
+        let source = job.worker().recv(Match::tag(1), &mut [0_u8; 6]).unwrap().source;
+        _ = job.worker().recv::<u8>(Match::any().from(source), &mut []).unwrap_err();
+        assert_eq!(job.worker().endpoint(source).unwrap_err().kind(), ErrorKind::Closed);
+        assert_eq!(job.rank_of(source), Some(1));
+        assert_says(&job.endpoint(1).unwrap().send(1, b"thanks").unwrap_err(), "rank 1");
+    });
+}

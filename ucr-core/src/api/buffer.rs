@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::buf::Buf;
+use crate::error::{Error, ErrorKind, Result};
 use crate::state::memory::Memory;
 
 /// A type that is nothing but its bytes. It travels in the sender's byte order.
@@ -159,7 +160,11 @@ pub(crate) unsafe fn room_of(buffer: &mut impl RecvBuffer) -> Memory {
 }
 
 /// The part of a buffer's room that is initialized.
-pub(crate) fn filled_part(buffer: &mut impl RecvBuffer) -> *mut [u8] {
-    let len = buffer.as_bytes().len();
-    slice_from_raw_parts_mut(buffer.room().cast(), len)
+pub(crate) fn filled_part(buffer: &mut impl RecvBuffer) -> Result<*mut [u8]> {
+    let (len, room) = (buffer.as_bytes().len(), buffer.room());
+    if len == 0 && !room.is_empty() {
+        let text = "the buffer has capacity but no length; only a receive fills a capacity, so use vec![0; n]";
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    Ok(slice_from_raw_parts_mut(room.cast(), len))
 }

@@ -11,7 +11,7 @@ use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::send::{self, Envelope};
 use crate::select::Lanes;
-use crate::state::id::{PeerId, Space, WorkerId};
+use crate::state::id::{PeerId, Space};
 use crate::state::memory::Memory;
 
 /// The connection to one peer.
@@ -87,11 +87,6 @@ impl Endpoint {
 
     pub(crate) fn in_space(&self, space: Space) -> Self {
         Self::new(self.worker.in_space(space), self.id)
-    }
-
-    /// The peer's worker, unless it is a listener's client or server.
-    pub(crate) fn remote(&self) -> Option<WorkerId> {
-        self.worker.inspect().ok()?.peers.get(self.id)?.remote
     }
 
     #[cfg(feature = "internal")]

@@ -14,7 +14,7 @@ use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
 use crate::state::memory::Memory;
 use crate::state::ops::Outcome;
-use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, check_range};
+use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, Update, check_range};
 
 /// A peer's [`Window`](crate::Window), opened with its key. Offsets are in bytes.
 ///
@@ -154,7 +154,7 @@ impl RemoteWindow {
         if !offset.is_multiple_of(size_of::<W>()) {
             return Err(misaligned(offset, size_of::<W>()));
         }
-        self.submit(Action::Atomic(atomic.into()), &[(offset, 0)], Memory::EMPTY)
+        self.submit(Action::Atomic(Update::new(atomic, W::to_wide)), &[(offset, 0)], Memory::EMPTY)
     }
 
     /// Writes `data` to the window.
@@ -201,7 +201,7 @@ impl RemoteWindow {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
             Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
-                self.start(Action::Get, offset, buffer::target(&mut *buffer::filled_part(buffer)))
+                self.start(Action::Get, offset, buffer::target(&mut *buffer::filled_part(buffer)?))
             })
         }
     }
@@ -221,7 +221,7 @@ impl RemoteWindow {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
             Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
-                self.start_batch(Action::Get, blocks, buffer::filled_part(buffer))
+                self.start_batch(Action::Get, blocks, buffer::filled_part(buffer)?)
             })
         }
     }

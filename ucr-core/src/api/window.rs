@@ -15,7 +15,8 @@ use crate::state::region::{self, Access, Atomic, Region, Update};
 use crate::wireup::random;
 
 mod sealed {
-    pub trait Sealed: Copy + Into<u64> + 'static {
+    pub trait Sealed: Copy + Send + Sync + std::fmt::Debug + 'static {
+        fn to_wide(self) -> u64;
         fn from_wide(wide: u64) -> Self;
     }
 }
@@ -27,12 +28,20 @@ impl Word for u32 {}
 impl Word for u64 {}
 
 impl sealed::Sealed for u32 {
+    fn to_wide(self) -> u64 {
+        self.into()
+    }
+
     fn from_wide(wide: u64) -> Self {
         wide as Self
     }
 }
 
 impl sealed::Sealed for u64 {
+    fn to_wide(self) -> u64 {
+        self
+    }
+
     fn from_wide(wide: u64) -> Self {
         wide
     }
@@ -65,6 +74,7 @@ pub(super) fn misaligned(offset: usize, width: usize) -> Error {
 /// assert_eq!(value, [42]);
 /// # Ok::<(), ucr::Error>(())
 /// ```
+#[must_use = "dropping a window revokes its key"]
 pub struct Window<B = ()> {
     /// Revokes when dropped, which comes before the buffer's drop.
     registration: ManuallyDrop<Registration>,
@@ -153,7 +163,7 @@ impl Worker {
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: it was just initialized.
         let bytes = buffer::filled_part(unsafe { buffer.assume_init_mut() });
-        match Registration::new(self, mapping, 0, bytes, access, None) {
+        match bytes.and_then(|bytes| Registration::new(self, mapping, 0, bytes, access, None)) {
             Ok(registration) => {
                 Ok(Window { registration: ManuallyDrop::new(registration), buffer })
             }
@@ -213,7 +223,7 @@ impl<B> Window<B> {
     pub fn atomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W> {
         let word = self.reach(offset, size_of::<W>())?;
         // SAFETY: the word lies in the window, to which no reference exists.
-        let old = unsafe { Update::from(atomic).apply(word) };
+        let old = unsafe { Update::new(atomic, W::to_wide).apply(word) };
         old.map(W::from_wide).ok_or_else(|| misaligned(offset, size_of::<W>()))
     }
 

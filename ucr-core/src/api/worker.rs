@@ -12,9 +12,9 @@ use super::endpoint::Endpoint;
 use super::waiting::Patience;
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::state::id::{PeerId, Space};
+use crate::state::id::{PeerId, Space, WorkerId};
 use crate::state::ops::{Notify, Outcome};
-use crate::state::peer::{self, Phase};
+use crate::state::peer::{self, Phase, Ranks};
 use crate::wireup::address::Address;
 
 pub(super) struct Shared {
@@ -105,6 +105,18 @@ impl Worker {
     #[inline]
     pub fn progress(&self) -> Result<bool> {
         self.drive(|engine| engine.progress(true))
+    }
+
+    /// Has peers named by their rank, and remembered after their end.
+    pub(crate) fn join_job(&self, ranks: &Rc<Ranks>) -> Result<()> {
+        let jobs = &mut self.inspect()?.peers.jobs;
+        jobs.retain(|job| job.strong_count() > 0);
+        jobs.push(Rc::downgrade(ranks));
+        Ok(())
+    }
+
+    pub(crate) fn worker_of(&self, id: PeerId) -> Option<WorkerId> {
+        self.inspect().ok()?.peers.worker_of(id)
     }
 
     /// The same worker, with the tags of another space.

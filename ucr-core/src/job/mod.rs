@@ -146,8 +146,6 @@ impl Job {
     }
 
     /// The rank of a message's source, or `None` for a peer outside the job.
-    ///
-    /// A rank that has ended is known only if [`endpoint`](Self::endpoint) was called for it before.
     pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
         self.roster.rank_of(peer)
     }

@@ -2,9 +2,10 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use super::card::{Card, Seat, job_error, node_map};
-use crate::state::id::WorkerId;
+use crate::state::peer::Ranks;
 use crate::{Address, Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 
 pub struct Roster {
@@ -12,7 +13,7 @@ pub struct Roster {
     pub seat: Seat,
     pub nodes: Vec<usize>,
     members: Vec<Member>,
-    ranks: HashMap<WorkerId, usize>,
+    ranks: Rc<Ranks>,
 }
 
 struct Member {
@@ -33,6 +34,8 @@ impl Roster {
             members.push(Member { address, endpoint: OnceCell::new() });
         }
         let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
+        let ranks = Rc::new(ranks);
+        worker.join_job(&ranks)?;
         Ok(Self { worker: worker.clone(), seat, nodes, members, ranks })
     }
 
@@ -56,6 +59,6 @@ impl Roster {
     }
 
     pub fn rank_of(&self, peer: PeerId) -> Option<usize> {
-        self.ranks.get(&self.worker.endpoint(peer).ok()?.remote()?).copied()
+        self.ranks.get(&self.worker.worker_of(peer)?).copied()
     }
 }

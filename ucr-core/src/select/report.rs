@@ -15,7 +15,7 @@ use crate::lane::{Lane, Refusal};
 /// println!("{lanes}");
 /// # Ok::<(), ucr::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Lanes {
     /// The lane that orders all messages and carries the small ones. `None` until connected.

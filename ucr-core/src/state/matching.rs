@@ -16,6 +16,7 @@ use super::id::{OpId, PeerId};
 /// assert_ne!(wanted, ucr::Match::any());
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[must_use]
 pub struct Match {
     pub(crate) mask: u64,
     /// Has no bit outside the mask.
@@ -44,7 +45,6 @@ impl Match {
 
     /// Only from one peer, given as `&Endpoint` or [`PeerId`]. The receive fails if that peer does.
     #[inline]
-    #[must_use]
     pub fn from(self, peer: impl Into<PeerId>) -> Self {
         Self { source: peer.into(), ..self }
     }

@@ -17,7 +17,7 @@ use super::transfer::{Inbound, Outbound};
 use crate::error::{Error, ErrorKind, Result};
 
 /// What is known of a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Received {
     /// The tag that it was sent with.

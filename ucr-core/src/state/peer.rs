@@ -1,6 +1,7 @@
 //! All that a worker knows of one peer, and the table of them.
 
 use std::collections::HashMap;
+use std::rc::Weak;
 use std::time::Duration;
 
 use slab::Slab;
@@ -160,13 +161,18 @@ pub struct Peers {
     table: Slab<Box<Peer>>,
     /// The latest connection with each worker.
     by_worker: HashMap<WorkerId, PeerId>,
+    /// The ranks of each job that this worker is in. Their entries in `by_worker` stay for good.
+    pub jobs: Vec<Weak<Ranks>>,
     serial: u64,
 }
+
+/// Each member of a job, with its rank.
+pub type Ranks = HashMap<WorkerId, usize>;
 
 impl Peers {
     /// A random `serial` keeps one worker's ids from meaning anything to another.
     pub fn new(serial: u64) -> Self {
-        Self { table: Slab::new(), by_worker: HashMap::new(), serial }
+        Self { table: Slab::new(), by_worker: HashMap::new(), jobs: Vec::new(), serial }
     }
 
     pub fn insert(
@@ -216,6 +222,19 @@ impl Peers {
         Ok(self.table.vacant_entry().insert(Box::new(peer)))
     }
 
+    /// The worker's rank in the oldest job that has it.
+    pub fn rank_of(&self, worker: WorkerId) -> Option<usize> {
+        self.jobs.iter().find_map(|ranks| ranks.upgrade()?.get(&worker).copied())
+    }
+
+    /// The worker behind a peer, even a forgotten one if that was a rank's latest connection.
+    pub fn worker_of(&mut self, id: PeerId) -> Option<WorkerId> {
+        match self.get(id) {
+            Some(peer) => peer.remote,
+            None => self.by_worker.iter().find(|&(_, &peer)| peer == id).map(|(&worker, _)| worker),
+        }
+    }
+
     pub fn of_worker(&mut self, worker: WorkerId) -> Option<&mut Peer> {
         self.get(*self.by_worker.get(&worker)?)
     }
@@ -245,7 +264,9 @@ impl Peers {
     pub fn reap(&mut self, id: PeerId) {
         if self.get(id).is_some_and(|peer| peer.phase == Phase::Ended && peer.references == 0) {
             let worker = self.table.remove(id.index()).remote;
-            if let Some(worker) = worker.filter(|worker| self.by_worker.get(worker) == Some(&id)) {
+            if let Some(worker) = worker.filter(|worker| {
+                self.by_worker.get(worker) == Some(&id) && self.rank_of(*worker).is_none()
+            }) {
                 self.by_worker.remove(&worker);
             }
         }

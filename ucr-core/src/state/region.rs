@@ -29,7 +29,7 @@ bitflags::bitflags! {
 }
 
 /// An atomic operation on a 32- or 64-bit word. Each returns the word's old value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Atomic<W> {
     /// Adds, wrapping around. `Add(0)` reads.
@@ -60,21 +60,20 @@ pub struct Update {
     pub expected: u64,
 }
 
-impl<W: Into<u64>> From<Atomic<W>> for Update {
-    fn from(atomic: Atomic<W>) -> Self {
+impl Update {
+    #[inline]
+    pub fn new<W>(atomic: Atomic<W>, widen: fn(W) -> u64) -> Self {
         let (code, operand, expected) = match atomic {
             Atomic::Add(operand) => (0, operand, 0),
             Atomic::And(operand) => (1, operand, 0),
             Atomic::Or(operand) => (2, operand, 0),
             Atomic::Xor(operand) => (3, operand, 0),
             Atomic::Swap(operand) => (4, operand, 0),
-            Atomic::CompareSwap { expected, new } => (5, new, expected.into()),
+            Atomic::CompareSwap { expected, new } => (5, new, widen(expected)),
         };
-        Self { code, width: size_of::<W>(), operand: operand.into(), expected }
+        Self { code, width: size_of::<W>(), operand: widen(operand), expected }
     }
-}
 
-impl Update {
     /// Applies the update, and returns the old value. `None` if it or the alignment is wrong.
     ///
     /// # Safety
@@ -109,7 +108,7 @@ impl Update {
 }
 
 /// One piece of a batch. All three fields are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Block {
     /// The offset in the local buffer.
     pub local: usize,

@@ -76,8 +76,9 @@ impl Connector {
     }
 
     fn add_peer(&mut self, scene: &mut Scene, worker: WorkerId) -> Result<PeerId> {
-        let id =
-            scene.peers.insert(format!("peer {:08x}", worker.0 >> 32), Some(worker), false)?.id;
+        let rank = scene.peers.rank_of(worker).map(|rank| format!("rank {rank}"));
+        let name = rank.unwrap_or_else(|| format!("peer {:08x}", worker.0 >> 32));
+        let id = scene.peers.insert(name, Some(worker), false)?.id;
         self.dials.insert(id, Dial::default());
         Ok(id)
     }

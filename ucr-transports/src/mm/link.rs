@@ -163,8 +163,12 @@ impl Link {
         } else if !self.producer.has_room(&outward.ring) {
             return false;
         } else if len <= INLINE_BYTES {
-            // Measured: the longer a message takes, the sooner the consumer takes a line back.
-            self.producer.prefetch(&outward.ring, if len <= FIRST_LINE_BYTES { 8 } else { 3 }, len);
+            // Measured: a line taken early is often taken back by the consumer's hardware
+            // prefetcher, so it is asked for again just before its turn.
+            if len <= FIRST_LINE_BYTES {
+                self.producer.prefetch(&outward.ring, 8, len);
+            }
+            self.producer.prefetch(&outward.ring, if len <= FIRST_LINE_BYTES { 2 } else { 3 }, len);
             self.producer.push(&outward.ring, header, len, write);
         } else if !self.send_outside(header, prefix, payload) {
             return false;

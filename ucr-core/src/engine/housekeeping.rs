@@ -192,5 +192,6 @@ fn sweep(peer: &mut Peer, hub: &mut Hub) {
             channel.trim();
         }
         peer.swept.1 = peer.wire.link().is_none_or(|link| link.trim());
+        peer.wire.kick_if_asked();
     }
 }

@@ -325,6 +325,10 @@ impl Link {
 
     /// Gives back the pages of the byte ring and the cells if all has been read. True if it has none now.
     pub fn trim(&mut self) -> bool {
+        // The peer's own trim waits for this, and a side that only polls never arms.
+        if self.unpublished > 0 {
+            self.publish();
+        }
         self.refresh();
         let holds_pages =
             self.trimmable && (self.spill.limit > 0 || self.has_cells.contains(&true));

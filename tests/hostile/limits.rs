@@ -1,7 +1,5 @@
 //! Memory, descriptors and allocations stay bounded; sizes do not.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
 use ucr::{Context, Endpoint, ErrorKind, Match, Worker};
@@ -10,26 +8,8 @@ use ucr_testkit::{Ranks, check, fill, pattern, usage};
 use crate::common::{LOCAL_LANES, using};
 use crate::support::{LARGE, Member, Pair, SMALL, carried, finish, kind, verify};
 
-struct Counting;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-// SAFETY: every call goes to `System` unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: usage::Counting = usage::Counting;
 
 #[test]
 fn steady_small_messages_allocate_nothing() {
@@ -60,9 +40,9 @@ fn steady_small_messages_allocate_nothing() {
             };
             // Pools grow to the deepest queue that timing produces, so look for a quiet stretch.
             let quiet = (0..10).any(|_| {
-                let before = ALLOCATIONS.get();
+                let before = usage::allocations();
                 (0..100).for_each(|index| round(index % 2 == 1));
-                let quiet = ALLOCATIONS.get() == before;
+                let quiet = usage::allocations() == before;
                 rank.allgather(&[quiet.into()]) == [[1], [1]]
             });
             assert!(quiet);

@@ -1,5 +1,7 @@
 //! What the calling process uses.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::fs;
 use std::time::Duration;
 
@@ -27,4 +29,28 @@ pub fn descriptors() -> usize {
 /// CPU time used by all threads.
 pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+/// How often this thread has allocated, if [`Counting`] is the global allocator.
+pub fn allocations() -> u64 {
+    ALLOCATIONS.get()
+}
+
+/// The system's allocator, counted for [`allocations`].
+pub struct Counting;
+
+// SAFETY: every call goes to `System` unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
 }

@@ -135,7 +135,6 @@ impl Worker {
     pub(super) fn inspect(&self) -> Result<RefMut<'_, Engine>> {
         // SAFETY: the context keeps the byte alive, and only the kernel changes it.
         if unsafe { self.shared.fork_mark.read_volatile() } == 0 {
-            std::hint::cold_path();
             self.shared.context.check_fork()?;
         }
         Ok(self.shared.engine.borrow_mut())

@@ -341,7 +341,8 @@ mod tests {
                         unexpected.push(id, tag, source, id);
                         messages.push((tag, source, id));
                     }
-                    5 if let Some((tag, source, id)) = taken.pop() => {
+                    5 if !taken.is_empty() => {
+                        let (tag, source, id) = taken.swap_remove(0);
                         unexpected.push(id, tag, source, id);
                         messages.push((tag, source, id));
                         messages.sort_by_key(|message| message.2);

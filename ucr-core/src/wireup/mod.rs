@@ -16,6 +16,8 @@ mod establish;
 mod golden;
 pub mod local;
 pub mod message;
+#[cfg(test)]
+mod tests;
 
 use crate::error::{Error, ErrorKind, Result};
 

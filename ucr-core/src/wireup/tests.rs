@@ -1,0 +1,76 @@
+//! Peers that have the secret, but abuse the handshake.
+
+use std::io::{Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+
+use rustix::thread::Uid;
+use ucr_transports::frame::Header;
+
+use super::local::Local;
+use super::message::{Hello, Message};
+use super::{auth, doors};
+use crate::select::Attach;
+use crate::state::id::WorkerId;
+use crate::{Config, Context, Facts, Worker};
+
+fn config() -> Config {
+    Config::default().set("TLS", "sm").unwrap()
+}
+
+fn local() -> Local {
+    Local::new(config().into(), Facts::default()).unwrap()
+}
+
+/// The worker's answer, or `None` if it closes the socket.
+fn ask(worker: &Worker, socket: &mut UnixStream, message: &Message) -> Option<Message> {
+    let (header, body) = message.encode();
+    socket.write_all(&[&header.encode(body.len() as u32), &body[..]].concat()).unwrap();
+    let mut bytes = [0; 1024];
+    let len = loop {
+        worker.progress().unwrap();
+        if let Ok(len) = socket.read(&mut bytes) {
+            break len;
+        }
+    };
+    let (header, body) = bytes[..len].split_first_chunk()?;
+    Some(Message::decode(Header::decode(*header).0, body).unwrap())
+}
+
+#[test]
+fn one_peer_cannot_fill_the_room_for_handshakes() {
+    let worker = Context::with_config(config()).unwrap().worker().unwrap();
+    let (address, profile) = (worker.address(), local().profile(1, false, 0));
+    let name = SocketAddr::from_abstract_name(doors::socket_name(address.id)).unwrap();
+    // The greatest id leads, and this one never commits.
+    let hello = Hello { target: address.id.0, dialer: WorkerId(u64::MAX), nonce: 1 };
+    let prove = |_| {
+        let mut socket = UnixStream::connect_addr(&name).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let Some(Message::Welcome { nonce, mac }) =
+            ask(&worker, &mut socket, &Message::Hello(hello))
+        else {
+            panic!()
+        };
+        let mac = auth::confirm(address.secret, &hello, nonce, mac).unwrap();
+        ask(&worker, &mut socket, &Message::Confirm { mac, profile: profile.clone() })
+            .map(|_| socket)
+    };
+    assert_eq!((0..60).filter_map(prove).collect::<Vec<_>>().len(), 40);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_does_not_attach_to_another_users_process() {
+    let local = local();
+    let attach = |uid| {
+        // A socket keeps the credentials of the thread that made it.
+        let make = move || {
+            rustix::thread::set_thread_uid(Uid::from_raw(uid)).unwrap();
+            UnixStream::pair().unwrap()
+        };
+        let (socket, _other) = std::thread::spawn(make).join().unwrap();
+        local.try_attach(&socket.into(), &local.profile(1, true, 0)).0.attach
+    };
+    assert_eq!([attach(0), attach(1)], [Attach::Works, Attach::Failed(libc::EPERM)]);
+}

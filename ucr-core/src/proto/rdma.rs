@@ -75,7 +75,8 @@ pub fn expose_window(peer: &mut Peer, window: &Region) -> Option<RemoteMemory> {
     }
     // SAFETY: the window's memory is valid until its region is dropped, and the registration with it.
     let exposure = unsafe { expose(peer, window.start, window.len, &allowed) }?;
-    Some(exposures.push_mut(exposure).1)
+    exposures.push(exposure);
+    exposures.last().map(|exposure| exposure.1)
 }
 
 fn reaches(peer: &mut Peer, memory: &RemoteMemory) -> bool {

@@ -92,7 +92,9 @@ impl Ports {
             let add = |epoll| epoll::add(epoll, source, EventData::new_u64(0), EventFlags::IN);
             self.epoll.as_ref().map_or(Ok(()), add).map_err(|e| Fault::of("epoll_ctl", e))?;
         }
-        Ok(self.open.push_mut(port))
+        let index = self.open.len();
+        self.open.push(port);
+        Ok(&mut self.open[index])
     }
 
     /// Closes the port at `index`, whose links are closed already.

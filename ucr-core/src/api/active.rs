@@ -102,6 +102,7 @@ impl ActiveMessage {
     }
 
     /// The payload's length in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.message.info().len
     }

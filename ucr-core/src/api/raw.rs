@@ -1,7 +1,5 @@
 //! Raw pointers with completion callbacks, for C bindings and MPI layers.
 
-use smallbox::smallbox;
-
 use super::endpoint::Endpoint;
 use super::worker::Worker;
 use crate::engine::Started;
@@ -12,6 +10,8 @@ use crate::state::memory::Memory;
 use crate::state::ops::{Notify, Received};
 
 /// Names a raw operation for [`Worker::cancel_raw`]. It means nothing once the callback has run.
+///
+/// An operation that stays in flight boxes its callback, which allocates unless that captures nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawRequest(Option<(usize, OpId)>);
 
@@ -24,9 +24,7 @@ impl Worker {
     ) -> RawRequest {
         match started {
             Ok(Started::Pending(id)) => {
-                let mut callback = Some(callback);
-                let once = move |result| callback.take().map_or((), |callback| callback(result));
-                self.set_notify(id, Notify::Call(smallbox!(once)));
+                self.set_notify(id, Notify::Call(Box::new(callback)));
                 return RawRequest(Some((self.identity(), id)));
             }
             Ok(Started::Done(value)) => callback(Ok(Received::of(value))),
@@ -35,6 +33,7 @@ impl Worker {
         RawRequest(None)
     }
 
+    #[inline(always)]
     fn identity(&self) -> usize {
         self.address().id.0 as usize
     }
@@ -44,7 +43,7 @@ impl Worker {
     /// # Safety
     /// The bytes must stay writable, and be left alone by everything but other raw receives, until
     /// the callback runs. Receives that overlap leave unspecified bytes there.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn recv_raw(
         &self,
         filter: Match,

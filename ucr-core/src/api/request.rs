@@ -333,13 +333,17 @@ impl Worker {
     #[inline(always)]
     pub(super) fn set_notify(&self, id: OpId, notify: Notify) {
         // Dropping a waker can drop a task and its requests, so the old one outlives the borrow.
-        let _old = self.inspect().map(|mut engine| {
-            let ops = &mut engine.hub.ops;
-            if ops.at(id).done {
-                ops.due.push_back(id);
-            }
-            mem::replace(&mut ops.at(id).notify, notify)
-        });
+        let Ok(mut engine) = self.inspect() else { return };
+        let ops = &mut engine.hub.ops;
+        if ops.at(id).done {
+            ops.due.push_back(id);
+        }
+        let slot = &mut ops.at(id).notify;
+        if matches!(slot, Notify::Nobody) {
+            return mem::forget(mem::replace(slot, notify));
+        }
+        let _old = mem::replace(slot, notify);
+        drop(engine);
     }
 
     /// Frees an operation if it is a receive that has simply succeeded.

@@ -53,6 +53,7 @@ impl Worker {
     ///
     /// # Errors
     /// [`TimedOut`](ErrorKind::TimedOut) once the deadline has passed.
+    #[inline]
     pub fn progress_until(
         &self,
         deadline: Option<Instant>,
@@ -65,7 +66,12 @@ impl Worker {
     /// Progresses until an operation is done.
     #[inline]
     pub(super) fn wait_for(&self, id: OpId, deadline: Option<Instant>) -> Result<()> {
-        self.wait(deadline, Callbacks::Run, || self.is_done(id))
+        self.wait(
+            deadline,
+            Callbacks::Run,
+            #[inline(always)]
+            || self.is_done(id),
+        )
     }
 
     /// Progresses until `done`, without running any of the application's code.

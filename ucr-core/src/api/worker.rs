@@ -76,6 +76,7 @@ impl Worker {
     }
 
     /// What a peer needs to [`connect`](Self::connect) to this worker.
+    #[inline]
     pub fn address(&self) -> &Address {
         &self.shared.address
     }
@@ -178,6 +179,11 @@ impl Worker {
         let (due, active) =
             self.inspect().map(|engine| (engine.hub.ops.due.len(), engine.hub.active.len()))?;
         for _ in 0..due {
+            let plain = self.inspect()?.hub.ops.take_plain_call();
+            if let Some((callback, info)) = plain {
+                callback(Ok(info));
+                continue;
+            }
             let next = self.inspect()?.hub.ops.take_due();
             let Some(next) = next else { break };
             tell(next);
@@ -194,7 +200,7 @@ impl Worker {
 fn tell(due: (Notify, Option<Outcome>)) {
     match due {
         (Notify::Task(waker), _) => waker.wake(),
-        (Notify::Call(mut callback), Some(mut outcome)) => callback(outcome.result()),
+        (Notify::Call(callback), Some(mut outcome)) => callback(outcome.result()),
         _ => {}
     }
 }

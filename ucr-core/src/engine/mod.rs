@@ -42,7 +42,7 @@ const TURNS_PER_LOOK: u32 = 256;
 const TURNS_PER_SOCKET_POLL: u32 = 16;
 
 /// A blocking receive watches its own ring for about a microsecond before it serves the others too.
-const EXPRESS_LOOKS: u32 = 512;
+const EXPRESS_LOOKS: u32 = 1024;
 
 pub struct Engine {
     pub peers: Peers,
@@ -128,7 +128,7 @@ impl Engine {
         let peer =
             self.peers.get(source).filter(|peer| peer.hot && !peer.busy && peer.fault.is_none())?;
         (self.turns, self.idle_turns, peer.idle_ticks) = (turn, 0, 0);
-        express::receive(peer, space, filter, memory, if spin { EXPRESS_LOOKS } else { 1 })
+        express::receive(peer, space, filter, memory, if spin { EXPRESS_LOOKS } else { 0 })
     }
 
     #[inline(always)]

@@ -2,14 +2,17 @@
 //!
 //! Each does just what the general path would, or stops and leaves the frame to it.
 
+use ucr_transports::frame::Frame;
+use ucr_transports::mm::Link;
+
 use super::{dispatch, receive};
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
-use crate::state::id::Space;
+use crate::state::id::{OpId, PeerId, Space};
 use crate::state::kind;
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
-use crate::state::ops::Received;
+use crate::state::ops::{Ops, Received};
 use crate::state::peer::Peer;
 
 #[inline(always)]
@@ -26,25 +29,56 @@ fn account(peer: &mut Peer, messages: usize, bytes: usize) {
 pub fn fill_posted(peer: &mut Peer, hub: &mut Hub) -> bool {
     let (source, posted) = (peer.id, &mut hub.posted[Space::User as usize]);
     let Some(link) = peer.wire.link() else { return true };
-    let (mut messages, mut bytes, mut over) = (0, 0, true);
-    for &(filter, _, id) in posted.in_order() {
-        // SAFETY: the frame ends with this iteration.
-        let Ok(Some(frame)) = (unsafe { link.peek() }) else { break };
-        let (header, len) = (frame.header, frame.remaining());
-        let wanted = (header.kind, header.flags) == (kind::EAGER, Space::User as u8)
-            && filter.accepts(header.word, source);
-        if !wanted || hub.ops.fill(id, Received { tag: header.word, len, source }, frame).is_err() {
-            over = false;
-            break;
+    let mut run =
+        Run { link, ops: &mut hub.ops, source, receives: posted.in_order(), messages: 0, bytes: 0 };
+    let over = loop {
+        // SAFETY: each frame ends within `fill`.
+        let Ok(Some(frame)) = (unsafe { run.link.peek() }) else { break true };
+        if !run.fill(frame) {
+            break run.messages == run.receives.len();
         }
-        link.release(len);
-        (messages, bytes) = (messages + 1, bytes + len);
-    }
+        // SAFETY: as above.
+        while run.messages < run.receives.len()
+            && let Some(frame) = unsafe { run.link.peek_inline(kind::EAGER, Space::User as u8) }
+            && run.fill(frame)
+        {}
+        if run.messages == run.receives.len() {
+            break true;
+        }
+    };
+    let Run { messages, bytes, .. } = run;
     if messages > 0 {
         posted.skip(messages);
         account(peer, messages, bytes);
     }
     over && messages > 0
+}
+
+/// Messages that have gone to the first of `receives`, one each.
+struct Run<'a> {
+    link: &'a mut Link,
+    ops: &'a mut Ops,
+    source: PeerId,
+    receives: &'a [(Match, u64, OpId)],
+    messages: usize,
+    bytes: usize,
+}
+
+impl Run<'_> {
+    /// Gives the frame to the next receive, if it is a whole message that simply fits there.
+    #[inline(always)]
+    fn fill(&mut self, frame: Frame) -> bool {
+        let (header, len, source) = (frame.header, frame.remaining(), self.source);
+        let Some(&(filter, _, id)) = self.receives.get(self.messages) else { return false };
+        let filled = (header.kind, header.flags) == (kind::EAGER, Space::User as u8)
+            && filter.accepts(header.word, source)
+            && self.ops.fill(id, Received { tag: header.word, len, source }, frame).is_ok();
+        if filled {
+            self.link.release(len);
+            (self.messages, self.bytes) = (self.messages + 1, self.bytes + len);
+        }
+        filled
+    }
 }
 
 /// Queues the ring's next frame for its handler, if it is a whole active message.
@@ -70,7 +104,7 @@ pub fn hold_active(peer: &mut Peer, hub: &mut Hub) -> bool {
     !more || peer.fault.is_some()
 }
 
-/// Copies the ring's next message straight to a blocking receive, looking up to `looks` times.
+/// Copies the ring's next message straight to a blocking receive, looking up to `looks` more times.
 ///
 /// The caller knows that no other receive and no held message comes first.
 #[inline(always)]
@@ -82,8 +116,12 @@ pub fn receive(
     looks: u32,
 ) -> Option<Received> {
     let (source, link) = (peer.id, peer.wire.link()?);
+    let mut looks = looks;
+    while !link.is_readable() {
+        looks = looks.checked_sub(1)?;
+    }
     // SAFETY: the frame ends with this function.
-    let frame = (0..looks).find_map(|_| unsafe { link.peek() }.transpose())?.ok()?;
+    let Ok(Some(frame)) = (unsafe { link.peek() }) else { return None };
     let (header, len) = (frame.header, frame.remaining());
     if (header.kind, header.flags) != (kind::EAGER, space as u8)
         || !filter.accepts(header.word, source)

@@ -6,8 +6,6 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::Waker;
 
-use smallbox::SmallBox;
-use smallbox::space::S4;
 use ucr_transports::frame::Frame;
 
 use super::id::{OpId, PeerId, Space};
@@ -36,8 +34,8 @@ impl Received {
     }
 }
 
-/// A completion callback, called once. Small closures need no allocation.
-pub type Callback = SmallBox<dyn FnMut(Result<Received>), S4>;
+/// A completion callback.
+pub type Callback = Box<dyn FnOnce(Result<Received>)>;
 
 /// Who learns that an operation is done.
 #[derive(Default)]
@@ -332,8 +330,21 @@ impl Ops {
         Some(Received { tag, len, source })
     }
 
-    /// Takes the next notification, and releases its operation unless a request still holds it.
+    /// [`Self::take_due`] for the commonest case: the callback of a receive that [`Self::fill`] completed.
     #[inline(always)]
+    pub fn take_plain_call(&mut self) -> Option<(Callback, Received)> {
+        let id = *self.due.front()?;
+        let op = &mut self.table[id.index()];
+        if op.id != id || !matches!((&op.work, &op.notify), (Work::Matched, Notify::Call(_))) {
+            return None;
+        }
+        let Notify::Call(callback) = std::mem::take(&mut op.notify) else { return None };
+        self.due.pop_front();
+        self.release_plain(id).map(|info| (callback, info))
+    }
+
+    /// Takes the next notification, and releases its operation unless a request still holds it.
+    #[inline(never)]
     pub fn take_due(&mut self) -> Option<(Notify, Option<Outcome>)> {
         let id = std::iter::from_fn(|| self.due.pop_front())
             .find(|&id| self.table[id.index()].id == id)?;

@@ -42,7 +42,7 @@ impl Wire {
         match self {
             Self::Tcp(_) => Sizes { eager: 64 << 10, most_eager: 64 << 10, data: 512 << 10 },
             Self::Verbs(..) => Sizes { eager: 16 << 10, most_eager: 64 << 10, data: 64 << 10 },
-            _ => Sizes { eager: 32 << 10, most_eager: 64 << 10, data: 64 << 10 },
+            _ => Sizes { eager: 64 << 10, most_eager: 64 << 10, data: 64 << 10 },
         }
     }
 

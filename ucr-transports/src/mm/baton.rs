@@ -24,8 +24,8 @@ pub struct Line {
 /// One side's private part.
 #[derive(Debug)]
 pub struct Baton {
-    /// The last turn that this side has written or read.
-    turn: u16,
+    /// The last turn that this side has written or read. A whole word, which reads back fastest.
+    turn: u64,
     pub held: bool,
 }
 
@@ -46,7 +46,7 @@ impl Baton {
     ) {
         (self.turn, self.held) = (self.turn.wrapping_add(1), false);
         let kind = u64::from(header.kind) << 16 | u64::from(header.flags) << 24;
-        let control = u64::from(self.turn) | kind | (len as u64) << 32 | position << 48;
+        let control = (self.turn & 0xffff) | kind | (len as u64) << 32 | position << 48;
         line.body.with_mut(|body| write(body.cast()));
         line.word.store(header.word, Relaxed);
         // Release: pairs with the load in `peek`, and so also follows this side's last read.
@@ -56,7 +56,7 @@ impl Baton {
     /// Whether the other side has written the line.
     #[inline(always)]
     pub fn is_offered(&self, line: &Line) -> bool {
-        line.control.load(Relaxed) as u16 != self.turn
+        line.control.load(Relaxed) as u16 != self.turn as u16
     }
 
     /// The line's frame, if it comes next for a reader at `position` in the ring.
@@ -70,7 +70,7 @@ impl Baton {
     ) -> Result<Option<(Header, usize, *const u8)>, Corrupt> {
         // Acquire: pairs with the store in `pass`.
         let control = line.control.load(Acquire);
-        if control as u16 == self.turn {
+        if control as u16 == self.turn as u16 {
             return Ok(None);
         }
         let (len, ahead) = (
@@ -78,7 +78,7 @@ impl Baton {
             ((control >> 48) as u16).wrapping_sub(position as u16),
         );
         if self.held
-            || control as u16 != self.turn.wrapping_add(1)
+            || control as u16 != self.turn.wrapping_add(1) as u16
             || len > FIRST_LINE_BYTES
             || u64::from(ahead) > SLOTS
         {

@@ -268,6 +268,22 @@ impl Link {
         Ok(Some(unsafe { Frame::new(header, payload, len) }))
     }
 
+    /// A quicker [`peek`](Self::peek) that finds only a short frame of this kind and flags in the ring.
+    ///
+    /// # Safety
+    /// As for `peek`.
+    #[inline(always)]
+    pub unsafe fn peek_inline(&mut self, kind: u8, flags: u8) -> Option<Frame> {
+        let (header, len, payload) =
+            self.consumer.peek_inline(&self.directions().1.ring, kind, flags)?;
+        if self.baton.is_offered(self.line()) {
+            return None;
+        }
+        self.peeked_baton = false;
+        // SAFETY: the payload lies in the slot.
+        Some(unsafe { Frame::new(header, payload, len) })
+    }
+
     /// A frame on the line that is not next must have one before it, which shows by now.
     #[inline(always)]
     fn check_empty(&self) -> Result<Option<Frame>, Corrupt> {

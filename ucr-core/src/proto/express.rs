@@ -37,8 +37,8 @@ pub fn fill_posted(peer: &mut Peer, hub: &mut Hub) -> bool {
         if !run.fill(frame) {
             break run.messages == run.receives.len();
         }
-        // SAFETY: as above.
         while run.messages < run.receives.len()
+            // SAFETY: as above.
             && let Some(frame) = unsafe { run.link.peek_inline(kind::EAGER, Space::User as u8) }
             && run.fill(frame)
         {}

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -47,18 +47,27 @@ impl Confinement {
         let start = move || {
             let name = image.path.display();
             let opened = File::open(&image.path);
-            let file = opened.unwrap_or_else(|error| fail(127, format!("{name}: {error}")));
-            if let Err(error) = this.enter(&image.path, report.as_ref()) {
+            let mut file = opened.unwrap_or_else(|error| fail(127, format!("{name}: {error}")));
+            // A shell makes its background jobs ignore SIGINT, and children inherit that.
+            // SAFETY: the default action needs no handler.
+            unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+            if let Err(error) = this.enter(&image.path, &mut file, report.as_ref()) {
                 fail(125, format!("cannot set up the scenario: {error}"));
             }
-            fail(126, format!("{name}: {}", image.execute((!this.has("nodump")).then_some(&file))))
+            fail(126, format!("{name}: {}", image.execute(&file)))
         };
         // SAFETY: after the fork the closure takes no lock but the allocator's, which the C library
         // resets in the child.
         unsafe { command.pre_exec(start) };
     }
 
-    fn enter(&self, program: &Path, report: Option<&PipeWriter>) -> io::Result<()> {
+    /// `opened` is the program, and is replaced if that is.
+    fn enter(
+        &self,
+        program: &Path,
+        opened: &mut File,
+        report: Option<&PipeWriter>,
+    ) -> io::Result<()> {
         let identity = std::process::id();
         let unique = |uid| if uid == 0 { UNIQUE_UID_BASE + identity } else { uid };
         let mut uid = self.value("other-uid").map(unique);
@@ -91,7 +100,7 @@ impl Confinement {
                 let flags = libc::MS_NOSUID | libc::MS_NODEV | libc::MS_NOEXEC;
                 mount("proc", "/proc", "proc", flags, "")?;
             }
-            self.change_mounts(program, identity)?;
+            self.change_mounts(program, opened, identity)?;
         }
         self.limit()?;
         uid.map(become_user).transpose()?;
@@ -109,7 +118,7 @@ impl Confinement {
         Ok(process::set_parent_process_death_signal(self.tied.then_some(Signal::KILL))?)
     }
 
-    fn change_mounts(&self, program: &Path, identity: u32) -> io::Result<()> {
+    fn change_mounts(&self, program: &Path, opened: &mut File, identity: u32) -> io::Result<()> {
         if self.has("uts") {
             unshare(libc::CLONE_NEWUTS)?;
             let name = format!("confined-{identity}");
@@ -120,6 +129,7 @@ impl Confinement {
         if self.has("nodump") {
             // The kernel clears the dumpable flag on executing an unreadable file.
             cover(program, &fs::read(program)?, 0o111)?;
+            *opened = File::options().read(true).custom_flags(libc::O_PATH).open(program)?;
         }
         if self.has("private-shm") {
             tmpfs("/dev/shm", 0, "")?;
@@ -203,7 +213,7 @@ impl Image {
 
     /// `opened` serves when the confinement hides the path: a checkout in `/tmp` or in a home
     /// directory that another uid cannot enter.
-    fn execute(&self, opened: Option<&File>) -> io::Error {
+    fn execute(&self, opened: &File) -> io::Error {
         let pointers = |strings: &[CString]| -> Vec<_> {
             strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
         };
@@ -211,9 +221,7 @@ impl Image {
         // SAFETY: both arrays end with null and point to live C strings.
         unsafe {
             libc::execve(c_string(&self.path).as_ptr(), arguments.as_ptr(), environment.as_ptr());
-            if let Some(file) = opened {
-                libc::fexecve(file.as_raw_fd(), arguments.as_ptr(), environment.as_ptr());
-            }
+            libc::fexecve(opened.as_raw_fd(), arguments.as_ptr(), environment.as_ptr());
         }
         io::Error::last_os_error()
     }

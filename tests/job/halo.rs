@@ -31,6 +31,8 @@ fn simulate(job: &Job, halfway: impl FnOnce()) -> (u64, [[u64; 3]; 2]) {
 #[test]
 fn the_result_is_the_same_with_cma_allowed_revoked_and_denied_and_over_tcp() {
     let ranks = Ranks::new(8).job().env("UCR_ADAPTIVE", "n").env("UCR_CMA_PTRACER", "y");
+    // A face has about 20 KiB, which would otherwise be sent whole.
+    let ranks = ranks.env("UCR_RNDV_THRESH", "8k");
     ranks.run(|_| {
         let join = |lanes| {
             let config = ucr::Config::from_env().unwrap().set("TLS", lanes).unwrap();

@@ -1,6 +1,6 @@
 //! Corners of safe code that could lose, reorder or strand a message, or free memory too early.
-//!
-//! Both workers are on one thread, so that the test decides exactly when each progresses.
+
+mod support;
 
 use std::cell::Cell;
 use std::io::IoSlice;
@@ -9,32 +9,12 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use support::threadless::{alternate, pair, worker};
 use tracing::{Event, Metadata, span};
-use ucr::{Access, Config, Context, Endpoint, ErrorKind, Match, Worker};
+use ucr::{Access, ErrorKind, Match, Worker};
 use ucr_testkit::{check, pattern};
 
 const LARGE: usize = 1 << 20;
-
-/// A worker on shared memory alone, so that a large message moves only while its sender progresses.
-fn worker() -> Worker {
-    Context::with_config(Config::default().set("TLS", "mm").unwrap()).unwrap().worker().unwrap()
-}
-
-fn alternate(workers: [&Worker; 2], done: impl Fn() -> bool) {
-    let deadline = Instant::now() + ucr_testkit::DEADLINE;
-    while !done() {
-        assert!(Instant::now() < deadline);
-        workers.iter().for_each(|worker| _ = worker.progress().unwrap());
-    }
-}
-
-/// The endpoints of two workers to each other.
-fn pair() -> (Endpoint, Endpoint) {
-    let (one, other) = (worker(), worker());
-    let pair = (one.connect(other.address()).unwrap(), other.connect(one.address()).unwrap());
-    alternate([&one, &other], || pair.0.connected().is_done() && pair.1.connected().is_done());
-    pair
-}
 
 fn is_readable(worker: &Worker, seconds: i64) -> bool {
     let timeout = Timespec { tv_sec: seconds, tv_nsec: 0 };

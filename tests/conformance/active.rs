@@ -83,7 +83,7 @@ fn messages_of_every_size_wait_for_their_handler_in_order(pair: &Pair, lane: Lan
 fn a_handler_receives_and_replies(pair: &Pair, _: Lane) {
     let replies = Inbox::new(&pair.worker, 2);
     pair.worker.on_active_message(1, |message| {
-        let (sender, header) = (message.endpoint().clone(), message.header().to_vec());
+        let (sender, header) = (message.endpoint(), message.header().to_vec());
         let mut bytes = vec![0_u8; message.len()];
         assert_eq!(message.recv(&mut bytes).unwrap().source, sender.id());
         drop(sender.isend_active(2, &header, bytes));

@@ -1,7 +1,7 @@
 //! Active messages: they go to a handler instead of a receive.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 use std::rc::Rc;
 
@@ -25,22 +25,32 @@ struct Slot {
     waiting: RefCell<VecDeque<Arrival>>,
 }
 
+/// Slots by id.
 #[derive(Default)]
-pub struct Handlers(BTreeMap<u16, Rc<Slot>>);
+pub struct Handlers(Vec<Option<Rc<Slot>>>);
 
 impl Handlers {
     #[inline(always)]
     fn slot(&mut self, id: u16) -> Rc<Slot> {
-        self.0.get(&id).cloned().unwrap_or_else(|| self.0.entry(id).or_default().clone())
+        match self.0.get(usize::from(id)) {
+            Some(Some(slot)) => slot.clone(),
+            _ => self.entry(id).insert(Rc::default()).clone(),
+        }
+    }
+
+    #[cold]
+    fn entry(&mut self, id: u16) -> &mut Option<Rc<Slot>> {
+        let id = usize::from(id);
+        self.0.resize(self.0.len().max(id + 1), None);
+        &mut self.0[id]
     }
 
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Arrival> {
-        self.0.values().flat_map(|slot| slot.waiting.take())
+        self.0.iter().flatten().flat_map(|slot| slot.waiting.take())
     }
 }
 
 /// Runs the handler for a message, after the earlier ones with its id.
-#[inline(always)]
 pub(super) fn dispatch(worker: &Worker, arrival: Arrival) {
     let slot = worker.shared.handlers.borrow_mut().slot(arrival.info.tag as u16);
     let Ok(mut handler) = slot.handler.try_borrow_mut() else {
@@ -49,19 +59,19 @@ pub(super) fn dispatch(worker: &Worker, arrival: Arrival) {
     let Some(handler) = handler.as_mut() else {
         return slot.waiting.borrow_mut().push_back(arrival);
     };
-    let _rescue = Rescue(worker, &slot);
+    let rescue = Rescue(worker, &slot);
     let mut next = Some(arrival);
-    while let Some(arrival) = next.take().or_else(|| slot.waiting.borrow_mut().pop_front()) {
-        let endpoint = Endpoint::new(worker.in_space(Space::User), arrival.info.source);
-        handler(ActiveMessage { message: Message::new(worker.clone(), arrival), endpoint });
+    while let Some(arrival) = next {
+        handler(ActiveMessage { message: Message::new(worker, arrival) });
+        next = slot.waiting.borrow_mut().pop_front();
     }
+    std::mem::forget(rescue);
 }
 
 /// Has the messages that wait in a slot dispatched anew, as when its handler has panicked.
 struct Rescue<'a>(&'a Worker, &'a Slot);
 
 impl Drop for Rescue<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         let mut waiting = self.1.waiting.borrow_mut();
         if !waiting.is_empty()
@@ -92,11 +102,11 @@ impl Drop for Rescue<'_> {
 /// ```
 pub struct ActiveMessage {
     message: Message,
-    endpoint: Endpoint,
 }
 
 impl ActiveMessage {
     /// The header.
+    #[inline]
     pub fn header(&self) -> &[u8] {
         self.message.parts().0
     }
@@ -113,13 +123,14 @@ impl ActiveMessage {
     }
 
     /// The payload, if it is here. Even a small one waits at a sender that is out of credit.
+    #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
         self.message.parts().1
     }
 
     /// The endpoint that it came from.
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint::new(self.message.worker(), self.message.info().source)
     }
 
     /// Receives the payload, wherever it is. The result's `tag` is the handler's id.
@@ -137,7 +148,7 @@ impl ActiveMessage {
 impl fmt::Debug for ActiveMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ActiveMessage")
-            .field("endpoint", &self.endpoint)
+            .field("source", &self.message.info().source)
             .field("len", &self.len())
             .finish_non_exhaustive()
     }
@@ -150,7 +161,7 @@ impl Worker {
     /// call anything. If it owns a handle to this worker, the worker is never dropped.
     pub fn on_active_message(&self, id: u16, handler: impl FnMut(ActiveMessage) + 'static) {
         let new = Slot { handler: RefCell::new(Some(Box::new(handler))), ..Slot::default() };
-        let old = self.shared.handlers.borrow_mut().0.insert(id, Rc::new(new));
+        let old = self.shared.handlers.borrow_mut().entry(id).replace(Rc::new(new));
         drop(old.as_deref().map(|old| Rescue(self, old)));
     }
 }

@@ -116,7 +116,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) unsafe fn start(&self, envelope: &Envelope, payload: &[u8]) -> Result<Started> {
         if self.through_ring(envelope, payload) {
-            return Ok(Started::Done(0));
+            return Ok(Started::DONE);
         }
         // The copy keeps the fast path from having to store the envelope.
         // SAFETY: passed on to the caller.

@@ -2,15 +2,14 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::rc::Rc;
 
 use super::buffer::{self, Plain, RecvBuffer};
 use super::receiving::filled;
 use super::request::{Finish, Request};
-use super::worker::Worker;
-
+use super::worker::{Shared, Worker};
 use crate::error::Result;
 use crate::state::arrival::Arrival;
-
 use crate::state::ops::Received;
 
 /// A message that only this handle can receive. Dropping it discards the message.
@@ -27,21 +26,26 @@ use crate::state::ops::Received;
 /// # Ok::<(), ucr::Error>(())
 /// ```
 pub struct Message {
-    worker: Worker,
+    /// Not a `Worker`, so that a message is two words, which are passed in registers.
+    shared: Rc<Shared>,
     /// Taken when it is received or dropped.
     arrival: ManuallyDrop<Arrival>,
 }
 
 impl Message {
     #[inline(always)]
-    pub(super) fn new(worker: Worker, arrival: Arrival) -> Self {
-        Self { worker, arrival: ManuallyDrop::new(arrival) }
+    pub(super) fn new(worker: &Worker, arrival: Arrival) -> Self {
+        Self { shared: worker.shared.clone(), arrival: ManuallyDrop::new(arrival) }
     }
 
     /// Its tag, length and sender.
     #[inline]
     pub fn info(&self) -> Received {
         self.arrival.received()
+    }
+
+    pub(super) fn worker(&self) -> Worker {
+        Worker::of(self.shared.clone())
     }
 
     /// An active message's header, and the payload if it is here.
@@ -54,7 +58,9 @@ impl Message {
     fn into_parts(self) -> (Worker, Arrival) {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and the message is not dropped.
-        unsafe { ((&raw const this.worker).read(), ManuallyDrop::take(&mut this.arrival)) }
+        unsafe {
+            (Worker::of((&raw const this.shared).read()), ManuallyDrop::take(&mut this.arrival))
+        }
     }
 
     /// Receives it, as [`Worker::recv`] would.
@@ -90,7 +96,7 @@ impl Drop for Message {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         let arrival = unsafe { ManuallyDrop::take(&mut self.arrival) };
-        if let Ok(mut engine) = self.worker.enter() {
+        if let Ok(mut engine) = self.worker().enter() {
             engine.discard(arrival);
         }
     }

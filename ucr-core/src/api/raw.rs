@@ -22,15 +22,38 @@ impl Worker {
         started: Result<Started>,
         callback: impl FnOnce(Result<Received>) + 'static,
     ) -> RawRequest {
-        match started {
-            Ok(Started::Pending(id)) => {
-                self.set_notify(id, Notify::Call(Box::new(callback)));
-                return RawRequest(Some((self.identity(), id)));
+        let pending = match started {
+            Ok(Started::Pending(id)) => Ok(id),
+            // Callbacks that each start the next operation would otherwise overflow the stack.
+            Ok(Started::Done(info)) if self.shared.calling_back.get() => self.finished(info),
+            Ok(Started::Done(info)) => {
+                self.shared.calling_back.set(true);
+                callback(Ok(info));
+                self.shared.calling_back.set(false);
+                return RawRequest(None);
             }
-            Ok(Started::Done(value)) => callback(Ok(Received::of(value))),
-            Err(error) => callback(Err(error)),
+            Err(error) => Err(error),
+        };
+        match pending {
+            Ok(id) => {
+                self.set_notify(id, Notify::Call(Box::new(callback)));
+                RawRequest(Some((self.identity(), id)))
+            }
+            Err(error) => {
+                callback(Err(error));
+                RawRequest(None)
+            }
         }
-        RawRequest(None)
+    }
+
+    /// An entry for an operation that has succeeded already.
+    #[cold]
+    fn finished(&self, info: Received) -> Result<OpId> {
+        let ops = &mut self.enter()?.hub.ops;
+        let id = ops.create(info.source, info.tag, Memory::EMPTY);
+        ops.at(id).info = info;
+        ops.complete(id, None);
+        Ok(id)
     }
 
     #[inline(always)]
@@ -38,7 +61,8 @@ impl Worker {
         self.address().id.0 as usize
     }
 
-    /// Starts a receive into `len` bytes at `buffer`. The callback runs once, perhaps before this returns.
+    /// Starts a receive into `len` bytes at `buffer`. The callback runs once: perhaps before this
+    /// returns, and so before those of earlier receives.
     ///
     /// # Safety
     /// The bytes must stay writable, and be left alone by everything but other raw receives, until

@@ -25,7 +25,7 @@ const SURELY_FITS_BYTES: usize = 64 << 20;
 impl Worker {
     #[inline(always)]
     pub(super) fn post(&self, scope: u32, filter: Match, memory: Memory) -> Result<Started> {
-        Ok(Started::Pending(self.enter()?.receive(scope, self.space, filter, memory)))
+        Ok(self.enter()?.receive(scope, self.space, filter, memory))
     }
 
     #[inline(always)]
@@ -169,7 +169,7 @@ impl Worker {
     pub fn claim(&self, filter: Match) -> Result<Option<Message>> {
         self.probe(filter)?;
         let arrival = self.inspect()?.hub.unexpected[self.space.index()].take(filter);
-        Ok(arrival.map(|arrival| Message::new(self.clone(), arrival)))
+        Ok(arrival.map(|arrival| Message::new(self, arrival)))
     }
 }
 

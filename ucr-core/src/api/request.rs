@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
+use std::ptr;
 use std::task::{self, Poll};
 use std::time::Instant;
 
@@ -11,8 +12,7 @@ use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, Result};
 use crate::proto::cancel;
-use crate::state::id::{OpId, PeerId};
-use crate::state::memory::Memory;
+use crate::state::id::OpId;
 use crate::state::ops::{Notify, Outcome, Received, Work};
 
 type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
@@ -47,6 +47,7 @@ impl<T, B> Finish<T, B> {
         Some(unsafe { mem::transmute_copy(&Received { tag, len, source }) })
     }
 
+    #[inline(always)]
     fn apply(
         self,
         mut buffer: MaybeUninit<B>,
@@ -75,8 +76,8 @@ pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
 /// Whole words only, since reading back a value that was stored in odd pieces stalls the CPU.
 #[repr(usize)]
 enum State<T, B> {
-    /// It succeeded at once, and `T` is `()`.
-    Done,
+    /// It succeeded at once.
+    Done(T),
     Failed(Error),
     Pending {
         worker: Worker,
@@ -134,19 +135,20 @@ impl<T, B> Request<T, B> {
         // If `start` panics, the buffer leaks, which is right.
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: it was just initialized.
-        let id = match start(unsafe { buffer.assume_init_mut() }) {
-            Ok(Started::Pending(id)) => Ok(id),
-            Ok(Started::Done(_)) if finish.0.is_none() && size_of::<T>() == 0 => {
-                return Self { state: State::Done, buffer };
+        match start(unsafe { buffer.assume_init_mut() }) {
+            Ok(Started::Pending(id)) => {
+                Self { state: State::Pending { worker: worker.clone(), id, finish }, buffer }
             }
-            Ok(Started::Done(value)) => worker.finished(value),
-            Err(error) => Err(error),
-        };
-        let state = match id {
-            Ok(id) => State::Pending { worker: worker.clone(), id, finish },
-            Err(error) => State::Failed(error),
-        };
-        Self { state, buffer }
+            Ok(Started::Done(info)) if finish.0.is_none() => {
+                // SAFETY: as in `Finish::plain`.
+                Self { state: State::Done(unsafe { mem::transmute_copy(&info) }), buffer }
+            }
+            Ok(Started::Done(info)) => {
+                let (result, buffer) = finish.apply(buffer, Outcome::plain(info), worker);
+                Self { state: result.map_or_else(State::Failed, State::Done), buffer }
+            }
+            Err(error) => Self { state: State::Failed(error), buffer },
+        }
     }
 
     /// Whether [`wait`](Self::wait) would return at once. This does not progress the worker.
@@ -165,35 +167,48 @@ impl<T, B> Request<T, B> {
     #[inline(always)]
     pub fn wait(self) -> (Result<T>, B) {
         let this = ManuallyDrop::new(self);
-        // SAFETY: each field is read once, and the request is not dropped.
-        let (state, buffer) =
-            unsafe { ((&raw const this.state).read(), (&raw const this.buffer).read()) };
-        let state = match state {
-            State::Done if size_of::<T>() == 0 => {
-                // SAFETY: `T` is `()`, and the buffer is initialized unless `Spent`.
-                return unsafe { (Ok(mem::zeroed()), buffer.assume_init()) };
-            }
-            State::Pending { worker, id, finish } => match finish.plain(&worker, id) {
-                // SAFETY: as above.
-                Some(result) => return (Ok(result), unsafe { buffer.assume_init() }),
-                None => State::Pending { worker, id, finish },
-            },
-            state => state,
-        };
-        Self { state, buffer }.wait_long()
+        // SAFETY: each field is read once, and the request is not dropped. The buffer is initialized
+        // unless `Spent`. Moving the state out whole would keep it from living in registers.
+        unsafe {
+            let buffer = ptr::read(&this.buffer);
+            let result = match &this.state {
+                State::Done(value) => Ok(ptr::read(value)),
+                State::Failed(error) => Err(ptr::read(error)),
+                State::Pending { worker, id, finish } => {
+                    let (worker, finish) = (ptr::read(worker), ptr::read(finish));
+                    match finish.plain(&worker, *id) {
+                        Some(value) => Ok(value),
+                        // Taken apart, or the other results would pass through its memory too.
+                        None => match Self::wait_long(worker, *id, finish, buffer) {
+                            (Ok(value), buffer) => return (Ok(value), buffer),
+                            (Err(error), buffer) => return (Err(error), buffer),
+                        },
+                    }
+                }
+                State::Spent => panic!("the request has already given its result"),
+            };
+            (result, buffer.assume_init())
+        }
     }
 
     #[inline(never)]
-    fn wait_long(mut self) -> (Result<T>, B) {
-        if let State::Pending { worker, id, .. } = &self.state
-            && !worker.is_done(*id)
+    fn wait_long(
+        worker: Worker,
+        id: OpId,
+        finish: Finish<T, B>,
+        buffer: MaybeUninit<B>,
+    ) -> (Result<T>, B) {
+        // A request again, which keeps the buffer safe if a callback panics.
+        let mut this = Self { state: State::Pending { worker, id, finish }, buffer };
+        if let State::Pending { worker, .. } = &this.state
+            && !worker.is_done(id)
         {
             // Without a deadline it fails only in a forked child, which `take` reports.
-            _ = worker.wait_for(*id, None);
+            _ = worker.wait_for(id, None);
         }
-        let result = self.take();
-        mem::forget(self);
-        result.expect("the request has already given its result")
+        let result = this.take();
+        mem::forget(this);
+        result.expect("only a spent request has no result")
     }
 
     /// Like [`wait`](Self::wait), but gives the request back, still in flight, at the deadline.
@@ -220,8 +235,7 @@ impl<T, B> Request<T, B> {
         let buffer = mem::replace(&mut self.buffer, MaybeUninit::uninit());
         let (result, buffer) = match mem::replace(&mut self.state, State::Spent) {
             State::Spent => return None,
-            // SAFETY: `T` is `()`.
-            State::Done => (Ok(unsafe { mem::zeroed() }), buffer),
+            State::Done(value) => (Ok(value), buffer),
             State::Failed(error) => (Err(error), buffer),
             State::Pending { worker, id, finish } => match worker
                 .release_plain(id)
@@ -352,14 +366,6 @@ impl Worker {
         self.inspect().ok()?.hub.ops.release_plain(id)
     }
 
-    /// An operation that has succeeded already, with this value.
-    fn finished(&self, value: u64) -> Result<OpId> {
-        let ops = &mut self.inspect()?.hub.ops;
-        let id = ops.create(PeerId::ANY, value, Memory::EMPTY);
-        ops.complete(id, None);
-        Ok(id)
-    }
-
     /// Frees an operation that is done.
     #[inline(always)]
     pub(super) fn release(&self, id: OpId) -> Result<Outcome> {
@@ -379,7 +385,7 @@ impl Worker {
     #[inline(always)]
     pub(super) fn block(&self, started: Started, deadline: Option<Instant>) -> Result<Received> {
         match started {
-            Started::Done(value) => Ok(Received::of(value)),
+            Started::Done(info) => Ok(info),
             Started::Pending(id) => self.block_on_loan(id, deadline),
         }
     }

@@ -25,6 +25,9 @@ pub(super) struct Shared {
     engine: ManuallyDrop<RefCell<Engine>>,
     pub handlers: RefCell<Handlers>,
     pub patience: Cell<Patience>,
+    /// A raw operation's callback is running within the call that started it. If that panics, later
+    /// ones only wait for `progress`.
+    pub calling_back: Cell<bool>,
     address: Address,
     descriptor: RawFd,
 }
@@ -56,18 +59,21 @@ impl Worker {
             (engine.connector.local.address.clone(), engine.hub.poller.as_fd().as_raw_fd());
         let (engine, handlers, patience) =
             (ManuallyDrop::new(engine.into()), RefCell::default(), Cell::default());
-        Self {
-            shared: Rc::new(Shared {
-                fork_mark: context.fork_mark(),
-                context,
-                engine,
-                handlers,
-                patience,
-                address,
-                descriptor,
-            }),
-            space: Space::User,
-        }
+        Self::of(Rc::new(Shared {
+            fork_mark: context.fork_mark(),
+            context,
+            engine,
+            handlers,
+            patience,
+            calling_back: Cell::new(false),
+            address,
+            descriptor,
+        }))
+    }
+
+    #[inline(always)]
+    pub(super) fn of(shared: Rc<Shared>) -> Self {
+        Self { shared, space: Space::User }
     }
 
     /// The context that it was made from.
@@ -168,6 +174,14 @@ impl Worker {
         let worked = turn(&mut engine);
         if engine.hub.ops.due.is_empty() && engine.hub.active.is_empty() {
             return Ok(worked);
+        }
+        if engine.hub.ops.due.is_empty()
+            && engine.hub.active.len() == 1
+            && let Some(arrival) = engine.hub.active.pop_front()
+        {
+            drop(engine);
+            super::active::dispatch(self, arrival);
+            return Ok(true);
         }
         drop(engine);
         self.report()?;

@@ -15,7 +15,7 @@ use crate::state::id::{OpId, PeerId, Space};
 use crate::state::kind::{self, Failure};
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
-use crate::state::ops::{Allocator, Ops, Work};
+use crate::state::ops::{Allocator, Ops, Received, Work};
 use crate::state::outbox::Flush;
 use crate::state::peer::{self, Peer, Phase};
 use crate::state::region::{Action, Grant, Step};
@@ -24,10 +24,20 @@ use crate::state::wire::Wire;
 /// After a direct access of this size, the owner is checked for life at once.
 const LONG_ACCESS_BYTES: usize = 1 << 20;
 
-/// An operation that is done already, with an atomic's old value, or one that is in flight.
+/// An operation that has succeeded already, or one that is in flight.
 pub enum Started {
-    Done(u64),
+    Done(Received),
     Pending(OpId),
+}
+
+impl Started {
+    /// An operation that has nothing to report.
+    pub const DONE: Self = Self::with_value(0);
+
+    #[inline(always)]
+    const fn with_value(old: u64) -> Self {
+        Self::Done(Received::of(old))
+    }
 }
 
 impl Engine {
@@ -69,13 +79,17 @@ impl Engine {
 
     /// Starts a receive for the scope at this depth, or 0.
     #[inline(always)]
-    pub fn receive(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> OpId {
-        if !receive::can_only_wait(&mut self.peers, &mut self.hub, space, filter.source) {
-            return self.receive_with(scope, space, filter, memory, None, false);
+    pub fn receive(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> Started {
+        if let Some(received) = self.receive_arrived(space, filter, &memory) {
+            return Started::Done(received);
+        } else if !receive::can_only_wait(&mut self.peers, &mut self.hub, space, filter.source) {
+            // The copies keep the other ways from having to store these.
+            let (filter, memory) = ({ filter }, { memory });
+            return Started::Pending(self.receive_with(scope, space, filter, memory, None, false));
         }
         let op = self.hub.ops.create_in(scope, filter.source, filter.tag, memory);
         receive::enqueue(&mut self.hub.posted[space.index()], op, space, filter);
-        op.id
+        Started::Pending(op.id)
     }
 
     #[inline(never)]
@@ -100,7 +114,7 @@ impl Engine {
     /// A held message has been let go of, which may have left something to send or to free.
     #[inline(always)]
     fn after_release(&mut self, source: PeerId) {
-        if self.peers.get(source).is_some_and(|peer| peer.busy || peer.phase == Phase::Ended) {
+        if self.peers.get(source).is_some_and(|peer| peer.is_unsettled()) {
             self.nudge(source);
         }
     }
@@ -121,7 +135,9 @@ impl Engine {
         let source = arrival.info.source;
         if let Some(peer) = self.peers.get(source) {
             receive::let_go(peer, &mut self.hub, arrival);
-            self.after_release(source);
+            if peer.is_unsettled() {
+                self.nudge(source);
+            }
         }
     }
 
@@ -149,7 +165,7 @@ impl Engine {
     pub fn await_connection(&mut self, id: PeerId) -> Result<Started> {
         let peer = self.peers.get(id).ok_or_else(peer::forgotten)?;
         if peer.lanes.message.is_some() {
-            return Ok(Started::Done(0));
+            return Ok(Started::DONE);
         }
         self.with_peer(id, |peer, ops| {
             let op = ops.create(id, 0, Memory::EMPTY);
@@ -166,7 +182,7 @@ impl Engine {
             (Some(error), Phase::Draining | Phase::Ended)
                 if error.kind() == crate::ErrorKind::Closed =>
             {
-                Ok(Started::Done(0))
+                Ok(Started::DONE)
             }
             (Some(error), Phase::Draining | Phase::Ended) => Err(error.clone()),
             _ => {
@@ -241,7 +257,7 @@ impl Engine {
             // SAFETY: the range has been checked, and the memory is its.
             && let Some(old) = unsafe { origin::through_mapping(peer, grant, action, [(offset, local, len)].into_iter()) }
         {
-            return old.map(Started::Done);
+            return old.map(Started::with_value);
         }
         self.long_one_sided(id, grant, action, ranges, memory)
     }
@@ -257,7 +273,7 @@ impl Engine {
     ) -> Result<Started> {
         let peer = self.peers.usable(id)?;
         if ranges.is_empty() {
-            return Ok(Started::Done(0));
+            return Ok(Started::DONE);
         } else if peer.one_sided.steps.is_empty()
             && let Some(old) = origin::directly(peer, grant, action, ranges, &memory)
         {
@@ -265,7 +281,7 @@ impl Engine {
                 self.poll(Duration::ZERO);
                 self.peers.usable(id)?;
             }
-            return old.map(Started::Done);
+            return old.map(Started::with_value);
         }
         self.with_peer(id, |peer, ops| {
             origin::submit(peer, ops, grant.clone(), action, ranges.to_vec(), memory)
@@ -282,7 +298,7 @@ impl Engine {
     pub fn flush_one_sided(&mut self, id: PeerId) -> Result<Started> {
         let queue = &self.peers.usable(id)?.one_sided;
         if queue.steps.is_empty() && queue.in_flight == 0 {
-            return Ok(Started::Done(0));
+            return Ok(Started::DONE);
         }
         self.after_fence(id, Step::Flush, |_, ops| ops.create(id, 0, Memory::EMPTY))
     }

@@ -1,6 +1,7 @@
 //! The loop that drives a worker: it serves the peers, and looks at the sockets and the clock.
 
 mod calls;
+mod express;
 mod fabric;
 mod housekeeping;
 mod sleep;
@@ -19,13 +20,10 @@ use self::sleep::Sleep;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::probe::Facts;
-use crate::proto::{dispatch, ending, express, pump, push, rendezvous};
+use crate::proto::{dispatch, ending, pump, push, rendezvous};
 use crate::state::hub::Hub;
-use crate::state::id::{PeerId, Space, Token};
-use crate::state::matching::Match;
-use crate::state::memory::Memory;
-use crate::state::ops::Received;
-use crate::state::peer::{Peer, Peers, Phase};
+use crate::state::id::{PeerId, Token};
+use crate::state::peer::{Peers, Phase};
 use crate::wireup::connector::{Connector, Scene};
 use crate::wireup::doors::Doors;
 use crate::wireup::local::Local;
@@ -40,9 +38,6 @@ const TURNS_PER_POLL: u32 = 16384;
 const TURNS_PER_LOOK: u32 = 256;
 /// With sockets in use too, they are polled after this many turns while a ring is busy.
 const TURNS_PER_SOCKET_POLL: u32 = 16;
-
-/// A blocking receive watches its own ring for about a microsecond before it serves the others too.
-const EXPRESS_LOOKS: u32 = 1024;
 
 pub struct Engine {
     pub peers: Peers,
@@ -105,32 +100,6 @@ impl Engine {
         }
     }
 
-    /// Serves a blocking receive straight from its peer's ring, if nothing else needs attention.
-    #[inline(always)]
-    pub fn receive_express(
-        &mut self,
-        space: Space,
-        filter: Match,
-        memory: &Memory,
-        spin: bool,
-    ) -> Option<Received> {
-        let (hub, turn) = (&mut self.hub, self.turns.wrapping_add(1));
-        let first =
-            hub.posted[space.index()].is_empty() && hub.unexpected[space.index()].is_empty();
-        let elsewhere = self.on_sockets | hub.on_fabric | turn.is_multiple_of(TURNS_PER_LOOK);
-        if !first || elsewhere || !hub.ops.due.is_empty() || !hub.active.is_empty() {
-            return None;
-        }
-        let source = match hub.hot[..] {
-            [only] if filter.source == PeerId::ANY => only,
-            _ => filter.source,
-        };
-        let peer =
-            self.peers.get(source).filter(|peer| peer.hot && !peer.busy && peer.fault.is_none())?;
-        (self.turns, self.idle_turns, peer.idle_ticks) = (turn, 0, 0);
-        express::receive(peer, space, filter, memory, if spin { EXPRESS_LOOKS } else { 0 })
-    }
-
     #[inline(always)]
     fn serve_hot(&mut self) -> bool {
         let (mut worked, mut index) = (false, 0);
@@ -139,7 +108,7 @@ impl Engine {
             let Some(peer) = self.peers.get(id) else { continue };
             if peer.wire.link().is_some_and(|link| link.is_readable()) && peer.fault.is_none() {
                 (worked, self.ring_turn, peer.idle_ticks) = (true, self.turns, 0);
-                read_ring(peer, &mut self.hub);
+                express::read_ring(peer, &mut self.hub);
             }
             if peer.busy | peer.readable {
                 worked |= self.serve_rest(id);
@@ -313,14 +282,5 @@ impl Engine {
     /// The error of operations that outlive their worker.
     pub fn dropped() -> Error {
         Error::new(ErrorKind::Closed, "the worker was dropped")
-    }
-}
-
-/// Out of line, so that an idle turn stays small.
-#[inline(never)]
-fn read_ring(peer: &mut Peer, hub: &mut Hub) {
-    let awaited = !hub.posted[Space::User.index()].is_empty();
-    if !(awaited && express::fill_posted(peer, hub) || express::hold_active(peer, hub)) {
-        dispatch::read_ring(peer, hub);
     }
 }

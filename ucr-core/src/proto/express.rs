@@ -2,17 +2,15 @@
 //!
 //! Each does just what the general path would, or stops and leaves the frame to it.
 
-use ucr_transports::frame::Frame;
 use ucr_transports::mm::Link;
 
 use super::{dispatch, receive};
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
-use crate::state::id::{OpId, PeerId, Space};
+use crate::state::id::{PeerId, Space};
 use crate::state::kind;
 use crate::state::matching::Match;
-use crate::state::memory::Memory;
-use crate::state::ops::{Ops, Received};
+use crate::state::ops::Received;
 use crate::state::peer::Peer;
 
 #[inline(always)]
@@ -29,56 +27,44 @@ fn account(peer: &mut Peer, messages: usize, bytes: usize) {
 pub fn fill_posted(peer: &mut Peer, hub: &mut Hub) -> bool {
     let (source, posted) = (peer.id, &mut hub.posted[Space::User as usize]);
     let Some(link) = peer.wire.link() else { return true };
-    let mut run =
-        Run { link, ops: &mut hub.ops, source, receives: posted.in_order(), messages: 0, bytes: 0 };
-    let over = loop {
-        // SAFETY: each frame ends within `fill`.
-        let Ok(Some(frame)) = (unsafe { run.link.peek() }) else { break true };
-        if !run.fill(frame) {
-            break run.messages == run.receives.len();
-        }
-        while run.messages < run.receives.len()
-            // SAFETY: as above.
-            && let Some(frame) = unsafe { run.link.peek_inline(kind::EAGER, Space::User as u8) }
-            && run.fill(frame)
-        {}
-        if run.messages == run.receives.len() {
-            break true;
-        }
-    };
-    let Run { messages, bytes, .. } = run;
-    if messages > 0 {
-        posted.skip(messages);
-        account(peer, messages, bytes);
+    let (receives, mut messages, mut bytes) = (posted.in_order(), 0, 0);
+    for &(filter, _, id) in receives {
+        let Some(room) = hub.ops.at(id).plain_room() else { break };
+        // SAFETY: the room is a pending receive's.
+        let Some(info) = (unsafe { take(link, source, Space::User, filter, room) }) else { break };
+        hub.ops.complete_plainly(id, info);
+        (messages, bytes) = (messages + 1, bytes + info.len);
     }
-    over && messages > 0
+    if messages == 0 {
+        return false;
+    }
+    let over = messages == receives.len() || !link.is_readable();
+    posted.skip(messages);
+    account(peer, messages, bytes);
+    over
 }
 
-/// Messages that have gone to the first of `receives`, one each.
-struct Run<'a> {
-    link: &'a mut Link,
-    ops: &'a mut Ops,
+/// Copies the ring's next frame to `room`, if it is a whole message that matches and fits.
+///
+/// # Safety
+/// `room` must be writable.
+#[inline(always)]
+unsafe fn take(
+    link: &mut Link,
     source: PeerId,
-    receives: &'a [(Match, u64, OpId)],
-    messages: usize,
-    bytes: usize,
-}
-
-impl Run<'_> {
-    /// Gives the frame to the next receive, if it is a whole message that simply fits there.
-    #[inline(always)]
-    fn fill(&mut self, frame: Frame) -> bool {
-        let (header, len, source) = (frame.header, frame.remaining(), self.source);
-        let Some(&(filter, _, id)) = self.receives.get(self.messages) else { return false };
-        let filled = (header.kind, header.flags) == (kind::EAGER, Space::User as u8)
-            && filter.accepts(header.word, source)
-            && self.ops.fill(id, Received { tag: header.word, len, source }, frame).is_ok();
-        if filled {
-            self.link.release(len);
-            (self.messages, self.bytes) = (self.messages + 1, self.bytes + len);
-        }
-        filled
-    }
+    space: Space,
+    filter: Match,
+    room: *mut [u8],
+) -> Option<Received> {
+    // SAFETY: the message fits the room, which the caller vouches for.
+    let (tag, len) = unsafe {
+        link.take(
+            (kind::EAGER, space as u8),
+            #[inline(always)]
+            |tag, len| (filter.accepts(tag, source) && len <= room.len()).then_some(room.cast()),
+        )
+    }?;
+    Some(Received { tag, len, source })
 }
 
 /// Queues the ring's next frame for its handler, if it is a whole active message.
@@ -104,33 +90,20 @@ pub fn hold_active(peer: &mut Peer, hub: &mut Hub) -> bool {
     !more || peer.fault.is_some()
 }
 
-/// Copies the ring's next message straight to a blocking receive, looking up to `looks` more times.
+/// Copies the ring's next message straight to a receive that has no entry.
 ///
-/// The caller knows that no other receive and no held message comes first.
+/// # Safety
+/// `room` must be writable. No other receive and no held message may come first.
 #[inline(always)]
-pub fn receive(
+pub unsafe fn receive(
     peer: &mut Peer,
     space: Space,
     filter: Match,
-    memory: &Memory,
-    looks: u32,
+    room: *mut [u8],
 ) -> Option<Received> {
-    let (source, link) = (peer.id, peer.wire.link()?);
-    let mut looks = looks;
-    while !link.is_readable() {
-        looks = looks.checked_sub(1)?;
-    }
-    // SAFETY: the frame ends with this function.
-    let Ok(Some(frame)) = (unsafe { link.peek() }) else { return None };
-    let (header, len) = (frame.header, frame.remaining());
-    if (header.kind, header.flags) != (kind::EAGER, space as u8)
-        || !filter.accepts(header.word, source)
-        || len > memory.len()
-    {
-        return None;
-    }
-    memory.store(0, frame);
-    link.release(len);
-    account(peer, 1, len);
-    Some(Received { tag: header.word, len, source })
+    let source = peer.id;
+    // SAFETY: passed on to the caller.
+    let info = unsafe { take(peer.wire.link()?, source, space, filter, room) }?;
+    account(peer, 1, info.len);
+    Some(info)
 }

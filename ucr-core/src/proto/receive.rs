@@ -89,9 +89,10 @@ pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: Frame) -> Result<bool, Vi
         return hold_eager(peer, hub, &mut frame).map(|()| false);
     };
     let info = Received { tag, len, source: peer.id };
-    if let Err(frame) = hub.ops.fill(id, info, frame)
-        && describe(hub, id, info)
-    {
+    if hub.ops.at(id).plain_room().is_some_and(|room| len <= room.len()) {
+        hub.ops.at(id).memory.store(0, frame);
+        hub.ops.complete_plainly(id, info);
+    } else if describe(hub, id, info) {
         hub.ops.at(id).memory.store(0, frame);
         hub.ops.complete_receive(id);
     }

@@ -34,7 +34,7 @@ pub struct SharedActiveMessage {
 impl SharedActiveMessage {
     pub(super) fn new(host: &Host, message: ActiveMessage) -> Result<Self> {
         Ok(Self {
-            endpoint: SharedEndpoint::new(host, message.endpoint().clone())?,
+            endpoint: SharedEndpoint::new(host, message.endpoint())?,
             header: message.header().to_vec(),
             payload: message.payload().map(<[u8]>::to_vec),
             len: message.len(),

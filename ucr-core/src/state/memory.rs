@@ -59,6 +59,12 @@ impl Memory {
         self.runs.is_none().then_some(self.start)
     }
 
+    /// All the bytes, if they are adjacent.
+    #[inline(always)]
+    pub fn whole(&self) -> Option<*mut [u8]> {
+        self.contiguous().map(|start| std::ptr::slice_from_raw_parts_mut(start, self.len))
+    }
+
     /// Up to `most` adjacent bytes from `offset` on; none if that is past the end.
     #[inline]
     pub fn run(&self, offset: usize, most: usize) -> *mut [u8] {

@@ -6,8 +6,6 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::Waker;
 
-use ucr_transports::frame::Frame;
-
 use super::id::{OpId, PeerId, Space};
 use super::memory::Memory;
 use super::region::OneSided;
@@ -29,7 +27,7 @@ pub struct Received {
 impl Received {
     /// The result of an operation that is no receive, with an atomic's old value as the tag.
     #[inline(always)]
-    pub(crate) fn of(value: u64) -> Self {
+    pub(crate) const fn of(value: u64) -> Self {
         Self { tag: value, len: 0, source: PeerId::ANY }
     }
 }
@@ -79,7 +77,7 @@ pub enum Work {
         mask: u64,
         serial: u64,
     },
-    /// Nothing: [`Ops::fill`] has completed it, and it has nothing to drop.
+    /// Nothing: [`Ops::complete_plainly`] has completed it, and it has nothing to drop.
     Matched,
     /// The end of a salvaged transfer.
     Heir(Rc<Salvage>),
@@ -109,6 +107,14 @@ pub struct Op {
     pub allocator: Option<Allocator>,
     pub notify: Notify,
     pub work: Work,
+}
+
+impl Op {
+    /// The memory of a receive, if a message that fits needs no more than a copy to there.
+    #[inline(always)]
+    pub fn plain_room(&self) -> Option<*mut [u8]> {
+        self.memory.whole().filter(|_| self.allocator.is_none())
+    }
 }
 
 /// The result of an operation. An atomic's old value is in `info.tag`.
@@ -224,24 +230,17 @@ impl Ops {
         }
     }
 
-    /// Completes a receive with a whole message, if that is a plain copy. Else the frame comes back.
+    /// Ends a receive whose message has been copied to its [`Op::plain_room`].
     #[inline(always)]
-    pub fn fill(&mut self, id: OpId, info: Received, frame: Frame) -> Result<(), Frame> {
+    pub fn complete_plainly(&mut self, id: OpId, info: Received) {
         let op = &mut self.table[id.index()];
-        if info.len > op.memory.len() || op.memory.contiguous().is_none() || op.allocator.is_some()
-        {
-            return Err(frame);
-        }
         (op.info, op.done) = (info, true);
         // It was waiting or posted, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut op.work, Work::Matched));
         self.unfinished[op.scope as usize % 16] -= 1;
-        let notifies = !matches!(op.notify, Notify::Nobody);
-        op.memory.store(0, frame);
-        if notifies {
+        if !matches!(op.notify, Notify::Nobody) {
             self.due.push_back(id);
         }
-        Ok(())
     }
 
     /// Ends an operation, whose memory nothing touches from here on.
@@ -330,7 +329,7 @@ impl Ops {
         Some(Received { tag, len, source })
     }
 
-    /// [`Self::take_due`] for the commonest case: the callback of a receive that [`Self::fill`] completed.
+    /// [`Self::take_due`] for the commonest case: the callback of a receive that completed plainly.
     #[inline(always)]
     pub fn take_plain_call(&mut self) -> Option<(Callback, Received)> {
         let id = *self.due.front()?;

@@ -94,6 +94,12 @@ impl Peer {
         self.fault.is_none() && matches!(self.phase, Phase::Open)
     }
 
+    /// Whether it has something to send, or may be due to be forgotten.
+    #[inline(always)]
+    pub fn is_unsettled(&self) -> bool {
+        self.busy || matches!(self.phase, Phase::Ended)
+    }
+
     /// Whether a new operation may start.
     #[inline(always)]
     pub fn check(&self) -> Result<()> {

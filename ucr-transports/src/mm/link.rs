@@ -170,8 +170,12 @@ impl Link {
             }
             self.producer.prefetch(&outward.ring, if len <= FIRST_LINE_BYTES { 2 } else { 3 }, len);
             self.producer.push(&outward.ring, header, len, write);
-        } else if !self.send_outside(header, prefix, payload) {
-            return false;
+        } else {
+            let Some(offset) = self.write_outside(prefix, payload) else { return false };
+            // SAFETY: a slot's body is aligned and longer than a word.
+            let write = |body: *mut u8| unsafe { body.cast::<u64>().write(offset as u64) };
+            self.producer.push(&outward.ring, header, len, write);
+            self.prefetch_outside(len);
         }
         if outward.bell.wants_kick(bell::FRAME, self.sleeper_pays) {
             self.kick = true;
@@ -179,30 +183,30 @@ impl Link {
         true
     }
 
-    /// Fills a slot whose payload is in its cell or in the byte ring.
-    fn send_outside(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> bool {
-        let (ring, position) = (&self.directions().0.ring, self.producer.position);
-        let (len, area) = (
-            prefix.len() + payload.len(),
-            self.mapping.start().wrapping_add(self.spill_offsets[0]),
-        );
-        let cells = Cells::fitting(len)
-            .filter(|&cells| self.has_cells[cells.class] || self.reserve_cells(cells));
-        let Some(offset) = cells.map(|cells| cells.offset(position)).or_else(|| self.place(len))
-        else {
-            return false;
+    /// Puts the next slot's payload in its cell or in the byte ring, and returns its offset there.
+    fn write_outside(&mut self, prefix: &[u8], payload: &[u8]) -> Option<usize> {
+        let len = prefix.len() + payload.len();
+        let offset = match Cells::fitting(len) {
+            Some(cells) if self.has_cells[cells.class] || self.reserve_cells(cells) => {
+                cells.offset(self.producer.position)
+            }
+            _ => self.place(len)?,
         };
-        // SAFETY: there is room for `len` bytes at `offset`. A slot's body is aligned and longer than a word.
-        unsafe {
-            write_parts(area.add(offset), prefix, payload);
-            self.producer.push(ring, header, len, |body| body.cast::<u64>().write(offset as u64));
-        }
-        self.producer.prefetch(ring, 1, 0);
-        if let Some(cells) = cells {
-            let later = area.wrapping_add(cells.offset(position + 4));
+        // SAFETY: there is room for `len` bytes at `offset`.
+        unsafe { write_parts(self.outward_area().add(offset), prefix, payload) };
+        Some(offset)
+    }
+
+    fn prefetch_outside(&self, len: usize) {
+        self.producer.prefetch(&self.directions().0.ring, 1, 0);
+        if let Some(cells) = Cells::fitting(len) {
+            let later = self.outward_area().wrapping_add(cells.offset(self.producer.position + 3));
             (0..len).step_by(64).for_each(|at| prefetch_for_write(later.wrapping_add(at)));
         }
-        true
+    }
+
+    fn outward_area(&self) -> *mut u8 {
+        self.mapping.start().wrapping_add(self.spill_offsets[0])
     }
 
     #[cold]
@@ -255,33 +259,53 @@ impl Link {
         let slot = self.consumer.peek(&self.directions().1.ring)?;
         let passed = self.baton.peek(self.line(), self.consumer.position)?;
         self.peeked_baton = passed.is_some();
-        let Some((header, len, mut payload)) = passed.or(slot) else { return self.check_empty() };
-        if len > INLINE_BYTES {
-            // SAFETY: a slot's body is aligned and longer than a word.
-            let offset = unsafe { payload.cast::<u64>().read_volatile() };
-            if len > MAX_PAYLOAD || offset > (AREA_BYTES - len) as u64 {
-                return Err(Corrupt);
-            }
-            payload = self.mapping.start().wrapping_add(self.spill_offsets[1] + offset as usize);
-        }
-        // SAFETY: the payload lies in a slot, the line or, as just checked, in the byte ring.
-        Ok(Some(unsafe { Frame::new(header, payload, len) }))
+        let Some((header, len, body)) = passed.or(slot) else { return self.check_empty() };
+        // SAFETY: the payload lies in a slot, the line or the byte ring.
+        Ok(Some(unsafe { Frame::new(header, self.locate(body, len)?, len) }))
     }
 
-    /// A quicker [`peek`](Self::peek) that finds only a short frame of this kind and flags in the ring.
+    /// Where the `len` bytes of the frame with this body are.
+    #[inline(always)]
+    fn locate(&self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
+        if len <= INLINE_BYTES {
+            return Ok(body);
+        }
+        // SAFETY: only a slot has such a length, and its body is aligned and longer than a word.
+        let offset = unsafe { body.cast::<u64>().read_volatile() };
+        if len > MAX_PAYLOAD || offset > (AREA_BYTES - len) as u64 {
+            return Err(Corrupt);
+        }
+        Ok(self.mapping.start().wrapping_add(self.spill_offsets[1] + offset as usize))
+    }
+
+    /// Copies out and releases the next frame, if it has this kind and flags and `target` has a place
+    /// for its word and length, which are returned. Anything else is left for [`peek`](Self::peek).
     ///
     /// # Safety
-    /// As for `peek`.
+    /// The place must be writable for that length.
     #[inline(always)]
-    pub unsafe fn peek_inline(&mut self, kind: u8, flags: u8) -> Option<Frame> {
-        let (header, len, payload) =
-            self.consumer.peek_inline(&self.directions().1.ring, kind, flags)?;
-        if self.baton.is_offered(self.line()) {
-            return None;
+    pub unsafe fn take(
+        &mut self,
+        (kind, flags): (u8, u8),
+        target: impl Fn(u64, usize) -> Option<*mut u8>,
+    ) -> Option<(u64, usize)> {
+        let slot = self.consumer.peek_kind(&self.directions().1.ring, kind, flags);
+        if let Some((header, len, body)) =
+            self.baton.peek(self.line(), self.consumer.position).ok()?
+        {
+            if (header.kind, header.flags) != (kind, flags) {
+                return None;
+            }
+            // SAFETY: the line holds `len` bytes, and the caller vouches for the place.
+            unsafe { copy(body, target(header.word, len)?, len) };
+            self.baton.take();
+            return Some((header.word, len));
         }
-        self.peeked_baton = false;
-        // SAFETY: the payload lies in the slot.
-        Some(unsafe { Frame::new(header, payload, len) })
+        let (word, len, body) = slot?;
+        // SAFETY: as above, for the slot or the byte ring.
+        unsafe { copy(self.locate(body, len).ok()?, target(word, len)?, len) };
+        self.release_slot(len);
+        Some((word, len))
     }
 
     /// A frame on the line that is not next must have one before it, which shows by now.
@@ -306,9 +330,11 @@ impl Link {
     /// Moves past the frame that `peek` returned, whose payload had `len` bytes.
     #[inline(always)]
     pub fn release(&mut self, len: usize) {
-        if self.peeked_baton {
-            return self.baton.take();
-        }
+        if self.peeked_baton { self.baton.take() } else { self.release_slot(len) }
+    }
+
+    #[inline(always)]
+    fn release_slot(&mut self, len: usize) {
         self.consumer.advance();
         self.unpublished += len.max(SLOT_COST);
         if self.unpublished >= PUBLISH_BYTES {
@@ -316,7 +342,7 @@ impl Link {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn publish(&mut self) {
         let (outward, inward) = self.directions();
         self.unpublished = 0;

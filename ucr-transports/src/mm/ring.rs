@@ -129,26 +129,20 @@ impl Consumer {
         }
     }
 
-    /// Like [`Self::peek`], but only for a slot of this kind and flags that holds its own payload.
+    /// A quicker [`Self::peek`] that finds only a slot of this kind and flags.
     #[inline(always)]
-    pub fn peek_inline(
-        &self,
-        ring: &Ring,
-        kind: u8,
-        flags: u8,
-    ) -> Option<(Header, usize, *const u8)> {
+    pub fn peek_kind(&self, ring: &Ring, kind: u8, flags: u8) -> Option<(u64, usize, *const u8)> {
         let slot = &ring.slots[(self.position % SLOTS) as usize];
         // Acquire: pairs with the store in `Producer::push`.
         let control = slot.control.load(Acquire);
         let expected =
             u32::from(lap(self.position)) | u32::from(kind) << 16 | u32::from(flags) << 24;
-        let len = (control >> 32) as usize;
-        if control as u32 != expected || len > INLINE_BYTES {
+        if control as u32 != expected {
             return None;
         }
         Some((
-            Header { kind, flags, word: slot.word.load(Relaxed) },
-            len,
+            slot.word.load(Relaxed),
+            (control >> 32) as usize,
             slot.body.with(|body| body.cast()),
         ))
     }

@@ -1,0 +1,110 @@
+//! When a receive may take its message straight from a ring, without an entry in any table.
+//!
+//! Each message taken this way counts as a turn, so the rest of the worker is served all the same.
+
+use super::{Engine, TURNS_PER_LOOK};
+use crate::proto::{dispatch, express};
+use crate::state::hub::Hub;
+use crate::state::id::{PeerId, Space};
+use crate::state::matching::Match;
+use crate::state::memory::Memory;
+use crate::state::ops::Received;
+use crate::state::peer::{Peer, Peers};
+
+/// A blocking receive watches its own ring for about a microsecond before it serves the others too.
+const LOOKS: u32 = 1024;
+/// While receives wait, one new one in this many looks at the ring. A look at an empty slot takes
+/// its cache line from the sender.
+const POSTS_PER_LOOK: usize = 8;
+
+/// The peer whose ring a receive from `source` would read.
+#[inline(always)]
+fn sender<'a>(peers: &'a mut Peers, hub: &Hub, source: PeerId) -> Option<&'a mut Peer> {
+    let source = match hub.hot[..] {
+        [only] if source == PeerId::ANY => only,
+        _ => source,
+    };
+    peers.get(source).filter(|peer| peer.hot && !peer.busy && peer.fault.is_none())
+}
+
+impl Engine {
+    #[inline(always)]
+    fn is_due_a_turn(&self) -> bool {
+        self.turns.wrapping_add(1).is_multiple_of(TURNS_PER_LOOK)
+    }
+
+    /// Serves a blocking receive, if nothing else needs attention.
+    #[inline(always)]
+    pub fn receive_express(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: &Memory,
+        spin: bool,
+    ) -> Option<Received> {
+        let hub = &self.hub;
+        let first =
+            hub.posted[space.index()].is_empty() && hub.unexpected[space.index()].is_empty();
+        let elsewhere = self.on_sockets | hub.on_fabric | self.is_due_a_turn();
+        if !first || elsewhere || !hub.ops.due.is_empty() || !hub.active.is_empty() {
+            return None;
+        }
+        let peer = sender(&mut self.peers, hub, filter.source)?;
+        (self.turns, self.idle_turns, peer.idle_ticks) = (self.turns.wrapping_add(1), 0, 0);
+        let (link, mut looks) = (peer.wire.link()?, if spin { LOOKS } else { 0 });
+        while !link.is_readable() {
+            looks = looks.checked_sub(1)?;
+        }
+        // SAFETY: it is a receive's memory, and that receive comes first.
+        unsafe { express::receive(peer, space, filter, memory.whole()?) }
+    }
+
+    /// Serves a new receive whose message is the next in the ring.
+    #[inline(always)]
+    pub(super) fn receive_arrived(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: &Memory,
+    ) -> Option<Received> {
+        if !self.hub.posted[space.index()].is_empty() && !self.catch_up(space, filter.source)
+            || !self.hub.unexpected[space.index()].is_empty()
+            || self.is_due_a_turn()
+        {
+            return None;
+        }
+        let peer = sender(&mut self.peers, &self.hub, filter.source)?;
+        // SAFETY: as above.
+        let received = unsafe { express::receive(peer, space, filter, memory.whole()?) }?;
+        (self.turns, self.idle_turns, peer.idle_ticks) = (self.turns.wrapping_add(1), 0, 0);
+        Some(received)
+    }
+
+    /// Now and then fills the receives that wait, and tells whether none is left.
+    #[inline(always)]
+    fn catch_up(&mut self, space: Space, source: PeerId) -> bool {
+        let waiting = self.hub.posted[Space::User.index()].in_order().len();
+        waiting % POSTS_PER_LOOK == POSTS_PER_LOOK - 1
+            && space == Space::User
+            && self.fill_waiting(source)
+    }
+
+    #[inline(never)]
+    fn fill_waiting(&mut self, source: PeerId) -> bool {
+        if self.is_due_a_turn() {
+            self.progress(false);
+        } else if let Some(peer) = sender(&mut self.peers, &self.hub, source) {
+            express::fill_posted(peer, &mut self.hub);
+        }
+        self.hub.posted[Space::User.index()].is_empty()
+    }
+}
+
+/// Out of line, so that an idle turn stays small.
+#[inline(never)]
+pub(super) fn read_ring(peer: &mut Peer, hub: &mut Hub) {
+    let awaited = !hub.posted[Space::User.index()].is_empty();
+    if !(awaited && express::fill_posted(peer, hub) || express::hold_active(peer, hub)) {
+        dispatch::read_ring(peer, hub);
+    }
+}

@@ -188,7 +188,8 @@ class UcxPerftest:
 
     def run_once(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
         legs = 2 if setup.test in ("latency", "am_latency") else 1
-        batch = self.machine.workspace.output / "ucx_perftest.batch"
+        # Beside the program, since a container hides a checkout in /tmp.
+        batch = PEERS / "ucx_perftest.batch"
         with batch.open("w") as file:
             for size in sizes:
                 count = max(4, math.ceil(seconds / legs / self.last_times[setup, size]))

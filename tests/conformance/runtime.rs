@@ -166,8 +166,11 @@ fn a_driven_worker_serves_local_tasks_and_sleeps(pair: &Pair, lane: Lane) {
     }
     let all = local.run_until(async {
         tasks.join_all().await;
+        let nothing_for = |time| timeout(time, pair.worker.irecv_vec::<u8>(Match::any()));
+        // The last acknowledgements are still work, and so is emulating code for the first time.
+        assert!(nothing_for(3 * MOMENT).await.is_err());
         let before = usage::cpu_time();
-        assert!(timeout(10 * MOMENT, pair.worker.irecv_vec::<u8>(Match::any())).await.is_err());
+        assert!(nothing_for(10 * MOMENT).await.is_err());
         usage::cpu_time() - before
     });
     let idle = runtime().block_on(pair.worker.progress_during(all)).unwrap();

@@ -58,9 +58,11 @@ impl<'a> Sender<'a> {
         run.worker().scope(|scope| {
             let mut requests = recycle(take(spare));
             requests.extend(layout.messages(memory).map(|(_, data)| scope.isend(peer, DATA, data)));
-            let sent = requests.drain(..).try_for_each(|request| request.wait().0);
+            for request in requests.drain(..) {
+                request.wait().0?;
+            }
             *spare = recycle(requests);
-            sent
+            Ok(())
         })
     }
 }

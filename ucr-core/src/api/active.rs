@@ -50,24 +50,6 @@ impl Handlers {
     }
 }
 
-/// Runs the handler for a message, after the earlier ones with its id.
-pub(super) fn dispatch(worker: &Worker, arrival: Arrival) {
-    let slot = worker.shared.handlers.borrow_mut().slot(arrival.info.tag as u16);
-    let Ok(mut handler) = slot.handler.try_borrow_mut() else {
-        return slot.waiting.borrow_mut().push_back(arrival);
-    };
-    let Some(handler) = handler.as_mut() else {
-        return slot.waiting.borrow_mut().push_back(arrival);
-    };
-    let rescue = Rescue(worker, &slot);
-    let mut next = Some(arrival);
-    while let Some(arrival) = next {
-        handler(ActiveMessage { message: Message::new(worker, arrival) });
-        next = slot.waiting.borrow_mut().pop_front();
-    }
-    std::mem::forget(rescue);
-}
-
 /// Has the messages that wait in a slot dispatched anew, as when its handler has panicked.
 struct Rescue<'a>(&'a Worker, &'a Slot);
 
@@ -155,6 +137,24 @@ impl fmt::Debug for ActiveMessage {
 }
 
 impl Worker {
+    /// Runs the handler for a message, after the earlier ones with its id.
+    pub(super) fn dispatch(&self, arrival: Arrival) {
+        let slot = self.shared.handlers.borrow_mut().slot(arrival.info.tag as u16);
+        let Ok(mut handler) = slot.handler.try_borrow_mut() else {
+            return slot.waiting.borrow_mut().push_back(arrival);
+        };
+        let Some(handler) = handler.as_mut() else {
+            return slot.waiting.borrow_mut().push_back(arrival);
+        };
+        let rescue = Rescue(self, &slot);
+        let mut next = Some(arrival);
+        while let Some(arrival) = next {
+            handler(ActiveMessage { message: Message::new(self, arrival) });
+            next = slot.waiting.borrow_mut().pop_front();
+        }
+        std::mem::forget(rescue);
+    }
+
     /// Sets the handler for active messages with this id. Those that came earlier have waited for it.
     ///
     /// It runs within [`progress`](Self::progress) and blocking calls, never within itself, and may

@@ -103,6 +103,11 @@ impl Worker {
         callbacks: Callbacks,
         mut done: impl FnMut() -> bool,
     ) -> Result<()> {
+        if done() {
+            return Ok(());
+        } else if !self.shared.patience.get().crowded {
+            self.turn(callbacks, Engine::watch)?;
+        }
         let mut idle_since = None;
         loop {
             let crowded = self.shared.patience.get().crowded;

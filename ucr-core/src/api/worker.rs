@@ -180,7 +180,7 @@ impl Worker {
             && let Some(arrival) = engine.hub.active.pop_front()
         {
             drop(engine);
-            super::active::dispatch(self, arrival);
+            self.dispatch(arrival);
             return Ok(true);
         }
         drop(engine);
@@ -204,7 +204,7 @@ impl Worker {
         }
         for _ in 0..active {
             let Some(arrival) = self.inspect()?.hub.active.pop_front() else { break };
-            super::active::dispatch(self, arrival);
+            self.dispatch(arrival);
         }
         Ok(())
     }

@@ -11,8 +11,8 @@ use crate::state::memory::Memory;
 use crate::state::ops::Received;
 use crate::state::peer::{Peer, Peers};
 
-/// A blocking receive watches its own ring for about a microsecond before it serves the others too.
-const LOOKS: u32 = 1024;
+/// A blocking call watches one ring for about a microsecond before it serves everything in turn.
+const LOOKS: u32 = 64;
 /// While receives wait, one new one in this many looks at the ring. A look at an empty slot takes
 /// its cache line from the sender.
 const POSTS_PER_LOOK: usize = 8;
@@ -33,6 +33,33 @@ impl Engine {
         self.turns.wrapping_add(1).is_multiple_of(TURNS_PER_LOOK)
     }
 
+    /// Whether nothing but shared memory needs attention.
+    #[inline(always)]
+    fn has_only_rings(&self) -> bool {
+        let elsewhere = self.on_sockets | self.hub.on_fabric | self.is_due_a_turn();
+        !elsewhere && self.hub.ops.due.is_empty() && self.hub.active.is_empty()
+    }
+
+    /// A turn that first waits a moment for a frame, if only one ring can bring anything.
+    #[inline(always)]
+    pub fn watch(&mut self) -> bool {
+        if self.has_only_rings()
+            && let Some(peer) = sender(&mut self.peers, &self.hub, PeerId::ANY)
+            && !peer.readable
+            && peer.wire.link().is_some_and(|link| link.watch(LOOKS))
+        {
+            (self.ring_turn, self.idle_turns, peer.idle_ticks) = (self.turns, 0, 0);
+            self.turns = self.turns.wrapping_add(1);
+            read_ring(peer, &mut self.hub);
+            if peer.busy | peer.readable {
+                let id = peer.id;
+                self.serve_rest(id);
+            }
+            return true;
+        }
+        self.progress(false)
+    }
+
     /// Serves a blocking receive, if nothing else needs attention.
     #[inline(always)]
     pub fn receive_express(
@@ -45,17 +72,15 @@ impl Engine {
         let hub = &self.hub;
         let first =
             hub.posted[space.index()].is_empty() && hub.unexpected[space.index()].is_empty();
-        let elsewhere = self.on_sockets | hub.on_fabric | self.is_due_a_turn();
-        if !first || elsewhere || !hub.ops.due.is_empty() || !hub.active.is_empty() {
+        if !first || !self.has_only_rings() {
             return None;
         }
         let peer = sender(&mut self.peers, hub, filter.source)?;
         (self.turns, self.idle_turns, peer.idle_ticks) = (self.turns.wrapping_add(1), 0, 0);
-        let (link, mut looks) = (peer.wire.link()?, if spin { LOOKS } else { 0 });
-        while !link.is_readable() {
-            looks = looks.checked_sub(1)?;
+        if !peer.wire.link()?.watch(if spin { LOOKS } else { 0 }) {
+            return None;
         }
-        // SAFETY: it is a receive's memory, and that receive comes first.
+        // SAFETY: it is a receive's memory.
         unsafe { express::receive(peer, space, filter, memory.whole()?) }
     }
 
@@ -74,7 +99,7 @@ impl Engine {
             return None;
         }
         let peer = sender(&mut self.peers, &self.hub, filter.source)?;
-        // SAFETY: as above.
+        // SAFETY: it is a receive's memory.
         let received = unsafe { express::receive(peer, space, filter, memory.whole()?) }?;
         (self.turns, self.idle_turns, peer.idle_ticks) = (self.turns.wrapping_add(1), 0, 0);
         Some(received)

@@ -72,28 +72,36 @@ unsafe fn take(
 /// True if the turn is over: it was the only frame.
 #[inline(always)]
 pub fn hold_active(peer: &mut Peer, hub: &mut Hub) -> bool {
-    // SAFETY: the frame ends with this function.
-    let Some(Ok(Some(mut frame))) = peer.wire.link().map(|link| unsafe { link.peek() }) else {
-        return false;
+    let (source, mut held) = (peer.id, None);
+    let Some(link) = peer.wire.link() else { return true };
+    // SAFETY: an arrival is made with room for the frame.
+    let taken = unsafe {
+        link.take(
+            (kind::EAGER, Space::Active as u8),
+            #[inline(always)]
+            |tag, room| {
+                let made = receive::arrival(hub, Space::Active, tag, source, room, None).ok()?;
+                Some(held.insert(made).bytes.as_mut_ptr())
+            },
+        )
     };
-    let len = frame.remaining();
-    if (frame.header.kind, frame.header.flags) != (kind::EAGER, Space::Active as u8) {
-        return false;
-    } else if let Err(violation) = receive::hold_eager(peer, hub, &mut frame) {
+    let (Some((_, room)), Some(mut arrival)) = (taken, held) else { return false };
+    // SAFETY: the frame has been copied there.
+    unsafe { arrival.bytes.set_len(room) };
+    let more = link.is_readable();
+    if let Err(violation) = receive::hold_whole(peer, hub, arrival) {
         dispatch::punish(peer, violation);
     }
-    let more = peer.wire.link().is_some_and(|link| {
-        link.release(len);
-        link.is_readable()
-    });
     peer.wire.kick_if_asked();
     !more || peer.fault.is_some()
 }
 
 /// Copies the ring's next message straight to a receive that has no entry.
 ///
+/// The caller knows that `filter` admits this peer, and that no receive or held message comes first.
+///
 /// # Safety
-/// `room` must be writable. No other receive and no held message may come first.
+/// `room` must be writable.
 #[inline(always)]
 pub unsafe fn receive(
     peer: &mut Peer,
@@ -103,7 +111,7 @@ pub unsafe fn receive(
 ) -> Option<Received> {
     let source = peer.id;
     // SAFETY: passed on to the caller.
-    let info = unsafe { take(peer.wire.link()?, source, space, filter, room) }?;
+    let info = unsafe { take(peer.wire.link()?, source, space, filter.from(source), room) }?;
     account(peer, 1, info.len);
     Some(info)
 }

@@ -85,8 +85,8 @@ pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: Frame) -> Result<bool, Vi
     let index = Space::from_flags(frame.header.flags) as usize;
     let posted = Some(&mut hub.posted[index]).filter(|posted| !posted.is_empty());
     let Some(id) = posted.and_then(|posted| posted.take(tag, peer.id)) else {
-        let mut frame = frame;
-        return hold_eager(peer, hub, &mut frame).map(|()| false);
+        let arrival = keep(hub, &mut { frame }, peer.id, None)?;
+        return hold_whole(peer, hub, arrival).map(|()| false);
     };
     let info = Received { tag, len, source: peer.id };
     if hub.ops.at(id).plain_room().is_some_and(|room| len <= room.len()) {
@@ -119,16 +119,17 @@ fn allocate(hub: &mut Hub, id: OpId) -> bool {
     !hub.ops.at(id).done
 }
 
-/// Copies the rest of a frame: an active message's header, and the payload unless it is announced.
+/// An arrival that has yet to get its `room` bytes: an active message's header, and the payload
+/// unless it is announced.
 #[inline(always)]
-fn keep(
+pub fn arrival(
     hub: &mut Hub,
-    frame: &mut Frame,
+    space: Space,
+    tag: u64,
     source: PeerId,
+    room: usize,
     announced: Option<usize>,
 ) -> Result<Arrival, Violation> {
-    let (space, tag, room) =
-        (Space::from_flags(frame.header.flags), frame.header.word, frame.remaining());
     let header_len = arrival::header_len(space, tag);
     if header_len > room.min(MAX_ACTIVE_HEADER)
         || announced.is_some_and(|len| room != header_len || len > isize::MAX as usize)
@@ -137,14 +138,25 @@ fn keep(
     }
     let (len, cost) = announced
         .map_or((room - header_len, Cost::eager(room)), |len| (len, Cost::announcement(room)));
-    let mut arrival = hub.pool.take(space, Received { tag, len, source }, cost, room);
+    Ok(hub.pool.take(space, Received { tag, len, source }, cost, room))
+}
+
+/// Copies the rest of a frame to an arrival.
+#[inline(always)]
+fn keep(
+    hub: &mut Hub,
+    frame: &mut Frame,
+    source: PeerId,
+    announced: Option<usize>,
+) -> Result<Arrival, Violation> {
+    let (space, room) = (Space::from_flags(frame.header.flags), frame.remaining());
+    let mut arrival = arrival(hub, space, frame.header.word, source, room, announced)?;
     frame.take_onto(&mut arrival.bytes, room);
     Ok(arrival)
 }
 
 #[inline(always)]
-pub fn hold_eager(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
-    let arrival = keep(hub, frame, peer.id, None)?;
+pub fn hold_whole(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     peer.traffic().received += arrival.info.len as u64;
     hold(peer, hub, arrival)
 }

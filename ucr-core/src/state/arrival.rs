@@ -1,5 +1,6 @@
 //! A message that no receive has taken yet.
 
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::credits::Cost;
@@ -56,6 +57,45 @@ pub fn header_len(space: Space, tag: u64) -> usize {
     if space == Space::Active { usize::from((tag >> 16) as u16) } else { 0 }
 }
 
+/// Arrivals in order. There is mostly at most one, which a deque is too slow for.
+#[derive(Default)]
+pub struct Queue {
+    /// `None` only if `rest` is empty.
+    first: Option<Arrival>,
+    rest: VecDeque<Arrival>,
+}
+
+impl Queue {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        usize::from(self.first.is_some()) + self.rest.len()
+    }
+
+    #[inline(always)]
+    pub fn push_back(&mut self, arrival: Arrival) {
+        match self.first {
+            None => self.first = Some(arrival),
+            Some(_) => self.rest.push_back(arrival),
+        }
+    }
+
+    pub fn push_front(&mut self, arrival: Arrival) {
+        if let Some(second) = self.first.replace(arrival) {
+            self.rest.push_front(second);
+        }
+    }
+
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<Arrival> {
+        std::mem::replace(&mut self.first, self.rest.pop_front())
+    }
+}
+
 /// Spare arrivals by their buffer's power of two, so that steady traffic allocates nothing.
 #[derive(Default)]
 pub struct Pool([Vec<Arrival>; 18]);
@@ -69,7 +109,12 @@ impl Pool {
     #[inline(always)]
     pub fn take(&mut self, space: Space, info: Received, cost: Cost, room: usize) -> Arrival {
         let size = room.max(Self::SMALLEST_BYTES).next_power_of_two();
-        let Some(mut arrival) = self.0.get_mut(size.ilog2() as usize).and_then(Vec::pop) else {
+        let spare = match room {
+            // A branch, so that the commonest size need not wait for the arithmetic.
+            ..=Self::SMALLEST_BYTES => self.0[Self::SMALLEST_BYTES.ilog2() as usize].pop(),
+            _ => self.0.get_mut(size.ilog2() as usize).and_then(Vec::pop),
+        };
+        let Some(mut arrival) = spare else {
             return Box::new(Held {
                 space,
                 info,
@@ -84,8 +129,15 @@ impl Pool {
 
     /// The caller has taken its `payload`.
     #[inline(always)]
-    pub fn give(&mut self, mut arrival: Arrival) {
-        let class = (arrival.bytes.capacity() | 1).ilog2();
+    pub fn give(&mut self, arrival: Arrival) {
+        match arrival.bytes.capacity() {
+            Self::SMALLEST_BYTES => self.give_to(Self::SMALLEST_BYTES.ilog2(), arrival),
+            size => self.give_to((size | 1).ilog2(), arrival),
+        }
+    }
+
+    #[inline(always)]
+    fn give_to(&mut self, class: u32, mut arrival: Arrival) {
         if let Some(spare) = self.0.get_mut(class as usize)
             && spare.len() < Self::BUFFERS_PER_CLASS.min(Self::BYTES_PER_CLASS >> class)
         {

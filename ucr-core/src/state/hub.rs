@@ -1,13 +1,13 @@
 //! The parts of a worker that all its peers share.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use ucr_transports::heap::Heap;
 use ucr_transports::sys::poller::Poller;
 
-use super::arrival::{Arrival, Pool};
+use super::arrival::{Arrival, Pool, Queue};
 use super::credits::Cost;
 use super::id::{PeerId, Space};
 use super::matching::{Posted, Unexpected};
@@ -26,7 +26,7 @@ pub struct Hub {
     /// Spares a run of receives from one peer the look-up. Retiring any peer resets it.
     pub known_alive: PeerId,
     /// Active messages on their way to a handler.
-    pub active: VecDeque<Arrival>,
+    pub active: Queue,
     pub pool: Pool,
     /// Windows by the secret in their key.
     pub windows: BTreeMap<u128, Region>,
@@ -50,7 +50,7 @@ impl Hub {
             unexpected: Default::default(),
             arrivals: 0,
             known_alive: PeerId::ANY,
-            active: VecDeque::new(),
+            active: Queue::default(),
             pool: Pool::default(),
             windows: BTreeMap::new(),
             hot: Vec::new(),

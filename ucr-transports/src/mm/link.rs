@@ -43,12 +43,15 @@ struct Direction {
 #[cfg(not(loom))]
 const _: () = assert!(size_of::<Direction>() == 163 * 128 && HEAD_BYTES <= SPILL_OFFSET);
 
+/// Something that copies both parts to the place that it is given.
+///
 /// # Safety
-/// `target` must be writable for both parts.
+/// That place must be writable for both.
 #[inline(always)]
-unsafe fn write_parts(target: *mut u8, prefix: &[u8], payload: &[u8]) {
+unsafe fn writer(prefix: &[u8], payload: &[u8]) -> impl FnOnce(*mut u8) {
+    #[inline(always)]
     // SAFETY: passed on to the caller.
-    unsafe {
+    |target| unsafe {
         copy(prefix.as_ptr(), target, prefix.len());
         copy(payload.as_ptr(), target.add(prefix.len()), payload.len());
     }
@@ -156,19 +159,20 @@ impl Link {
         let (outward, _) = self.directions();
         let len = prefix.len() + payload.len();
         // SAFETY: it is called only with room for `len` bytes in the mapping, which no slice borrows.
-        let write = |target| unsafe { write_parts(target, prefix, payload) };
+        let write = unsafe { writer(prefix, payload) };
         if self.baton.held && len <= FIRST_LINE_BYTES {
             let line = self.line();
             self.baton.pass(line, self.producer.position, header, len, write);
         } else if !self.producer.has_room(&outward.ring) {
             return false;
-        } else if len <= INLINE_BYTES {
+        } else if len <= FIRST_LINE_BYTES {
             // Measured: a line taken early is often taken back by the consumer's hardware
             // prefetcher, so it is asked for again just before its turn.
-            if len <= FIRST_LINE_BYTES {
-                self.producer.prefetch(&outward.ring, 8, len);
-            }
-            self.producer.prefetch(&outward.ring, if len <= FIRST_LINE_BYTES { 2 } else { 3 }, len);
+            self.producer.prefetch(&outward.ring, 8, len);
+            self.producer.prefetch(&outward.ring, 2, len);
+            self.producer.push(&outward.ring, header, len, write);
+        } else if len <= INLINE_BYTES {
+            self.producer.prefetch(&outward.ring, 3, len);
             self.producer.push(&outward.ring, header, len, write);
         } else {
             let Some(offset) = self.write_outside(prefix, payload) else { return false };
@@ -193,7 +197,7 @@ impl Link {
             _ => self.place(len)?,
         };
         // SAFETY: there is room for `len` bytes at `offset`.
-        unsafe { write_parts(self.outward_area().add(offset), prefix, payload) };
+        unsafe { writer(prefix, payload)(self.outward_area().add(offset)) };
         Some(offset)
     }
 
@@ -287,7 +291,7 @@ impl Link {
     pub unsafe fn take(
         &mut self,
         (kind, flags): (u8, u8),
-        target: impl Fn(u64, usize) -> Option<*mut u8>,
+        mut target: impl FnMut(u64, usize) -> Option<*mut u8>,
     ) -> Option<(u64, usize)> {
         let slot = self.consumer.peek_kind(&self.directions().1.ring, kind, flags);
         if let Some((header, len, body)) =
@@ -325,6 +329,19 @@ impl Link {
     pub fn is_readable(&self) -> bool {
         self.baton.is_offered(self.line())
             || !matches!(self.consumer.peek(&self.directions().1.ring), Ok(None))
+    }
+
+    /// Like [`Self::is_readable`], but looks up to `looks` more times until it is.
+    #[inline(always)]
+    pub fn watch(&self, looks: u32) -> bool {
+        let mut looks = looks;
+        while !self.is_readable() {
+            let Some(left) = looks.checked_sub(1) else { return false };
+            looks = left;
+            // Measured: looking more often takes the line from a peer that is about to write it.
+            std::hint::spin_loop();
+        }
+        true
     }
 
     /// Moves past the frame that `peek` returned, whose payload had `len` bytes.

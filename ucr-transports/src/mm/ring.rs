@@ -63,7 +63,7 @@ pub struct Producer {
 
 impl Producer {
     /// Reads how far the consumer has got. A value that cannot be true is ignored.
-    #[inline]
+    #[cold]
     pub fn refresh(&mut self, ring: &Ring) {
         // Acquire: pairs with `Consumer::publish`, after which the slots may be overwritten.
         let consumed = ring.consumed.0.load(Acquire);
@@ -94,13 +94,14 @@ impl Producer {
     /// Fills the slot that `has_room` found. `write` gets its [`INLINE_BYTES`] of body.
     #[inline(always)]
     pub fn push(&mut self, ring: &Ring, header: Header, len: usize, write: impl FnOnce(*mut u8)) {
-        let slot = &ring.slots[(self.position % SLOTS) as usize];
+        let position = self.position;
+        self.position += 1;
+        let slot = &ring.slots[(position % SLOTS) as usize];
         slot.body.with_mut(|body| write(body.cast()));
         slot.word.store(header.word, Relaxed);
         let kind = u64::from(header.kind) << 16 | u64::from(header.flags) << 24;
         // Release: pairs with the load in `Consumer::peek`.
-        slot.control.store(u64::from(lap(self.position)) | kind | (len as u64) << 32, Release);
-        self.position += 1;
+        slot.control.store(u64::from(lap(position)) | kind | (len as u64) << 32, Release);
     }
 }
 

@@ -6,8 +6,9 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::job::card::{Seat, job_error};
 
-/// Slurm numbers its batch, extern and interactive steps from here. Each is one process.
-const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
+/// Slurm numbers its batch, extern and interactive steps from here, which some versions print as
+/// negative. Each is one process.
+const FIRST_SPECIAL_STEP: i64 = 0xffff_fff0;
 
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -64,18 +65,21 @@ impl Env<'_> {
     /// Launchers nest, and ranks inherit the outer ones' variables. torchrun runs under any other.
     /// `mpirun` and `mpiexec` start their daemons with `srun`, which may add PMI or PMIx of its own.
     fn innermost_launcher(&self) -> Launcher {
-        let in_step = match self.number::<usize>("SLURM_STEP_ID") {
-            Ok(step) => step < FIRST_SPECIAL_STEP,
+        let in_step = match self.number("SLURM_STEP_ID") {
+            Ok(step) => (0..FIRST_SPECIAL_STEP).contains(&step),
             Err(_) => {
                 self.any(&["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"])
                     || self.number::<usize>("SLURM_PROCID").is_ok_and(|rank| rank > 0)
             }
         };
+        // Slurm's cray_shasta plugin sets PMI's variables for a protocol of its own.
+        let shasta =
+            in_step && self.any(&["PMI_LOCAL_RANK", "PMI_SHARED_SECRET"]) && !self.any(&["PMI_FD"]);
         if self.any(&["TORCHELASTIC_RUN_ID"]) {
             Launcher::Torchrun
         } else if self.any(&["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"]) {
             Launcher::Pmix
-        } else if self.any(&["PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"]) {
+        } else if self.any(&["PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"]) && !shasta {
             Launcher::Pmi
         } else if self.any(&["PMIX_RANK", "PMIX_NAMESPACE"]) {
             Launcher::Pmix
@@ -134,8 +138,12 @@ impl Env<'_> {
         let first = hostlist::first(&list).ok_or_else(|| {
             job_error(format!("SLURM_STEP_NODELIST={list:?} is not a Slurm node list"))
         })?;
-        let listens =
-            self.number::<u32>("SLURM_NODEID")? == 0 && self.number::<u32>("SLURM_LOCALID")? == 0;
+        // A heterogeneous step sorts its list, but numbers its nodes by component.
+        let on_first = match self.get("SLURMD_NODENAME") {
+            Some(own) => own == first,
+            None => self.number::<u32>("SLURM_NODEID")? == 0,
+        };
+        let listens = on_first && self.number::<u32>("SLURM_LOCALID")? == 0;
         let one_node = self.number("SLURM_STEP_NUM_NODES").is_ok_and(|nodes: u32| nodes == 1);
         let name = format!("slurm {}.{}", self.text("SLURM_JOB_ID")?, self.text("SLURM_STEP_ID")?);
         Ok(Place::derived(&name, (!one_node).then_some(first), listens))
@@ -170,11 +178,13 @@ mod tests {
 
     #[test]
     fn the_innermost_launcher_wins() {
-        let cases: [(&[&str], _); 10] = [
+        let cases: [(&[&str], _); 12] = [
             (&[], Launcher::None),
             (&["SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0"], Launcher::None),
             (&["SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=1"], Launcher::None),
+            (&["SLURM_STEP_ID=-5 SLURM_PROCID=0"], Launcher::None),
             (&[STEP], Launcher::Slurm),
+            (&[STEP, "PMI_RANK=1 PMI_SIZE=4 PMI_LOCAL_RANK=1"], Launcher::Slurm),
             (&[STEP, PMIX], Launcher::Pmix),
             (&[STEP, PMIX, PMI], Launcher::Pmi),
             (&[STEP, PMIX, PMI, "OMPI_COMM_WORLD_RANK=2"], Launcher::Pmix),
@@ -189,9 +199,15 @@ mod tests {
 
     #[test]
     fn a_step_meets_on_its_own_first_node() {
-        let place = Place::derived("slurm 7.0", Some("n3".to_owned()), true);
-        let expected = Channel::Meeting(Seat { rank: 1, size: 4 }, place);
-        assert_eq!(under(&[STEP]).unwrap().channel, expected);
+        for (node, listens) in [
+            ("", true),
+            ("SLURMD_NODENAME=n3 SLURM_NODEID=1", true),
+            ("SLURMD_NODENAME=n4 SLURM_NODEID=0", false),
+        ] {
+            let place = Place::derived("slurm 7.0", Some("n3".to_owned()), listens);
+            let expected = Channel::Meeting(Seat { rank: 1, size: 4 }, place);
+            assert_eq!(under(&[node, STEP]).unwrap().channel, expected, "{node}");
+        }
     }
 
     #[test]

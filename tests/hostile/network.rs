@@ -199,6 +199,32 @@ fn a_silent_cut_behind_a_closed_window_is_an_error_in_time() {
 
 #[test]
 #[ignore = "needs root and iproute2"]
+fn losing_the_route_with_data_in_flight_is_an_error_in_time() {
+    // The first retransmission comes after the last acknowledgement, when the route is gone.
+    let patient = "ip route change 192.0.2.0/24 dev eth0 rto_min 1s; ip -6 address flush dev eth0";
+    two_hosts().prepare(0, patient).env("UCR_PEER_TIMEOUT", "2s").run(|rank| {
+        let pair = Pair::join(rank);
+        rank.barrier();
+        if pair.receives() {
+            rank.barrier();
+            pair.peer.send(1, b"acknowledges nothing new").unwrap();
+            rank.park();
+        }
+        rank.shell(0, "ip neighbour replace 192.0.2.2 lladdr 02:00:00:00:00:01 dev eth0");
+        pair.peer.send(1, b"lost").unwrap();
+        rank.barrier();
+        pair.worker.recv_vec::<u8>(Match::tag(1)).unwrap();
+        rank.shell(0, "ip link set eth0 down");
+        let error = pair.worker.recv_vec::<u8>(Match::any().from(&pair.peer)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        // The kernel would give up too, but much later.
+        assert!(error.to_string().contains("UCR_PEER_TIMEOUT"), "{error}");
+        rank.kill(1);
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
 fn a_link_that_returns_in_time_loses_nothing() {
     two_hosts().run(|rank| {
         let pair = Pair::join(rank);

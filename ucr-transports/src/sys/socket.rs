@@ -141,8 +141,10 @@ pub fn is_silent(socket: &Socket, timeout: Duration) -> bool {
     let info = unsafe { option::<libc::tcp_info>(socket, libc::IPPROTO_TCP, libc::TCP_INFO) };
     info.is_some_and(|info| {
         // A retransmission counts once it has had time to be answered.
-        let resent = info.tcpi_retransmits > 0
-            && (100..info.tcpi_last_ack_recv).contains(&info.tcpi_last_data_sent);
+        let unanswered = (100..info.tcpi_last_ack_recv).contains(&info.tcpi_last_data_sent);
+        // Without a route none leaves, but one is overdue.
+        let overdue = info.tcpi_last_ack_recv > info.tcpi_rto / 1000 + 1000;
+        let resent = info.tcpi_retransmits > 0 && (unanswered || overdue);
         Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout
             && (resent || info.tcpi_probes >= 2)
     })

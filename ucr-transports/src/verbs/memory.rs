@@ -45,8 +45,8 @@ impl Registration {
         len: usize,
         access: u32,
     ) -> Result<(Self, u64), Fault> {
-        /// Devices need the true offset within a page, which may be a huge one.
-        const OFFSET: u64 = (1 << 21) - 1;
+        /// Devices need the true offset within a page, which may have 1 GiB.
+        const OFFSET: u64 = (1 << 30) - 1;
         let library = device.library;
         let too_old = || Fault::new(Cause::NoLibrary, "libibverbs is older than rdma-core 25");
         let register = library.ibv_reg_mr_iova.ok_or_else(too_old)?;

@@ -123,6 +123,14 @@ fn a_missing_system_call_costs_only_a_feature() {
 }
 
 #[test]
+fn probing_without_proc_survives_a_filter_that_kills_for_pidfds() {
+    Ranks::new(1).confine_all("no-proc").run(|_| {
+        deny(&[libc::SYS_pidfd_open], Verdict::Kill);
+        assert_eq!(ucr::Context::new().unwrap().facts().pid_namespace, None);
+    });
+}
+
+#[test]
 fn losing_membarrier_mid_run_loses_no_wake_up() {
     Ranks::new(2).run(|rank| {
         let pair = Pair::join(rank);

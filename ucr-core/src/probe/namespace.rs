@@ -3,6 +3,7 @@
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use ucr_transports::sys::seccomp;
 
 /// A kind of namespace: its name in /proc, and the pidfd request that opens it.
 pub struct Namespace(&'static str, libc::Ioctl);
@@ -22,7 +23,9 @@ impl Namespace {
 
     /// Needs Linux 6.11, but no /proc.
     fn open(&self) -> Option<OwnedFd> {
-        let process = pidfd_open(getpid(), PidfdFlags::empty()).ok()?;
+        // A filter might kill for a call this new.
+        let own = Some(getpid()).filter(|_| !seccomp::filtered())?;
+        let process = pidfd_open(own, PidfdFlags::empty()).ok()?;
         // SAFETY: the descriptor is open, and these requests read and write no memory.
         let opened = unsafe { libc::ioctl(process.as_raw_fd(), self.1, 0) };
         // SAFETY: on success the result is a new descriptor that nothing else owns.

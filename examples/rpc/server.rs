@@ -85,7 +85,7 @@ async fn serve(
 }
 
 async fn answer(call: SharedActiveMessage, budget: &Semaphore) -> Result<()> {
-    let (client, header, len) = (call.endpoint(), call.header().to_vec(), call.len());
+    let (client, header, len) = (call.endpoint().clone(), call.header().to_vec(), call.len());
     if len > LARGEST_CALL {
         // Dropping the call refuses it, and nothing was allocated.
         return Ok(());

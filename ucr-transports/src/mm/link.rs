@@ -22,6 +22,8 @@ pub const MAX_PAYLOAD: usize = 66 << 10;
 /// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
 const PUBLISH_BYTES: usize = 16 << 10;
 const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
+/// A pair that exchanges only a few payloads is spared the memory of the cells.
+const PAYLOADS_BEFORE_CELLS: u32 = 32;
 /// Where the byte rings start: a multiple of every page size.
 const SPILL_OFFSET: usize = 64 << 10;
 const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * AREA_BYTES;
@@ -74,8 +76,9 @@ pub struct Link {
     /// The peer sleeps, and must be woken through the socket.
     pub kick: bool,
     spill: Spill,
-    /// Which sizes of cell have their pages.
+    /// Which sizes of cell have their pages, and how many payloads have gone without.
     has_cells: [bool; 2],
+    without_cells: u32,
     spill_offsets: [usize; 2],
     /// Pages of a file that is not a memfd stay reserved, or their return could raise SIGBUS.
     trimmable: bool,
@@ -103,6 +106,7 @@ impl Link {
             kick: false,
             spill: Spill::default(),
             has_cells: [false; 2],
+            without_cells: 0,
             spill_offsets: [outward, inward].map(|index| SPILL_OFFSET + index * AREA_BYTES),
             trimmable,
             starved: None,
@@ -203,7 +207,7 @@ impl Link {
 
     fn prefetch_outside(&self, len: usize) {
         self.producer.prefetch(&self.directions().0.ring, 1, 0);
-        if let Some(cells) = Cells::fitting(len) {
+        if let Some(cells) = Cells::fitting(len).filter(|cells| self.has_cells[cells.class]) {
             let later = self.outward_area().wrapping_add(cells.offset(self.producer.position + 3));
             (0..len).step_by(64).for_each(|at| prefetch_for_write(later.wrapping_add(at)));
         }
@@ -215,8 +219,9 @@ impl Link {
 
     #[cold]
     fn reserve_cells(&mut self, cells: Cells) -> bool {
-        self.has_cells[cells.class] =
-            self.mapping.reserve(self.spill_offsets[0] + cells.start, cells.size()).is_ok();
+        self.without_cells = self.without_cells.saturating_add(1);
+        self.has_cells[cells.class] = self.without_cells > PAYLOADS_BEFORE_CELLS
+            && self.mapping.reserve(self.spill_offsets[0] + cells.start, cells.size()).is_ok();
         self.has_cells[cells.class]
     }
 
@@ -395,7 +400,7 @@ impl Link {
             return false;
         } else if holds_pages {
             self.mapping.release(self.spill_offsets[0], AREA_BYTES);
-            (self.spill, self.has_cells) = Default::default();
+            (self.spill, self.has_cells, self.without_cells) = Default::default();
         }
         true
     }

@@ -3,10 +3,11 @@
 mod support;
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use support::threadless::{alternate, pair, worker};
-use ucr::{Endpoint, Match};
+use ucr::{Endpoint, Match, Received, Request};
 use ucr_testkit::{check, pattern};
 
 #[test]
@@ -86,4 +87,32 @@ fn callbacks_that_each_start_the_next_receive_do_not_fill_the_stack() {
     let chain = Rc::new(Chain { ends: pair(), left: 1000.into(), depth: 0.into() });
     extend(chain.clone());
     alternate([chain.ends.0.worker(), chain.ends.1.worker()], || chain.left.get() == 0);
+}
+
+/// Keeps `DEPTH` receives going against a ring that is never empty, until a handler has run.
+fn outrun<B>(ends: &(Endpoint, Endpoint), mut post: impl FnMut(Match) -> Request<Received, B>) {
+    const DEPTH: usize = 16;
+    let ((sender, receiver), handled) = (ends, Rc::new(Cell::new(false)));
+    let other = worker().connect(receiver.worker().address()).unwrap();
+    let (connected, seen) = (other.connected(), handled.clone());
+    alternate([other.worker(), receiver.worker()], || connected.is_done());
+    receiver.worker().on_active_message(1, move |_| seen.set(true));
+    (0..2 * DEPTH).for_each(|_| sender.send::<u8>(1, &[]).unwrap());
+    let wanted = Match::tag(1).from(receiver);
+    let mut window: VecDeque<_> = (0..DEPTH).map(|_| post(wanted)).collect();
+    other.send_active::<u8>(1, &[], &[]).unwrap();
+    for _ in 0..1000 {
+        sender.send::<u8>(1, &[]).unwrap();
+        window.push_back(post(wanted));
+        window.pop_front().unwrap().wait().0.unwrap();
+    }
+    assert!(handled.get());
+}
+
+#[test]
+fn a_window_of_receives_that_never_wait_does_not_starve_a_handler() {
+    let ends = pair();
+    outrun(&ends, |wanted| ends.1.worker().irecv(wanted, Vec::<u8>::new()));
+    let ends = pair();
+    ends.1.worker().scope(|scope| outrun(&ends, |wanted| scope.irecv::<u8>(wanted, &mut [])));
 }

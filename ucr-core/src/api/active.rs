@@ -110,7 +110,7 @@ impl ActiveMessage {
         self.message.parts().1
     }
 
-    /// The endpoint that it came from.
+    /// The endpoint that it came from. Unlike the message, that keeps a client's connection open.
     pub fn endpoint(&self) -> Endpoint {
         Endpoint::new(self.message.worker(), self.message.info().source)
     }

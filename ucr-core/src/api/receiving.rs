@@ -50,7 +50,8 @@ impl Worker {
     }
 
     fn receive_into(&self, filter: Match, memory: Memory) -> Result<Received> {
-        self.block(self.post(0, filter, memory)?, None)
+        let id = self.enter()?.post(0, self.space, filter, memory);
+        self.block(Started::Pending(id), None)
     }
 
     /// Like [`recv`](Self::recv), but gives up at the deadline, even if the sender is stopped.
@@ -111,6 +112,8 @@ impl Worker {
     }
 
     /// Starts a receive into an owned buffer. A `Vec` is filled up to its capacity.
+    ///
+    /// A message that is already there may match at once, without any progress.
     #[inline]
     pub fn irecv<B: RecvBuffer>(&self, filter: Match, buffer: B) -> Request<Received, B> {
         // SAFETY: by `RecvBuffer`'s contract.

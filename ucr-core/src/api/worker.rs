@@ -172,7 +172,7 @@ impl Worker {
     pub(super) fn drive(&self, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
         let mut engine = self.take_over()?;
         let worked = turn(&mut engine);
-        if engine.hub.ops.due.is_empty() && engine.hub.active.is_empty() {
+        if !engine.hub.has_news() {
             return Ok(worked);
         }
         if engine.hub.ops.due.is_empty()

@@ -80,16 +80,21 @@ impl Engine {
     /// Starts a receive for the scope at this depth, or 0.
     #[inline(always)]
     pub fn receive(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> Started {
-        if let Some(received) = self.receive_arrived(space, filter, &memory) {
-            return Started::Done(received);
-        } else if !receive::can_only_wait(&mut self.peers, &mut self.hub, space, filter.source) {
-            // The copies keep the other ways from having to store these.
-            let (filter, memory) = ({ filter }, { memory });
-            return Started::Pending(self.receive_with(scope, space, filter, memory, None, false));
+        match self.receive_arrived(scope != 0, space, filter, &memory) {
+            Some(received) => Started::Done(received),
+            None => Started::Pending(self.post(scope, space, filter, memory)),
+        }
+    }
+
+    /// Like [`Self::receive`], but leaves the ring to a turn.
+    #[inline(never)]
+    pub fn post(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> OpId {
+        if !receive::can_only_wait(&mut self.peers, &mut self.hub, space, filter.source) {
+            return self.receive_with(scope, space, filter, memory, None, false);
         }
         let op = self.hub.ops.create_in(scope, filter.source, filter.tag, memory);
         receive::enqueue(&mut self.hub.posted[space.index()], op, space, filter);
-        Started::Pending(op.id)
+        op.id
     }
 
     #[inline(never)]

@@ -11,8 +11,8 @@ use crate::state::memory::Memory;
 use crate::state::ops::Received;
 use crate::state::peer::{Peer, Peers};
 
-/// A blocking call watches one ring for about a microsecond before it serves everything in turn.
-const LOOKS: u32 = 64;
+/// A blocking call watches one ring for a few microseconds before it serves everything in turn.
+const LOOKS: u32 = 128;
 /// While receives wait, one new one in this many looks at the ring. A look at an empty slot takes
 /// its cache line from the sender.
 const POSTS_PER_LOOK: usize = 8;
@@ -33,11 +33,15 @@ impl Engine {
         self.turns.wrapping_add(1).is_multiple_of(TURNS_PER_LOOK)
     }
 
+    #[inline(always)]
+    fn must_look_elsewhere(&self) -> bool {
+        self.on_sockets | self.hub.on_fabric || self.is_due_a_turn()
+    }
+
     /// Whether nothing but shared memory needs attention.
     #[inline(always)]
     fn has_only_rings(&self) -> bool {
-        let elsewhere = self.on_sockets | self.hub.on_fabric | self.is_due_a_turn();
-        !elsewhere && self.hub.ops.due.is_empty() && self.hub.active.is_empty()
+        !self.must_look_elsewhere() && !self.hub.has_news()
     }
 
     /// A turn that first waits a moment for a frame, if only one ring can bring anything.
@@ -88,13 +92,15 @@ impl Engine {
     #[inline(always)]
     pub(super) fn receive_arrived(
         &mut self,
+        scoped: bool,
         space: Space,
         filter: Match,
         memory: &Memory,
     ) -> Option<Received> {
-        if !self.hub.posted[space.index()].is_empty() && !self.catch_up(space, filter.source)
+        if !self.hub.posted[space.index()].is_empty()
+            && !self.catch_up(scoped, space, filter.source)
             || !self.hub.unexpected[space.index()].is_empty()
-            || self.is_due_a_turn()
+            || self.must_look_elsewhere()
         {
             return None;
         }
@@ -107,19 +113,21 @@ impl Engine {
 
     /// Now and then fills the receives that wait, and tells whether none is left.
     #[inline(always)]
-    fn catch_up(&mut self, space: Space, source: PeerId) -> bool {
+    fn catch_up(&mut self, scoped: bool, space: Space, source: PeerId) -> bool {
         let waiting = self.hub.posted[Space::User.index()].in_order().len();
         waiting % POSTS_PER_LOOK == POSTS_PER_LOOK - 1
             && space == Space::User
-            && self.fill_waiting(source)
+            && self.fill_waiting(scoped, source)
     }
 
     #[inline(never)]
-    fn fill_waiting(&mut self, source: PeerId) -> bool {
-        if self.is_due_a_turn() {
-            self.progress(false);
-        } else if let Some(peer) = sender(&mut self.peers, &self.hub, source) {
+    fn fill_waiting(&mut self, scoped: bool, source: PeerId) -> bool {
+        if !self.is_due_a_turn() {
+            let Some(peer) = sender(&mut self.peers, &self.hub, source) else { return false };
             express::fill_posted(peer, &mut self.hub);
+        } else if scoped && !self.hub.has_news() {
+            // Otherwise the turn is left to a wait, which runs handlers and lets a task yield.
+            self.progress(false);
         }
         self.hub.posted[Space::User.index()].is_empty()
     }

@@ -134,9 +134,7 @@ impl Engine {
         }
         // The descriptor must be unreadable first, or an edge-triggered loop would not see it change.
         self.sleep.set_roused(false);
-        let to_tell = self.poll(Duration::ZERO)
-            || !self.hub.ops.due.is_empty()
-            || !self.hub.active.is_empty();
+        let to_tell = self.poll(Duration::ZERO) || self.hub.has_news();
         let longest = if to_tell { None } else { self.prepare_to_sleep() };
         match (longest, &self.sleep.timer) {
             (Some(longest), Some(timer)) => {

@@ -68,6 +68,12 @@ impl Hub {
         Cost { bytes: self.config.eager_limit, announcements: self.config.unexpected_limit }
     }
 
+    /// Whether a callback, a waker or a handler is due to run.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        !self.ops.due.is_empty() || !self.active.is_empty()
+    }
+
     /// Has the next `progress` serve the peer.
     #[inline]
     pub fn attend(&mut self, peer: &mut Peer) {

@@ -152,6 +152,7 @@ impl Worker {
             handler(ActiveMessage { message: Message::new(self, arrival) });
             next = slot.waiting.borrow_mut().pop_front();
         }
+        // Nothing waits any more, so only a panic needs it.
         std::mem::forget(rescue);
     }
 

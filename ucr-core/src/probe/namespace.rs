@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use rustix::process::{PidfdFlags, getpid, pidfd_open};
-use ucr_transports::sys::seccomp;
+use rustix::process::getpid;
+use ucr_transports::sys::pidfd;
 
 /// A kind of namespace: its name in /proc, and the pidfd request that opens it.
 pub struct Namespace(&'static str, libc::Ioctl);
@@ -23,9 +23,7 @@ impl Namespace {
 
     /// Needs Linux 6.11, but no /proc.
     fn open(&self) -> Option<OwnedFd> {
-        // A filter might kill for a call this new.
-        let own = Some(getpid()).filter(|_| !seccomp::filtered())?;
-        let process = pidfd_open(own, PidfdFlags::empty()).ok()?;
+        let process = pidfd::open(getpid())?;
         // SAFETY: the descriptor is open, and these requests read and write no memory.
         let opened = unsafe { libc::ioctl(process.as_raw_fd(), self.1, 0) };
         // SAFETY: on success the result is a new descriptor that nothing else owns.

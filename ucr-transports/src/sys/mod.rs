@@ -5,6 +5,7 @@ pub mod clock;
 pub mod fork;
 pub mod interfaces;
 pub mod mapping;
+pub mod pidfd;
 pub mod poller;
 pub mod seccomp;
 pub mod socket;

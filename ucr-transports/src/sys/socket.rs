@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::Pid;
 pub use socket2::Socket;
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 
@@ -182,7 +182,5 @@ pub fn peer_pidfd(socket: &Socket) -> Option<OwnedFd> {
         // SAFETY: the kernel just opened it for this caller.
         return Some(unsafe { OwnedFd::from_raw_fd(descriptor) });
     }
-    // A filter might kill for a call this new, and the socket covers all but that one case.
-    let pid = Pid::from_raw(peer_pid(socket)?).filter(|_| !super::seccomp::filtered())?;
-    pidfd_open(pid, PidfdFlags::empty()).ok()
+    super::pidfd::open(Pid::from_raw(peer_pid(socket)?)?)
 }

@@ -214,6 +214,7 @@ fn what_a_process_sent_just_before_its_exit_arrives() {
                 // Either a flush or the worker's drop must be enough.
                 if flushes {
                     peer.flush().unwrap();
+                    rank.tell(1, &[]);
                     std::process::exit(0);
                 }
             } else {
@@ -221,6 +222,8 @@ fn what_a_process_sent_just_before_its_exit_arrives() {
                 let peer = member.worker.connect(&member.addresses[0]).unwrap();
                 (0..50).for_each(|_| drop(peer.isend(7, pattern(7, SMALL))));
                 member.expect(2000, LARGE);
+                // A flush over tcp needs this side's answer, and may ask after the last byte.
+                flushes.then(|| member.hear(0));
                 rank.await_exit(0);
                 (0..2000).for_each(|tag| verify(member.worker.irecv_vec(Match::any()), tag, SMALL));
             }

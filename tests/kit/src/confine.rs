@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, PipeWriter, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
@@ -128,8 +128,7 @@ impl Confinement {
         }
         if self.has("nodump") {
             // The kernel clears the dumpable flag on executing an unreadable file.
-            cover(program, &fs::read(program)?, 0o111)?;
-            *opened = File::options().read(true).custom_flags(libc::O_PATH).open(program)?;
+            *opened = cover(program, &*opened, 0o111)?;
         }
         if self.has("private-shm") {
             tmpfs("/dev/shm", 0, "")?;
@@ -268,14 +267,21 @@ fn tmpfs(path: &str, flags: u64, options: &str) -> io::Result<()> {
     mount("confine", path, "tmpfs", flags, &format!("mode=1777{options}"))
 }
 
-/// Shadows a file in this mount namespace, with `/sys` as scratch space for a moment.
-fn cover(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+/// Shadows a file in this mount namespace, with `/sys` as scratch space for a moment. Returns the
+/// stand-in, which is the only way to it if this uid cannot reach `path`.
+fn cover(path: &Path, mut content: impl Read, mode: u32) -> io::Result<File> {
     tmpfs("/sys", 0, "")?;
-    File::create("/sys/file")?.write_all(content)?;
+    io::copy(&mut content, &mut File::create("/sys/file")?)?;
     fs::set_permissions("/sys/file", fs::Permissions::from_mode(mode))?;
-    mount("/sys/file", path, "", libc::MS_BIND, "")?;
+    let reachable = path.exists();
+    if reachable {
+        mount("/sys/file", path, "", libc::MS_BIND, "")?;
+    }
+    let way = if reachable { path } else { "/sys/file".as_ref() };
+    let stand_in = File::options().read(true).custom_flags(libc::O_PATH).open(way)?;
     // SAFETY: the path is a C string.
-    checked("umount", unsafe { libc::umount2(c"/sys".as_ptr(), libc::MNT_DETACH) })
+    checked("umount", unsafe { libc::umount2(c"/sys".as_ptr(), libc::MNT_DETACH) })?;
+    Ok(stand_in)
 }
 
 fn become_user(id: u32) -> io::Result<()> {

@@ -2,10 +2,13 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::time::Duration;
 use std::{fs, process};
 
-use ucr_testkit::{CMA_CALLS, Rank, Ranks, Verdict, check, deny, pattern, usage};
+use ucr_testkit::{
+    CMA_CALLS, DEADLINE, Process, Rank, Ranks, Verdict, check, deny, pattern, usage,
+};
 
 /// Reads a byte of the other rank's memory.
 fn read_peer(rank: &Rank) -> io::Result<()> {
@@ -101,4 +104,20 @@ fn hosts_reach_one_another_until_the_link_is_cut() {
         rank.shell(rank.index(), "ip link set eth0 down");
         TcpStream::connect(&other).unwrap_err();
     });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn nodump_holds_for_a_user_who_cannot_reach_the_program() {
+    let private = tempfile::tempdir().unwrap();
+    fs::set_permissions(&private, fs::Permissions::from_mode(0o700)).unwrap();
+    let program = private.path().join("cat");
+    symlink("/bin/cat", &program).unwrap();
+    // A process that is not dumpable loses its own files in /proc to root.
+    for (scenario, dumpable) in [("other-uid,userns", true), ("other-uid,userns,nodump", false)] {
+        let mut command = process::Command::new(&program);
+        command.arg("/proc/self/auxv");
+        let finished = Process::spawn(scenario, command).wait(DEADLINE);
+        assert_eq!(finished.status.code(), Some(if dumpable { 0 } else { 1 }), "{finished}");
+    }
 }

@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, geteuid, test_kill_process};
 pub use socket2::Socket;
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 
@@ -18,6 +18,7 @@ const BACKLOG: i32 = 65535;
 const SO_PEERPIDFD: i32 = 77;
 /// Since Linux 6.15.
 const TCP_RTO_MAX_MS: i32 = 44;
+const DEFAULT_OVERFLOW_UID: u32 = 65534;
 
 fn stream(domain: Domain) -> io::Result<Socket> {
     Socket::new(domain, Type::STREAM.nonblocking(), None)
@@ -165,7 +166,18 @@ pub fn peer_pid(socket: &Socket) -> Option<i32> {
 
 /// Whether the other end of a unix socket runs as this process's user.
 pub fn is_same_user(socket: &Socket) -> bool {
-    credentials(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+    credentials(socket).is_some_and(|peer| {
+        // The kernel reports every user that this namespace does not map under one id. Whether a
+        // signal would be allowed tells those users apart, since that compares the true ids.
+        let may_signal =
+            || Pid::from_raw(peer.pid).is_some_and(|pid| test_kill_process(pid).is_ok());
+        peer.uid == geteuid().as_raw() && (peer.uid != unmapped_uid() || may_signal())
+    })
+}
+
+fn unmapped_uid() -> u32 {
+    let configured = std::fs::read_to_string("/proc/sys/kernel/overflowuid");
+    configured.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_OVERFLOW_UID)
 }
 
 fn credentials(socket: &Socket) -> Option<libc::ucred> {

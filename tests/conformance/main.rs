@@ -11,6 +11,7 @@ mod support;
 mod lanes;
 
 mod active;
+mod dropped;
 mod ending;
 mod listeners;
 mod matching;
@@ -19,6 +20,7 @@ mod messages;
 mod one_sided;
 mod progress_thread;
 mod runtime;
+mod scopes;
 mod serialize;
 mod threads;
 mod wakeup;

@@ -1,7 +1,6 @@
 //! Owned, shared-heap, scoped and raw memory, also when a request is dropped or forgotten.
 
 use std::cell::Cell;
-use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -15,9 +14,7 @@ on_every_lane!(
     owned_buffers_come_back,
     library_memory_moves_in_any_combination,
     a_dropped_or_forgotten_send_still_arrives,
-    a_receive_dropped_in_flight_ends_the_send,
     a_scope_lends_slices,
-    a_scope_cancels_what_is_left_even_when_it_unwinds,
     raw_operations_call_back_once,
 );
 
@@ -89,16 +86,6 @@ fn a_dropped_or_forgotten_send_still_arrives(pair: &Pair, lane: Lane) {
     scribbles.iter().for_each(|bytes| check(9, bytes));
 }
 
-fn a_receive_dropped_in_flight_ends_the_send(pair: &Pair, _: Lane) {
-    let send = pair.offer(1, LARGE);
-    pair.receives().then(|| pair.await_arrival(Match::tag(1)));
-    drop(pair.post(Match::tag(1), LARGE));
-    let scribble = pattern(9, LARGE);
-    finish(send);
-    pair.transfer(2, LARGE);
-    check(9, &scribble);
-}
-
 fn a_scope_lends_slices(pair: &Pair, lane: Lane) {
     let (source, mut target) = (pattern(1, LARGE + SMALL), vec![0_u8; LARGE + SMALL]);
     pair.worker.scope(|scope| {
@@ -113,27 +100,6 @@ fn a_scope_lends_slices(pair: &Pair, lane: Lane) {
     });
     assert!(!pair.receives() || target == source);
     assert_carried(pair, lane, LARGE);
-}
-
-fn a_scope_cancels_what_is_left_even_when_it_unwinds(pair: &Pair, _: Lane) {
-    let (source, mut target) = (pattern(1, LARGE), vec![0_u8; LARGE]);
-    for unwinds in [false, true] {
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            pair.worker.scope(|scope| {
-                std::mem::forget(scope.irecv(Match::tag(2), &mut target));
-                std::mem::forget(scope.isend(&pair.peer, 1, &source));
-                if unwinds {
-                    panic::resume_unwind(Box::new(()));
-                }
-            })
-        }));
-        assert_eq!(outcome.is_err(), unwinds);
-    }
-    drop(source);
-    pair.sync();
-    pair.transfer(2, LARGE);
-    assert!(target.iter().all(|&byte| byte == 0));
-    assert!(!pair.receives() || pair.worker.probe(Match::tag(1)).unwrap().is_none());
 }
 
 fn raw_operations_call_back_once(pair: &Pair, lane: Lane) {

@@ -18,6 +18,7 @@ on_every_lane!(
     shared => tasks_on_many_threads_time_out_and_lose_nothing,
     a_stream_carries_bytes_both_ways_until_each_shutdown,
     a_stream_that_nobody_reads_holds_its_writer_back,
+    a_second_stream_of_a_connection_fails_and_leaves_the_first_alone,
 );
 on_every_lane!(a_driven_worker_serves_local_tasks_and_sleeps);
 between_processes!(
@@ -175,4 +176,21 @@ fn a_driven_worker_serves_local_tasks_and_sleeps(pair: &Pair, lane: Lane) {
     });
     let idle = runtime().block_on(pair.worker.progress_during(all)).unwrap();
     assert!(idle < 2 * MOMENT, "{idle:?} of CPU time with nothing to do");
+}
+
+fn a_second_stream_of_a_connection_fails_and_leaves_the_first_alone(side: &Side, _: Lane) {
+    runtime().block_on(async {
+        let [mut first, mut second] = [(); 2].map(|()| ByteStream::new(side.peer.clone()));
+        let refused = second.write_all(b"for the second").await.unwrap_err();
+        assert!(refused.to_string().contains("already has a byte stream"), "{refused}");
+        first.write_all(b"for the first").await.unwrap();
+        assert_eq!(second.read(&mut [0]).await.unwrap_err().kind(), io::ErrorKind::InvalidInput);
+        drop(second);
+        first.write_all(b" alone").await.unwrap();
+        first.shutdown().await.unwrap();
+        let mut text = String::new();
+        first.read_to_string(&mut text).await.unwrap();
+        assert_eq!(text, "for the first alone");
+        side.rank.barrier();
+    });
 }

@@ -122,3 +122,13 @@ pub fn own_tcp_connections() -> Vec<ManuallyDrop<Socket>> {
     let is_tcp = |socket: &Socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket().is_some());
     own_sockets().into_iter().filter(|socket| is_tcp(socket)).collect()
 }
+
+/// The address ranges at which this process has mapped a memfd with this name.
+pub fn mappings(name: &str) -> Vec<std::ops::Range<usize>> {
+    let range = |line: &str| {
+        let mut bounds = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        bounds.next().unwrap()..bounds.next().unwrap()
+    };
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains(name)).map(range).collect()
+}

@@ -147,13 +147,21 @@ fn nothing_passes_without_the_secret() {
             let mut socket = dial(&own_listeners()[0]);
             let hello = [&member.worker.address().to_bytes()[5..SECRET], &[7; 24]].concat();
             socket
-                .write_all(&[handshake(128, 1, &hello), handshake(130, 1, &[0; 200])].concat())
+                .write_all(
+                    &[
+                        handshake(128, WIRE_VERSION, &hello),
+                        handshake(130, WIRE_VERSION, &[0; 200]),
+                    ]
+                    .concat(),
+                )
                 .unwrap();
-            assert_eq!(answer(&member, socket).len(), handshake(129, 1, &[0; 32]).len());
+            assert_eq!(answer(&member, socket).len(), handshake(129, WIRE_VERSION, &[0; 32]).len());
             visit(&member, member.worker.address()).unwrap();
         });
     }
 }
+
+const WIRE_VERSION: u8 = 2;
 
 fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
     [&[body.len() as u8, 0, 0, 0, kind, 0, 0, 0][..], b"ucrW", &[version, 0, 0, 0], body].concat()
@@ -161,25 +169,25 @@ fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
 
 #[test]
 fn another_version_is_an_error_that_names_both() {
-    let assert_names_both = |error: ucr::Error| {
+    let assert_names_both = |error: ucr::Error, own: u8| {
         let text = error.to_string();
-        assert!(text.contains("version 9") && text.contains("version 1"), "{text}");
+        assert!(text.contains("version 9") && text.contains(&format!("version {own}")), "{text}");
     };
     alone("tcp").env("UCR_TCP_PORT_RANGE", "7000-7001").run(|rank| {
         let member = Member::join(rank);
-        assert_names_both(forge(member.worker.address(), |bytes| bytes[4] = 9).unwrap_err());
+        assert_names_both(forge(member.worker.address(), |bytes| bytes[4] = 9).unwrap_err(), 1);
 
         // A later release that dials learns this one's version.
         let mut socket = dial(&own_listeners()[0]);
         socket.write_all(&handshake(128, 9, &[0; 32])).unwrap();
-        assert_eq!(answer(&member, socket), handshake(136, 1, &[]));
+        assert_eq!(answer(&member, socket), handshake(136, WIRE_VERSION, &[]));
 
         let address = Context::new().unwrap().worker().unwrap().address().clone();
         let later_release = std::net::TcpListener::bind("127.0.0.1:7001").unwrap();
         let peer = member.worker.connect(&address).unwrap();
         let (mut socket, _) = later_release.accept().unwrap();
         socket.write_all(&handshake(136, 9, &[])).unwrap();
-        assert_names_both(peer.connected().wait().0.unwrap_err());
+        assert_names_both(peer.connected().wait().0.unwrap_err(), WIRE_VERSION);
     });
 }
 
@@ -245,11 +253,7 @@ fn junk_in_a_tcp_stream_fails_that_endpoint_alone() {
 #[test]
 fn junk_in_the_shared_ring_fails_that_endpoint_alone() {
     assert_only_its_endpoint_fails("sm", 12, |random| {
-        let maps = fs::read_to_string("/proc/self/maps").unwrap();
-        let line = maps.lines().find(|line| line.contains("ucr-ring")).unwrap();
-        let mut bounds = line.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16).unwrap());
-        let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
-        for word in (start..end).step_by(8) {
+        for word in crate::common::mappings("ucr-ring").remove(0).step_by(8) {
             let word = std::ptr::with_exposed_provenance_mut::<u64>(word);
             // The low bits of 1 make a slot look written, with whatever kind and length follow.
             let plausible = 1 | random.u64(..32) << 16 | random.u64(..200) << 32;

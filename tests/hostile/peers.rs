@@ -248,3 +248,21 @@ fn both_sides_connect_and_close_at_once() {
         });
     }
 }
+
+#[test]
+fn a_busy_receiver_gets_what_a_sender_that_has_left_gave_to_its_kernel() {
+    const MESSAGES: u64 = 30;
+    // This peer timeout has the kernel probe a full window every second, and a closed socket
+    // that still did so would be given up after three.
+    let ranks = using("tcp", 2).env("UCR_PEER_TIMEOUT", "4s").env("UCR_CLOSE_TIMEOUT", "100ms");
+    ranks.run(|rank| {
+        let pair = Pair::join(rank);
+        rank.barrier();
+        if pair.sends() {
+            return finish((0..MESSAGES).filter_map(|tag| pair.offer(tag, 10_000)));
+        }
+        rank.await_exit(0);
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        (0..MESSAGES).for_each(|tag| pair.expect(tag, 10_000));
+    });
+}

@@ -1,5 +1,6 @@
 //! Living in somebody else's process: fork, signals, and no side effects.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -30,12 +31,17 @@ fn a_forked_child_gets_errors_and_cannot_harm_its_parent() {
                 assert_eq!(kind(pair.worker.connect(&pair.addresses[0])), ErrorKind::Forked);
                 assert_eq!(kind(pair.peer.close()), ErrorKind::Forked);
                 assert_eq!(kind(receive.wait().0), ErrorKind::Forked);
-                // Safe code may touch the buffer, and the parent must not see it.
-                buf.fill(0);
+                // The child does not have the buffer's bytes, and must not take it for an empty one.
+                let touched = panic::catch_unwind(AssertUnwindSafe(|| buf.fill(0)));
+                assert!(touched.unwrap_err().downcast::<String>().unwrap().contains("fork"));
                 send.cancel();
-                drop((send, buf, pair));
+                drop((send, pair));
 
                 let worker = Context::new().unwrap().worker().unwrap();
+                let (sent, buf) = worker.connect(worker.address()).unwrap().isend(1, buf).wait();
+                let (received, buf) = worker.irecv(Match::any(), buf).wait();
+                let exposed = worker.expose(buf, ucr::Access::READ);
+                assert_eq!([kind(sent), kind(received), kind(exposed)], [ErrorKind::Forked; 3]);
                 let _send = worker.connect(worker.address()).unwrap().isend(1, pattern(1, LARGE));
                 verify(worker.irecv_vec(Match::any()), 1, LARGE);
             });

@@ -1,6 +1,7 @@
 //! The one error type.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, io};
 
 /// The result of anything that can fail in this library.
@@ -36,6 +37,9 @@ pub enum ErrorKind {
     Protocol,
     /// The key is stale or forged, or does not allow this access.
     Access,
+    /// A put or an atomic operation was interrupted, and may or may not have taken effect. It will
+    /// not do so later, and the endpoint goes on working.
+    OutcomeUnknown,
     /// Memory, descriptors or another resource of the system ran out or was denied.
     Resource,
     /// The handle was inherited through `fork`.
@@ -52,12 +56,20 @@ pub enum ErrorKind {
 /// assert_eq!(error.kind(), ucr::ErrorKind::InvalidInput);
 /// ```
 #[derive(Clone)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<Failure>);
+
+struct Failure {
+    kind: ErrorKind,
+    text: String,
+    /// A call has returned it to the program. Relaxed is enough, since a program that acts on the
+    /// error reaches the worker on the same thread or through the progress thread's queue.
+    seen: AtomicBool,
+}
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new((kind, text.into())))
+        Self(Arc::new(Failure { kind, text: text.into(), seen: AtomicBool::new(false) }))
     }
 
     /// A system call failed while trying to `act`.
@@ -68,7 +80,23 @@ impl Error {
 
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// Records that the program is being given this error, so that no flush reports it again.
+    #[cold]
+    pub(crate) fn seen(self) -> Self {
+        self.0.seen.store(true, Ordering::Relaxed);
+        self
+    }
+
+    pub(crate) fn is_seen(&self) -> bool {
+        self.0.seen.load(Ordering::Relaxed)
+    }
+
+    /// Whether a clone exists, which a request may yet give to the program.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 
@@ -86,7 +114,7 @@ pub(crate) fn explain(error: &io::Error) -> String {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.text)
     }
 }
 

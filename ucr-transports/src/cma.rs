@@ -4,19 +4,19 @@ use std::io;
 
 use rustix::io::Errno;
 
+use crate::gate;
 use crate::sys::mapping::Mapping;
 use crate::sys::seccomp;
 
 /// The kernel moves less than 2 GiB in one call.
 const CALL_BYTES: usize = 1 << 30;
-/// Offset of the beacon's word that writers may overwrite.
+/// Offset of the beacon's word that a trial write overwrites.
 const SCRATCH: usize = 64;
 
 /// A page by which peers recognize this process, whatever has become of its pid.
 ///
 /// It holds a cookie, which peers are told, and a proof, which they can only learn by reading it.
-/// It lies at a random address and is gone after `fork` and `exec`, so a write that touches it
-/// first faults in any other process before it changes a byte.
+/// It lies at a random address and is gone after `fork` and `exec`.
 #[derive(Debug)]
 pub struct Beacon {
     page: Mapping,
@@ -29,10 +29,7 @@ pub struct Beacon {
 impl Beacon {
     /// Makes a beacon from three random words.
     pub fn new([cookie, proof, place]: [u64; 3]) -> io::Result<Self> {
-        let usual = Mapping::private(0, 1)?.start().addr();
-        let hint = usual - place as usize % (usual / 256).max(1);
-        let page = Mapping::private(hint & !(rustix::param::page_size() - 1), 2 * SCRATCH)?;
-        page.hide_from_children()?;
+        let page = Mapping::at_random(place, 2 * SCRATCH)?;
         // SAFETY: the page is mapped, aligned, and nobody else has it yet.
         unsafe { page.start().cast::<[u64; 2]>().write([cookie, proof]) };
         Ok(Self { page, cookie, proof })
@@ -95,19 +92,15 @@ impl Process {
         if words[0] == self.cookie { Ok(words[1]) } else { Err(Errno::SRCH) }
     }
 
-    fn write_once(&self, remote: u64, data: &[u8]) -> Result<(), Errno> {
-        let here = [
-            part((&raw const self.cookie).expose_provenance(), 8),
-            part(data.as_ptr().expose_provenance(), data.len()),
-        ];
-        let there = [
-            part((self.beacon as usize).wrapping_add(SCRATCH), 8),
-            part(remote as usize, data.len()),
-        ];
-        // SAFETY: both local ranges are borrowed for the call, which only reads them.
-        let count =
-            unsafe { libc::process_vm_writev(self.pid, here.as_ptr(), 2, there.as_ptr(), 2, 0) };
-        whole(count, data.len() + 8)
+    /// Writes each piece to its address, in order, and stops at the first that faults.
+    fn write_pieces<const N: usize>(&self, pieces: [(u64, &[u8]); N]) -> Result<(), Errno> {
+        let here = pieces.map(|(_, bytes)| part(bytes.as_ptr().expose_provenance(), bytes.len()));
+        let there = pieces.map(|(address, bytes)| part(address as usize, bytes.len()));
+        // SAFETY: the local ranges are borrowed for the call, which only reads them.
+        let count = unsafe {
+            libc::process_vm_writev(self.pid, here.as_ptr(), N as _, there.as_ptr(), N as _, 0)
+        };
+        whole(count, pieces.iter().map(|(_, bytes)| bytes.len()).sum())
     }
 
     /// Tries a read, and returns the proof of it.
@@ -118,7 +111,7 @@ impl Process {
 
     /// Tries a write.
     pub fn try_write(&self) -> Result<(), Errno> {
-        self.write_once(0, &[])
+        self.write_pieces([(self.beacon.wrapping_add(SCRATCH as u64), &[0])])
     }
 
     /// Copies `len` bytes from the process. After an error, `local` holds rubbish.
@@ -139,12 +132,23 @@ impl Process {
         })
     }
 
-    /// Copies `data` into the process.
+    /// Copies less than 2 GiB into the process, as the write with this number through its
+    /// [`Gate`](gate::Gate) at this address.
     ///
     /// # Safety
     /// The process may be this one, so `remote` must be memory that it offered for the purpose.
-    pub unsafe fn write(&self, remote: u64, data: &[u8]) -> Result<(), Errno> {
-        let mut pieces = data.chunks(CALL_BYTES).zip((0..).step_by(CALL_BYTES));
-        pieces.try_for_each(|(piece, at)| self.write_once(remote.wrapping_add(at), piece))
+    pub unsafe fn write(
+        &self,
+        (gate, number): (u64, u64),
+        remote: u64,
+        data: &[u8],
+    ) -> Result<(), Errno> {
+        let number = &number.to_ne_bytes()[..];
+        let [entered, gate, exited] = [gate::ENTERED, rustix::param::page_size(), gate::EXITED]
+            .map(|offset| (gate.wrapping_add(offset as u64), number));
+        self.write_pieces([entered, gate, (remote, data), exited]).inspect_err(|_| {
+            // The receiver must not wait for a write that has failed.
+            _ = self.write_pieces([exited]);
+        })
     }
 }

@@ -8,6 +8,7 @@ pub mod cma;
 pub mod copy;
 pub mod deframer;
 pub mod frame;
+pub mod gate;
 pub mod heap;
 pub mod mm;
 pub mod reliable;

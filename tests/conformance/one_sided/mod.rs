@@ -4,6 +4,7 @@ mod atomics;
 mod failures;
 mod keys;
 mod transfers;
+mod unseen;
 
 use ucr::{Access, Atomic, Block, Key, RemoteWindow, Window, Worker};
 use ucr_testkit::{fill, pattern};

@@ -75,8 +75,8 @@ fn a_port_that_returns_is_promoted_and_does_rdma_again() {
         check(seed, &pair.finish(remote.iget(0, vec![0u8; LARGE])).1);
     };
     let down = pair.deliver(1, Change::link_down);
-    put_and_get(1);
     pair.until_on(Lane::Tcp);
+    put_and_get(1);
     pair.deliver(2, || drop(down));
     pair.until_on(Lane::Rc);
     let before = pair.zero_copy();
@@ -85,6 +85,28 @@ fn a_port_that_returns_is_promoted_and_does_rdma_again() {
     put_and_get(3);
     put_and_get(4);
     assert!(pair.zero_copy() - before >= 3 * LARGE as u64);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn a_put_that_landed_before_its_link_failed_does_not_overwrite_a_newer_write() {
+    let pair = Pair::new(&[("TLS", "rc,tcp")]);
+    let window = pair.workers[1].window(8, Access::all()).unwrap();
+    let remote = pair.finish(pair.endpoint.iopen(&window.key())).0.unwrap();
+    let word = || window.atomic(0, ucr::Atomic::Add(0_u64)).unwrap();
+    remote.put(0, &[1_u64]).unwrap();
+    // The put gets through, and its acknowledgement does not.
+    let _one_way = Change::new(
+        "tc qdisc replace dev veth1 root netem loss 100%",
+        "tc qdisc del dev veth1 root",
+    );
+    let put = remote.iput(0, vec![2_u64]);
+    ucr_testkit::eventually("the put to land", || word() == 2);
+    window.write(0, &[3_u64]).unwrap();
+    assert_eq!(pair.finish(put).0.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(word(), 3);
+    pair.finish(remote.iput(0, vec![4_u64])).0.unwrap();
+    assert_eq!((word(), pair.endpoint.lanes().message), (4, Some(Lane::Tcp)));
 }
 
 #[test]

@@ -13,7 +13,8 @@ use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::send::Envelope;
 use crate::state::arrival::{Arrival, MAX_ACTIVE_HEADER, active_tag};
-use crate::state::id::Space;
+use crate::state::id::{PeerId, Space};
+use crate::state::matching::Match;
 use crate::state::ops::Received;
 
 type Handler = Box<dyn FnMut(ActiveMessage)>;
@@ -45,8 +46,18 @@ impl Handlers {
         &mut self.0[id]
     }
 
-    pub fn take_waiting(&mut self) -> impl Iterator<Item = Arrival> {
-        self.0.iter().flatten().flat_map(|slot| slot.waiting.take())
+    /// Removes the waiting messages that `filter` accepts.
+    pub fn take_waiting(&self, filter: Match) -> Vec<Arrival> {
+        let mut taken = Vec::new();
+        for slot in self.0.iter().flatten() {
+            let accepted =
+                |arrival: &Arrival| filter.accepts(arrival.info.tag, arrival.info.source);
+            let (theirs, others) =
+                slot.waiting.take().into_iter().partition::<VecDeque<_>, _>(accepted);
+            slot.waiting.replace(others);
+            taken.extend(theirs);
+        }
+        taken
     }
 }
 
@@ -75,8 +86,12 @@ impl Drop for Rescue<'_> {
 /// # use ucr_core as ucr;
 /// let worker = ucr::Context::new()?.worker()?;
 /// worker.on_active_message(1, |message| {
-///     let reply = [message.header(), message.payload().unwrap_or_default()].concat();
-///     drop(message.endpoint().isend(9, reply));
+///     // The payload may still be at the sender, so this receives it, up to a size of its choice.
+///     let (sender, header) = (message.endpoint(), message.header().to_vec());
+///     let mut payload = vec![0_u8; message.len().min(1 << 20)];
+///     if message.recv(&mut payload).is_ok() {
+///         drop(sender.isend(9, [header, payload].concat()));
+///     }
 /// });
 /// worker.connect(worker.address())?.send_active(1, b"echo ", b"this")?;
 /// assert_eq!(worker.recv_vec::<u8>(ucr::Match::tag(9))?.1, b"echo this");
@@ -104,7 +119,8 @@ impl ActiveMessage {
         self.len() == 0
     }
 
-    /// The payload, if it is here. Even a small one waits at a sender that is out of credit.
+    /// The payload, if it is here. `None` does not mean empty: the payload then waits at the sender
+    /// for [`recv`](Self::recv), as even a small one does when the sender is out of credit.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
         self.message.parts().1
@@ -121,7 +137,7 @@ impl ActiveMessage {
         self.message.recv(buffer)
     }
 
-    /// Starts a [`recv`](Self::recv) into an owned buffer.
+    /// Starts a [`recv`](Self::recv) into an owned buffer. Dropping the request discards the payload.
     pub fn irecv<B: RecvBuffer>(self, buffer: B) -> Request<Received, B> {
         self.message.irecv(buffer)
     }
@@ -154,6 +170,12 @@ impl Worker {
         }
         // Nothing waits any more, so only a panic needs it.
         std::mem::forget(rescue);
+    }
+
+    /// Drops the messages of one peer that wait for a handler.
+    pub(super) fn discard_unhandled(&self, source: PeerId) {
+        let waiting = self.shared.handlers.borrow().take_waiting(Match::any().from(source));
+        waiting.into_iter().for_each(|arrival| drop(Message::new(self, arrival)));
     }
 
     /// Sets the handler for active messages with this id. Those that came earlier have waited for it.
@@ -195,7 +217,7 @@ impl Endpoint {
     ) -> Request<(), B> {
         match envelope(id, header) {
             Ok(envelope) => self.send_owned(&envelope, payload),
-            Err(error) => Request::failed(error, payload),
+            Err(error) => Request::failed(self.note_failure(error), payload),
         }
     }
 }

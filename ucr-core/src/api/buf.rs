@@ -8,11 +8,20 @@ use std::sync::Arc;
 use ucr_transports::heap::Block;
 use ucr_transports::sys::fork::ForkGuard;
 
+use crate::error::{Error, ErrorKind, Result};
+
+const INHERITED: &str =
+    "a Buf was inherited through fork, without its bytes; copy it into a Vec before the fork";
+
 /// Bytes that a peer on this host copies with a plain `memcpy`, in any container.
 ///
 /// A large message from a `Buf`, or from any slice of one, needs one copy and no system call.
-/// Peers that were given this worker's address can read every `Buf` of the context, but never
-/// write to one. In a forked child a `Buf` is empty.
+/// That holds for peers that run as this user and were given the worker's address. They can read
+/// every `Buf` of the context, but never write to one. Any other peer gets a copy of what is sent.
+///
+/// A forked child does not have a `Buf`'s bytes, since they could change under it. Operations on an
+/// inherited one fail as [`Forked`](crate::ErrorKind::Forked), and using it as a slice panics. Copy
+/// what the child needs into a `Vec` before the `fork`.
 ///
 /// It starts at a multiple of 64 bytes, so it can be cast to a slice of any number type, for
 /// example with `bytemuck::cast_slice_mut`.
@@ -35,11 +44,15 @@ impl Buf {
     }
 
     #[inline]
+    pub(super) fn check_fork(&self) -> Result<()> {
+        if self.guard.forked() { Err(Error::new(ErrorKind::Forked, INHERITED)) } else { Ok(()) }
+    }
+
+    #[inline]
     fn bytes(&self) -> *mut [u8] {
-        std::ptr::slice_from_raw_parts_mut(
-            self.block.start(),
-            if self.guard.forked() { 0 } else { self.len },
-        )
+        // A slice has no way to return an error, and an empty one would pass for the data.
+        assert!(!self.guard.forked(), "{INHERITED}");
+        std::ptr::slice_from_raw_parts_mut(self.block.start(), self.len)
     }
 }
 
@@ -85,6 +98,6 @@ impl Drop for Buf {
 
 impl fmt::Debug for Buf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Buf").field("len", &self.len()).finish_non_exhaustive()
+        f.debug_struct("Buf").field("len", &self.len).finish_non_exhaustive()
     }
 }

@@ -69,6 +69,13 @@ pub(crate) unsafe fn target<T: Plain>(items: &mut [T]) -> Memory {
 pub unsafe trait SendBuffer: 'static {
     /// The bytes to send.
     fn as_bytes(&self) -> &[u8];
+
+    /// Fails if this process does not have the bytes, as a forked child lacks those of a [`Buf`].
+    #[doc(hidden)]
+    #[inline(always)]
+    fn check_present(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// An owned buffer that a request can write to. It comes back with the result.
@@ -111,9 +118,30 @@ send_buffers! {
     [T: Plain, const N: usize] &'static [T; N], items => &items[..];
     [] String, text => str::as_bytes(text);
     [] &'static str, text => str::as_bytes(text);
-    [] Buf, bytes => bytes;
-    [] Arc<Buf>, bytes => bytes;
-    [] Rc<Buf>, bytes => bytes;
+}
+
+macro_rules! bufs {
+    ($($buffer:ty),*) => {$(
+        // SAFETY: as for the other send buffers.
+        unsafe impl SendBuffer for $buffer {
+            #[inline(always)]
+            fn as_bytes(&self) -> &[u8] {
+                self
+            }
+
+            #[inline(always)]
+            fn check_present(&self) -> Result<()> {
+                self.check_fork()
+            }
+        }
+    )*};
+}
+bufs!(Buf, Arc<Buf>, Rc<Buf>);
+
+/// The bytes of an owned buffer.
+#[inline(always)]
+pub(crate) fn bytes_of(buffer: &impl SendBuffer) -> Result<&[u8]> {
+    buffer.check_present().map(|()| buffer.as_bytes())
 }
 
 /// A message fills the vector's capacity, and sets its length.
@@ -161,7 +189,7 @@ pub(crate) unsafe fn room_of(buffer: &mut impl RecvBuffer) -> Memory {
 
 /// The part of a buffer's room that is initialized.
 pub(crate) fn filled_part(buffer: &mut impl RecvBuffer) -> Result<*mut [u8]> {
-    let (len, room) = (buffer.as_bytes().len(), buffer.room());
+    let (len, room) = (bytes_of(buffer)?.len(), buffer.room());
     if len == 0 && !room.is_empty() {
         let text = "the buffer has capacity but no length; only a receive fills a capacity, so use vec![0; n]";
         return Err(Error::new(ErrorKind::InvalidInput, text));

@@ -5,7 +5,8 @@ use std::io::IoSlice;
 use std::time::Instant;
 
 use super::buffer::{self, Plain, SendBuffer};
-use super::request::{Finish, Loan, Request};
+use super::operation::Loan;
+use super::request::{Finish, Request};
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
@@ -16,9 +17,9 @@ use crate::state::memory::Memory;
 
 /// The connection to one peer.
 ///
-/// A send completes when its buffer may be reused. Small messages leave at once; larger ones, from
+/// A send completes when its buffer may be reused, and [`flush`](Self::flush) tells that it has arrived. Small messages leave at once; larger ones, from
 /// a size that [`lanes`](Self::lanes) shows, wait until a receive has matched them. When the peer
-/// fails, what it had sent can still be received, and everything else ends with its error.
+/// fails, what it had sent whole can still be received, and everything else ends with its error.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -80,9 +81,17 @@ impl Endpoint {
         })
     }
 
-    /// Ends with the endpoint: with `Ok` if either side closed it in order, else with its error.
-    pub fn closed(&self) -> Request<()> {
-        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.await_end(self.id))
+    /// Reserves the connection for a byte stream. A second one would use the same tags.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn claim_stream(&self) -> Result<()> {
+        let mut engine = self.worker.inspect()?;
+        let Some(peer) = engine.peers.get(self.id) else { return Ok(()) };
+        if std::mem::replace(&mut peer.has_stream, true) {
+            let text = "the connection already has a byte stream. Two workers share one \
+                        connection, so for more streams use listen and dial";
+            return Err(peer.error(ErrorKind::InvalidInput, text));
+        }
+        Ok(())
     }
 
     pub(crate) fn in_space(&self, space: Space) -> Self {
@@ -162,6 +171,7 @@ impl Endpoint {
             let loan = Loan { worker: &self.worker, id };
             while !self.worker.is_done(id) {
                 if !self.worker.progress()? {
+                    self.worker.cancel(id, true);
                     return Err(Error::new(
                         ErrorKind::InvalidInput,
                         "a synchronous send to the same worker needs its receive posted first",
@@ -169,7 +179,7 @@ impl Endpoint {
                 }
             }
             std::mem::forget(loan);
-            return self.worker.release(id)?.result().map(drop);
+            return self.worker.release(id)?.result().map(drop).map_err(Error::seen);
         }
         if memory.contiguous().is_some() && self.try_bytes(envelope, memory.bytes(0, usize::MAX))? {
             return Ok(());
@@ -192,6 +202,37 @@ impl Endpoint {
         Ok(send::at_once(engine.peers.usable(self.id)?, &mut engine.hub, envelope, payload))
     }
 
+    /// Starts an operation whose failure fails the next flush, unless the program looks at it.
+    ///
+    /// # Safety
+    /// As for [`Request::start`].
+    #[inline(always)]
+    pub(super) unsafe fn request<T, B>(
+        &self,
+        buffer: B,
+        finish: Finish<T, B>,
+        start: impl FnOnce(&mut B) -> Result<Started>,
+    ) -> Request<T, B> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            Request::start(
+                &self.worker,
+                buffer,
+                finish,
+                #[inline(always)]
+                |buffer| start(buffer).map_err(|error| self.note_failure(error)),
+            )
+        }
+    }
+
+    #[cold]
+    pub(super) fn note_failure(&self, error: Error) -> Error {
+        match self.worker.inspect() {
+            Ok(mut engine) => engine.note_failure(self.id, error),
+            Err(_) => error,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn send_owned<B: SendBuffer>(
         &self,
@@ -200,12 +241,11 @@ impl Endpoint {
     ) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(
-                &self.worker,
+            self.request(
                 buffer,
                 Finish::NOTHING,
                 #[inline(always)]
-                |buffer| self.start(envelope, buffer.as_bytes()),
+                |buffer| self.start(envelope, buffer::bytes_of(buffer)?),
             )
         }
     }
@@ -259,38 +299,6 @@ impl Endpoint {
     /// Starts a [`send_sync`](Self::send_sync) of an owned buffer.
     pub fn isend_sync<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<(), B> {
         self.send_owned(&Envelope { synchronous: true, ..self.envelope(tag) }, buffer)
-    }
-
-    /// Blocks until every earlier operation has completed, and would survive this process's exit.
-    ///
-    /// Over a network that takes a round trip, so the peer has to progress.
-    pub fn flush(&self) -> Result<()> {
-        self.iflush().wait().0
-    }
-
-    /// Starts a [`flush`](Self::flush).
-    pub fn iflush(&self) -> Request<()> {
-        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.flush(self.id))
-    }
-
-    /// Finishes the earlier operations and ends the connection, for both sides and all handles.
-    ///
-    /// Messages that have arrived can still be received. A later `connect` makes a new connection.
-    ///
-    /// # Errors
-    /// [`TimedOut`](ErrorKind::TimedOut) if the peer has not taken every message within
-    /// `UCR_CLOSE_TIMEOUT`, or the error that the endpoint had failed with. It is closed either way.
-    pub fn close(&self) -> Result<()> {
-        self.iclose().wait().0
-    }
-
-    /// Starts a [`close`](Self::close).
-    pub fn iclose(&self) -> Request<()> {
-        let closed = self.closed();
-        if let Ok(mut engine) = self.worker.enter() {
-            engine.close(self.id);
-        }
-        closed
     }
 }
 

@@ -129,6 +129,14 @@ impl Incoming {
 
     /// Turns the client away. Its operations end as [`Rejected`](ErrorKind::Rejected).
     pub fn reject(self) {}
+
+    /// Leaves the client to the next accept.
+    pub(crate) fn give_back(mut self) {
+        if let (Ok(mut engine), Some(client)) = (self.worker.enter(), self.client.take()) {
+            let engine = &mut *engine;
+            engine.connector.doors.give_back(client, &mut engine.hub.ops);
+        }
+    }
 }
 
 impl Drop for Incoming {

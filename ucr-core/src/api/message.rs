@@ -75,18 +75,22 @@ impl Message {
             worker.enter()?.let_go(arrival);
             return Ok(info);
         }
-        let started = worker.enter()?.receive_held(arrival, memory)?;
+        let started = worker.enter()?.receive_held(arrival, memory);
         worker.block(started, None)
     }
 
-    /// Starts to receive it, as [`Worker::irecv`] would.
+    /// Starts to receive it, as [`Worker::irecv`] would. If that request is dropped unseen, the
+    /// message goes back into matching.
     pub fn irecv<B: RecvBuffer>(self, buffer: B) -> Request<Received, B> {
+        if let Err(error) = buffer.check_present() {
+            return Request::failed(error, buffer);
+        }
         let (worker, arrival) = self.into_parts();
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
             Request::start(&worker, buffer, Finish::with(filled), |buffer| {
                 let memory = buffer::room_of(buffer);
-                worker.enter()?.receive_held(arrival, memory)
+                Ok(worker.enter()?.receive_held(arrival, memory))
             })
         }
     }

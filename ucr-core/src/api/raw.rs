@@ -25,8 +25,8 @@ impl Worker {
         let pending = match started {
             Ok(Started::Pending(id)) => Ok(id),
             // Callbacks that each start the next operation would otherwise overflow the stack.
-            Ok(Started::Done(info)) if self.shared.calling_back.get() => self.finished(info),
-            Ok(Started::Done(info)) => {
+            Ok(Started::Done(info, _)) if self.shared.calling_back.get() => self.finished(info),
+            Ok(Started::Done(info, _)) => {
                 self.shared.calling_back.set(true);
                 callback(Ok(info));
                 self.shared.calling_back.set(false);

@@ -8,16 +8,16 @@ use ucr_transports::sys::mapping::check_fits_in_memory;
 
 use super::buffer::{self, Plain, RecvBuffer};
 use super::message::Message;
-use super::request::{self, Finish, Loan, Request};
+use super::operation::Loan;
+use super::request::{self, Finish, Request};
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::cancel;
+use crate::proto::{cancel, salvage};
 use crate::state::id::PeerId;
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
-use crate::state::ops::{Outcome, Received};
-use crate::state::peer::{self, Phase};
+use crate::state::ops::{Notify, Outcome, Received};
 
 /// Vectors up to this size are allocated without asking how much memory the machine has.
 const SURELY_FITS_BYTES: usize = 64 << 20;
@@ -26,6 +26,26 @@ impl Worker {
     #[inline(always)]
     pub(super) fn post(&self, scope: u32, filter: Match, memory: Memory) -> Result<Started> {
         Ok(self.enter()?.receive(scope, self.space, filter, memory))
+    }
+
+    /// A receive that has an entry even if it matches at once, since it may outlive this handle and
+    /// must still be able to give its message back.
+    ///
+    /// # Safety
+    /// As for [`Memory::new`].
+    #[inline(always)]
+    unsafe fn post_owned(&self, filter: Match, room: *mut [u8]) -> Result<Started> {
+        // SAFETY: passed on to the caller.
+        let memory = || unsafe { Memory::new(room.cast(), room.len()) };
+        let mut engine = self.enter()?;
+        Ok(match engine.receive(0, self.space, filter, memory()) {
+            Started::Done(info, _) => {
+                let id = engine.hub.ops.create(info.source, info.tag, memory());
+                engine.hub.ops.complete_plainly(id, info);
+                Started::Pending(id)
+            }
+            pending => pending,
+        })
     }
 
     #[inline(always)]
@@ -38,7 +58,8 @@ impl Worker {
     ///
     /// # Errors
     /// [`Truncated`](ErrorKind::Truncated) if the message is longer than `buffer`, or the error of
-    /// the peer that `filter` names. A receive from any peer outlasts the failure of each.
+    /// the peer that `filter` names. A receive from any peer outlasts the failure of each, unless
+    /// it matches a message whose payload was lost with its sender: it then fails in that one's place.
     #[inline]
     pub fn recv<T: Plain>(&self, filter: Match, buffer: &mut [T]) -> Result<Received> {
         // SAFETY: `block` ends the operation before the borrow does.
@@ -72,7 +93,7 @@ impl Worker {
         }
     }
 
-    /// The loan ends the operation, or `salvage` moves it to other memory.
+    /// The loan ends the operation, or `detach` moves it to other memory.
     fn receive_privately(
         &self,
         filter: Match,
@@ -85,8 +106,10 @@ impl Worker {
             let engine = &mut *self.enter()?;
             if !engine.hub.ops.at(id).done
                 && !cancel::unpost(&mut engine.hub, id, || error.clone())
-                && cancel::salvage(&mut engine.peers, &mut engine.hub, self.space, id).is_some()
+                && salvage::detach(&mut engine.peers, engine.hub.ops.at(id)).is_some()
             {
+                engine.hub.ops.at(id).notify = Notify::Abandoned(None);
+                salvage::give_back(&mut engine.peers, &mut engine.hub, self.space, id);
                 std::mem::forget(loan);
                 return Err(error);
             }
@@ -123,7 +146,9 @@ impl Worker {
                 buffer,
                 Finish::with(filled),
                 #[inline(always)]
-                |buffer| self.post(0, filter, buffer::room_of(buffer)),
+                |buffer| {
+                    buffer.check_present().and_then(|()| self.post_owned(filter, buffer.room()))
+                },
             )
         }
     }
@@ -160,11 +185,9 @@ impl Worker {
         } else if filter.source == PeerId::ANY {
             return Ok(None);
         }
-        let peer = engine.peers.get(filter.source).ok_or_else(peer::forgotten)?;
-        if matches!(peer.phase, Phase::Draining | Phase::Ended) {
-            peer.check().map(|()| None)
-        } else {
-            Ok(None)
+        match engine.peers.get(filter.source) {
+            Some(peer) if !peer.has_finished_sending() => Ok(None),
+            _ => Err(engine.peers.refuse(filter.source)),
         }
     }
 
@@ -201,7 +224,7 @@ fn ragged(len: usize) -> Error {
     )
 }
 
-fn allocate<T: Plain>(len: usize) -> Result<(Box<dyn Any>, Memory)> {
+pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Box<dyn Any>, Memory)> {
     let mut items = Vec::<T>::new();
     let fits = len <= SURELY_FITS_BYTES || check_fits_in_memory(len).is_ok();
     if !fits || items.try_reserve_exact(len.div_ceil(size_of::<T>().max(1))).is_err() {

@@ -19,8 +19,8 @@ use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, Upd
 /// A peer's [`Window`](crate::Window), opened with its key. Offsets are in bytes.
 ///
 /// An operation completes when it has taken effect at the owner. Operations in flight together
-/// take effect in any order, unless a [`fence`](Self::fence) is between them. Until it completes, a put
-/// on `rc` may take effect more than once, so signal with [`notify`](Self::notify) or an atomic.
+/// take effect in any order, unless a [`fence`](Self::fence) is between them. None takes effect
+/// twice: where a failure leaves that open, it ends as [`OutcomeUnknown`](ErrorKind::OutcomeUnknown).
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -53,7 +53,7 @@ impl Endpoint {
     /// Starts an [`open`](Self::open).
     pub fn iopen(&self, key: &Key) -> Request<RemoteWindow> {
         let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
-            let grant = ManuallyDrop::new(Rc::new(request::product(outcome)?));
+            let grant = ManuallyDrop::new(request::product(outcome)?);
             Ok(RemoteWindow { endpoint: Self::new(worker.clone(), outcome.info.source), grant })
         };
         Request::bare(&self.worker, Finish::with(finish), || {
@@ -190,8 +190,8 @@ impl RemoteWindow {
     pub fn iput<B: SendBuffer>(&self, offset: usize, buffer: B) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
-                self.start(Action::Put, offset, buffer::source(buffer.as_bytes()))
+            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
+                self.start(Action::Put, offset, buffer::source(buffer::bytes_of(buffer)?))
             })
         }
     }
@@ -200,7 +200,7 @@ impl RemoteWindow {
     pub fn iget<B: RecvBuffer>(&self, offset: usize, buffer: B) -> Request<(), B> {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
+            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
                 self.start(Action::Get, offset, buffer::target(&mut *buffer::filled_part(buffer)?))
             })
         }
@@ -210,8 +210,12 @@ impl RemoteWindow {
     pub fn iput_batch<B: SendBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
         // SAFETY: by `SendBuffer`'s contract; a put only reads.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
-                self.start_batch(Action::Put, blocks, (&raw const *buffer.as_bytes()).cast_mut())
+            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
+                self.start_batch(
+                    Action::Put,
+                    blocks,
+                    (&raw const *buffer::bytes_of(buffer)?).cast_mut(),
+                )
             })
         }
     }
@@ -220,7 +224,7 @@ impl RemoteWindow {
     pub fn iget_batch<B: RecvBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(&self.endpoint.worker, buffer, Finish::NOTHING, |buffer| {
+            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
                 self.start_batch(Action::Get, blocks, buffer::filled_part(buffer)?)
             })
         }
@@ -232,20 +236,23 @@ impl RemoteWindow {
             outcome.result().map(|old| W::from_wide(old.tag))
         };
         Request::bare(&self.endpoint.worker, Finish::with(finish), || {
-            self.start_atomic(offset, atomic)
+            self.start_atomic(offset, atomic).map_err(|error| self.endpoint.note_failure(error))
         })
     }
 
-    /// Sends a tagged message once all earlier one-sided operations on this endpoint have ended.
+    /// Sends a tagged message once all earlier one-sided operations on this endpoint have taken effect.
+    ///
+    /// It fails, and sends nothing, if an earlier operation on the endpoint fails, unless the program
+    /// had that failure before this call: from the operation's own request, or from a flush.
     pub fn notify<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<(), B> {
         let Endpoint { worker, id } = &self.endpoint;
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
-            Request::start(worker, buffer, Finish::NOTHING, |buffer| {
+            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
                 worker.enter()?.notify(
                     *id,
                     &self.endpoint.envelope(tag),
-                    buffer::source(buffer.as_bytes()),
+                    buffer::source(buffer::bytes_of(buffer)?),
                 )
             })
         }
@@ -259,6 +266,10 @@ impl RemoteWindow {
     }
 
     /// Blocks until all earlier one-sided operations on this endpoint have ended.
+    ///
+    /// # Errors
+    /// If an earlier operation on the endpoint has failed and the program has not looked at its
+    /// result. Such a failure fails one flush.
     #[inline]
     pub fn flush(&self) -> Result<()> {
         let started = self.endpoint.worker.enter()?.flush_one_sided(self.endpoint.id)?;

@@ -1,6 +1,7 @@
 //! An operation in flight, with its buffer.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::fmt;
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
@@ -8,12 +9,16 @@ use std::ptr;
 use std::task::{self, Poll};
 use std::time::Instant;
 
+use super::buffer::{self, Plain};
+use super::giving_back::Ticket;
 use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, Result};
-use crate::proto::cancel;
 use crate::state::id::OpId;
-use crate::state::ops::{Notify, Outcome, Received, Work};
+use crate::state::matching::Match;
+use crate::state::memory::Memory;
+use crate::state::ops::{Notify, Outcome, Received};
+use crate::state::salvage::Kept;
 
 type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
 
@@ -73,11 +78,23 @@ pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
     })
 }
 
+/// What it takes to give the message of such a receive back.
+struct Matched {
+    info: Received,
+    /// As in `Op::age`.
+    age: Cell<u64>,
+    /// Both outlive the request, since the scope does.
+    bytes: *const u8,
+    worker: *const Worker,
+}
+
 /// Whole words only, since reading back a value that was stored in odd pieces stalls the CPU.
 #[repr(usize)]
 enum State<T, B> {
     /// It succeeded at once.
     Done(T),
+    /// A scope's receive that matched at once, and so has no entry in the worker.
+    Matched(Matched),
     Failed(Error),
     Pending {
         worker: Worker,
@@ -91,8 +108,9 @@ enum State<T, B> {
 /// An operation in flight. It ends with a `Result<T>`, and gives its buffer `B` back either way.
 ///
 /// [`wait`](Self::wait) for it, or `.await` it while something progresses the worker. It is safe to
-/// drop at any moment: a receive that has not matched is cancelled, and anything else runs to its
-/// end while the worker keeps the buffer. Dropping a receive that has matched discards its message.
+/// drop at any moment. A receive or an accept then gives back what it has matched, to the next one,
+/// unless [`is_done`](Self::is_done) has returned true. Anything else runs to its end while the worker
+/// keeps the buffer, and if it fails, so does the endpoint's next flush.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -103,7 +121,7 @@ enum State<T, B> {
 /// assert_eq!((received?.len, numbers), (12, vec![1, 2, 3]));
 /// # Ok::<(), ucr::Error>(())
 /// ```
-#[must_use = "a request that is dropped is cancelled if it is a receive, and its errors go unseen"]
+#[must_use = "a request that is dropped is cancelled if it is a receive, and otherwise leaves its error to a flush"]
 pub struct Request<T, B = ()> {
     state: State<T, B>,
     /// Initialized unless `Spent`. The wrapper stops a move from asserting that `B`'s bytes are
@@ -116,7 +134,7 @@ impl<T, B> Unpin for Request<T, B> {}
 
 impl<T, B> Request<T, B> {
     #[inline(always)]
-    pub(super) fn failed(error: Error, buffer: B) -> Self {
+    pub(crate) fn failed(error: Error, buffer: B) -> Self {
         Self { state: State::Failed(error), buffer: MaybeUninit::new(buffer) }
     }
 
@@ -139,11 +157,11 @@ impl<T, B> Request<T, B> {
             Ok(Started::Pending(id)) => {
                 Self { state: State::Pending { worker: worker.clone(), id, finish }, buffer }
             }
-            Ok(Started::Done(info)) if finish.0.is_none() => {
+            Ok(Started::Done(info, _)) if finish.0.is_none() => {
                 // SAFETY: as in `Finish::plain`.
                 Self { state: State::Done(unsafe { mem::transmute_copy(&info) }), buffer }
             }
-            Ok(Started::Done(info)) => {
+            Ok(Started::Done(info, _)) => {
                 let (result, buffer) = finish.apply(buffer, Outcome::plain(info), worker);
                 Self { state: result.map_or_else(State::Failed, State::Done), buffer }
             }
@@ -152,12 +170,22 @@ impl<T, B> Request<T, B> {
     }
 
     /// Whether [`wait`](Self::wait) would return at once. This does not progress the worker.
+    ///
+    /// After true, a receive has its message for good: dropping the request no longer gives it back.
     #[inline]
     pub fn is_done(&self) -> bool {
         match &self.state {
-            State::Pending { worker, id, .. } => worker.is_done(*id),
+            State::Pending { worker, id, .. } => worker.is_seen_done(*id),
+            State::Matched(matched) => {
+                matched.age.set(0);
+                true
+            }
             _ => true,
         }
+    }
+
+    fn is_pending(&self) -> bool {
+        matches!(&self.state, State::Pending { worker, id, .. } if !worker.is_done(*id))
     }
 
     /// Blocks until the operation ends.
@@ -168,12 +196,13 @@ impl<T, B> Request<T, B> {
     pub fn wait(self) -> (Result<T>, B) {
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and the request is not dropped. The buffer is initialized
-        // unless `Spent`. Moving the state out whole would keep it from living in registers.
+        // unless `Spent`, and a matched request's `T` is `Received`. Moving the state out whole would keep it from living in registers.
         unsafe {
             let buffer = ptr::read(&this.buffer);
             let result = match &this.state {
                 State::Done(value) => Ok(ptr::read(value)),
-                State::Failed(error) => Err(ptr::read(error)),
+                State::Matched(matched) => Ok(mem::transmute_copy(&matched.info)),
+                State::Failed(error) => Err(ptr::read(error).seen()),
                 State::Pending { worker, id, finish } => {
                     let (worker, finish) = (ptr::read(worker), ptr::read(finish));
                     match finish.plain(&worker, *id) {
@@ -208,7 +237,8 @@ impl<T, B> Request<T, B> {
         }
         let result = this.take();
         mem::forget(this);
-        result.expect("only a spent request has no result")
+        let (result, buffer) = result.expect("only a spent request has no result");
+        (result.map_err(Error::seen), buffer)
     }
 
     /// Like [`wait`](Self::wait), but gives the request back, still in flight, at the deadline.
@@ -216,7 +246,7 @@ impl<T, B> Request<T, B> {
         if let State::Pending { worker, id, .. } = &self.state {
             _ = worker.wait_for(*id, Some(deadline));
         }
-        if self.is_done() { Ok(self.wait()) } else { Err(self) }
+        if self.is_pending() { Err(self) } else { Ok(self.wait()) }
     }
 
     /// Asks for the operation to end early. It still has to be waited for.
@@ -236,6 +266,8 @@ impl<T, B> Request<T, B> {
         let (result, buffer) = match mem::replace(&mut self.state, State::Spent) {
             State::Spent => return None,
             State::Done(value) => (Ok(value), buffer),
+            // SAFETY: a matched request's `T` is `Received`.
+            State::Matched(matched) => (Ok(unsafe { mem::transmute_copy(&matched.info) }), buffer),
             State::Failed(error) => (Err(error), buffer),
             State::Pending { worker, id, finish } => match worker
                 .release_plain(id)
@@ -251,17 +283,16 @@ impl<T, B> Request<T, B> {
 
     #[cold]
     fn abandon(&mut self) {
-        let State::Pending { worker, id, .. } = &self.state else { return };
-        let waits = worker.inspect().is_ok_and(|mut engine| {
-            matches!(
-                engine.hub.ops.at(*id).work,
-                Work::Posted { .. } | Work::Waiting | Work::Opening(_)
-            )
-        });
-        if waits {
-            worker.cancel(*id, false);
+        match &self.state {
+            State::Pending { worker, id, .. } => worker.abandon(*id),
+            State::Matched(Matched { info, age, bytes, worker }) if age.get() != 0 => {
+                // SAFETY: the scope keeps both alive, and nothing writes the message's bytes.
+                let (worker, message) = unsafe { (&**worker, Memory::new(*bytes, info.len)) };
+                worker.give_back(*info, age.get(), Kept::copy(&message));
+            }
+            _ => {}
         }
-        if self.is_done() {
+        if !self.is_pending() {
             return;
         }
         let State::Pending { worker, id, .. } = mem::replace(&mut self.state, State::Spent) else {
@@ -305,24 +336,72 @@ impl<T> Request<T> {
     }
 }
 
+impl<'scope, T: Plain> Request<Received, &'scope mut [T]> {
+    /// Starts a receive of the scope at `depth`.
+    ///
+    /// # Safety
+    /// That scope outlasts `'scope`, and ends the operation before the borrow of `buffer` does.
+    #[inline(always)]
+    pub(super) unsafe fn scoped(
+        worker: &'scope Worker,
+        depth: u32,
+        filter: Match,
+        buffer: &'scope mut [T],
+    ) -> Self {
+        let mut buffer = MaybeUninit::new(buffer);
+        // SAFETY: it was just initialized, and the caller vouches for the rest.
+        let memory = unsafe { buffer::target(buffer.assume_init_mut()) };
+        let bytes = memory.run(0, 0).cast();
+        let state = match worker.post(depth, filter, memory) {
+            Ok(Started::Done(info, age)) => {
+                State::Matched(Matched { info, age: Cell::new(age), bytes, worker })
+            }
+            Ok(Started::Pending(id)) => {
+                State::Pending { worker: worker.clone(), id, finish: Finish::MESSAGE }
+            }
+            Err(error) => State::Failed(error),
+        };
+        Self { state, buffer }
+    }
+}
+
+impl<T, B> Request<T, B> {
+    /// Whether the operation has ended. If not, the task is woken when it has.
+    pub(crate) fn poll_end(&self, context: &mut task::Context<'_>) -> Poll<()> {
+        match &self.state {
+            State::Pending { worker, id, .. } if !worker.is_done(*id) => {
+                worker.set_notify(*id, Notify::Task(context.waker().clone()));
+                Poll::Pending
+            }
+            _ => Poll::Ready(()),
+        }
+    }
+
+    /// The outcome of an operation that has ended, for a caller that only passes it on. A failure
+    /// does not count as seen, and a receive comes with what it takes to give its message back.
+    pub(crate) fn pass_on(mut self) -> Option<(Result<T>, B, Option<Ticket>)> {
+        let ticket = match &self.state {
+            State::Pending { worker, id, .. } => worker.ticket(*id),
+            _ => None,
+        };
+        self.take().map(|(result, buffer)| (result, buffer, ticket))
+    }
+}
+
 impl<T, B> Future for Request<T, B> {
     type Output = (Result<T>, B);
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let State::Pending { worker, id, .. } = &self.state
-            && !worker.is_done(*id)
-        {
-            worker.set_notify(*id, Notify::Task(context.waker().clone()));
-            return Poll::Pending;
-        }
-        self.take().map_or(Poll::Pending, Poll::Ready)
+        task::ready!(self.poll_end(context));
+        let Some((result, buffer)) = self.take() else { return Poll::Pending };
+        Poll::Ready((result.map_err(Error::seen), buffer))
     }
 }
 
 impl<T, B> Drop for Request<T, B> {
     #[inline]
     fn drop(&mut self) {
-        if !self.is_done() {
+        if let State::Pending { .. } | State::Matched(_) = self.state {
             self.abandon();
         }
         self.take();
@@ -331,84 +410,6 @@ impl<T, B> Drop for Request<T, B> {
 
 impl<T, B> fmt::Debug for Request<T, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("done", &self.is_done()).finish_non_exhaustive()
-    }
-}
-
-impl Worker {
-    pub(super) fn cancel(&self, id: OpId, now: bool) {
-        if let Ok(mut engine) = self.enter() {
-            let engine = &mut *engine;
-            cancel::cancel(&mut engine.peers, &mut engine.hub, id, now);
-        }
-    }
-
-    /// Says who is to be told when an operation is done, which it may be already.
-    #[inline(always)]
-    pub(super) fn set_notify(&self, id: OpId, notify: Notify) {
-        // Dropping a waker can drop a task and its requests, so the old one outlives the borrow.
-        let Ok(mut engine) = self.inspect() else { return };
-        let ops = &mut engine.hub.ops;
-        if ops.at(id).done {
-            ops.due.push_back(id);
-        }
-        let slot = &mut ops.at(id).notify;
-        if matches!(slot, Notify::Nobody) {
-            return mem::forget(mem::replace(slot, notify));
-        }
-        let _old = mem::replace(slot, notify);
-        drop(engine);
-    }
-
-    /// Frees an operation if it is a receive that has simply succeeded.
-    #[inline(always)]
-    fn release_plain(&self, id: OpId) -> Option<Received> {
-        self.inspect().ok()?.hub.ops.release_plain(id)
-    }
-
-    /// Frees an operation that is done.
-    #[inline(always)]
-    pub(super) fn release(&self, id: OpId) -> Result<Outcome> {
-        let mut engine = self.inspect()?;
-        if matches!(engine.hub.ops.at(id).notify, Notify::Nobody) {
-            return Ok(engine.hub.ops.release(id));
-        }
-        let _waker = mem::take(&mut engine.hub.ops.at(id).notify);
-        let outcome = engine.hub.ops.release(id);
-        drop(engine);
-        Ok(outcome)
-    }
-
-    /// Waits for an operation on borrowed memory. Even a panic in a callback leaves it ended.
-    ///
-    /// At the deadline it is cancelled, which must not have to wait for a peer.
-    #[inline(always)]
-    pub(super) fn block(&self, started: Started, deadline: Option<Instant>) -> Result<Received> {
-        match started {
-            Started::Done(info) => Ok(info),
-            Started::Pending(id) => self.block_on_loan(id, deadline),
-        }
-    }
-
-    fn block_on_loan(&self, id: OpId, deadline: Option<Instant>) -> Result<Received> {
-        let loan = Loan { worker: self, id };
-        self.wait_for(id, deadline)?;
-        mem::forget(loan);
-        self.release_plain(id).map_or_else(|| self.release(id)?.result(), Ok)
-    }
-}
-
-/// Ends an operation whose memory is about to go back to the caller.
-pub(super) struct Loan<'a> {
-    pub worker: &'a Worker,
-    pub id: OpId,
-}
-
-impl Drop for Loan<'_> {
-    #[cold]
-    fn drop(&mut self) {
-        self.worker.cancel(self.id, true);
-        self.worker.drain(|engine| engine.hub.ops.at(self.id).done);
-        _ = self.worker.release(self.id);
+        f.debug_struct("Request").field("done", &!self.is_pending()).finish_non_exhaustive()
     }
 }

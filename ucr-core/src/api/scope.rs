@@ -5,19 +5,27 @@ use std::marker::PhantomData;
 
 use super::buffer::{self, Plain};
 use super::endpoint::Endpoint;
+use super::receiving;
 use super::remote_window::RemoteWindow;
 use super::request::{Finish, Request};
 use super::worker::Worker;
-use crate::engine::Started;
+use crate::engine::{Engine, Started};
 use crate::error::{Error, ErrorKind, Result};
+use crate::proto::scope_end;
+use crate::state::id::OpId;
 use crate::state::matching::Match;
-use crate::state::ops::Received;
+use crate::state::ops::{Received, Work};
 use crate::state::region::Action;
 
 /// Lends borrowed memory to requests, as [`std::thread::scope`] lends it to threads.
 ///
-/// Its end cancels what is unfinished and waits until nothing touches the memory, even if a request
-/// was forgotten or the closure panics. So wait for every send that has to arrive.
+/// Its end finishes its sends, puts and gets, whether their requests were dropped or forgotten, and
+/// a failure among them fails the endpoint's next flush. A large send takes until the peer receives
+/// it, so call [`cancel`](Self::cancel) before leaving a scope whose sends nobody will receive.
+/// Receives that have not matched are cancelled.
+///
+/// If the closure panics, the end does not wait for receivers. Each gets an error in the place of
+/// a message that had not left. In every case nothing touches the memory afterwards.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -40,20 +48,52 @@ pub struct Scope<'scope, 'env: 'scope> {
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
-/// Ends the scope at `depth`.
+/// Ends the scope at `depth`. Dropping it is the way for a scope that unwinds.
 struct End<'a>(&'a Worker, u32);
 
+impl End<'_> {
+    #[inline(always)]
+    fn normally(self) {
+        let Self(worker, depth) = self;
+        let is_idle = worker.inspect().map_or(true, |mut engine| {
+            let is_idle = engine.hub.ops.is_idle(depth);
+            engine.hub.ops.depth = depth - u32::from(is_idle);
+            is_idle
+        });
+        if is_idle { std::mem::forget(self) } else { self.finish_operations() }
+    }
+
+    /// Waits for all but the receives, which the drop then ends.
+    #[inline(never)]
+    fn finish_operations(self) {
+        let Self(worker, depth) = self;
+        for id in worker.lent(depth) {
+            let mut told = false;
+            // It fails only in a forked child, which has nothing to finish.
+            _ = worker.progress_until(None, || {
+                let Ok(mut engine) = worker.enter() else { return true };
+                let Engine { peers, hub, .. } = &mut *engine;
+                match hub.ops.pending(id).map(|op| &op.work) {
+                    Some(Work::Sending(send)) if send.cancelled => return true,
+                    Some(Work::Sending(_) | Work::OneSided(_) | Work::Rdma(_)) => {}
+                    _ => return true,
+                }
+                told = told || scope_end::tell(peers, hub, id);
+                scope_end::relieve(peers, hub, receiving::allocate::<u8>);
+                false
+            });
+        }
+    }
+}
+
 impl Drop for End<'_> {
-    #[inline]
     fn drop(&mut self) {
         let Self(worker, depth) = *self;
-        let Ok(unfinished) = worker.inspect().map(|mut engine| {
+        let mut unfinished = worker.lent(depth);
+        if let Ok(mut engine) = worker.inspect() {
             engine.hub.ops.depth = depth - 1;
-            engine.hub.ops.lent(depth)
-        }) else {
-            return;
-        };
-        unfinished.iter().for_each(|&id| worker.cancel(id, true));
+        }
+        unfinished.retain(|&id| !worker.interrupt(id));
         for id in unfinished {
             worker.drain(|engine| engine.hub.ops.pending(id).is_none());
         }
@@ -71,8 +111,15 @@ impl Worker {
             engine.hub.ops.depth += 1;
             engine.hub.ops.depth
         });
-        let _end = End(self, depth);
-        body(&Scope { worker: self.clone(), depth, lifetimes: PhantomData })
+        let end = End(self, depth);
+        let result = body(&Scope { worker: self.clone(), depth, lifetimes: PhantomData });
+        end.normally();
+        result
+    }
+
+    /// The unfinished operations of the scope at `depth`.
+    fn lent(&self, depth: u32) -> Vec<OpId> {
+        self.inspect().map_or_else(|_| Vec::new(), |engine| engine.hub.ops.lent(depth))
     }
 }
 
@@ -87,18 +134,17 @@ impl<'scope> Scope<'scope, '_> {
     #[inline(always)]
     unsafe fn lend<T, B>(
         &self,
-        owner: &Worker,
+        endpoint: &Endpoint,
         buffer: B,
         finish: Finish<T, B>,
         start: impl FnOnce(&mut B) -> Result<Started>,
     ) -> Request<T, B> {
-        if !owner.is(&self.worker) {
-            return Request::failed(foreign(), buffer);
+        if !endpoint.worker.is(&self.worker) {
+            return Request::failed(endpoint.note_failure(foreign()), buffer);
         }
         // SAFETY: the scope outlasts the operation, and a reference has no destructor.
         unsafe {
-            Request::start(
-                owner,
+            endpoint.request(
                 buffer,
                 finish,
                 #[inline(always)]
@@ -113,6 +159,14 @@ impl<'scope> Scope<'scope, '_> {
         }
     }
 
+    /// Cancels all of the scope's unfinished operations, so that its end waits for no receiver.
+    ///
+    /// Each send ends at once, even if its peer is stopped, and arrives whole or not at all. A put or
+    /// a get that has begun, and a receive that has matched, still run to their end.
+    pub fn cancel(&self) {
+        self.worker.lent(self.depth).into_iter().for_each(|id| self.worker.cancel(id, true));
+    }
+
     /// Starts an [`Endpoint::send`].
     #[inline(always)]
     pub fn isend<T: Plain>(
@@ -124,7 +178,7 @@ impl<'scope> Scope<'scope, '_> {
         // SAFETY: `data` is borrowed for the scope.
         unsafe {
             self.lend(
-                &to.worker,
+                to,
                 data,
                 Finish::NOTHING,
                 #[inline(always)]
@@ -141,15 +195,7 @@ impl<'scope> Scope<'scope, '_> {
         buffer: &'scope mut [T],
     ) -> Request<Received, &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
-        unsafe {
-            Request::start(
-                &self.worker,
-                buffer,
-                Finish::MESSAGE,
-                #[inline(always)]
-                |buffer| self.worker.post(self.depth, filter, buffer::target(buffer)),
-            )
-        }
+        unsafe { Request::scoped(&self.worker, self.depth, filter, buffer) }
     }
 
     /// Starts a [`RemoteWindow::put`].
@@ -163,7 +209,7 @@ impl<'scope> Scope<'scope, '_> {
         // SAFETY: `data` is borrowed for the scope.
         unsafe {
             self.lend(
-                window.endpoint().worker(),
+                window.endpoint(),
                 data,
                 Finish::NOTHING,
                 #[inline(always)]
@@ -183,7 +229,7 @@ impl<'scope> Scope<'scope, '_> {
         // SAFETY: `buffer` is borrowed for the scope.
         unsafe {
             self.lend(
-                window.endpoint().worker(),
+                window.endpoint(),
                 buffer,
                 Finish::NOTHING,
                 #[inline(always)]

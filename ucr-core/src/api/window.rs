@@ -113,6 +113,7 @@ impl Registration {
                 file,
                 seal,
                 exposures: Default::default(),
+                holders: Default::default(),
             },
         );
         Ok(Self { worker: worker.clone(), token, bytes, mapping: ManuallyDrop::new(mapping), seal })
@@ -142,7 +143,7 @@ impl Worker {
         mapping::check_fits_in_memory(len).map_err(failed)?;
         let seal_offset = region::seal_offset(len)
             .ok_or_else(|| failed(std::io::ErrorKind::OutOfMemory.into()))?;
-        let size = seal_offset + 16;
+        let size = seal_offset + region::SEAL_BYTES;
         let (file, mapping) =
             match mapping::sealed_memory("ucr-window", size, access.contains(Access::WRITE)) {
                 Ok((file, mapping)) => (Some(file), mapping),
@@ -158,8 +159,8 @@ impl Worker {
     ///
     /// [`Window::revoke`] gives the buffer back. On an error it is dropped.
     pub fn expose<B: RecvBuffer>(&self, buffer: B, access: Access) -> Result<Window<B>> {
-        let mapping =
-            Mapping::private(0, 16).map_err(|error| Error::system("map memory", error))?;
+        let mapping = Mapping::private(0, region::SEAL_BYTES)
+            .map_err(|error| Error::system("map memory", error))?;
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: it was just initialized.
         let bytes = buffer::filled_part(unsafe { buffer.assume_init_mut() });

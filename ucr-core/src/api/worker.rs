@@ -11,8 +11,9 @@ use super::context::Context;
 use super::endpoint::Endpoint;
 use super::waiting::Patience;
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::state::id::{PeerId, Space, WorkerId};
+use crate::state::matching::Match;
 use crate::state::ops::{Notify, Outcome};
 use crate::state::peer::{self, Phase, Ranks};
 use crate::wireup::address::Address;
@@ -36,7 +37,8 @@ pub(super) struct Shared {
 ///
 /// Nothing moves unless the worker progresses, which every blocking call makes it do. Clones are
 /// handles to the same worker, as are its endpoints and requests. Dropping the last of them closes
-/// every connection, and waits up to `UCR_CLOSE_TIMEOUT` for messages that have not left.
+/// every connection, and waits up to `UCR_CLOSE_TIMEOUT` for messages that have not arrived. To know
+/// that they have, [`flush`](Endpoint::flush) first.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -214,7 +216,9 @@ impl Worker {
 fn tell(due: (Notify, Option<Outcome>)) {
     match due {
         (Notify::Task(waker), _) => waker.wake(),
-        (Notify::Call(callback), Some(mut outcome)) => callback(outcome.result()),
+        (Notify::Call(callback), Some(mut outcome)) => {
+            callback(outcome.result().map_err(Error::seen))
+        }
         _ => {}
     }
 }
@@ -227,7 +231,8 @@ impl Drop for Shared {
         }
         // SAFETY: the engine is not used again.
         let mut engine = unsafe { ManuallyDrop::take(&mut self.engine) }.into_inner();
-        self.handlers.get_mut().take_waiting().for_each(|arrival| engine.discard(arrival));
+        let waiting = self.handlers.get_mut().take_waiting(Match::any());
+        waiting.into_iter().for_each(|arrival| engine.discard(arrival));
         engine.linger();
         let due: Vec<_> = std::iter::from_fn(|| engine.hub.ops.take_due()).collect();
         if engine.peers.iter().any(|peer| peer.phase == Phase::Draining) {

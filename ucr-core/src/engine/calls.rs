@@ -3,12 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ucr_transports::sys::clock;
-
 use super::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::proto::send::{self, Envelope};
-use crate::proto::{ending, origin, pump, receive};
+use crate::proto::{mapped, origin, pump, receive};
 use crate::state::arrival::Arrival;
 use crate::state::credits::Cost;
 use crate::state::id::{OpId, PeerId, Space};
@@ -16,7 +14,6 @@ use crate::state::kind::{self, Failure};
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
 use crate::state::ops::{Allocator, Ops, Received, Work};
-use crate::state::outbox::Flush;
 use crate::state::peer::{self, Peer, Phase};
 use crate::state::region::{Action, Grant, Step};
 use crate::state::wire::Wire;
@@ -26,7 +23,8 @@ const LONG_ACCESS_BYTES: usize = 1 << 20;
 
 /// An operation that has succeeded already, or one that is in flight.
 pub enum Started {
-    Done(Received),
+    /// A receive comes with the age of its message, as in `Op::age`.
+    Done(Received, u64),
     Pending(OpId),
 }
 
@@ -36,7 +34,7 @@ impl Started {
 
     #[inline(always)]
     const fn with_value(old: u64) -> Self {
-        Self::Done(Received::of(old))
+        Self::Done(Received::of(old), 0)
     }
 }
 
@@ -51,7 +49,7 @@ impl Engine {
         self.hub.attend(peer);
     }
 
-    fn with_peer(
+    pub(super) fn with_peer(
         &mut self,
         id: PeerId,
         start: impl FnOnce(&mut Peer, &mut Ops) -> OpId,
@@ -81,7 +79,7 @@ impl Engine {
     #[inline(always)]
     pub fn receive(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> Started {
         match self.receive_arrived(scope != 0, space, filter, &memory) {
-            Some(received) => Started::Done(received),
+            Some(received) => Started::Done(received, self.hub.ops.next_age()),
             None => Started::Pending(self.post(scope, space, filter, memory)),
         }
     }
@@ -125,13 +123,12 @@ impl Engine {
     }
 
     /// Receives a message that was taken out of matching.
-    pub fn receive_held(&mut self, arrival: Arrival, memory: Memory) -> Result<Started> {
+    pub fn receive_held(&mut self, arrival: Arrival, memory: Memory) -> Started {
         let source = arrival.info.source;
-        let peer = self.peers.get(source).ok_or_else(peer::forgotten)?;
         let id = self.hub.ops.create(source, 0, memory);
-        receive::deliver(peer, &mut self.hub, arrival, id);
+        receive::deliver_held(&mut self.peers, &mut self.hub, arrival, id);
         self.after_release(source);
-        Ok(Started::Pending(id))
+        Started::Pending(id)
     }
 
     /// Lets go of a whole message that has been copied out.
@@ -180,63 +177,6 @@ impl Engine {
         })
     }
 
-    /// An operation that ends with the peer, and succeeds if that is a close in order.
-    pub fn await_end(&mut self, id: PeerId) -> Result<Started> {
-        let peer = self.peers.get(id).ok_or_else(peer::forgotten)?;
-        match (&peer.fault, peer.phase) {
-            (Some(error), Phase::Draining | Phase::Ended)
-                if error.kind() == crate::ErrorKind::Closed =>
-            {
-                Ok(Started::DONE)
-            }
-            (Some(error), Phase::Draining | Phase::Ended) => Err(error.clone()),
-            _ => {
-                let op = self.hub.ops.create(id, 0, Memory::EMPTY);
-                peer.on_end.retain(|&earlier| self.hub.ops.pending(earlier).is_some());
-                peer.on_end.push(op);
-                Ok(Started::Pending(op))
-            }
-        }
-    }
-
-    pub fn close(&mut self, id: PeerId) {
-        if let Some(peer) = self.peers.get(id).filter(|peer| peer.check().is_ok()) {
-            ending::begin_close(
-                peer,
-                clock::coarse().saturating_add(self.hub.config.close_timeout),
-            );
-            self.schedule.note_close();
-            self.nudge(id);
-        }
-    }
-
-    /// Closes a stranger, to whom nothing can lead back, whereas `connect` finds any other peer again.
-    pub fn on_last_handle(&mut self, id: PeerId) {
-        if self.peers.get(id).is_some_and(|peer| peer.stranger) {
-            if self.sleep.armed {
-                self.sleep.rouse();
-            }
-            self.close(id);
-        }
-        self.peers.reap(id);
-    }
-
-    pub fn flush(&mut self, id: PeerId) -> Result<Started> {
-        // Nothing is left to flush to a peer that took everything and closed.
-        if self.peers.get(id).is_some_and(|peer| peer.check().is_err()) {
-            return self.await_end(id);
-        }
-        self.with_peer(id, |peer, ops| {
-            let op = ops.create(id, 0, Memory::EMPTY);
-            peer.outbox.flushes.push(Flush {
-                op,
-                serial: peer.outbox.serial,
-                unfinished: peer.outbox.unfinished,
-            });
-            op
-        })
-    }
-
     pub fn open(&mut self, id: PeerId, token: u128) -> Result<Started> {
         self.with_peer(id, |peer, ops| {
             let op = ops.create(id, 0, Memory::EMPTY);
@@ -260,7 +200,7 @@ impl Engine {
         if let (&[(offset, len @ ..LONG_ACCESS_BYTES)], Some(local)) = (ranges, memory.contiguous())
             && let Some(peer) = self.peers.get(id).filter(|peer| peer.is_open() && peer.one_sided.steps.is_empty())
             // SAFETY: the range has been checked, and the memory is its.
-            && let Some(old) = unsafe { origin::through_mapping(peer, grant, action, [(offset, local, len)].into_iter()) }
+            && let Some(old) = unsafe { mapped::access(peer, grant, action, [(offset, local, len)].into_iter(), &memory) }
         {
             return old.map(Started::with_value);
         }
@@ -301,14 +241,19 @@ impl Engine {
 
     #[inline(always)]
     pub fn flush_one_sided(&mut self, id: PeerId) -> Result<Started> {
-        let queue = &self.peers.usable(id)?.one_sided;
-        if queue.steps.is_empty() && queue.in_flight == 0 {
+        let Peer { one_sided: queue, unseen, .. } = self.peers.usable(id)?;
+        if queue.steps.is_empty() && queue.in_flight == 0 && unseen.is_empty() {
             return Ok(Started::DONE);
         }
-        self.after_fence(id, Step::Flush, |_, ops| ops.create(id, 0, Memory::EMPTY))
+        self.after_fence(id, Step::Flush, |peer, ops| {
+            ops.create(id, peer.outbox.serial, Memory::EMPTY)
+        })
     }
 
     pub fn notify(&mut self, id: PeerId, envelope: &Envelope, memory: Memory) -> Result<Started> {
+        if let Some(cause) = self.peers.usable(id)?.unseen.first(u64::MAX) {
+            return Err(origin::withheld(cause));
+        }
         self.after_fence(id, Step::Notify, |peer, ops| send::create(peer, ops, envelope, memory))
     }
 
@@ -325,6 +270,15 @@ impl Engine {
             peer.one_sided.steps.push_back(step(op));
             op
         })
+    }
+
+    /// Records the failure of an operation that could not start, until the program looks at it.
+    #[cold]
+    pub fn note_failure(&mut self, id: PeerId, error: Error) -> Error {
+        let Some(peer) = self.peers.get(id) else { return error };
+        // It counts as an operation, so that a flush which came before it does not report it.
+        peer.outbox.serial += 1;
+        peer.unseen.note(peer.outbox.serial, &error)
     }
 
     /// Whether the peer is this worker itself.

@@ -1,12 +1,12 @@
 //! What a worker does as time passes: cooling idle peers, timeouts, and giving memory back.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ucr_transports::sys::{barrier, clock, socket};
 
 use super::Engine;
 use crate::error::ErrorKind;
-use crate::proto::{ending, heap};
+use crate::proto::{close, heap};
 use crate::state::hub::Hub;
 use crate::state::peer::{Peer, Phase};
 use crate::state::wire::Wire;
@@ -81,7 +81,7 @@ impl Engine {
         for peer in self.peers.iter() {
             match peer.phase {
                 Phase::Closing { deadline, .. } if now >= deadline => {
-                    ending::on_close_deadline(peer);
+                    close::on_deadline(peer);
                     self.hub.attend(peer);
                 }
                 Phase::Closing { .. } => left = true,
@@ -120,52 +120,6 @@ impl Engine {
         self.hub.hot.retain(|&id| self.peers.get(id).is_some_and(|peer| peer.hot));
         false
     }
-
-    /// Closes every connection, and waits up to `UCR_CLOSE_TIMEOUT` for what has not left.
-    pub fn linger(&mut self) {
-        self.hub.dropping = true;
-        for door in self.connector.doors.table.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-            // A peer that this side still has messages for may be the one whose dial wins the race.
-            if self.peers.iter().all(|peer| peer.phase != Phase::Connecting) {
-                self.connector.doors.close(door, &self.hub.poller);
-            }
-        }
-        self.discard_unexpected();
-        let deadline = Instant::now().checked_add(self.hub.config.close_timeout);
-        loop {
-            for id in self.peers.iter().map(|peer| peer.id).collect::<Vec<_>>() {
-                self.close(id);
-            }
-            let worked = self.progress(true);
-            if self.peers.iter().all(has_left)
-                || deadline.is_some_and(|deadline| Instant::now() >= deadline)
-            {
-                break;
-            } else if !worked {
-                self.doze(Duration::from_millis(1));
-            }
-        }
-        self.fail_all(&Self::dropped());
-    }
-}
-
-/// Whether this process can exit without the peer losing anything.
-fn has_left(peer: &mut Peer) -> bool {
-    match (peer.phase, &mut peer.wire) {
-        (Phase::Ended, _) => true,
-        (Phase::Closing { said_bye: true, .. }, wire) if peer.outbox.control.is_empty() => {
-            match wire {
-                Wire::Tcp(_) | Wire::Verbs(..) => {
-                    wire.deliver()
-                        && wire
-                            .channel()
-                            .is_some_and(|channel| socket::is_acknowledged(channel.socket()))
-                }
-                _ => true,
-            }
-        }
-        _ => false,
-    }
 }
 
 fn sweep(peer: &mut Peer, hub: &mut Hub) {
@@ -177,6 +131,11 @@ fn sweep(peer: &mut Peer, hub: &mut Hub) {
             ErrorKind::PeerLost,
             format_args!("the link to it is cut: no answer within UCR_PEER_TIMEOUT ({timeout:?})"),
         );
+        hub.attend(peer);
+    }
+    if peer.phase == Phase::Draining {
+        // Nothing tells when the write that it had begun is over.
+        peer.busy = true;
         hub.attend(peer);
     }
     heap::retract_freed(peer);

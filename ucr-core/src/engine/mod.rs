@@ -1,6 +1,7 @@
 //! The loop that drives a worker: it serves the peers, and looks at the sockets and the clock.
 
 mod calls;
+mod ending;
 mod express;
 mod fabric;
 mod housekeeping;
@@ -18,9 +19,9 @@ pub use self::calls::Started;
 use self::housekeeping::Schedule;
 use self::sleep::Sleep;
 use crate::config::Config;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::probe::Facts;
-use crate::proto::{dispatch, ending, pump, push, rendezvous};
+use crate::proto::{dispatch, pump, push, rendezvous};
 use crate::state::hub::Hub;
 use crate::state::id::{PeerId, Token};
 use crate::state::peer::{Peers, Phase};
@@ -130,26 +131,14 @@ impl Engine {
         if worked {
             peer.idle_ticks = 0;
         }
-        if peer.fault.is_some() && (peer.phase != Phase::Draining || peer.gone) {
+        if peer.fault.is_some() {
             self.retire(id);
             return true;
-        } else if peer.fault.is_some() {
-            peer.busy = false;
+        } else if let Phase::Closing { .. } = peer.phase {
+            // The peer may have begun it.
+            self.schedule.note_close();
         }
         worked
-    }
-
-    #[cold]
-    fn retire(&mut self, id: PeerId) {
-        self.connector.forget(&self.hub, id);
-        self.network.remove(&id);
-        if let Some(peer) = self.peers.get(id) {
-            ending::retire(peer, &mut self.hub);
-            peer.hot = false;
-        }
-        // The list may be under iteration, which then skips a peer for one turn.
-        self.hub.hot.retain(|&other| other != id);
-        self.peers.reap(id);
     }
 
     #[inline(never)]
@@ -256,31 +245,5 @@ impl Engine {
             };
         }
         self.on_sockets = !self.network.is_empty() || self.connector.is_active();
-    }
-
-    /// Ends every connection and every operation that can be ended.
-    pub fn fail_all(&mut self, error: &Error) {
-        for id in self
-            .peers
-            .iter()
-            .filter(|peer| peer.phase != Phase::Ended)
-            .map(|peer| peer.id)
-            .collect::<Vec<_>>()
-        {
-            if let Some(peer) = self.peers.get(id) {
-                peer.fault.get_or_insert_with(|| error.clone());
-                self.retire(id);
-            }
-        }
-        for id in self.hub.ops.all_pending(|op| op.info.source == PeerId::ANY) {
-            if !crate::proto::cancel::unpost(&mut self.hub, id, || error.clone()) {
-                self.hub.ops.complete(id, Some(error.clone()));
-            }
-        }
-    }
-
-    /// The error of operations that outlive their worker.
-    pub fn dropped() -> Error {
-        Error::new(ErrorKind::Closed, "the worker was dropped")
     }
 }

@@ -1,20 +1,16 @@
 //! Ending operations early.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-
 use ucr_transports::frame::Frame;
 
 use super::{Handled, fields, origin, receive, send};
 use crate::error::{Error, ErrorKind};
-use crate::state::arrival::{Arrival, Payload};
-use crate::state::credits::Cost;
+use crate::state::arrival::Arrival;
 use crate::state::hub::Hub;
 use crate::state::id::{OpId, Space};
 use crate::state::kind::{self, Failure};
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Salvage, Work};
+use crate::state::ops::{Ops, Work};
 use crate::state::peer::{Peer, Peers};
 use crate::state::transfer::Stage;
 
@@ -44,30 +40,18 @@ pub fn cancel(peers: &mut Peers, hub: &mut Hub, id: OpId, now: bool) {
     let Some(peer) = peers.get(op.info.source) else {
         return hub.ops.complete(id, Some(cancelled()));
     };
-    match &op.work {
+    match &mut op.work {
         Work::Waiting | Work::Opening(_) => hub.ops.complete(id, Some(cancelled())),
         Work::OneSided(one_sided) if !one_sided.issued => {
             origin::finish(peer, &mut hub.ops, id, Some(cancelled()))
         }
         Work::Sending(outbound) => {
-            let stage = outbound.stage;
-            match stage {
-                Stage::Announced => {
-                    peer.control(kind::WITHDRAW, outbound.space as u8, op.info.tag, [id.0])
-                }
-                Stage::Pushing(receive) | Stage::Streaming(receive) if now => {
-                    peer.refuse(receive, Failure::Withdrawn)
-                }
-                _ => {}
+            outbound.cancelled = true;
+            if outbound.stage == Stage::Announced {
+                peer.control(kind::WITHDRAW, outbound.space as u8, op.info.tag, [id.0]);
             }
-            if now && !matches!(stage, Stage::Queued | Stage::Buffered) {
-                peer.transfers.withdrawals += 1;
-                if let Some(link) = peer.wire.link() {
-                    link.withdraw(peer.transfers.withdrawals);
-                }
-            }
-            if now || stage == Stage::Queued {
-                send::finish(peer, &mut hub.ops, id, Some(cancelled()));
+            if now || outbound.stage == Stage::Queued {
+                take_back(peer, &mut hub.ops, id, cancelled());
             }
         }
         _ => {}
@@ -75,54 +59,60 @@ pub fn cancel(peers: &mut Peers, hub: &mut Hub, id: OpId, now: bool) {
     hub.attend(peer);
 }
 
+/// Frees the memory of an operation whose caller is unwinding. Later messages may still go, so the
+/// receiver of a send gets an error in its place. True if the worker has taken the operation over.
+pub fn interrupt(peers: &mut Peers, hub: &mut Hub, id: OpId) -> bool {
+    let Some(op) = hub.ops.pending(id) else { return false };
+    match (&mut op.work, peers.get(op.info.source)) {
+        (Work::Sending(outbound), _) if outbound.stage == Stage::Queued && !outbound.cancelled => {
+            (outbound.stage, op.memory) = (Stage::Lost, Memory::EMPTY);
+            hub.ops.lend(id, 0);
+            return true;
+        }
+        (Work::Sending(outbound), Some(peer)) if !outbound.cancelled => {
+            take_back(peer, &mut hub.ops, id, send::interrupted());
+            hub.attend(peer);
+        }
+        _ => cancel(peers, hub, id, true),
+    }
+    false
+}
+
+/// Fails a send at once. Its announcement stays with the peer, whose receive for it fails.
+fn take_back(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Error) {
+    let Work::Sending(outbound) = &ops.at(id).work else { return };
+    if let Stage::Pushing(receive) | Stage::Streaming(receive) = outbound.stage {
+        peer.refuse(receive, Failure::Withdrawn);
+    }
+    if !matches!(outbound.stage, Stage::Queued | Stage::Lost | Stage::Buffered) {
+        peer.transfers.withdrawals += 1;
+        if let Some(link) = peer.wire.link() {
+            link.own_status().withdraw(peer.transfers.withdrawals);
+        }
+    }
+    send::finish(peer, ops, id, Some(error));
+}
+
+/// Fails an operation that a peer which has said goodbye would keep waiting.
+pub fn for_goodbye(peer: &mut Peer, ops: &mut Ops, id: OpId) {
+    let error = peer.closed();
+    match &ops.at(id).work {
+        Work::Sending(outbound) if outbound.stage != Stage::Buffered => {
+            peer.delivery.cut_short |= !outbound.cancelled;
+            take_back(peer, ops, id, error);
+        }
+        Work::OneSided(_) => origin::finish(peer, ops, id, Some(error)),
+        Work::Opening(_) => ops.complete(id, Some(error)),
+        _ => {}
+    }
+}
+
 pub fn on_withdraw(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
     let [send] = fields(frame)?;
     let queue = &mut hub.unexpected[Space::from_flags(frame.header.flags).index()];
-    let named = |arrival: &Arrival| matches!(arrival.payload, Payload::Announced(from) if from.send.0 == send);
+    let named = |arrival: &Arrival| arrival.is_send(OpId(send));
     for arrival in queue.extract(Match::tag(frame.header.word).from(peer.id), 1, named) {
         receive::discard(peer, hub, arrival, Failure::Withdrawn);
     }
     Ok(())
-}
-
-/// Frees the memory of a private receive that has matched, and keeps its message for the next one.
-///
-/// On success the operation is no longer the caller's. It fails only for want of memory.
-pub fn salvage(peers: &mut Peers, hub: &mut Hub, space: Space, id: OpId) -> Option<()> {
-    let op = hub.ops.at(id);
-    let (info, peer) = (op.info, peers.get(op.info.source)?);
-    let salvage = match &op.work {
-        Work::Heir(salvage) => {
-            let salvage = salvage.clone();
-            salvage.heir.set(None);
-            op.notify = Notify::Abandoned(None);
-            hub.ops.complete(id, None);
-            salvage
-        }
-        Work::Receiving(inbound) => {
-            let (mut bytes, len) = (Vec::new(), op.memory.len().min(info.len));
-            bytes.try_reserve_exact(len).ok()?;
-            bytes.extend_from_slice(op.memory.bytes(0, inbound.missing.start));
-            bytes.resize(len, 0);
-            // SAFETY: the operation holds the vector, which nothing reads until it is done.
-            op.memory = unsafe { Memory::new(bytes.as_mut_ptr(), len) };
-            let salvage = Rc::new(Salvage {
-                age: inbound.from.age,
-                bytes: RefCell::new(bytes),
-                ..Salvage::default()
-            });
-            op.notify = Notify::Salvage(salvage.clone());
-            salvage
-        }
-        _ => return None,
-    };
-    peer.references += 1;
-    let mut arrival = hub.pool.take(space, info, Cost::default(), 0);
-    let age = salvage.age;
-    arrival.payload = Payload::Salvaged(salvage);
-    match hub.posted[space as usize].take(info.tag, info.source) {
-        Some(heir) => receive::deliver(peer, hub, arrival, heir),
-        None => hub.unexpected[space as usize].push(age, info.tag, info.source, arrival),
-    }
-    Some(())
 }

@@ -4,15 +4,14 @@ use ucr_transports::channel::Filled;
 use ucr_transports::frame::Frame;
 
 use super::{
-    Handled, Violation, cancel, ending, fabric, fields, heap, origin, push, receive, rendezvous,
-    stream, target,
+    Handled, Violation, cancel, close, ending, fabric, fields, flush, heap, mapped, origin, push,
+    receive, rendezvous, scope_end, stream, target,
 };
 use crate::error::ErrorKind;
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
-use crate::state::id::OpId;
+use crate::state::id::{OpId, WorkerId};
 use crate::state::kind::{self, Failure};
-use crate::state::ops::Work;
 use crate::state::peer::Peer;
 use crate::state::wire::Wire;
 
@@ -51,6 +50,7 @@ fn handle_rest(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
         kind::PUSHED => rendezvous::on_pushed(peer, &mut hub.ops, frame)?,
         kind::FINISH => push::on_finish(peer, &mut hub.ops, frame)?,
         kind::WITHDRAW => cancel::on_withdraw(peer, hub, frame)?,
+        kind::AWAITED => scope_end::on_awaited(peer, hub, frame)?,
         kind::FAILED => on_failed(peer, hub, OpId(word), flags),
         kind::CREDIT => {
             let [announcements] = fields(frame)?;
@@ -58,10 +58,17 @@ fn handle_rest(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
                 .available
                 .add(Cost { bytes: word as usize, announcements: announcements as usize });
         }
-        kind::PING => peer.control(kind::REPLY, 0, word, [0]),
-        kind::REPLY => on_reply(peer, hub, OpId(word), fields(frame)?),
-        kind::BYE => ending::on_bye(peer, flags),
+        kind::RECEIPT => {
+            flush::on_receipt(peer, &mut hub.ops, word);
+            if flags & kind::ASK != 0 {
+                flush::answer(peer);
+            }
+        }
+        kind::REPLY => origin::on_reply(peer, &mut hub.ops, OpId(word), fields(frame)?),
+        kind::BYE => close::on_bye(peer, hub, flags, word),
+        kind::BLAME => _ = peer.blames.get_or_insert(WorkerId(word)),
         kind::GRANT => origin::on_grant(peer, &mut hub.ops, frame, None)?,
+        kind::MOVED => mapped::on_moved(peer, frame, None)?,
         kind::OPEN | kind::PUT | kind::GET | kind::ATOMIC => target::on_request(peer, hub, frame)?,
         _ => return Err(Violation("a frame is of an unknown kind")),
     }
@@ -70,28 +77,14 @@ fn handle_rest(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
 
 fn on_failed(peer: &mut Peer, hub: &mut Hub, id: OpId, why: u8) {
     let error = match why {
-        _ if why == Failure::Withdrawn as u8 => {
-            peer.error(ErrorKind::Cancelled, "the sender cancelled the message")
-        }
+        _ if why == Failure::Withdrawn as u8 => peer.error(
+            ErrorKind::Cancelled,
+            "the sender took the message back: it cancelled it, or panicked",
+        ),
         _ if why == Failure::Denied as u8 => origin::denied(peer),
         _ => peer.error(ErrorKind::Rejected, "the peer dropped the message without receiving it"),
     };
     ending::fail_op(peer, hub, id, error);
-}
-
-fn on_reply(peer: &mut Peer, hub: &mut Hub, id: OpId, [value]: [u64; 1]) {
-    let Some(op) = hub.ops.pending_for(id, peer.id) else { return };
-    match op.work {
-        Work::OneSided(_) => {
-            op.info.tag = value;
-            origin::finish(peer, &mut hub.ops, id, None);
-        }
-        Work::Waiting => {
-            peer.on_end.retain(|&waiting| waiting != id);
-            hub.ops.complete(id, None);
-        }
-        _ => {}
-    }
 }
 
 /// Handles the frames in the peer's ring, and tells whether there were any.
@@ -131,6 +124,10 @@ fn handle_aside(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
         kind::GRANT => {
             let file = file();
             origin::on_grant(peer, &mut hub.ops, frame, file)?;
+        }
+        kind::MOVED => {
+            let file = file();
+            mapped::on_moved(peer, frame, file)?;
         }
         kind::SHARE => {
             let (file, [size]) = (file(), fields(frame)?);
@@ -183,6 +180,7 @@ pub fn read_socket(peer: &mut Peer, hub: &mut Hub) -> bool {
             Ok(Filled::Nothing) => break,
             Ok(Filled::Bytes { landed, more }) => {
                 if let (Some(id), 1..) = (open, landed) {
+                    peer.delivery.taken += landed as u64;
                     stream::landed(peer, &mut hub.ops, id, landed);
                 }
                 handle_buffered(peer, hub);
@@ -201,13 +199,28 @@ pub fn read_socket(peer: &mut Peer, hub: &mut Hub) -> bool {
 
 /// The peer will write nothing more. What it left in the ring is still delivered.
 pub fn hang_up(peer: &mut Peer, hub: &mut Hub, cause: &str) {
+    empty_ring(peer, hub);
+    fabric::catch_up(peer, hub);
+    peer.gone = true;
+    close::on_hangup(peer, cause);
+}
+
+/// Takes what the ring of a peer with a fault still holds, since a flush may have counted on that.
+pub fn stop_reading(peer: &mut Peer, hub: &mut Hub) {
+    let Some(link) = peer.wire.link() else { return };
+    link.own_status().set_reading(false);
+    if let Some(fault) = peer.fault.take_if(|it| it.kind() != ErrorKind::Protocol && !peer.aborted)
+    {
+        empty_ring(peer, hub);
+        peer.fault = Some(fault);
+    }
+}
+
+fn empty_ring(peer: &mut Peer, hub: &mut Hub) {
     // The bound holds off a peer that goes on writing: each turn takes at least one frame.
     for _ in 0..=FRAMES_PER_TURN {
         if peer.fault.is_some() || !read_ring(peer, hub) {
             break;
         }
     }
-    fabric::catch_up(peer, hub);
-    peer.gone = true;
-    ending::on_hangup(peer, cause);
 }

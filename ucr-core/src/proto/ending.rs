@@ -1,12 +1,12 @@
-//! The end of a connection, in order or not.
+//! Taking down a connection that has ended, in order or not.
 
 use std::net::Shutdown;
-use std::time::Duration;
 
-use super::{cancel, origin, rdma, receive, rendezvous, send};
-use crate::error::{Error, ErrorKind};
+use ucr_transports::sys::socket;
+
+use super::{cancel, close, flush, origin, rdma, receive, rendezvous, send};
+use crate::error::Error;
 use crate::log::log;
-use crate::state::arrival::{Arrival, Payload};
 use crate::state::hub::Hub;
 use crate::state::id::{OpId, PeerId};
 use crate::state::kind::{self, Failure};
@@ -14,64 +14,6 @@ use crate::state::matching::Match;
 use crate::state::ops::Work;
 use crate::state::peer::{Peer, Phase};
 use crate::state::wire::Wire;
-
-/// Lets no new operation start. The connection ends when the earlier ones have, or at `deadline`.
-pub fn begin_close(peer: &mut Peer, deadline: Duration) {
-    if let Phase::Connecting | Phase::Open = peer.phase {
-        peer.phase = Phase::Closing { deadline, said_bye: false, heard_bye: false };
-        (peer.busy, peer.closed_on_purpose) = (true, true);
-    }
-}
-
-/// Says goodbye once everything has left, and ends the connection once the peer has too.
-pub fn continue_close(peer: &mut Peer, dropping: bool) {
-    let Phase::Closing { deadline, mut said_bye, heard_bye } = peer.phase else { return };
-    let (outbox, transfers) = (&peer.outbox, &peer.transfers);
-    let idle =
-        outbox.unfinished + outbox.streams.len() + transfers.started + transfers.waiting.len() == 0;
-    if !said_bye && idle {
-        said_bye = true;
-        peer.phase = Phase::Closing { deadline, said_bye, heard_bye };
-        peer.control(kind::BYE, if dropping { kind::LAST } else { 0 }, 0, []);
-    }
-    let unconnected = matches!(peer.wire, Wire::Down);
-    if said_bye
-        && (unconnected || heard_bye && peer.outbox.control.is_empty() && peer.wire.deliver())
-    {
-        peer.fail(ErrorKind::Closed, "the endpoint is closed");
-    }
-}
-
-pub fn on_bye(peer: &mut Peer, flags: u8) {
-    peer.closed_on_purpose |= flags & kind::LAST == 0;
-    match &mut peer.phase {
-        Phase::Closing { heard_bye, .. } => *heard_bye = true,
-        _ => peer.fail(ErrorKind::Closed, "the peer has closed the endpoint"),
-    }
-}
-
-/// The socket has closed or the process has ended, and all that it sent has been read.
-pub fn on_hangup(peer: &mut Peer, cause: impl std::fmt::Display) {
-    match peer.phase {
-        Phase::Closing { said_bye: true, .. } | Phase::Closing { heard_bye: true, .. } => {
-            peer.fail(ErrorKind::Closed, "the endpoint is closed");
-        }
-        _ => peer.fail(ErrorKind::PeerLost, cause),
-    }
-}
-
-/// Ends a close that has taken too long. Only what has not left makes that an error.
-pub fn on_close_deadline(peer: &mut Peer) {
-    let said_bye = matches!(peer.phase, Phase::Closing { said_bye: true, .. });
-    if said_bye && peer.outbox.control.is_empty() && peer.wire.deliver() {
-        peer.fail(ErrorKind::Closed, "the endpoint is closed");
-    } else {
-        peer.fail(
-            ErrorKind::TimedOut,
-            "closed with messages that the peer did not take within UCR_CLOSE_TIMEOUT",
-        );
-    }
-}
 
 /// Fails an operation of any kind. The caller knows that no peer can still write its memory.
 pub fn fail_op(peer: &mut Peer, hub: &mut Hub, id: OpId, error: Error) {
@@ -81,47 +23,50 @@ pub fn fail_op(peer: &mut Peer, hub: &mut Hub, id: OpId, error: Error) {
         Some(Work::Posted { .. }) => _ = cancel::unpost(hub, id, || error),
         Some(Work::Sending(_)) => send::finish(peer, &mut hub.ops, id, Some(error)),
         Some(Work::Receiving(_)) => rendezvous::finish(peer, &mut hub.ops, id, Some(error)),
+        // The transfer that it waits for ends it.
+        Some(Work::Heir(_)) => {}
         Some(Work::OneSided(_)) => origin::finish(peer, &mut hub.ops, id, Some(error)),
         Some(_) => hub.ops.complete(id, Some(error)),
     }
 }
 
-/// Takes down a peer that has a fault. What it sent whole stays to be received.
-pub fn retire(peer: &mut Peer, hub: &mut Hub) {
-    let Some(error) = peer.fault.clone() else { return };
+/// Takes down a peer that has a fault, and tells whether that made an operation fail.
+///
+/// What it sent whole stays to be received. So does the announcement of each message that it took
+/// with it, whose receive gets the error: otherwise the next message would pass for that one.
+pub fn retire(peer: &mut Peer, hub: &mut Hub) -> bool {
+    let Some(error) = peer.fault.clone() else { return false };
     log!(debug, "{error}");
     hub.known_alive = PeerId::ANY;
     if let Some(link) = peer.wire.link() {
-        link.withdraw(u64::MAX);
+        link.own_status().withdraw(u64::MAX);
     }
-    let orderly = error.kind() == ErrorKind::Closed && peer.outbox.unfinished == 0;
-    // A flush that waits only for its answer has lost nothing if the peer closed in order.
-    for id in std::mem::take(&mut peer.on_end) {
-        if orderly && hub.ops.pending(id).is_some() {
-            hub.ops.complete(id, None);
-        }
-    }
+    say_last_words(peer);
     peer.wire.leave_fabric();
-    let mut exposed = false;
-    for id in hub.ops.all_pending(|op| op.info.source == peer.id) {
-        rdma::settle(hub.ops.at(id));
-        if let Work::Receiving(inbound) = &mut hub.ops.at(id).work {
-            rendezvous::close_claim(peer, inbound);
-            if inbound.is_exposed() && !peer.gone {
-                exposed = true;
-                continue;
-            }
-        }
-        fail_op(peer, hub, id, error.clone());
+    flush::finish_confirmed(peer, &mut hub.ops);
+    let mut closes = std::mem::take(&mut peer.on_close);
+    closes.extend(peer.delivery.take_flushes(true));
+    closes.extend(peer.outbox.flushes.iter().map(|flush| flush.op));
+    let ends = std::mem::take(&mut peer.on_end);
+    // These end below, with a result that depends on how the others have ended.
+    for &id in closes.iter().chain(&ends) {
+        hub.ops.pending(id).into_iter().for_each(|op| op.info.source = PeerId::ANY);
     }
-    for index in 0..hub.unexpected.len() {
-        let announced = |arrival: &Arrival| matches!(arrival.payload, Payload::Announced(_));
-        if peer.credits.held.announcements > 0 {
-            for arrival in
-                hub.unexpected[index].extract(Match::any().from(peer.id), usize::MAX, announced)
-            {
-                receive::discard(peer, hub, arrival, Failure::Refused);
-            }
+    let failing = hub.ops.all_pending(|op| op.info.source == peer.id);
+    for &id in &failing {
+        let op = hub.ops.at(id);
+        rdma::settle(op);
+        peer.delivery.cut_short |= matches!(&op.work, Work::Sending(send) if !send.cancelled);
+        op.work.inbound().into_iter().for_each(|inbound| rendezvous::close_claim(peer, inbound));
+    }
+    let (still_written, mut exposed) = (rendezvous::is_still_written(peer), false);
+    for &id in &failing {
+        if still_written
+            && hub.ops.at(id).work.inbound().is_some_and(|inbound| inbound.is_exposed())
+        {
+            exposed = true;
+        } else {
+            fail_op(peer, hub, id, error.clone());
         }
     }
     (peer.outbox, peer.transfers.pulling, peer.transfers.pushes, peer.one_sided) =
@@ -135,11 +80,54 @@ pub fn retire(peer: &mut Peer, hub: &mut Hub) {
     if !exposed {
         release_wire(peer, hub);
     }
+    let mut failed = !failing.is_empty();
+    let reports =
+        closes.into_iter().map(|id| (id, true)).chain(ends.into_iter().map(|id| (id, false)));
+    for (id, closes) in reports {
+        if hub.ops.pending(id).is_some() {
+            let result = if closes { close::verdict(peer) } else { close::in_order(peer) };
+            failed |= result.is_err();
+            hub.ops.complete(id, result.err());
+        }
+    }
+    failed
+}
+
+/// Tells the peer how much has arrived, and that this side is giving up rather than dying. Nothing
+/// waits for the lane to have room: a peer that hears neither assumes the worst.
+fn say_last_words(peer: &mut Peer) {
+    let flags = match peer.phase {
+        _ if peer.gone => return,
+        Phase::Draining | Phase::Ended => return,
+        Phase::Closing { said_bye: true, .. } => return flush::answer(peer),
+        Phase::Closing { by_peer: true, .. } => 0,
+        _ => kind::ABORT,
+    };
+    let taken = peer.delivery.report();
+    peer.control(kind::BYE, flags, taken, []);
+}
+
+/// Drops every message of the peer that no receive or handler has been given.
+pub fn discard_held(peer: &mut Peer, hub: &mut Hub) {
+    let (source, mut held) = (peer.id, Vec::new());
+    for queue in &mut hub.unexpected {
+        held.extend(queue.extract(Match::any().from(source), usize::MAX, |_| true));
+    }
+    for _ in 0..hub.active.len() {
+        match hub.active.pop_front() {
+            Some(arrival) if arrival.info.source != source => hub.active.push_back(arrival),
+            arrival => held.extend(arrival),
+        }
+    }
+    held.into_iter().for_each(|arrival| receive::discard(peer, hub, arrival, Failure::Refused));
 }
 
 fn release_wire(peer: &mut Peer, hub: &Hub) {
     if let Some(channel) = peer.wire.channel() {
         hub.poller.remove(channel.socket());
+        if !channel.is_local() {
+            socket::prepare_to_close(channel.socket());
+        }
     }
     if let Wire::Mm { pidfd: Some(pidfd), .. } = &peer.wire {
         hub.poller.remove(pidfd);

@@ -16,6 +16,7 @@ use crate::state::peer::Peer;
 #[inline(always)]
 fn account(peer: &mut Peer, messages: usize, bytes: usize) {
     peer.traffic().received += bytes as u64;
+    peer.delivery.taken += messages as u64;
     peer.repay(Cost::eager_batch(messages, bytes));
     peer.wire.kick_if_asked();
 }

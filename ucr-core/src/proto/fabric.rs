@@ -45,7 +45,9 @@ pub fn on_event(peer: &mut Peer, hub: &mut Hub, event: Event) {
         Event::Frames(frames) => on_frames(peer, hub, frames),
         Event::Moved => {}
         Event::Control => _ = peer.wire.flush(),
-        Event::Transferred(id, done) => rdma::on_transferred(peer, &mut hub.ops, OpId(id), done),
+        Event::Transferred(id, ending) => {
+            rdma::on_transferred(peer, &mut hub.ops, OpId(id), ending)
+        }
         Event::Carrier(transport) => on_carrier(peer, hub, transport),
         Event::Refused => {
             list_refusals(peer);

@@ -17,7 +17,9 @@ const MOST_ARENAS: usize = 256;
 
 /// If the bytes lie in the heap, makes sure that the peer has their file, and says where they are.
 pub fn export(peer: &mut Peer, heap: &Heap, start: *const u8, len: usize) -> Option<(u64, u64)> {
-    let (false, Wire::Mm { channel, .. }) = (peer.stranger, &mut peer.wire) else { return None };
+    // A file holds other `Buf`s too, and whatever is written to this one later.
+    let may_read_all = peer.same_user && !peer.stranger;
+    let (true, Wire::Mm { channel, .. }) = (may_read_all, &mut peer.wire) else { return None };
     let (arena, offset) = heap.find(start, len)?;
     let exported = &mut peer.transfers.exported;
     if !exported.iter().any(|(id, _)| *id == arena.id) {

@@ -1,11 +1,15 @@
 //! The protocols: what each call and each frame does to a worker's state.
 
 pub mod cancel;
+pub mod close;
 pub mod dispatch;
 pub mod ending;
+pub mod eviction;
 pub mod express;
 pub mod fabric;
+pub mod flush;
 pub mod heap;
+pub mod mapped;
 pub mod opening;
 pub mod origin;
 pub mod pump;
@@ -13,6 +17,8 @@ pub mod push;
 pub mod rdma;
 pub mod receive;
 pub mod rendezvous;
+pub mod salvage;
+pub mod scope_end;
 pub mod send;
 pub mod stream;
 pub mod target;

@@ -23,6 +23,9 @@ pub fn start(hub: &mut Hub, peer: &mut Peer, lanes: Lanes, peer_limit: Cost) {
         );
     };
     peer.lane = lane;
+    if let Some(link) = peer.wire.link() {
+        link.own_status().set_reading(!hub.dropping);
+    }
     peer.lanes.split_at(peer.eager_below);
     log!(info, "{}: {}", peer.name, peer.lanes);
     if peer.phase == Phase::Connecting {

@@ -1,17 +1,13 @@
 //! One-sided operations at their origin: done directly where the window is in reach, else in frames.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
 use rustix::io::Errno;
 use ucr_transports::cma::Process;
-use ucr_transports::copy::copy;
 use ucr_transports::frame::{Frame, Header};
-use ucr_transports::sys::mapping::Mapping;
 
-use super::{Handled, fields, push, rdma};
+use super::{Handled, fields, flush, mapped, push, rdma, send};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
 use crate::state::id::OpId;
@@ -34,7 +30,10 @@ pub fn halves(token: u128) -> [u64; 2] {
 }
 
 #[cold]
-pub fn denied(peer: &Peer) -> Error {
+pub fn denied(peer: &mut Peer) -> Error {
+    if peer.wire.has_ended_there() {
+        return peer.error(ErrorKind::Access, "the window's owner has ended the connection");
+    }
     peer.error(
         ErrorKind::Access,
         "the key opens no window there: it is revoked, forged, or from an earlier process",
@@ -59,11 +58,6 @@ pub fn on_grant(
         return Ok(());
     }
     let (token, len, access) = (*token, len as usize, Access::from_bits_truncate(access as u8));
-    let map = |(file, seal_offset): (OwnedFd, usize)| {
-        let writable = access.contains(Access::WRITE);
-        let mapping = Mapping::import(file.as_fd(), seal_offset + 16, writable, false).ok()?;
-        Some(Reach::Mapped { mapping, seal_offset, writable })
-    };
     let attach = || {
         let process = peer.transfers.cma.process.filter(|_| address != 0)?;
         Some(Reach::Cma {
@@ -71,51 +65,18 @@ pub fn on_grant(
             address,
         })
     };
-    let reach =
-        file.zip(region::seal_offset(len)).and_then(map).or_else(attach).unwrap_or(Reach::Frames);
-    *product = Some(Box::new(Grant { token, len, access, reach, rdma: rdma.into() }));
+    let reach = file.and_then(|file| mapped::map(file, len, access)).or_else(attach);
+    let reach = reach.unwrap_or(Reach::Frames);
+    let grant = Rc::new(Grant { token, len, access, reach, rdma: rdma.into() });
+    let grants = &mut peer.one_sided.grants;
+    if grants.len() == grants.capacity() {
+        grants.retain(|grant| grant.strong_count() > 0);
+        grants.reserve(grants.len());
+    }
+    grants.push(Rc::downgrade(&grant));
+    *product = Some(Box::new(grant));
     ops.complete(id, None);
     Ok(())
-}
-
-/// Does an operation by loads and stores, and returns an atomic's old value. `None` if it cannot.
-///
-/// # Safety
-/// Each piece is an offset and a length within the grant, and the operation's memory for them.
-#[inline(always)]
-pub unsafe fn through_mapping(
-    peer: &mut Peer,
-    grant: &Grant,
-    action: Action,
-    pieces: impl Iterator<Item = (usize, *mut u8, usize)>,
-) -> Option<Result<u64>> {
-    let Reach::Mapped { mapping, seal_offset, writable } = &grant.reach else { return None };
-    let gets = matches!(action, Action::Get);
-    let (mut old, mut moved) = ((gets || *writable).then_some(Some(0))?, 0);
-    // Orders this after earlier operations for whoever sees it; pairs with the fence below, and
-    // with the one in `Window::read`.
-    fence(Release);
-    for (offset, local, len) in pieces {
-        // SAFETY: by this function's contract. A revoked window's pages are used for nothing else.
-        unsafe {
-            let remote = mapping.start().add(offset);
-            match action {
-                Action::Put => copy(local, remote, len),
-                Action::Get => copy(remote, local, len),
-                Action::Atomic(update) => old = update.apply(remote),
-            }
-        }
-        moved += len as u64;
-    }
-    fence(Acquire);
-    let traffic = peer.traffic();
-    traffic.zero_copy += moved;
-    *if gets { &mut traffic.received } else { &mut traffic.sent } += moved;
-    // SAFETY: the mapping holds an aligned word there, and a relaxed load does not write.
-    let seal = unsafe { &*mapping.start().add(*seal_offset).cast::<AtomicU64>() };
-    Some(
-        old.filter(|_| seal.load(Relaxed) == region::seal(grant.token)).ok_or_else(|| denied(peer)),
-    )
 }
 
 /// Does an operation without the owner, and returns an atomic's old value. `None` if it cannot.
@@ -136,13 +97,20 @@ pub fn directly(
         (&grant.reach, action, peer.transfers.cma.reads)
     else {
         // SAFETY: the memory has a run for each range.
-        return unsafe { through_mapping(peer, grant, action, pieces) };
+        return unsafe { mapped::access(peer, grant, action, pieces, memory) };
     };
     // SAFETY: `local` is the operation's memory.
     let read = |(offset, local, len)| unsafe {
         process.read(address.wrapping_add(offset as u64), local, len)
     };
-    let result = pieces.try_for_each(read);
+    let mut result = pieces.try_for_each(read);
+    if peer.wire.has_ended_there() {
+        result = result.and(Err(Errno::SRCH));
+    }
+    if result.is_err() {
+        // The owner may have put the memory of a revoked window to another use.
+        memory.wipe(usize::MAX);
+    }
     let traffic = &mut peer.lanes.traffic[Lane::Cma as usize];
     match result {
         Ok(()) => traffic.received += memory.len() as u64,
@@ -166,8 +134,16 @@ pub fn submit(
     memory: Memory,
 ) -> OpId {
     let (id, serial) = (ops.create(peer.id, 0, memory), peer.outbox.begin());
-    let one_sided =
-        OneSided { grant, action, ranges, serial, issued: false, next: (0, 0), moved: 0 };
+    let one_sided = OneSided {
+        grant,
+        action,
+        ranges,
+        serial,
+        issued: false,
+        next: (0, 0),
+        moved: 0,
+        in_doubt: false,
+    };
     ops.at(id).work = Work::OneSided(Box::new(one_sided));
     peer.one_sided.steps.push_back(Step::Operation(id));
     id
@@ -190,13 +166,11 @@ fn step(peer: &mut Peer, ops: &mut Ops) -> Option<()> {
     let taken = match *peer.one_sided.steps.front()? {
         Step::Fence => (peer.one_sided.in_flight == 0).then_some(true)?,
         Step::Notify(id) => {
-            peer.outbox.sends.push_back(id);
+            notify(peer, ops, id);
             true
         }
         Step::Flush(id) => {
-            if ops.pending(id).is_some() {
-                ops.complete(id, None);
-            }
+            flush::finish(peer, ops, id);
             true
         }
         Step::Operation(id) => issue(peer, ops, id)?,
@@ -205,6 +179,27 @@ fn step(peer: &mut Peer, ops: &mut Ops) -> Option<()> {
         peer.one_sided.steps.pop_front();
     }
     Some(())
+}
+
+/// Lets a notification leave, unless an operation has failed while it waited.
+fn notify(peer: &mut Peer, ops: &mut Ops, id: OpId) {
+    let Some(Op { work: Work::Sending(outbound), .. }) = ops.pending(id) else { return };
+    match &peer.one_sided.failure {
+        Some((waiting, cause)) if outbound.serial <= *waiting => {
+            let error = withheld(cause);
+            send::finish(peer, ops, id, Some(error));
+        }
+        _ => peer.outbox.sends.push_back(id),
+    }
+}
+
+#[cold]
+pub fn withheld(cause: &Error) -> Error {
+    const WITHHELD: &str = "the notification was not sent, since no flush has reported this: ";
+    Error::new(
+        cause.kind(),
+        format!("{WITHHELD}{}", cause.to_string().trim_start_matches(WITHHELD)),
+    )
 }
 
 /// Sends an operation's next frame. True if that was its last; `None` if it has to wait.
@@ -218,8 +213,10 @@ fn issue(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<bool> {
             finish(peer, ops, id, result.err());
             return Some(true);
         }
+        let awaits_move = mapped::awaits_move(peer, &op.grant);
         let queue = &mut peer.one_sided;
-        if queue.in_flight == MOST_IN_FLIGHT
+        if awaits_move
+            || queue.in_flight == MOST_IN_FLIGHT
             || queue.blocks_in_flight + op.ranges.len() > MAX_BLOCKS
         {
             return None;
@@ -232,6 +229,13 @@ fn issue(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<bool> {
     let ([low, high], (index, done)) = (halves(op.grant.token), op.next);
     let (offset, len) = op.ranges[index];
     match op.action {
+        Action::Put if op.in_doubt => {
+            // An empty put finds out whether the window was revoked, and has the owner drop its
+            // end of the link first, so that no delayed packet lands afterwards.
+            let header = Header { kind: kind::PUT, flags: kind::LAST, word: id.0 };
+            peer.outbox.offer(&mut peer.wire, header, Words::new([low, high, 0]).bytes(), &[])?;
+            return Some(true);
+        }
         Action::Put => {
             let bytes = memory.bytes(op.moved, (len - done).min(peer.wire.sizes().most_eager));
             let flags = if op.moved + bytes.len() == memory.len() { kind::LAST } else { 0 };
@@ -288,6 +292,16 @@ fn issue(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<bool> {
     Some(op.next.0 == op.ranges.len())
 }
 
+pub fn on_reply(peer: &mut Peer, ops: &mut Ops, id: OpId, [value]: [u64; 1]) {
+    if let Some(Op { work: Work::OneSided(op), info, .. }) = ops.pending_for(id, peer.id) {
+        info.tag = value;
+        let text = "outcome unknown: the rc link failed during a put, which may have landed in \
+                    whole or in part. It is not repeated, since that could overwrite a newer write";
+        let error = op.in_doubt.then(|| peer.error(ErrorKind::OutcomeUnknown, text));
+        finish(peer, ops, id, error);
+    }
+}
+
 /// Ends a one-sided operation, if `id` is one on this peer that has not ended.
 pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
     let Some(Op { work: Work::OneSided(op), .. }) = ops.pending_for(id, peer.id) else { return };
@@ -300,5 +314,10 @@ pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
     }
     peer.outbox.end(op.serial);
     peer.busy = true;
+    let error = error.map(|error| {
+        let own = peer.unseen.note(op.serial, &error);
+        peer.one_sided.failure = Some((peer.outbox.serial, error));
+        own
+    });
     ops.complete(id, error);
 }

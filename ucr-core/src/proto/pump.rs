@@ -1,10 +1,9 @@
 //! One turn of sending for one peer.
 
-use super::{ending, origin, rendezvous, send, stream};
+use super::{close, flush, origin, rendezvous, send, stream};
 use crate::error::ErrorKind;
 use crate::state::hub::Hub;
 use crate::state::id::Token;
-use crate::state::kind;
 use crate::state::peer::Peer;
 use crate::state::wire::Wire;
 
@@ -23,8 +22,8 @@ pub fn pump(peer: &mut Peer, hub: &mut Hub) -> bool {
         worked |= !peer.outbox.streams.is_empty() && stream::pump(peer, hub);
         worked |= finish_buffered(peer, hub);
     }
-    worked |= !peer.outbox.flushes.is_empty() && finish_flushes(peer, hub);
-    ending::continue_close(peer, hub.dropping);
+    worked |= !peer.outbox.flushes.is_empty() && flush::pump(peer, &mut hub.ops);
+    close::pump(peer, hub.dropping);
     let copying = !peer.transfers.pulling.is_empty() || !peer.transfers.pushes.is_empty();
     // A full socket wakes the poller when it has room; a full ring has to be looked at.
     let retry = peer.outbox.blocked && peer.wire.link().is_some();
@@ -55,22 +54,6 @@ fn finish_buffered(peer: &mut Peer, hub: &mut Hub) -> bool {
         send::finish(peer, &mut hub.ops, id, None);
     }
     emptied
-}
-
-fn finish_flushes(peer: &mut Peer, hub: &mut Hub) -> bool {
-    let ready: Vec<_> = peer.outbox.flushes.extract_if(.., |flush| flush.unfinished == 0).collect();
-    for id in ready.iter().map(|flush| flush.op) {
-        // Shared memory outlives the sender. What a network holds does not, until it has arrived.
-        if hub.ops.pending(id).is_none() {
-            continue;
-        } else if peer.wire.link().is_some() || matches!(peer.wire, Wire::Down) {
-            hub.ops.complete(id, None);
-        } else {
-            peer.on_end.push(id);
-            peer.control(kind::PING, 0, id.0, []);
-        }
-    }
-    !ready.is_empty()
 }
 
 fn watch_writes(peer: &mut Peer, hub: &mut Hub) {

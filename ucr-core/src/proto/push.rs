@@ -20,9 +20,10 @@ const CHUNKS_PER_TURN: usize = 2;
 /// Stops using one direction of CMA after it has failed, with one warning per peer.
 #[cold]
 pub fn demote(peer: &mut Peer, error: Errno, direction: fn(&mut Cma) -> &mut bool) {
+    // The socket is about to report a peer that has died, or has ended the connection.
+    let has_ended = error == Errno::SRCH || peer.wire.has_ended_there();
     let cma = &mut peer.transfers.cma;
-    // Without a process, the peer has died, which its socket is about to report.
-    if !std::mem::take(direction(cma)) || error == Errno::SRCH {
+    if !std::mem::take(direction(cma)) || has_ended {
         return;
     }
     let refusal = select::cma_revoked(error);
@@ -36,7 +37,7 @@ pub fn demote(peer: &mut Peer, error: Errno, direction: fn(&mut Cma) -> &mut boo
 }
 
 pub fn on_push(peer: &mut Peer, ops: &mut Ops, frame: &mut Frame) -> Handled {
-    let [receive, address, len, chunk, index, ticket] = fields(frame)?;
+    let [receive, address, len, chunk, claim, gate] = fields(frame)?;
     let (send, receive, back, chunk) =
         (OpId(frame.header.word), OpId(receive), len as usize, chunk as usize);
     let Some(Op { work: Work::Sending(outbound), memory, .. }) = ops.pending_for(send, peer.id)
@@ -52,8 +53,8 @@ pub fn on_push(peer: &mut Peer, ops: &mut Ops, frame: &mut Frame) -> Handled {
         return Err(Violation("it asked for a push that was not offered"));
     }
     outbound.stage = Stage::Pushing(receive);
-    let claim = (index as usize, ticket as u32);
-    peer.transfers.pushes.push_back(Push { send, receive, address, back, chunk, claim });
+    let claim = (claim as u32 as usize, (claim >> 32) as u32);
+    peer.transfers.pushes.push_back(Push { send, receive, address, back, chunk, claim, gate });
     Ok(())
 }
 
@@ -75,8 +76,12 @@ pub fn push(peer: &mut Peer, ops: &mut Ops) -> bool {
         if !last {
             let start = (push.back - 1) / push.chunk * push.chunk;
             let data = memory.bytes(start, push.back - start);
-            // SAFETY: a receiver in this process keeps its memory until the claimed chunk is reported.
-            failure = unsafe { process.write(push.address.wrapping_add(start as u64), data) }.err();
+            peer.transfers.cma.written += 1;
+            let (gate, target) =
+                ((push.gate, peer.transfers.cma.written), push.address.wrapping_add(start as u64));
+            // SAFETY: a receiver in this process keeps its memory until the claimed chunk is
+            // reported, or its gate is shut.
+            failure = unsafe { process.write(gate, target, data) }.err();
             last = failure.is_some();
             push.back = if last { push.back } else { start };
         }

@@ -1,4 +1,5 @@
-//! RDMA on rc, for large messages and for put and get. Whatever fails is done again in frames.
+//! RDMA on rc, for large messages and for put and get. A read that fails is done again in frames.
+//! So is a write, but only if none of it can have landed.
 //!
 //! While a device may touch an operation's memory, its work is wrapped in [`Work::Rdma`], which no
 //! frame can end.
@@ -7,7 +8,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use ucr_transports::verbs::{
-    Direction, Fault, Piece, Registration, RemoteMemory, Transfer, Transport,
+    Direction, Ending, Fault, Piece, Registration, RemoteMemory, Transfer, Transport,
 };
 
 use super::{fabric, origin, rendezvous};
@@ -166,7 +167,8 @@ pub fn settle(op: &mut Op) {
     }
 }
 
-pub fn on_transferred(peer: &mut Peer, ops: &mut Ops, id: OpId, done: bool) {
+pub fn on_transferred(peer: &mut Peer, ops: &mut Ops, id: OpId, ending: Ending) {
+    let done = ending == Ending::Done;
     let Some(op) = ops.pending_for(id, peer.id) else { return };
     settle(op);
     let traffic = &mut peer.lanes.traffic[Lane::Rc as usize];
@@ -191,6 +193,7 @@ pub fn on_transferred(peer: &mut Peer, ops: &mut Ops, id: OpId, done: bool) {
         Work::OneSided(access) => {
             // The window may be revoked, and each further attempt would break the link again.
             access.grant.rdma.update(|(_, asked_on)| (None, asked_on));
+            access.in_doubt = matches!((access.action, ending), (Action::Put, Ending::Interrupted));
             peer.one_sided.steps.push_front(Step::Operation(id));
         }
         _ => {}

@@ -2,7 +2,8 @@
 
 use ucr_transports::frame::Frame;
 
-use super::{Handled, Violation, fields, heap, rendezvous};
+use super::{Handled, Violation, fields, heap, rendezvous, salvage};
+use crate::error::Error;
 use crate::state::arrival::{self, Arrival, MAX_ACTIVE_HEADER, Payload};
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
@@ -10,7 +11,8 @@ use crate::state::id::{OpId, PeerId, Space};
 use crate::state::kind::Failure;
 use crate::state::matching::{Match, Posted};
 use crate::state::ops::{Op, Received, Work};
-use crate::state::peer::{self, Peer, Peers, Phase};
+use crate::state::peer::{self, Peer, Peers};
+use crate::state::salvage::Kept;
 use crate::state::transfer::Announcement;
 
 /// Whether a new receive only has to wait its turn: no message is held, and its peer has not ended.
@@ -24,8 +26,7 @@ fn may_come(peers: &mut Peers, hub: &mut Hub, source: PeerId) -> bool {
     if source == hub.known_alive || source == PeerId::ANY {
         return true;
     }
-    let alive =
-        peers.get(source).is_some_and(|peer| !matches!(peer.phase, Phase::Draining | Phase::Ended));
+    let alive = peers.get(source).is_some_and(|peer| !peer.has_finished_sending());
     if alive {
         hub.known_alive = source;
     }
@@ -58,8 +59,7 @@ pub fn post(
     } else if may_come(peers, hub, filter.source) {
         enqueue(&mut hub.posted[space.index()], hub.ops.at(id), space, filter);
     } else {
-        let fault = peers.get(filter.source).and_then(|peer| peer.fault.clone());
-        hub.ops.complete(id, Some(fault.unwrap_or_else(peer::forgotten)));
+        hub.ops.complete(id, Some(peers.refuse(filter.source)));
     }
     None
 }
@@ -72,9 +72,9 @@ fn take_waiting(
     id: OpId,
 ) -> Option<PeerId> {
     let arrival = hub.unexpected[index].take(filter)?;
-    let peer = peers.get(arrival.info.source)?;
-    deliver(peer, hub, arrival, id);
-    Some(peer.id)
+    let source = arrival.info.source;
+    deliver_held(peers, hub, arrival, id);
+    Some(source)
 }
 
 /// Handles a whole message. True if the application should see it before the lane is read further:
@@ -92,20 +92,41 @@ pub fn on_eager(peer: &mut Peer, hub: &mut Hub, frame: Frame) -> Result<bool, Vi
     if hub.ops.at(id).plain_room().is_some_and(|room| len <= room.len()) {
         hub.ops.at(id).memory.store(0, frame);
         hub.ops.complete_plainly(id, info);
-    } else if describe(hub, id, info) {
-        hub.ops.at(id).memory.store(0, frame);
-        hub.ops.complete_receive(id);
+    } else {
+        fill_otherwise(hub, id, info, frame);
     }
     peer.traffic().received += len as u64;
+    peer.delivery.taken += 1;
     peer.repay(Cost::eager(len));
     Ok(hub.posted[index].is_empty())
 }
 
+/// Gives a whole message to a receive that allocates, scatters or is too short.
+fn fill_otherwise(hub: &mut Hub, id: OpId, info: Received, mut frame: Frame) {
+    let age = hub.ops.next_age();
+    if !describe(hub, id, info, age) {
+        return;
+    } else if info.len <= hub.ops.at(id).memory.len() {
+        hub.ops.at(id).memory.store(0, frame);
+    } else {
+        store(hub.ops.at(id), &frame.take_vec());
+    }
+    hub.ops.complete_receive(id);
+}
+
+/// Copies a whole message to a receive. One that does not fit is kept, in case it is given back.
+fn store(op: &mut Op, payload: &[u8]) {
+    op.memory.store_bytes(payload);
+    if payload.len() > op.memory.len() {
+        op.product = Some(Box::new(Kept::from(payload.to_vec())));
+    }
+}
+
 /// Tells a receive what it has matched. False if it has failed for want of memory.
 #[inline(always)]
-fn describe(hub: &mut Hub, id: OpId, info: Received) -> bool {
+fn describe(hub: &mut Hub, id: OpId, info: Received, age: u64) -> bool {
     let op = hub.ops.at(id);
-    op.info = info;
+    (op.info, op.age) = (info, age);
     op.allocator.is_none() || allocate(hub, id)
 }
 
@@ -158,6 +179,7 @@ fn keep(
 #[inline(always)]
 pub fn hold_whole(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     peer.traffic().received += arrival.info.len as u64;
+    peer.delivery.taken += u64::from(!hub.dropping);
     hold(peer, hub, arrival)
 }
 
@@ -169,7 +191,7 @@ pub fn on_announce(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled
         arena,
         offset,
         withdrawals,
-        age: hub.arrivals + 1,
+        holds_up_scope: false,
     };
     let mut arrival = keep(hub, frame, peer.id, Some(len as usize))?;
     arrival.payload = Payload::Announced(from);
@@ -180,7 +202,7 @@ pub fn on_announce(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled
 
 /// Charges an arrival to its sender, and gives it to a receive, a handler or the queue.
 #[inline(always)]
-fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
+fn hold(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival) -> Handled {
     let mut held = peer.credits.held;
     held.add(arrival.cost);
     if !held.fits(hub.limit()) {
@@ -188,16 +210,18 @@ fn hold(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) -> Handled {
     }
     peer.credits.held = held;
     peer.references += 1;
-    hub.arrivals += 1;
     let (index, tag) = (arrival.space as usize, arrival.info.tag);
     if hub.dropping {
         discard(peer, hub, arrival, Failure::Refused);
     } else if arrival.space == Space::Active {
+        arrival.age = 0;
         hub.active.push_back(arrival);
-    } else if let Some(id) = hub.posted[index].take(tag, peer.id) {
-        deliver(peer, hub, arrival, id);
     } else {
-        hub.unexpected[index].push(hub.arrivals, tag, peer.id, arrival);
+        arrival.age = hub.ops.next_age();
+        match hub.posted[index].take(tag, peer.id) {
+            Some(id) => deliver(peer, hub, arrival, id),
+            None => hub.unexpected[index].push(arrival.age, tag, peer.id, arrival),
+        }
     }
     Ok(())
 }
@@ -212,12 +236,24 @@ pub fn let_go(peer: &mut Peer, hub: &mut Hub, arrival: Arrival) {
 }
 
 /// Starts to move a held message into a receive's memory.
-pub fn deliver(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
-    if !describe(hub, id, arrival.received()) {
+pub fn deliver_held(peers: &mut Peers, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
+    if let Some(peer) = peers.get(arrival.info.source) {
+        deliver(peer, hub, arrival, id);
+    } else if describe(hub, id, arrival.info, arrival.age) {
+        // Only a message that was given back can outlast all knowledge of its sender.
+        match std::mem::take(&mut arrival.payload) {
+            Payload::Salvaged(message) => salvage::inherit(&mut hub.ops, id, message),
+            _ => hub.ops.complete(id, Some(peer::forgotten())),
+        }
+    }
+}
+
+fn deliver(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
+    if !describe(hub, id, arrival.received(), arrival.age) {
         return discard(peer, hub, arrival, Failure::Refused);
     }
     if let (_, Some(payload)) = arrival.parts() {
-        hub.ops.at(id).memory.store_bytes(payload);
+        store(hub.ops.at(id), payload);
         let_go(peer, hub, arrival);
         return hub.ops.complete_receive(id);
     }
@@ -225,8 +261,13 @@ pub fn deliver(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
     let_go(peer, hub, arrival);
     match payload {
         Payload::Here => {}
-        Payload::Salvaged(salvage) => hub.ops.inherit(id, salvage),
-        Payload::Announced(_) if peer.fault.is_some() => hub.ops.complete(id, peer.fault.clone()),
+        Payload::Salvaged(message) => salvage::inherit(&mut hub.ops, id, message),
+        Payload::Announced(_) if peer.fault.is_some() || peer.has_finished_sending() => {
+            let cause = peer.check().err().unwrap_or_else(|| peer.closed());
+            let Received { tag, len, .. } = hub.ops.at(id).info;
+            let text = format!("a message of {len} bytes with tag {tag} is lost: {cause}");
+            hub.ops.complete(id, Some(Error::new(cause.kind(), text)));
+        }
         Payload::Announced(from) => rendezvous::accept(peer, &mut hub.ops, from, id),
     }
 }

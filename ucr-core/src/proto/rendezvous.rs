@@ -1,13 +1,15 @@
 //! The receiver's side of a large message: it picks the method, copies, and falls back.
 
+use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
 use rustix::io::Errno;
 use ucr_transports::cma::Process;
 use ucr_transports::frame::Frame;
+use ucr_transports::gate::Gate;
 use ucr_transports::mm::{CLAIMS, MAX_CHUNKS};
 
-use super::{Handled, Violation, fields, heap, push, rdma};
+use super::{Handled, Violation, fields, heap, push, rdma, salvage};
 use crate::error::Error;
 use crate::lane::Lane;
 use crate::state::hub::Hub;
@@ -39,11 +41,14 @@ pub fn accept(peer: &mut Peer, ops: &mut Ops, from: Announcement, id: OpId) {
         missing: 0..len,
         chunk: LONGEST_CHUNK_BYTES,
         claim: None,
+        chunks: 0,
         taken: len,
         cleared: false,
         by_heap: 0,
         by_cma: 0,
         timed: false,
+        pulled: 0,
+        salvage: None,
     });
     peer.transfers.waiting.push_back(id);
     peer.busy = true;
@@ -105,25 +110,44 @@ fn start(peer: &mut Peer, op: &mut Op, id: OpId, adaptive: bool) -> Option<()> {
 
 fn invite(peer: &mut Peer, inbound: &mut Inbound, id: OpId, target: *mut u8) {
     let (Some(link), transfers) = (peer.wire.link(), &mut peer.transfers) else { return };
+    if transfers.cma.gate.is_none() {
+        transfers.cma.gate = Gate::new(RandomState::new().hash_one(id.0)).ok();
+    }
+    let Some(gate) = transfers.cma.gate.as_ref().map(Gate::address) else { return };
     let (index, len) = (transfers.claims.trailing_ones() as usize, inbound.missing.end);
     transfers.claims |= 1 << index;
     transfers.last_ticket = transfers.last_ticket.wrapping_add(1).max(1);
     let ticket = transfers.last_ticket;
-    link.claim(true, index).open(ticket, len.div_ceil(inbound.chunk) as u16);
-    inbound.claim = Some((index, ticket));
-    let address = target.expose_provenance() as u64;
-    let words = [id.0, address, len as u64, inbound.chunk as u64, index as u64, ticket.into()];
+    (inbound.claim, inbound.chunks) = (Some((index, ticket)), len.div_ceil(inbound.chunk) as u16);
+    link.claim(true, index).open(ticket, inbound.chunks);
+    let (address, claim) =
+        (target.expose_provenance() as u64, index as u64 | u64::from(ticket) << 32);
+    let words = [id.0, address, len as u64, inbound.chunk as u64, claim, gate];
     peer.control(kind::PUSH, 0, inbound.from.send.0, words);
 }
 
 /// Stops the sender from taking more chunks, and notes which it has taken.
 pub fn close_claim(peer: &mut Peer, inbound: &mut Inbound) {
     if let (Some((index, _)), Some(link)) = (inbound.claim.take(), peer.wire.link()) {
-        let first = usize::from(link.claim(true, index).close());
-        inbound.taken =
-            first.saturating_mul(inbound.chunk).clamp(inbound.missing.start, inbound.missing.end);
+        let first = link.claim(true, index).close();
+        if let Some(gate) = &mut peer.transfers.cma.gate {
+            gate.allow(inbound.chunks.saturating_sub(first).into());
+        }
+        inbound.taken = usize::from(first)
+            .saturating_mul(inbound.chunk)
+            .clamp(inbound.missing.start, inbound.missing.end);
         peer.transfers.claims &= !(1 << index);
     }
+}
+
+/// Keeps the sender from writing any more, and tells whether a write of its is still under way.
+/// The claims must have been closed.
+pub fn is_still_written(peer: &mut Peer) -> bool {
+    let Some(gate) = &mut peer.transfers.cma.gate else { return false };
+    if peer.gone {
+        gate.expect_no_more();
+    }
+    !gate.shut()
 }
 
 /// Copies one chunk of the oldest receive that has one for this side.
@@ -159,6 +183,7 @@ pub fn pull(peer: &mut Peer, ops: &mut Ops) -> bool {
 
 fn copy_chunk(peer: &mut Peer, inbound: &mut Inbound, target: *mut [u8]) {
     let (offset, len, target) = (inbound.missing.start, target.len(), target.cast::<u8>());
+    inbound.pulled = offset + len;
     let address = inbound.from.address.wrapping_add(offset as u64);
     let (reads, process) = (peer.transfers.cma.reads, peer.transfers.cma.process);
     let source = match inbound.pull {
@@ -198,8 +223,10 @@ fn copy_chunk(peer: &mut Peer, inbound: &mut Inbound, target: *mut [u8]) {
 }
 
 /// Whether the sender still leaves alone the memory that it announced.
-fn is_intact(peer: &mut Peer, inbound: &Inbound) -> bool {
-    peer.wire.link().is_some_and(|link| link.withdrawals() == inbound.from.withdrawals)
+pub fn is_intact(peer: &mut Peer, inbound: &Inbound) -> bool {
+    peer.wire
+        .link()
+        .is_some_and(|link| link.peer_status().withdrawals() == inbound.from.withdrawals)
 }
 
 /// Finishes a receive, or asks for the rest in frames, once neither side has more to copy.
@@ -286,6 +313,13 @@ pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
     peer.traffic().zero_copy += inbound.by_heap as u64;
     peer.lanes.traffic[Lane::Cma as usize].received += inbound.by_cma as u64;
     peer.busy = true;
+    if error.is_some() {
+        // The sender may have reused its memory while this side was copying from it.
+        memory.wipe(inbound.pulled);
+    }
+    if let Some(salvage) = inbound.salvage.take() {
+        salvage::settle(ops, id, salvage, error.clone());
+    }
     match error {
         Some(_) => ops.complete(id, error),
         None => ops.complete_receive(id),

@@ -3,7 +3,7 @@
 use ucr_transports::frame::{Header, Sent};
 
 use super::{heap, rdma};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
 use crate::state::id::{OpId, Space};
@@ -50,6 +50,7 @@ fn may_go_now(peer: &Peer, envelope: &Envelope, len: usize) -> bool {
 fn charge_whole(peer: &mut Peer, envelope: &Envelope, len: usize) {
     peer.credits.available.subtract(Cost::eager(envelope.header.len() + len));
     peer.traffic().sent += len as u64;
+    peer.delivery.sent += 1;
 }
 
 /// The fast path: puts a small message straight into shared memory, or does nothing.
@@ -94,6 +95,7 @@ pub fn create(peer: &mut Peer, ops: &mut Ops, envelope: &Envelope, memory: Memor
         header,
         serial,
         stage: Stage::Queued,
+        cancelled: false,
         exposure: None,
     });
     id
@@ -119,8 +121,9 @@ fn leave(peer: &mut Peer, hub: &mut Hub, id: OpId) -> Option<()> {
         header: &send.header,
         synchronous: send.synchronous,
     };
-    let (len, start) = (op.memory.len(), op.memory.contiguous());
-    if may_go_whole(peer, &envelope, len) {
+    let (len, lost) = (op.info.len, send.stage == Stage::Lost);
+    let start = op.memory.contiguous().filter(|_| !lost);
+    if !lost && may_go_whole(peer, &envelope, len) {
         let mut packed = Vec::new();
         if start.is_none() {
             op.memory.gather(&mut packed);
@@ -157,7 +160,15 @@ fn leave(peer: &mut Peer, hub: &mut Hub, id: OpId) -> Option<()> {
     )?;
     peer.credits.available.subtract(cost);
     send.stage = Stage::Announced;
+    if lost {
+        finish(peer, &mut hub.ops, id, Some(interrupted()));
+    }
     Some(())
+}
+
+#[cold]
+pub fn interrupted() -> Error {
+    Error::new(ErrorKind::Cancelled, "a send was interrupted by a panic")
 }
 
 /// The last byte of a send has been handed to the lane.
@@ -178,6 +189,11 @@ pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
         send.exposure = None;
         peer.outbox.end(send.serial);
         peer.busy = true;
+        let error = match error {
+            // What the application has cancelled, it does not expect to arrive.
+            Some(error) if !send.cancelled => Some(peer.unseen.note(send.serial, &error)),
+            result => result,
+        };
         ops.complete(id, error);
     }
 }

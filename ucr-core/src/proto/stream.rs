@@ -52,6 +52,7 @@ fn send_frame(peer: &mut Peer, hub: &mut Hub) -> Option<()> {
     };
     let sent = peer.outbox.offer(&mut peer.wire, Header::new(kind::DATA, target.0), &[], bytes)?;
     peer.traffic().sent += bytes.len() as u64;
+    peer.delivery.sent += bytes.len() as u64;
     let stream = peer.outbox.streams.front_mut()?;
     stream.range.start += bytes.len();
     if stream.range.is_empty() {
@@ -104,6 +105,7 @@ pub fn landed(peer: &mut Peer, ops: &mut Ops, id: OpId, len: usize) {
 #[inline(never)]
 pub fn on_data(peer: &mut Peer, ops: &mut Ops, frame: Frame) -> Handled {
     let (id, len) = (OpId(frame.header.word), frame.remaining());
+    peer.delivery.taken += len as u64;
     // The news of an operation's failure can overtake its frames.
     let Some((memory, missing)) = expecting(ops, id, peer.id) else { return Ok(()) };
     if len > missing.len() {

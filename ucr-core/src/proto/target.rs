@@ -42,6 +42,8 @@ fn grant(peer: &mut Peer, window: &Region, id: OpId) {
         .map(|address| if attachable { address as u64 } else { 0 });
     let [address, seal] =
         rdma::expose_window(peer, window).map_or([address, seal], |memory| memory.to_words());
+    let mut holders = window.holders.borrow_mut();
+    let may_write = holders.entry(peer.id).or_default();
     let words = [window.len as u64, window.access.bits().into(), address, seal];
     if let (true, Some(file), Wire::Mm { channel, .. }) = (readable, &window.file, &mut peer.wire)
         && channel.send_file(
@@ -50,7 +52,7 @@ fn grant(peer: &mut Peer, window: &Region, id: OpId) {
             file.as_fd(),
         )
     {
-        return;
+        return *may_write = window.access.contains(Access::WRITE);
     }
     peer.control(kind::GRANT, 0, id.0, words);
 }

@@ -87,6 +87,11 @@ impl SharedEndpoint {
         self.endpoint.forward(Endpoint::iclose)
     }
 
+    /// Like [`Endpoint::abort`].
+    pub fn abort(&self) -> SharedRequest<()> {
+        self.with(Endpoint::abort)
+    }
+
     /// Runs `call` on the progress thread, like [`SharedWorker::with`](crate::SharedWorker::with).
     pub fn with<R: Send + 'static>(
         &self,

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::panic::{self, AssertUnwindSafe};
-use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -14,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 
+use crate::api::giving_back::Ticket;
 use crate::{ErrorKind, Request, Result, Worker};
 
 /// Keeps a worker whose progress fails again and again from burning a core.
@@ -85,17 +85,21 @@ trait Operation {
     fn cancel(&self);
 }
 
-impl<T, B, F: FnOnce(&Host, Result<T>, B)> Operation for (Request<T, B>, Option<F>) {
+impl<T, B, F: FnOnce(&Host, Result<T>, B, Option<Ticket>)> Operation
+    for Option<(Request<T, B>, F)>
+{
     fn poll(&mut self, host: &Host, cx: &mut task::Context<'_>) -> Poll<()> {
-        let (result, buffer) = ready!(Pin::new(&mut self.0).poll(cx));
-        if let Some(finish) = self.1.take() {
-            finish(host, result, buffer);
+        ready!(self.as_ref().map_or(Poll::Ready(()), |(request, _)| request.poll_end(cx)));
+        if let Some((request, finish)) = self.take()
+            && let Some((result, buffer, ticket)) = request.pass_on()
+        {
+            finish(host, result, buffer, ticket);
         }
         Poll::Ready(())
     }
 
     fn cancel(&self) {
-        self.0.cancel();
+        self.iter().for_each(|(request, _)| request.cancel());
     }
 }
 
@@ -174,7 +178,7 @@ impl Host {
         }
     }
 
-    fn run(&self, command: Command) {
+    pub(super) fn run(&self, command: Command) {
         let operation = |id| self.operations.borrow_mut().remove(&id);
         match command {
             Command::Run(task) => task(self),
@@ -200,9 +204,9 @@ impl Host {
         &self,
         id: Id,
         request: Request<T, B>,
-        finish: impl FnOnce(&Self, Result<T>, B) + 'static,
+        finish: impl FnOnce(&Self, Result<T>, B, Option<Ticket>) + 'static,
     ) {
-        self.poll(id, Box::new((request, Some(finish))));
+        self.poll(id, Box::new(Some((request, finish))));
     }
 
     fn poll(&self, id: Id, mut operation: Box<dyn Operation>) {

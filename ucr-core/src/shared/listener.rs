@@ -40,11 +40,15 @@ impl SharedListener {
 
     /// Like [`Listener::iaccept`].
     pub fn accept(&self) -> SharedRequest<SharedIncoming> {
-        let share = |host: &Host, incoming: Incoming, ()| {
-            let client_addr = incoming.client_addr();
-            Ok(SharedIncoming { client_addr, incoming: Resident::new(host, incoming)? })
-        };
-        self.listener.request(Listener::iaccept, share).taking_arrivals()
+        self.listener.watch(Listener::iaccept, |host, incoming, (), _, reply| {
+            let shared = incoming.and_then(|incoming| {
+                let client_addr = incoming.client_addr();
+                Ok(SharedIncoming { client_addr, incoming: Resident::new(host, incoming)? })
+            });
+            reply.lend(host, shared, |host, shared| {
+                shared.into_iter().for_each(|shared| shared.incoming.taker()(host).give_back());
+            });
+        })
     }
 }
 

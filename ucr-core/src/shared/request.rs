@@ -13,15 +13,37 @@ use super::host::{Command, Host, Id};
 use super::link::Link;
 use crate::{Error, ErrorKind, Result};
 
-type Reply<T> = oneshot::Sender<Result<T>>;
+/// Makes the command that gives a result back, if its request is dropped without having seen it.
+type Undo<T> = Box<dyn FnOnce(Result<T>) -> Command + Send>;
+
+/// The progress thread's end of a request.
+pub(super) struct Reply<T>(oneshot::Sender<(Result<T>, Option<Undo<T>>)>);
+
+impl<T: Send + 'static> Reply<T> {
+    pub(super) fn send(self, result: Result<T>) {
+        drop(self.0.send((result, None)));
+    }
+
+    /// Sends the result of a receive or an accept, which `give_back` gets if the program does not.
+    pub(super) fn lend(
+        self,
+        host: &Host,
+        result: Result<T>,
+        give_back: impl FnOnce(&Host, Result<T>) + Send + 'static,
+    ) {
+        let undo = |result| Command::Run(Box::new(|host| give_back(host, result)));
+        if let Err((result, Some(undo))) = self.0.send((result, Some(Box::new(undo)))) {
+            host.run(undo(result));
+        }
+    }
+}
 
 /// The result of an operation on a progress thread: await it under any runtime, or [`wait`].
 ///
 /// The operation was queued when the request was made, and runs whether or not anyone polls.
-/// Dropping the request is safe at any moment. It withdraws a receive or an accept that has not
-/// matched, and waits the moment that the thread takes to confirm it, so nothing that arrives
-/// afterwards is lost. Anything else runs to its end. A receive that had matched is lost with its
-/// request: to lose nothing, poll `&mut request` under the timeout, or [`cancel`] and await it.
+/// Dropping the request is safe at any moment, as under a timeout or `select!`. A receive or an
+/// accept then gives back what it has matched, to the next one. Anything else runs to its end, and
+/// if it fails, so does the endpoint's next flush.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -33,14 +55,12 @@ type Reply<T> = oneshot::Sender<Result<T>>;
 /// ```
 ///
 /// [`wait`]: Self::wait
-/// [`cancel`]: Self::cancel
 #[must_use = "only the request tells whether the operation succeeded"]
 pub struct SharedRequest<T> {
-    reply: oneshot::Receiver<Result<T>>,
+    reply: oneshot::Receiver<(Result<T>, Option<Undo<T>>)>,
     link: Arc<Link>,
     id: Id,
     finished: bool,
-    takes_arrivals: bool,
 }
 
 impl<T: Send + 'static> SharedRequest<T> {
@@ -51,18 +71,12 @@ impl<T: Send + 'static> SharedRequest<T> {
     ) -> Self {
         let (sender, reply) = oneshot::channel();
         let id = link.queue.new_id();
-        link.run(move |host| start(host, id, sender));
-        Self { reply, link: link.clone(), id, finished: false, takes_arrivals: false }
+        link.run(move |host| start(host, id, Reply(sender)));
+        Self { reply, link: link.clone(), id, finished: false }
     }
 }
 
 impl<T> SharedRequest<T> {
-    /// Marks a receive or an accept, which must be gone from the worker when its drop returns.
-    pub(super) fn taking_arrivals(mut self) -> Self {
-        self.takes_arrivals = true;
-        self
-    }
-
     /// Blocks the calling thread until the operation ends.
     pub fn wait(mut self) -> Result<T> {
         block_on(&mut self)
@@ -87,25 +101,25 @@ impl<T> Future for SharedRequest<T> {
         self.link.check()?;
         let reply = ready!(Pin::new(&mut self.reply).poll(cx));
         self.finished = true;
-        Poll::Ready(reply.unwrap_or_else(|oneshot::Canceled| {
+        let result = reply.map(|(result, _)| result).unwrap_or_else(|oneshot::Canceled| {
             Err(Error::new(ErrorKind::Cancelled, "the operation panicked on the progress thread"))
-        }))
+        });
+        Poll::Ready(result.map_err(Error::seen))
     }
 }
 
 impl<T> Drop for SharedRequest<T> {
     fn drop(&mut self) {
-        if self.finished
-            || self.link.check().is_err()
-            || matches!(self.reply.try_recv(), Ok(Some(_)))
-        {
+        if self.finished || self.link.check().is_err() {
             return;
         }
-        self.link.send(Command::Abandon(self.id));
-        if self.takes_arrivals {
-            // Until the thread has seen the command, it could still match a message that the
-            // caller goes on to ask a peer for.
-            drop(SharedRequest::submit(&self.link, |_, _, reply| drop(reply.send(Ok(())))).wait());
+        // From here on the thread cannot send a result, so it is given back on exactly one side.
+        // Either way that happens before the thread starts any operation that is called later.
+        self.reply.close();
+        match self.reply.try_recv() {
+            Ok(Some((result, Some(undo)))) => self.link.send(undo(result)),
+            Ok(Some(_)) => {}
+            _ => self.link.send(Command::Abandon(self.id)),
         }
     }
 }

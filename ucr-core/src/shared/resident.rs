@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use super::host::{Command, Host, Id};
 use super::link::Link;
-use super::request::SharedRequest;
+use super::request::{Reply, SharedRequest};
 use super::transfer::{Lent, SharedTransfer};
-use crate::{Request, Result};
+use crate::api::giving_back::Ticket;
+use crate::{Request, Result, SendBuffer};
 
 /// Commands run in order, so those that name an object run before the one that releases it.
 const PRESENT: &str = "an object outlives the commands that name it";
@@ -48,7 +49,7 @@ impl<T: 'static> Resident<T> {
         call: impl FnOnce(&Host, &T) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
         let get = self.getter();
-        SharedRequest::submit(&self.link, |host, _, reply| drop(reply.send(call(host, &get(host)))))
+        SharedRequest::submit(&self.link, |host, _, reply| reply.send(call(host, &get(host))))
     }
 
     /// Like `call`, for something that consumes the object.
@@ -62,9 +63,8 @@ impl<T: 'static> Resident<T> {
             host.remove(id);
             // A `with` closure that waits for something lets later commands run, and still has it.
             let in_use = Rc::strong_count(&object) > 1;
-            let finish = move |host: &Host| {
-                drop(reply.send(call(host, Rc::into_inner(object).expect(PRESENT))))
-            };
+            let finish =
+                move |host: &Host| reply.send(call(host, Rc::into_inner(object).expect(PRESENT)));
             if in_use { host.defer(finish) } else { finish(host) }
         })
     }
@@ -75,10 +75,21 @@ impl<T: 'static> Resident<T> {
         start: impl FnOnce(&T) -> Request<U, B> + Send + 'static,
         share: impl FnOnce(&Host, U, B) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
+        self.watch(start, |host, result, buffer, _, reply| {
+            reply.send(result.and_then(|value| share(host, value, buffer)));
+        })
+    }
+
+    /// Queues a request, whose outcome `finish` replies with.
+    pub(super) fn watch<U: 'static, B: 'static, R: Send + 'static>(
+        &self,
+        start: impl FnOnce(&T) -> Request<U, B> + Send + 'static,
+        finish: impl FnOnce(&Host, Result<U>, B, Option<Ticket>, Reply<R>) + Send + 'static,
+    ) -> SharedRequest<R> {
         let get = self.getter();
         SharedRequest::submit(&self.link, |host, id, reply| {
-            host.watch(id, start(&get(host)), |host, result, buffer| {
-                drop(reply.send(result.and_then(|value| share(host, value, buffer))));
+            host.watch(id, start(&get(host)), |host, result, buffer, ticket| {
+                finish(host, result, buffer, ticket, reply);
             });
         })
     }
@@ -92,7 +103,7 @@ impl<T: 'static> Resident<T> {
     }
 
     /// Queues a request on the caller's buffer.
-    pub(super) fn transfer<R: Send + 'static, B: Send + 'static>(
+    pub(super) fn transfer<R: Send + 'static, B: SendBuffer + Send>(
         &self,
         buffer: B,
         start: impl FnOnce(&T, Lent<B>) -> Request<R, Lent<B>> + Send + 'static,

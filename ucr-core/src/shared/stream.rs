@@ -2,24 +2,28 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{self, Poll, ready};
 use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::transfer::Lent;
 use super::{SharedEndpoint, SharedRequest, SharedTransfer};
 use crate::state::id::Space;
-use crate::{Error, ErrorKind, Match, Received, Result};
+use crate::{Endpoint, Error, ErrorKind, Match, Received, Request, Result};
 
-/// The most bytes in one message. An empty message is the end of the stream. Tags count the messages,
-/// because a connection that ends keeps small ones and loses large ones, which must not go unseen.
+/// The most bytes in one message. An empty message is the end of the stream, and tags count them.
 const CHUNK: usize = 128 << 10;
 /// Messages under way in each direction: enough to hide the hop to the progress thread.
 const DEPTH: usize = 4;
 
 /// An endpoint as a stream of bytes, with [`AsyncRead`] and [`AsyncWrite`], like a TCP stream.
 ///
-/// Both sides make one stream of their endpoint. Its bytes never match the application's receives.
+/// Both sides make one stream of their endpoint. A connection carries no second one: that fails
+/// every read and write, and leaves the first alone. For more, use [`listen`] and [`dial`], which make
+/// a new connection each time. A stream's bytes never match the application's receives.
+///
 /// Writes wait when the peer does not read. `shutdown` ends this direction, and the peer then reads
 /// the end of the stream; a peer that dies gives an error instead. Dropping the stream closes the
 /// endpoint, and a peer that does not read the rest within `UCR_CLOSE_TIMEOUT` gets an error too.
@@ -42,6 +46,9 @@ const DEPTH: usize = 4;
 /// # std::io::Result::Ok(()) })?;
 /// # std::io::Result::Ok(())
 /// ```
+///
+/// [`listen`]: crate::SharedWorker::listen
+/// [`dial`]: crate::SharedWorker::dial
 pub struct ByteStream {
     reader: Reader,
     writer: Writer,
@@ -50,8 +57,10 @@ pub struct ByteStream {
 impl ByteStream {
     /// Takes over the endpoint.
     pub fn new(endpoint: SharedEndpoint) -> Self {
+        let claim = Claim { endpoint, granted: Arc::default() };
+        let claiming = Some(claim.with(|_| ()));
         let mut reader = Reader {
-            endpoint: endpoint.clone(),
+            claim: claim.clone(),
             posted: VecDeque::new(),
             next_tag: 0,
             chunk: Vec::new(),
@@ -62,7 +71,8 @@ impl ByteStream {
             reader.post(Vec::with_capacity(CHUNK));
         }
         let writer = Writer {
-            endpoint,
+            claim,
+            claiming,
             sending: VecDeque::new(),
             next_tag: 0,
             flush: None,
@@ -74,12 +84,44 @@ impl ByteStream {
 
     /// The endpoint, which still carries messages and one-sided operations.
     pub fn endpoint(&self) -> &SharedEndpoint {
-        &self.writer.endpoint
+        &self.writer.claim.endpoint
+    }
+}
+
+/// An endpoint, and whether this stream is the one that it carries. The first command finds out.
+#[derive(Clone)]
+struct Claim {
+    endpoint: SharedEndpoint,
+    granted: Arc<OnceLock<Result<()>>>,
+}
+
+impl Claim {
+    fn checker(&self) -> impl FnOnce(&Endpoint) -> Result<()> + use<> {
+        let granted = self.granted.clone();
+        move |endpoint| granted.get_or_init(|| endpoint.claim_stream()).clone()
+    }
+
+    fn with(&self, call: fn(&Endpoint)) -> SharedRequest<()> {
+        let check = self.checker();
+        self.endpoint.with(move |endpoint| check(endpoint).map(|()| call(endpoint)))
+    }
+
+    /// Starts an operation on the endpoint, in the streams' tag space.
+    fn transfer<T: Send + 'static>(
+        &self,
+        chunk: Vec<u8>,
+        start: impl FnOnce(&Endpoint, Lent<Vec<u8>>) -> Request<T, Lent<Vec<u8>>> + Send + 'static,
+    ) -> SharedTransfer<T, Vec<u8>> {
+        let check = self.checker();
+        self.endpoint.endpoint.transfer(chunk, |endpoint, lent| match check(endpoint) {
+            Ok(()) => start(&endpoint.in_space(Space::Stream), lent),
+            Err(error) => Request::failed(error, lent),
+        })
     }
 }
 
 struct Reader {
-    endpoint: SharedEndpoint,
+    claim: Claim,
     posted: VecDeque<SharedTransfer<Received, Vec<u8>>>,
     next_tag: u64,
     chunk: Vec<u8>,
@@ -91,8 +133,8 @@ impl Reader {
     fn post(&mut self, buffer: Vec<u8>) {
         let tag = self.next_tag;
         self.next_tag += 1;
-        self.posted.push_back(self.endpoint.endpoint.transfer(buffer, move |endpoint, lent| {
-            endpoint.worker().in_space(Space::Stream).irecv(Match::tag(tag).from(endpoint), lent)
+        self.posted.push_back(self.claim.transfer(buffer, move |endpoint, lent| {
+            endpoint.worker().irecv(Match::tag(tag).from(endpoint), lent)
         }));
     }
 
@@ -120,7 +162,9 @@ impl Reader {
 }
 
 struct Writer {
-    endpoint: SharedEndpoint,
+    claim: Claim,
+    /// No write is taken until this has ended.
+    claiming: Option<SharedRequest<()>>,
     sending: VecDeque<SharedTransfer<(), Vec<u8>>>,
     next_tag: u64,
     flush: Option<SharedRequest<()>>,
@@ -134,9 +178,8 @@ impl Writer {
         self.flush = None;
         let tag = self.next_tag;
         self.next_tag += 1;
-        self.sending.push_back(self.endpoint.endpoint.transfer(chunk, move |endpoint, lent| {
-            endpoint.in_space(Space::Stream).isend(tag, lent)
-        }));
+        self.sending
+            .push_back(self.claim.transfer(chunk, move |endpoint, lent| endpoint.isend(tag, lent)));
     }
 
     fn end(&mut self) {
@@ -147,6 +190,10 @@ impl Writer {
 
     /// Ready when at most `limit` chunks are still under way.
     fn poll_drain(&mut self, cx: &mut task::Context<'_>, limit: usize) -> Poll<Result<()>> {
+        if let Some(claiming) = &mut self.claiming {
+            self.failure = ready!(Pin::new(claiming).poll(cx)).err();
+            self.claiming = None;
+        }
         while self.failure.is_none() && self.sending.len() > limit {
             self.failure = ready!(Pin::new(&mut self.sending[0]).poll(cx)).0.err();
             self.sending.pop_front();
@@ -168,7 +215,7 @@ impl Writer {
 
     fn poll_flush(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_drain(cx, 0))?;
-        let flush = self.flush.get_or_insert_with(|| self.endpoint.flush());
+        let flush = self.flush.get_or_insert_with(|| self.claim.endpoint.flush());
         let result = ready!(Pin::new(flush).poll(cx));
         self.flush = None;
         Poll::Ready(result)
@@ -178,7 +225,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         self.end();
-        drop(self.endpoint.close());
+        drop(self.claim.with(|endpoint| drop(endpoint.iclose())));
     }
 }
 

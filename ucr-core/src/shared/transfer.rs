@@ -41,7 +41,7 @@ unsafe impl<B: Send> Sync for Pledge<B> {}
 /// The worker's side of a pledge.
 pub(super) struct Lent<B>(Arc<Pledge<B>>);
 
-impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
+impl<T: Send + 'static, B: SendBuffer + Send> SharedTransfer<T, B> {
     pub(super) fn submit(
         link: &Arc<Link>,
         buffer: B,
@@ -51,17 +51,19 @@ impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
         let own = Some(pledge.clone());
         let request = SharedRequest::submit(link, move |host, id, reply| {
             // The reply stays outside the `Lent`, which is leaked if a method of the buffer panics.
-            host.watch(id, start(host, Lent(pledge)), |_, result, _| drop(reply.send(result)));
+            host.watch(id, start(host, Lent(pledge)), |host, result, lent, ticket| match ticket {
+                // A transfer that is dropped unseen has left the buffer in the pledge.
+                Some(ticket) => reply.lend(host, result, move |host, _| {
+                    host.worker.redeem_buffer(ticket, lent.as_bytes());
+                }),
+                None => reply.send(result),
+            });
         });
         Self { request, pledge: own }
     }
 }
 
 impl<T, B> SharedTransfer<T, B> {
-    pub(super) fn taking_arrivals(self) -> Self {
-        Self { request: self.request.taking_arrivals(), pledge: self.pledge }
-    }
-
     /// Blocks the calling thread until the operation ends.
     pub fn wait(mut self) -> (Result<T>, B) {
         block_on(&mut self)
@@ -97,6 +99,11 @@ impl<T, B> fmt::Debug for SharedTransfer<T, B> {
 }
 
 impl<B> Lent<B> {
+    fn inner(&self) -> &B {
+        // SAFETY: as in `buffer`. A transfer that is dropped leaves the buffer to the `Lent` too.
+        unsafe { (*self.0.0.get()).as_ref().unwrap_unchecked() }
+    }
+
     fn buffer(&mut self) -> &mut B {
         // SAFETY: until the request ends, the `Lent` alone reaches the pledge, and the buffer is in it.
         unsafe { (*self.0.0.get()).as_mut().unwrap_unchecked() }
@@ -106,8 +113,11 @@ impl<B> Lent<B> {
 // SAFETY: these are the bytes of `B`, which does not move or change while it is lent.
 unsafe impl<B: SendBuffer> SendBuffer for Lent<B> {
     fn as_bytes(&self) -> &[u8] {
-        // SAFETY: as in `buffer`.
-        unsafe { (*self.0.0.get()).as_ref().unwrap_unchecked() }.as_bytes()
+        self.inner().as_bytes()
+    }
+
+    fn check_present(&self) -> Result<()> {
+        self.inner().check_present()
     }
 }
 

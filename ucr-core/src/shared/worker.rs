@@ -53,7 +53,7 @@ impl Drop for Root {
     fn drop(&mut self) {
         if Host::current().is_none() {
             let settled = SharedRequest::submit(&self.link, |host, _, reply| {
-                host.defer(|_| drop(reply.send(Ok(()))))
+                host.defer(|_| reply.send(Ok(())))
             });
             drop(settled.wait());
         }
@@ -65,8 +65,7 @@ impl SharedWorker {
     pub fn spawn(context: &Context) -> Result<Self> {
         let adopt = |host: &Host| Resident::new(host, host.worker.clone());
         let link = Link::spawn(context)?;
-        let worker =
-            SharedRequest::submit(&link, move |host, _, reply| drop(reply.send(adopt(host))));
+        let worker = SharedRequest::submit(&link, move |host, _, reply| reply.send(adopt(host)));
         Ok(Self(Arc::new(Root(worker.wait()?))))
     }
 
@@ -107,17 +106,19 @@ impl SharedWorker {
         filter: Match,
         buffer: B,
     ) -> SharedTransfer<Received, B> {
-        self.0.transfer(buffer, move |worker, lent| worker.irecv(filter, lent)).taking_arrivals()
+        self.0.transfer(buffer, move |worker, lent| worker.irecv(filter, lent))
     }
 
     /// Like [`Worker::irecv_vec`].
     pub fn recv_vec<T: Plain + Send>(&self, filter: Match) -> SharedRequest<(Received, Vec<T>)> {
-        self.0
-            .request(
-                move |worker| worker.irecv_vec(filter),
-                |_, received, data| Ok((received, data)),
-            )
-            .taking_arrivals()
+        let start = move |worker: &Worker| worker.irecv_vec(filter);
+        self.0.watch(start, |host, received, items, ticket, reply| {
+            let result = received.map(|received| (received, items));
+            let Some(ticket) = ticket else { return reply.send(result) };
+            reply.lend(host, result, |host, result| {
+                host.worker.redeem_vector(ticket, result.map(|(_, items)| items));
+            });
+        })
     }
 
     /// Like [`Worker::on_active_message`]. The handler runs on the progress thread, so it should

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::credits::Cost;
-use super::id::Space;
-use super::ops::{Received, Salvage};
+use super::id::{OpId, Space};
+use super::ops::Received;
+use super::salvage::Salvage;
 use super::transfer::Announcement;
 
 /// The longest header of an active message.
@@ -17,6 +18,8 @@ pub type Arrival = Box<Held>;
 pub struct Held {
     pub space: Space,
     pub info: Received,
+    /// Its place among all arrivals. An active message, which cannot be given back, has 0.
+    pub age: u64,
     /// An active message's header, then the payload if it is here.
     pub bytes: Vec<u8>,
     pub payload: Payload,
@@ -37,6 +40,11 @@ impl Held {
     pub fn received(&self) -> Received {
         let tag = if self.space == Space::Active { self.info.tag & 0xffff } else { self.info.tag };
         Received { tag, ..self.info }
+    }
+
+    /// Whether it is the announcement of this operation of its sender.
+    pub fn is_send(&self, id: OpId) -> bool {
+        matches!(self.payload, Payload::Announced(from) if from.send == id)
     }
 
     /// The header, and the payload if it is here.
@@ -118,6 +126,7 @@ impl Pool {
             return Box::new(Held {
                 space,
                 info,
+                age: 0,
                 bytes: Vec::with_capacity(size),
                 payload: Payload::Here,
                 cost,

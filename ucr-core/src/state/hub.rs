@@ -21,8 +21,8 @@ pub struct Hub {
     pub ops: Ops,
     pub posted: [Posted; Space::COUNT],
     pub unexpected: [Unexpected<Arrival>; Space::COUNT],
-    /// How many messages have been held.
-    pub arrivals: u64,
+    /// A held message may be one whose sender waits at the end of a scope.
+    pub holds_up_scope: bool,
     /// Spares a run of receives from one peer the look-up. Retiring any peer resets it.
     pub known_alive: PeerId,
     /// Active messages on their way to a handler.
@@ -48,7 +48,7 @@ impl Hub {
             ops: Ops::default(),
             posted: Default::default(),
             unexpected: Default::default(),
-            arrivals: 0,
+            holds_up_scope: false,
             known_alive: PeerId::ANY,
             active: Queue::default(),
             pool: Pool::default(),

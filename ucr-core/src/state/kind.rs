@@ -18,11 +18,11 @@ pub const WITHDRAW: u8 = 7;
 pub const FAILED: u8 = 8;
 /// The receiver has let go of messages.
 pub const CREDIT: u8 = 9;
-/// Asks for a [`REPLY`] once all earlier frames are handled.
-pub const PING: u8 = 10;
+/// Says how much the sender's worker has taken, and with [`ASK`] asks the same of the receiver.
+pub const RECEIPT: u8 = 10;
 /// An operation of the frame's receiver has succeeded.
 pub const REPLY: u8 = 11;
-/// The sender has finished all its operations and starts no more.
+/// The sender has finished all its operations and starts no more. It is a [`RECEIPT`] too.
 pub const BYE: u8 = 12;
 /// Presents a window's key.
 pub const OPEN: u8 = 13;
@@ -40,6 +40,12 @@ pub const KICK: u8 = 18;
 pub const SHARE: u8 = 19;
 /// Beside shared memory: that file is no longer used.
 pub const UNSHARE: u8 = 20;
+/// An operation of the sender has failed because a rank of its job has ended.
+pub const BLAME: u8 = 21;
+/// The sender waits for this announced message at the end of a scope.
+pub const AWAITED: u8 = 22;
+/// A window has new pages. Beside shared memory, it comes with their file.
+pub const MOVED: u8 = 23;
 /// On the socket of a peer that may use rc or ud: a message between the two fabrics.
 pub const FABRIC: u8 = 32;
 /// The next bytes of a range that was asked for.
@@ -47,6 +53,10 @@ pub const DATA: u8 = ucr_transports::frame::DIVISIBLE;
 
 /// The flag on the last [`PUT`] or [`PUSHED`] of an operation, and on the [`BYE`] of a worker that ends.
 pub const LAST: u8 = 1;
+/// The flag on the [`BYE`] of a side that has not finished its operations, and will not.
+pub const ABORT: u8 = 2;
+/// The flag on a [`RECEIPT`] that asks for one.
+pub const ASK: u8 = 1;
 
 /// The flags of a [`FAILED`] frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -117,6 +117,18 @@ impl Memory {
         }
     }
 
+    /// Overwrites the first `len` bytes of an operation that receives with zeros.
+    #[cold]
+    pub fn wipe(&self, len: usize) {
+        let (mut offset, len) = (0, len.min(self.len));
+        while offset < len {
+            let run = self.run(offset, len - offset);
+            // SAFETY: by the constructors' contract.
+            unsafe { run.cast::<u8>().write_bytes(0, run.len()) };
+            offset += run.len();
+        }
+    }
+
     /// Stores as much of `bytes` as fits.
     #[inline]
     pub fn store_bytes(&self, bytes: &[u8]) {

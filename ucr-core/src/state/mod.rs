@@ -2,6 +2,7 @@
 
 pub mod arrival;
 pub mod credits;
+pub mod delivery;
 pub mod hub;
 pub mod id;
 pub mod kind;
@@ -11,7 +12,9 @@ pub mod ops;
 pub mod outbox;
 pub mod peer;
 pub mod region;
+pub mod salvage;
 pub mod transfer;
 pub mod tuner;
+pub mod unseen;
 pub mod verbs;
 pub mod wire;

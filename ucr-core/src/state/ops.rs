@@ -1,7 +1,6 @@
 //! The table of operations in flight.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::Waker;
@@ -9,6 +8,7 @@ use std::task::Waker;
 use super::id::{OpId, PeerId, Space};
 use super::memory::Memory;
 use super::region::OneSided;
+use super::salvage::Salvage;
 use super::transfer::{Inbound, Outbound};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -46,19 +46,6 @@ pub enum Notify {
     Call(Callback),
     /// Nobody will look. The buffer, if any, is parked here until then.
     Abandoned(#[expect(dead_code, reason = "held for its destructor")] Option<Box<dyn Any>>),
-    Salvage(Rc<Salvage>),
-}
-
-/// A message that a receive had begun to take when its deadline passed, kept for the next one.
-#[derive(Default)]
-pub struct Salvage {
-    /// See `Announcement::age`.
-    pub age: u64,
-    pub bytes: RefCell<Vec<u8>>,
-    /// Set when the transfer has ended.
-    pub result: RefCell<Option<Result<()>>>,
-    /// The receive that has matched it since.
-    pub heir: Cell<Option<OpId>>,
 }
 
 /// Allocates a vector for a message of this many bytes.
@@ -90,6 +77,17 @@ pub enum Work {
     Rdma(Box<Work>),
 }
 
+impl Work {
+    /// The transfer of a receive that has matched an announcement.
+    pub fn inbound(&mut self) -> Option<&mut Inbound> {
+        match self {
+            Self::Receiving(inbound) => Some(inbound),
+            Self::Rdma(work) => work.inbound(),
+            _ => None,
+        }
+    }
+}
+
 /// One operation. Entries are reused, so a release leaves each field as the next use expects it.
 pub struct Op {
     pub id: OpId,
@@ -100,9 +98,12 @@ pub struct Op {
     pub scope: u32,
     /// `source` is the peer whose failure ends the operation.
     pub info: Received,
+    /// The place of a receive's message among all arrivals, from 1, to which it would go back.
+    /// 0 if there is nothing to give back: no message has matched, or the program has seen it.
+    pub age: u64,
     pub memory: Memory,
     pub error: Option<Error>,
-    /// A result that is not a message: an allocated vector, a grant, a client.
+    /// An allocated vector, a grant, a client, or the whole of a message that was truncated.
     pub product: Option<Box<dyn Any>>,
     pub allocator: Option<Allocator>,
     pub notify: Notify,
@@ -145,6 +146,8 @@ pub struct Ops {
     /// Done, with somebody to tell. That runs the application's code, so it waits until the engine
     /// is no longer borrowed.
     pub due: VecDeque<OpId>,
+    /// Counts the messages that have been held, or matched by a receive that could give them back.
+    arrivals: u64,
     /// How many scopes are open.
     pub depth: u32,
     /// Unfinished operations by their scope. Depths that share a count only cost each other a search.
@@ -163,7 +166,7 @@ impl Ops {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
         self.unfinished[scope as usize % 16] += 1;
         let op = &mut self.table[index as usize];
-        (op.done, op.scope) = (false, scope);
+        (op.done, op.scope, op.age) = (false, scope, 0);
         op.info = Received { tag, len: memory.len(), source: peer };
         // A released entry holds no list of runs, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut op.memory, memory));
@@ -179,6 +182,7 @@ impl Ops {
             private: false,
             scope: 0,
             info: Received { tag: 0, len: 0, source: PeerId::ANY },
+            age: 0,
             memory: Memory::EMPTY,
             error: None,
             product: None,
@@ -187,6 +191,13 @@ impl Ops {
             work: Work::Waiting,
         });
         index
+    }
+
+    /// The age of a message that has just arrived.
+    #[inline(always)]
+    pub fn next_age(&mut self) -> u64 {
+        self.arrivals += 1;
+        self.arrivals
     }
 
     /// An operation that the caller knows has not been released.
@@ -211,30 +222,32 @@ impl Ops {
         self.table.iter().filter(|op| !op.done && wanted(op)).map(|op| op.id).collect()
     }
 
-    /// Makes the scope at `depth` wait for the operation.
+    /// Makes the scope at `depth` wait for the operation, or with 0 none.
     pub fn lend(&mut self, id: OpId, depth: u32) {
         if let Some(op) = self.pending(id) {
-            op.scope = depth;
-            self.unfinished[0] -= 1;
+            let former = std::mem::replace(&mut op.scope, depth);
+            self.unfinished[former as usize % 16] -= 1;
             self.unfinished[depth as usize % 16] += 1;
         }
     }
 
-    /// The unfinished operations of the scope at `depth`.
+    /// True only if the scope at `depth` has no unfinished operation.
     #[inline(always)]
+    pub fn is_idle(&self, depth: u32) -> bool {
+        self.unfinished[depth as usize % 16] == 0
+    }
+
+    /// The unfinished operations of the scope at `depth`.
     pub fn lent(&self, depth: u32) -> Vec<OpId> {
-        if self.unfinished[depth as usize % 16] == 0 {
-            Vec::new()
-        } else {
-            self.all_pending(|op| op.scope == depth)
-        }
+        if self.is_idle(depth) { Vec::new() } else { self.all_pending(|op| op.scope == depth) }
     }
 
     /// Ends a receive whose message has been copied to its [`Op::plain_room`].
     #[inline(always)]
     pub fn complete_plainly(&mut self, id: OpId, info: Received) {
+        let age = self.next_age();
         let op = &mut self.table[id.index()];
-        (op.info, op.done) = (info, true);
+        (op.info, op.done, op.age) = (info, true, age);
         // It was waiting or posted, so there is nothing to drop.
         std::mem::forget(std::mem::replace(&mut op.work, Work::Matched));
         self.unfinished[op.scope as usize % 16] -= 1;
@@ -252,10 +265,8 @@ impl Ops {
             op.error = error;
         }
         self.unfinished[op.scope as usize % 16] -= 1;
-        match op.notify {
-            Notify::Nobody => {}
-            Notify::Salvage(_) => self.complete_salvage(id),
-            _ => self.due.push_back(id),
+        if !matches!(op.notify, Notify::Nobody) {
+            self.due.push_back(id);
         }
     }
 
@@ -265,42 +276,6 @@ impl Ops {
         let op = &self.table[id.index()];
         let (len, room) = (op.info.len, op.memory.len());
         self.complete(id, (len > room).then(|| truncated(len, room)));
-    }
-
-    #[cold]
-    fn complete_salvage(&mut self, id: OpId) {
-        self.due.push_back(id);
-        let op = self.at(id);
-        if let Notify::Salvage(salvage) = &op.notify {
-            let salvage = salvage.clone();
-            let error = op
-                .error
-                .take()
-                .filter(|error| !matches!(error.kind(), ErrorKind::Truncated { .. }));
-            salvage.result.replace(Some(error.map_or(Ok(()), Err)));
-            if let Some(heir) = salvage.heir.take().filter(|&heir| self.pending(heir).is_some()) {
-                self.inherit(heir, salvage);
-            }
-        }
-    }
-
-    /// Gives a salvaged message to a receive, now or when its transfer ends.
-    pub fn inherit(&mut self, id: OpId, salvage: Rc<Salvage>) {
-        let result = salvage.result.borrow().clone();
-        if result.is_some() {
-            // A first receive that was too short has cut the message for good.
-            let (bytes, memory) = (salvage.bytes.borrow(), &mut self.at(id).memory);
-            memory.store_bytes(&bytes);
-            memory.shorten(bytes.len());
-        }
-        match result {
-            Some(Ok(())) => self.complete_receive(id),
-            Some(Err(error)) => self.complete(id, Some(error)),
-            None => {
-                salvage.heir.set(Some(id));
-                self.at(id).work = Work::Heir(salvage);
-            }
-        }
     }
 
     /// Frees the entry of an operation that is done. The caller has taken its `notify`.

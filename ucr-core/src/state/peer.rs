@@ -8,11 +8,13 @@ use slab::Slab;
 use ucr_transports::frame::Header;
 
 use super::credits::{Cost, Credits};
+use super::delivery::Delivery;
 use super::id::{OpId, PeerId, WorkerId};
 use super::kind::{self, Failure};
 use super::outbox::{Outbox, Words};
 use super::region::OneSidedQueue;
 use super::transfer::Transfers;
+use super::unseen::Unseen;
 use super::wire::Wire;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
@@ -29,6 +31,8 @@ pub enum Phase {
     /// No new operation starts. The connection ends when both sides have said so, or at the deadline.
     Closing {
         deadline: Duration,
+        /// The peer began it.
+        by_peer: bool,
         said_bye: bool,
         heard_bye: bool,
     },
@@ -47,6 +51,8 @@ pub struct Peer {
     pub eager_below: usize,
     pub credits: Credits,
     pub outbox: Outbox,
+    pub delivery: Delivery,
+    pub unseen: Unseen,
     pub transfers: Transfers,
     pub one_sided: OneSidedQueue,
     /// Why it ends or has ended.
@@ -71,8 +77,20 @@ pub struct Peer {
     pub handles: usize,
     /// Either application closed it, rather than its worker going away.
     pub closed_on_purpose: bool,
+    /// This application has aborted it.
+    pub aborted: bool,
+    /// This side has committed to a socket, so the peer may be sending before this side is open.
+    pub committed: bool,
+    /// The rank whose end, by the peer's word, made an operation fail there.
+    pub blames: Option<WorkerId>,
+    /// A byte stream has been made of it.
+    pub has_stream: bool,
     /// It came through a listener or went to one.
     pub stranger: bool,
+    /// It is on this host, and the kernel says that it runs as this user.
+    pub same_user: bool,
+    /// Why a window that it can write has not been moved out of its reach.
+    pub keeps_window: Option<Error>,
     pub remote: Option<WorkerId>,
     /// Tell this connection from earlier ones between the same workers: ours, and the peer's.
     pub sessions: (u64, u64),
@@ -81,6 +99,8 @@ pub struct Peer {
     pub lanes: Lanes,
     pub on_connect: Vec<OpId>,
     pub on_end: Vec<OpId>,
+    /// Closes, and flushes that came after one.
+    pub on_close: Vec<OpId>,
 }
 
 impl Peer {
@@ -106,8 +126,28 @@ impl Peer {
         match (&self.fault, self.phase) {
             (Some(error), _) => Err(error.clone()),
             (None, Phase::Connecting | Phase::Open) => Ok(()),
-            (None, _) => Err(self.error(ErrorKind::Closed, "the endpoint is closed")),
+            (None, _) => Err(self.closed()),
         }
+    }
+
+    /// What operations fail with once either side has begun to close.
+    #[cold]
+    pub fn closed(&self) -> Error {
+        match self.phase {
+            Phase::Closing { by_peer: true, .. } => {
+                self.error(ErrorKind::Closed, "the peer has closed the endpoint")
+            }
+            _ => self.error(ErrorKind::Closed, "the endpoint is closed"),
+        }
+    }
+
+    /// Whether no further message will come from it.
+    #[inline]
+    pub fn has_finished_sending(&self) -> bool {
+        matches!(
+            self.phase,
+            Phase::Closing { heard_bye: true, .. } | Phase::Draining | Phase::Ended
+        )
     }
 
     /// Whether `connect` should return this peer rather than dial again. One that has gone away
@@ -169,6 +209,8 @@ pub struct Peers {
     by_worker: HashMap<WorkerId, PeerId>,
     /// The ranks of each job that this worker is in. Their entries in `by_worker` stay for good.
     pub jobs: Vec<Weak<Ranks>>,
+    /// The first rank whose end made an operation fail, here or at a rank that has ended since.
+    first_failure: Option<WorkerId>,
     serial: u64,
 }
 
@@ -178,7 +220,13 @@ pub type Ranks = HashMap<WorkerId, usize>;
 impl Peers {
     /// A random `serial` keeps one worker's ids from meaning anything to another.
     pub fn new(serial: u64) -> Self {
-        Self { table: Slab::new(), by_worker: HashMap::new(), jobs: Vec::new(), serial }
+        Self {
+            table: Slab::new(),
+            by_worker: HashMap::new(),
+            jobs: Vec::new(),
+            first_failure: None,
+            serial,
+        }
     }
 
     pub fn insert(
@@ -203,6 +251,8 @@ impl Peers {
             eager_below: 0,
             credits: Credits::default(),
             outbox: Outbox::default(),
+            delivery: Delivery::default(),
+            unseen: Unseen::default(),
             transfers: Transfers::default(),
             one_sided: OneSidedQueue::default(),
             fault: None,
@@ -216,13 +266,20 @@ impl Peers {
             references: 0,
             handles: 0,
             closed_on_purpose: false,
+            aborted: false,
+            committed: false,
+            blames: None,
+            has_stream: false,
             stranger,
+            same_user: false,
+            keeps_window: None,
             remote,
             sessions: (self.serial, 0),
             name,
             lanes: Lanes::default(),
             on_connect: Vec::new(),
             on_end: Vec::new(),
+            on_close: Vec::new(),
         };
         self.by_worker.extend(remote.map(|worker| (worker, peer.id)));
         Ok(self.table.vacant_entry().insert(Box::new(peer)))
@@ -253,9 +310,44 @@ impl Peers {
     /// The peer, if a new operation on it may start.
     #[inline(always)]
     pub fn usable(&mut self, id: PeerId) -> Result<&mut Peer> {
-        let peer = self.get(id).ok_or_else(forgotten)?;
-        peer.check()?;
-        Ok(peer)
+        if self.get(id).is_none_or(|peer| peer.check().is_err()) {
+            return Err(self.refuse(id));
+        }
+        self.get(id).ok_or_else(forgotten)
+    }
+
+    /// The error for an operation that needs a peer which is closing or has ended.
+    #[cold]
+    pub fn refuse(&mut self, id: PeerId) -> Error {
+        self.blame(id);
+        self.get(id).and_then(|peer| peer.check().err()).unwrap_or_else(forgotten)
+    }
+
+    /// Notes that the peer's end has made an operation fail. If it is the first rank to do so, the
+    /// other ranks are told at once, since the program may exit on the error without another call.
+    #[cold]
+    pub fn blame(&mut self, id: PeerId) -> Option<()> {
+        let peer = self.get(id).filter(|peer| peer.fault.is_some() && !peer.closed_on_purpose)?;
+        let culprit = peer.blames.or(peer.remote)?;
+        self.rank_of(culprit).filter(|_| self.first_failure.is_none())?;
+        self.first_failure = Some(culprit);
+        let open = self.table.iter().filter(|(_, peer)| peer.is_open());
+        let ranks = open.filter(|(_, peer)| peer.remote.and_then(|it| self.rank_of(it)).is_some());
+        for index in ranks.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.table[index].control(kind::BLAME, 0, culprit.0, []);
+        }
+        Some(())
+    }
+
+    /// Adds to the fault of a rank that has ended which other rank had failed before it.
+    pub fn name_first_failure(&mut self, id: PeerId) -> Option<()> {
+        let known = self.first_failure;
+        let peer = self.get(id).filter(|peer| !peer.closed_on_purpose)?;
+        let (worker, culprit) = (peer.remote?, peer.blames.or(known)?);
+        let rank = self.rank_of(worker).and(self.rank_of(culprit)).filter(|_| culprit != worker)?;
+        let fault = self.get(id)?.fault.as_mut()?;
+        *fault = Error::new(fault.kind(), format!("{fault}; rank {rank} had failed first"));
+        Some(())
     }
 
     pub fn iter(&mut self) -> impl Iterator<Item = &mut Peer> {

@@ -1,9 +1,9 @@
 //! Memory that one-sided operations reach, at its owner and at their origin.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -12,7 +12,7 @@ use ucr_transports::sys::mapping::Mapping;
 
 use ucr_transports::verbs::{Registration, RemoteMemory};
 
-use super::id::OpId;
+use super::id::{OpId, PeerId};
 use crate::error::{Error, ErrorKind, Result};
 
 bitflags::bitflags! {
@@ -144,12 +144,17 @@ pub struct Region {
     pub seal: *const AtomicU64,
     /// Let peers on rc reach it: one for each port.
     pub exposures: RefCell<Vec<(Registration, RemoteMemory)>>,
+    /// The connected peers that have opened it, and whether each was given a file that it can write.
+    pub holders: RefCell<BTreeMap<PeerId, bool>>,
 }
 
 /// The value by which a peer that reads a window directly knows that it is still there.
 pub fn seal(token: u128) -> u64 {
     token as u64 | 1
 }
+
+/// The seal and the word beside it, which a read by CMA takes along.
+pub const SEAL_BYTES: usize = 16;
 
 /// Where the seal lies in a window's file: on a cache line of its own, after the data.
 pub fn seal_offset(len: usize) -> Option<usize> {
@@ -170,8 +175,8 @@ impl Region {
 pub enum Reach {
     /// Not at all.
     Frames,
-    /// By loads, and by stores if `writable`.
-    Mapped { mapping: Mapping, seal_offset: usize, writable: bool },
+    /// Through a mapping, as far as that `allows`: not at all once it has failed to follow a move.
+    Mapped { mapping: Mapping, seal_offset: usize, allows: Cell<Access> },
     /// By CMA, for reading. The seal serves as the process's beacon.
     Cma { process: Process, address: u64 },
 }
@@ -206,6 +211,8 @@ pub struct OneSided {
     pub next: (usize, usize),
     /// Bytes put or got.
     pub moved: usize,
+    /// It is a put whose link failed under it, so only its key is being checked.
+    pub in_doubt: bool,
 }
 
 /// An entry of a peer's queue of one-sided operations.
@@ -223,4 +230,9 @@ pub struct OneSidedQueue {
     pub steps: VecDeque<Step>,
     pub in_flight: usize,
     pub blocks_in_flight: usize,
+    /// The latest failure, and the serial number up to which notifications were waiting then.
+    pub failure: Option<(u64, Error)>,
+    /// The windows that are open, and the steps of moving them that the owner has reported.
+    pub grants: Vec<Weak<Grant>>,
+    pub moves_heard: u64,
 }

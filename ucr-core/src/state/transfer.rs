@@ -2,15 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Weak;
 
 use ucr_transports::cma::Process;
+use ucr_transports::gate::Gate;
 use ucr_transports::heap::Arena;
 use ucr_transports::sys::mapping::Mapping;
 
 use ucr_transports::verbs::{Registration, RemoteMemory};
 
 use super::id::{OpId, Space};
+use super::salvage::Salvage;
 use super::tuner::{Method, Tuner};
 
 /// A send that did not leave at once.
@@ -23,6 +26,8 @@ pub struct Outbound {
     /// Its place among the peer's operations, for flushes.
     pub serial: u64,
     pub stage: Stage,
+    /// The application has asked for it to be cancelled.
+    pub cancelled: bool,
     /// Lets the receiver read the payload by RDMA.
     pub exposure: Option<Box<(Registration, RemoteMemory)>>,
 }
@@ -31,6 +36,8 @@ pub struct Outbound {
 pub enum Stage {
     /// Nothing of it has left.
     Queued,
+    /// The same, and its payload is gone. It is announced all the same, so that a receive fails.
+    Lost,
     /// The receiver knows of it, and may be reading its memory.
     Announced,
     /// The same, and this side copies too, for that receive.
@@ -53,8 +60,8 @@ pub struct Announcement {
     pub offset: u64,
     /// The sender's count of withdrawals when it announced.
     pub withdrawals: u64,
-    /// Its place among all arrivals, to which a salvaged message returns.
-    pub age: u64,
+    /// The sender waits for it at the end of a scope.
+    pub holds_up_scope: bool,
 }
 
 /// How a receiver reads a payload by itself.
@@ -80,6 +87,8 @@ pub struct Inbound {
     pub chunk: usize,
     /// The claim that both sides take chunks from, and its ticket, while it is open.
     pub claim: Option<(usize, u32)>,
+    /// How many chunks the claim was opened with.
+    pub chunks: u16,
     /// Once the claim is closed: the sender took the bytes from here on.
     pub taken: usize,
     /// `missing` has been asked for in frames.
@@ -88,6 +97,10 @@ pub struct Inbound {
     pub by_cma: usize,
     /// The tuner chose the method, and wants to know how long it took.
     pub timed: bool,
+    /// The end of what this side has copied out of the sender's memory, or has tried to.
+    pub pulled: usize,
+    /// The receive has been given back, and its message is for another.
+    pub salvage: Option<Rc<Salvage>>,
 }
 
 impl Inbound {
@@ -106,6 +119,7 @@ pub struct Push {
     pub back: usize,
     pub chunk: usize,
     pub claim: (usize, u32),
+    pub gate: u64,
 }
 
 /// What is known of cross-memory attach with one peer.
@@ -118,6 +132,10 @@ pub struct Cma {
     pub writes: bool,
     pub peer_writes: bool,
     pub warned: bool,
+    /// What the peer's writes pass through. Made when it is first invited to write.
+    pub gate: Option<Gate>,
+    /// The writes that this side has made through the peer's gate.
+    pub written: u64,
 }
 
 /// The large messages of one peer, in both directions.

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use ucr_transports::channel::Channel;
 use ucr_transports::frame::{Header, Sent};
 use ucr_transports::mm::Link;
+use ucr_transports::sys::socket;
 
 use super::kind;
 use super::verbs::Member;
@@ -110,6 +111,30 @@ impl Wire {
     /// Like [`Self::flush`], and no frame needs this side's queue pairs any more.
     pub fn deliver(&mut self) -> bool {
         self.flush() && self.member().is_none_or(|member| member.fabric().flush(member.index))
+    }
+
+    /// Whether the peer's host has every frame, so that this process's exit would lose none.
+    pub fn has_arrived(&mut self) -> bool {
+        self.link().is_some()
+            || self.deliver()
+                && self.channel().is_none_or(|channel| socket::is_acknowledged(channel.socket()))
+    }
+
+    /// Whether every frame is in memory that the peer's worker is sure to read.
+    pub fn is_with_reader(&self) -> bool {
+        match self {
+            Self::Looped(_) => true,
+            Self::Mm { link, channel, pidfd } => {
+                link.peer_status().is_reading()
+                    && socket::is_peer_there(channel.socket(), pidfd.as_ref())
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether shared memory shows that the peer has taken the connection down.
+    pub fn has_ended_there(&mut self) -> bool {
+        self.link().is_some_and(|link| link.peer_status().withdrawals() == u64::MAX)
     }
 
     /// Wakes the peer if the link has found it asleep.

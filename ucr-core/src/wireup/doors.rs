@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::rc::{Rc, Weak};
 
 use slab::Slab;
 use ucr_transports::channel::Channel;
@@ -25,6 +26,9 @@ const MOST_WAITING_CLIENTS: usize = 4096;
 pub struct Client {
     pub channel: Channel,
     pub from: SocketAddr,
+    /// The door that it came through, whose place a later listener may have taken since.
+    door: usize,
+    lobby: Weak<()>,
 }
 
 /// What an application's listener has queued: clients or accepts, never both.
@@ -32,10 +36,13 @@ pub struct Client {
 pub struct Lobby {
     clients: VecDeque<Client>,
     pub accepts: VecDeque<OpId>,
+    /// Lets a client tell whether its lobby is still open.
+    open: Rc<()>,
 }
 
 impl Lobby {
-    pub fn add_client(&mut self, mut client: Client, ops: &mut Ops) {
+    pub fn add_client(&mut self, door: usize, channel: Channel, from: SocketAddr, ops: &mut Ops) {
+        let mut client = Client { channel, from, door, lobby: Rc::downgrade(&self.open) };
         if self.clients.len() == MOST_WAITING_CLIENTS {
             return say(&mut client.channel, &Message::Decline);
         }
@@ -47,7 +54,10 @@ impl Lobby {
         self.accepts.retain(|&id| ops.pending(id).is_some());
         let pairs = self.accepts.len().min(self.clients.len());
         for (id, client) in self.accepts.drain(..pairs).zip(self.clients.drain(..pairs)) {
-            ops.at(id).product = Some(Box::new(client));
+            let age = ops.next_age();
+            let op = ops.at(id);
+            op.product = Some(Box::new(client));
+            op.age = age;
             ops.complete(id, None);
         }
     }
@@ -171,6 +181,18 @@ impl Doors {
         // This stops it listening even while a forked child holds it.
         _ = door.socket.shutdown(std::net::Shutdown::Both);
         door.lobby.take().unwrap_or_default().accepts
+    }
+
+    /// Returns a client that an accept has matched to the front of its listener's queue.
+    pub fn give_back(&mut self, mut client: Client, ops: &mut Ops) {
+        let door = self.table.get_mut(client.door).filter(|_| client.lobby.strong_count() > 0);
+        match door.and_then(|door| door.lobby.as_mut()) {
+            Some(lobby) => {
+                lobby.clients.push_front(client);
+                lobby.pair(ops);
+            }
+            None => say(&mut client.channel, &Message::Decline),
+        }
     }
 
     pub fn is_paused(&self) -> bool {

@@ -110,7 +110,8 @@ pub fn open(
             let known = lanes.bulk.contains(&Lane::Cma);
             let (reads, writes) = (process.is_some(), trial.proof != 0);
             peer.transfers.cma =
-                Cma { process, known, reads, writes, peer_writes: proved, warned: false };
+                Cma { process, known, reads, writes, peer_writes: proved, ..Cma::default() };
+            peer.same_user = socket::is_same_user(channel.socket());
             let pidfd = socket::peer_pidfd(channel.socket());
             if let Some(pidfd) = &pidfd {
                 watched = watched.and(hub.poller.add(pidfd, Token::Exit(peer.id).encode(), false));

@@ -1,4 +1,4 @@
-//! Samples of format 1 and wire version 1. Later releases must still read them, so never edit one.
+//! Samples of the formats. Later releases must read the address and the key, so never edit those.
 
 use ucr_transports::frame::Header;
 
@@ -39,7 +39,7 @@ fn a_key_stays_readable() {
 }
 
 #[test]
-fn handshake_messages_stay_readable() {
+fn handshake_messages_change_only_with_the_wire_version() {
     let facts = Facts {
         host_name: Some("node".into()),
         boot_id: Some(7),
@@ -66,17 +66,17 @@ fn handshake_messages_stay_readable() {
     for (message, sample) in [
         (
             Message::Hello(HELLO),
-            "2000000080000000756372570100000001000000000000000200000000000000\
+            "2000000080000000756372570200000001000000000000000200000000000000\
              03000000000000000000000000000000",
         ),
         (
             welcome,
-            "2000000081000000756372570100000004000000000000000000000000000000\
+            "2000000081000000756372570200000004000000000000000000000000000000\
              a903dbc18908af8f315113b4089a61f0",
         ),
         (
             Message::Confirm { mac, profile: profile.clone() },
-            "83000000820000007563725701000000314f328bd26fc8d47e6d100929239bda\
+            "83000000820000007563725702000000314f328bd26fc8d47e6d100929239bda\
              0100000000000000020000000000000003000000000000000400000000000000\
              050000000000000027010600000007000000000000000000000000000000e803\
              0000000000000800000000000000ffffffffffffffff01000000000000000200\
@@ -84,7 +84,7 @@ fn handshake_messages_stay_readable() {
         ),
         (
             Message::Profile(profile),
-            "7300000083000000756372570100000001000000000000000200000000000000\
+            "7300000083000000756372570200000001000000000000000200000000000000\
              0300000000000000040000000000000005000000000000002701060000000700\
              0000000000000000000000000000e8030000000000000800000000000000ffff\
              ffffffffffff010000000000000002000000000000000100000000000000046e\
@@ -92,19 +92,19 @@ fn handshake_messages_stay_readable() {
         ),
         (
             Message::Commit(trial(Attach::Invisible)),
-            "1000000084000000756372570100000018000000feffffff0500000000000000",
+            "1000000084000000756372570200000018000000feffffff0500000000000000",
         ),
         (
             Message::Ready(trial(Attach::Failed(1))),
-            "1000000085000000756372570100000018000000010000000500000000000000",
+            "1000000085000000756372570200000018000000010000000500000000000000",
         ),
-        (Message::Knock, "00000000860000007563725701000000"),
+        (Message::Knock, "00000000860000007563725702000000"),
         (
             Message::Invite(invitation),
-            "2100000087000000756372570100000001000000000000000200000000000000\
+            "2100000087000000756372570200000001000000000000000200000000000000\
              202122232425262728292a2b2c2d2e2f27",
         ),
-        (Message::Decline, "00000000880000007563725701000000"),
+        (Message::Decline, "00000000880000007563725702000000"),
     ] {
         let bytes = hex::decode(sample).unwrap();
         let (&header, body) = bytes.split_first_chunk().unwrap();

@@ -10,7 +10,7 @@ use crate::state::credits::Cost;
 use crate::state::id::WorkerId;
 
 /// The version of everything that passes between two workers.
-pub const WIRE_VERSION: u32 = 1;
+pub const WIRE_VERSION: u32 = 2;
 const MAGIC: u32 = u32::from_le_bytes(*b"ucrW");
 
 /// What each side tells the other once it is trusted.

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use super::baton::{Baton, Line};
 use super::bell::{self, Bell};
@@ -12,7 +11,7 @@ use super::cells::{AREA_BYTES, Cells};
 use super::claim::{CLAIMS, Claim};
 use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
 use super::spill::Spill;
-use super::sync::{Padded, fence};
+use super::status::Status;
 use crate::copy::{copy, prefetch_for_write};
 use crate::frame::{Frame, Header};
 use crate::sys::mapping::{self, Mapping};
@@ -36,8 +35,8 @@ const HEAD_BYTES: usize = 2 * size_of::<Direction>() + size_of::<Line>();
 struct Direction {
     /// The consumer's.
     bell: Bell,
-    /// How often the producer has taken back memory that it had announced.
-    withdrawals: Padded,
+    /// The producer's.
+    status: Status,
     claims: [Claim; CLAIMS],
     ring: Ring,
 }
@@ -411,19 +410,16 @@ impl Link {
         &if inward { directions.1 } else { directions.0 }.claims[index % CLAIMS]
     }
 
-    /// Tells the peer that what it copies out of this process from now on may be rubbish, if it
-    /// was announced before `count` was reached.
-    pub fn withdraw(&self, count: u64) {
-        self.directions().0.withdrawals.0.store(count, Relaxed);
-        // Orders the store before this side reuses the memory; pairs with `withdrawals`.
-        fence(SeqCst);
+    /// What this side tells the peer about itself.
+    #[inline(always)]
+    pub fn own_status(&self) -> &Status {
+        &self.directions().0.status
     }
 
-    /// The peer's count of withdrawals, read after whatever this side has copied so far.
-    pub fn withdrawals(&self) -> u64 {
-        // Pairs with the fence in `withdraw`: a copy that saw reused memory sees the new count.
-        fence(Acquire);
-        self.directions().1.withdrawals.0.load(Relaxed)
+    /// What the peer says about itself.
+    #[inline(always)]
+    pub fn peer_status(&self) -> &Status {
+        &self.directions().1.status
     }
 }
 

@@ -9,8 +9,10 @@ mod link;
 mod models;
 mod ring;
 mod spill;
+mod status;
 mod sync;
 
 pub use claim::{CLAIMS, Claim, MAX_CHUNKS};
 pub use link::{Link, MAX_PAYLOAD};
 pub use ring::Corrupt;
+pub use status::Status;

@@ -1,4 +1,6 @@
-//! loom checks every interleaving of the ring, the wake-up protocol and the claims.
+//! loom checks every interleaving of the ring, the wake-up protocol, the claims and the status.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use loom::sync::Arc;
 use loom::thread;
@@ -7,6 +9,8 @@ use super::baton::{Baton, Line};
 use super::bell::{self, Bell};
 use super::claim::Claim;
 use super::ring::{Consumer, Producer, Ring, SLOTS};
+use super::status::Status;
+use super::sync::AtomicU64;
 use crate::frame::Header;
 
 fn push(producer: &mut Producer, ring: &Ring, value: u8) {
@@ -127,4 +131,49 @@ fn every_chunk_is_claimed_once() {
         assert_eq!(usize::from(claim.close()), pulled);
         assert_eq!(pulled + sender.join().unwrap(), 3);
     });
+}
+
+#[test]
+fn a_frame_that_a_flush_vouches_for_is_seen_by_a_reader_that_stops() {
+    loom::model(|| {
+        let shared = Arc::new((Ring::default(), Status::default()));
+        shared.1.set_reading(true);
+        let theirs = shared.clone();
+        let sender = thread::spawn(move || {
+            push(&mut Producer::default(), &theirs.0, 1);
+            theirs.1.is_reading()
+        });
+        shared.1.set_reading(false);
+        let seen = Consumer::default().peek(&shared.0).unwrap().is_some();
+        assert!(!sender.join().unwrap() || seen);
+    });
+}
+
+#[test]
+fn a_put_that_succeeds_is_in_the_window_that_has_moved() {
+    for owner_waits in [true, false] {
+        loom::model(move || {
+            let shared = Arc::new((Status::default(), Status::default(), AtomicU64::new(0)));
+            let theirs = shared.clone();
+            let origin = thread::spawn(move || {
+                let (owner, origin, word) = &*theirs;
+                origin.begin_access(owner, 0, false).then(|| {
+                    word.store(1, Relaxed);
+                    origin.end_access(owner, 0, false)
+                })
+            });
+            let (owner, other, word) = &*shared;
+            owner.step_move();
+            while owner_waits && other.is_accessing() {
+                thread::yield_now();
+            }
+            owner.step_move();
+            let copied = word.load(Relaxed);
+            match origin.join().unwrap() {
+                None => assert_eq!(copied, 0),
+                Some(true) => assert_eq!(copied, 1),
+                Some(false) => assert!(!owner_waits),
+            }
+        });
+    }
 }

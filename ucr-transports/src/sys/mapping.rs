@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 /// Pages that are unmapped on drop.
 #[derive(Debug)]
@@ -39,6 +39,16 @@ impl Mapping {
     /// Zeroed private memory, near `hint` unless that is 0.
     pub fn private(hint: usize, len: usize) -> io::Result<Self> {
         Self::new(hint, len, true, None)
+    }
+
+    /// Private memory at an address chosen by `place`, which a forked child does not have. Any other
+    /// process is all but sure to have nothing there.
+    pub fn at_random(place: u64, len: usize) -> io::Result<Self> {
+        let usual = Self::private(0, 1)?.start().addr();
+        let hint = usual - place as usize % (usual / 256).max(1);
+        let mapping = Self::private(hint & !(rustix::param::page_size() - 1), len)?;
+        mapping.hide_from_children()?;
+        Ok(mapping)
     }
 
     /// Maps a file that this process made. A forked child does not inherit the mapping.
@@ -109,6 +119,29 @@ impl Mapping {
         }
     }
 
+    /// Makes every access to a page-aligned range fault, and frees its private pages.
+    ///
+    /// # Safety
+    /// Nothing in this process may touch the range afterwards.
+    pub unsafe fn forbid(&self, offset: usize, len: usize) -> io::Result<()> {
+        self.advise(offset, len, Advice::LinuxDontNeed)?;
+        // SAFETY: `advise` has checked that the range lies in this mapping.
+        Ok(unsafe { mm::mprotect(self.start().add(offset).cast(), len, MprotectFlags::empty()) }?)
+    }
+
+    /// Puts these pages in the place of those at `start`, in one step.
+    ///
+    /// # Safety
+    /// `start` must begin a mapping of this size, to which no Rust reference exists. That mapping's
+    /// owner then owns these pages.
+    pub unsafe fn replace(self, start: *mut u8) -> io::Result<()> {
+        let (from, len) = (self.start().cast(), self.len);
+        // SAFETY: `self` is used up, and the caller vouches for the pages that are replaced.
+        unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, start.cast()) }?;
+        std::mem::forget(self);
+        Ok(())
+    }
+
     /// Gives the pages of a page-aligned range back to the system. They read as zeros afterwards.
     pub fn release(&self, offset: usize, len: usize) {
         // Failure only leaves them allocated.
@@ -144,6 +177,10 @@ pub fn sealed_memory(name: &str, len: usize, peers_write: bool) -> io::Result<(O
     let mapping = Mapping::shared(file.as_fd(), len, true)?;
     let writes = if peers_write { SealFlags::empty() } else { SealFlags::FUTURE_WRITE };
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | writes)?;
+    // gVisor accepts the seal against writes without enforcing it.
+    if !peers_write && Mapping::new(0, 1, true, Some(file.as_fd())).is_ok() {
+        return Err(io::Error::other("the kernel does not enforce F_SEAL_FUTURE_WRITE"));
+    }
     Ok((file, mapping))
 }
 

@@ -8,6 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Pid, geteuid, test_kill_process};
 pub use socket2::Socket;
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
@@ -18,6 +20,8 @@ const BACKLOG: i32 = 65535;
 const SO_PEERPIDFD: i32 = 77;
 /// Since Linux 6.15.
 const TCP_RTO_MAX_MS: i32 = 44;
+/// Its default, and its greatest value.
+const LONGEST_RETRANSMISSION_TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_OVERFLOW_UID: u32 = 65534;
 
 fn stream(domain: Domain) -> io::Result<Socket> {
@@ -108,7 +112,18 @@ pub fn tune_tcp(socket: &Socket, timeout: Duration) -> io::Result<()> {
         TcpKeepalive::new().with_time(seconds(2)).with_interval(seconds(6)).with_retries(3);
     socket.set_tcp_keepalive(&probes)?;
     // Keeps probes of a closed window frequent. Older kernels back off to two minutes.
-    let longest = seconds(4).as_millis().min(120_000) as i32;
+    limit_backoff(socket, seconds(4));
+    Ok(())
+}
+
+/// Call before closing a TCP socket. The kernel gives up the unsent bytes of a closed socket once
+/// its probes have backed off to the limit, which [`tune_tcp`] has lowered to seconds.
+pub fn prepare_to_close(socket: &Socket) {
+    limit_backoff(socket, LONGEST_RETRANSMISSION_TIMEOUT);
+}
+
+fn limit_backoff(socket: &Socket, longest: Duration) {
+    let longest = longest.min(LONGEST_RETRANSMISSION_TIMEOUT).as_millis() as i32;
     // SAFETY: the option's value is an int, and the length says so.
     unsafe {
         libc::setsockopt(
@@ -119,7 +134,6 @@ pub fn tune_tcp(socket: &Socket, timeout: Duration) -> io::Result<()> {
             4,
         )
     };
-    Ok(())
 }
 
 /// # Safety
@@ -151,12 +165,20 @@ pub fn is_silent(socket: &Socket, timeout: Duration) -> bool {
     })
 }
 
-/// Whether the peer's kernel has acknowledged every byte written to a TCP socket.
+/// Whether the peer's kernel is known to have acknowledged every byte written to a TCP socket.
+/// Under gVisor that is never known.
 pub fn is_acknowledged(socket: &Socket) -> bool {
     let mut queued = 0_i32;
     // SAFETY: SIOCOUTQ, which equals TIOCOUTQ, writes one int.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut queued) };
-    queued == 0
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut queued) };
+    status == 0 && queued == 0
+}
+
+/// Whether the peer still has its end of a unix socket open and, given its pidfd, still lives.
+pub fn is_peer_there(socket: &Socket, pidfd: Option<&OwnedFd>) -> bool {
+    let mut watched = vec![PollFd::new(socket, PollFlags::RDHUP)];
+    watched.extend(pidfd.map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
+    retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))) == Ok(0)
 }
 
 /// The pid at the other end of a unix socket, if it is visible in this pid namespace.

@@ -211,6 +211,7 @@ constants! {
     ibv_send_flags.0 { IBV_SEND_INLINE = 8 }
     ibv_wc_status { IBV_WC_SUCCESS = 0 }
     ibv_wc_status { IBV_WC_LOC_LEN_ERR = 1 }
+    ibv_wc_status { IBV_WC_REM_ACCESS_ERR = 10 }
     ibv_event_type { IBV_EVENT_CQ_ERR = 0 }
     ibv_event_type { IBV_EVENT_QP_FATAL = 1 }
     ibv_event_type { IBV_EVENT_QP_REQ_ERR = 2 }

@@ -12,7 +12,7 @@ use super::objects::{Connection, Destination};
 use super::paths::{self, Gid, Path};
 use super::port::{Connected, Port};
 use super::queues::{Aftermath, Counters, Label, Local, ReceiveBuffers, Work};
-use super::rdma::{Limits, Transfers};
+use super::rdma::{Ending, Limits, Transfers};
 use crate::reliable::{Outbound, Packet, Terms, Violation, Window};
 
 /// How often a link that waits in vain is looked at.
@@ -322,9 +322,9 @@ impl Link {
         result
     }
 
-    /// Ends the link, and gives the ids of the transfers that it leaves undone. No device touches
+    /// Ends the link, and gives the transfers that it leaves undone. No device touches
     /// their memory afterwards.
-    pub fn close(self, port: Option<&mut Port>, now: Instant) -> Vec<u64> {
+    pub fn close(self, port: Option<&mut Port>, now: Instant) -> Vec<(u64, Ending)> {
         if let Queues::Own(own) = self.queues {
             own.queue.qp.halt();
             if let Some(port) = port {

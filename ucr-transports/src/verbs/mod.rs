@@ -35,7 +35,7 @@ pub use fault::{Cause, Fault};
 pub use library::{ForkStatus, fork_init, fork_status};
 pub use memory::Registration;
 pub use queues::Counters;
-pub use rdma::{Direction, Piece, RemoteMemory, Transfer};
+pub use rdma::{Direction, Ending, Piece, RemoteMemory, Transfer};
 pub use session::{Event, Role};
 pub use survey::{PortReport, survey};
 

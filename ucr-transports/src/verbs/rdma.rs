@@ -76,6 +76,17 @@ pub struct Transfer {
     pub pieces: VecDeque<Piece>,
 }
 
+/// What became of a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// All of it has moved.
+    Done,
+    /// None of it has, so it can be done in another way.
+    Untouched,
+    /// Its link failed when any part of it may have moved.
+    Interrupted,
+}
+
 /// The transfers of one link, which complete in order.
 #[derive(Default)]
 pub struct Transfers {
@@ -83,7 +94,11 @@ pub struct Transfers {
     queue: VecDeque<(Transfer, Option<Registration>)>,
     /// How many of them are posted to their last piece.
     posted: usize,
+    /// How many are posted at least in part.
+    begun: usize,
     requests: usize,
+    /// The peer's device has refused a request, and so has carried out none that came after it.
+    refused: bool,
 }
 
 impl Transfers {
@@ -137,6 +152,7 @@ impl Transfers {
             // SAFETY: the transfer stays in `self.queue` until this request is retired or halted.
             unsafe { queue.push(work, counters) };
             self.requests += 1;
+            self.begun = self.posted + 1;
             self.posted += usize::from(last);
         }
     }
@@ -145,11 +161,19 @@ impl Transfers {
     pub fn complete(&mut self, last: bool) -> Option<u64> {
         self.requests -= 1;
         self.posted -= usize::from(last);
+        self.begun -= usize::from(last);
         self.queue.pop_front_if(|_| last).map(|(transfer, _)| transfer.id)
     }
 
-    /// The ids of the unfinished transfers. Their queue pair must be halted.
-    pub fn abandon(self) -> Vec<u64> {
-        self.queue.into_iter().map(|(transfer, _)| transfer.id).collect()
+    /// Notes that the peer's device has refused a request of the oldest transfer.
+    pub fn refuse(&mut self) {
+        self.refused = true;
+    }
+
+    /// The unfinished transfers. Their queue pair must be halted.
+    pub fn abandon(self) -> Vec<(u64, Ending)> {
+        let begun = if self.refused { self.begun.min(1) } else { self.begun };
+        let ending = |place| if place < begun { Ending::Interrupted } else { Ending::Untouched };
+        self.queue.iter().enumerate().map(|(place, (it, _))| (it.id, ending(place))).collect()
     }
 }

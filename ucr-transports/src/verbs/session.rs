@@ -13,6 +13,7 @@ use super::link::Link;
 use super::paths::{self, Path};
 use super::ports::Ports;
 use super::queues::Counters;
+use super::rdma::Ending;
 use super::search::{Allowance, Search};
 use crate::reliable::{Frames, Inbound, Outbound, Packet, Violation};
 
@@ -46,8 +47,8 @@ pub enum Event {
     Moved,
     /// These frames have arrived.
     Frames(Frames),
-    /// The transfer with this id has ended, in success or not. No device touches its memory now.
-    Transferred(u64, bool),
+    /// The transfer with this id has ended. No device touches its memory now.
+    Transferred(u64, Ending),
     /// The peer has had no lane for too long.
     Lost(Fault),
     /// The peer broke the protocol.
@@ -171,7 +172,9 @@ impl Session {
         let Some(link) = link else { return };
         let port = shared.ports.find(link.local.domain);
         let undone = link.close(port, shared.now).into_iter();
-        shared.events.extend(undone.map(|id| (self.index, Event::Transferred(id, false))));
+        shared
+            .events
+            .extend(undone.map(|(id, ending)| (self.index, Event::Transferred(id, ending))));
     }
 
     pub fn close_links(&mut self, shared: &mut Shared) {

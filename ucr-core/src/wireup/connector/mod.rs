@@ -95,7 +95,7 @@ impl Connector {
     pub fn admit(
         &mut self,
         scene: &mut Scene,
-        Client { mut channel, from }: Client,
+        Client { mut channel, from, .. }: Client,
     ) -> Result<PeerId> {
         let (ticket, secret) = (random()? as u64, random()?);
         let id = scene.peers.insert(format!("client {from}"), None, true)?.id;
@@ -172,6 +172,7 @@ impl Connector {
             });
             if let Some((index, _)) = proved {
                 dial.committed = Some(index);
+                scene.peers.get(id)?.committed = true;
                 let attempt = &mut self.attempts[index];
                 if let Awaiting::Commit { profile, .. } =
                     std::mem::replace(&mut attempt.awaiting, Awaiting::Turn)

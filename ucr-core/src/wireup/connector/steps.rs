@@ -4,7 +4,7 @@ use super::{Connector, Scene};
 use crate::error::{ErrorKind, Result};
 use crate::state::id::Token;
 use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Prepared};
-use crate::wireup::doors::{Client, say};
+use crate::wireup::doors::say;
 use crate::wireup::message::{Hello, Message, Profile, Trial};
 use crate::wireup::{auth, establish, random};
 use ucr_transports::sys::clock;
@@ -49,7 +49,7 @@ impl Connector {
                 if let Some(lobby) =
                     self.doors.table.get_mut(door).and_then(|door| door.lobby.as_mut())
                 {
-                    lobby.add_client(Client { channel, from }, &mut scene.hub.ops);
+                    lobby.add_client(door, channel, from, &mut scene.hub.ops);
                 }
             }
             (Awaiting::Invite, Message::Invite(invitation), None) => {

@@ -15,6 +15,7 @@ use super::library::Library;
 use super::port::Profile;
 use super::ports::Ports;
 use super::queues::{Counters, Label};
+use super::rdma::Ending;
 use super::session::{Event, Role, Session, Shared};
 use super::{Settings, Transport};
 use crate::frame::{Header, Sent};
@@ -261,10 +262,15 @@ impl Fabric {
         let Some(session) = self.sessions.get_mut(peer) else { return };
         let Some(link) = session.links().find(|link| link.label == label) else { return };
         if completion.status != IBV_WC_SUCCESS {
+            if completion.status == IBV_WC_REM_ACCESS_ERR && !is_receive {
+                link.transfers.refuse();
+            }
             link.note(Err(port.device().failure(&completion)));
         } else if !is_receive {
             let events = &mut self.shared.events;
-            link.complete(slot, |id| events.push_back((peer, Event::Transferred(id, true))));
+            link.complete(slot, |id| {
+                events.push_back((peer, Event::Transferred(id, Ending::Done)))
+            });
         } else if let Some(mut buffers) = link.swap_buffers(None) {
             let packet = Packet::decode(buffers.take(slot, completion.byte_len as usize));
             packet.into_iter().for_each(|(packet, bytes)| session.on_packet(&packet, bytes, now));

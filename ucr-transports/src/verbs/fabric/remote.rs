@@ -9,7 +9,7 @@ use crate::verbs::device::Device;
 use crate::verbs::fault::{Cause, Fault};
 use crate::verbs::library::ForkStatus;
 use crate::verbs::memory::Registration;
-use crate::verbs::rdma::{Direction, RemoteMemory, Transfer};
+use crate::verbs::rdma::{Direction, Ending, RemoteMemory, Transfer};
 use crate::verbs::session::Event;
 
 /// Transfers up to this many bytes are copied through the send queue, which beats registering.
@@ -95,7 +95,8 @@ impl Fabric {
         let (start, reaches) =
             (pieces().map(|p| p.local).min(), self.reaches(peer, &transfer.remote));
         let (Some(start), Some(link), true) = (start, &self.sessions[peer].active, reaches) else {
-            self.shared.events.push_back((peer, Event::Transferred(transfer.id, start.is_none())));
+            let ending = if start.is_none() { Ending::Done } else { Ending::Untouched };
+            self.shared.events.push_back((peer, Event::Transferred(transfer.id, ending)));
             return Ok(());
         };
         let span = pieces().map(|p| p.local.addr() + p.len - start.addr()).max().unwrap_or(0);

@@ -115,7 +115,9 @@ impl Pair {
                 Event::Moved => {}
                 Event::Refused => side.refused = true,
                 Event::Lost(fault) => side.lost = Some(fault),
-                Event::Transferred(id, done) => side.transferred.push((id, done)),
+                Event::Transferred(id, ending) => {
+                    side.transferred.push((id, ending == Ending::Done))
+                }
                 Event::Violated(violation) => panic!("{violation:?}"),
                 Event::Frames(frames) => {
                     for (header, bytes) in frames.iter() {

@@ -1,0 +1,159 @@
+//! After `close`, `abort` or `revoke`, a peer can no longer write this process's memory.
+
+use ucr::{Access, Atomic, ErrorKind, Key, Lane, Match, Window};
+use ucr_testkit::{Verdict, check, deny, pattern, usage};
+
+use crate::common::{Warnings, mappings, preferring_cma, using};
+use crate::support::{LARGE, Member, Pair, finish, kind};
+
+fn contents(window: &Window) -> Vec<u8> {
+    let mut bytes = vec![0; window.len()];
+    window.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn a_peer_that_was_stopped_in_a_put_writes_nothing_when_it_resumes() {
+    const LEN: usize = 16 << 20;
+    for aborts in [false, true] {
+        using("sm", 2).env("UCR_CLOSE_TIMEOUT", "100ms").run(|rank| {
+            let pair = Pair::join(rank);
+            if pair.sends() {
+                let remote = pair.peer.open(&Key::from_bytes(&pair.hear(1)).unwrap()).unwrap();
+                let data = vec![6_u8; LEN];
+                remote.put(0, &data).unwrap();
+                rank.tell(1, &[]);
+                while remote.put(0, &data).is_ok() {}
+                return;
+            }
+            let window = pair.worker.window(LEN, Access::all()).unwrap();
+            rank.tell(0, &window.key().to_bytes());
+            pair.hear(0);
+            rank.stop(0);
+            if aborts { pair.peer.abort() } else { pair.peer.close() }.unwrap();
+            assert!(contents(&window) == vec![6; LEN]);
+            window.write(0, &pattern(1, LEN)).unwrap();
+            rank.resume(0);
+            rank.await_exit(0);
+            check(1, &contents(&window));
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_user_that_says_goodbye_and_keeps_its_mapping_writes_nothing() {
+    using("sm", 2).confine(0, "other-uid").run(|rank| {
+        let pair = Pair::join(rank);
+        if pair.sends() {
+            let _remote = pair.peer.open(&Key::from_bytes(&pair.hear(1)).unwrap()).unwrap();
+            rank.tell(1, &[]);
+            finish([pair.peer.closed()]);
+            rank.hear(1);
+            let start =
+                std::ptr::with_exposed_provenance_mut::<u8>(mappings("ucr-window")[0].start);
+            // SAFETY: the open window keeps this writable mapping alive.
+            unsafe { start.write_bytes(0xEE, LARGE) };
+            return;
+        }
+        let window = pair.worker.window(LARGE, Access::all()).unwrap();
+        window.write(0, &pattern(1, LARGE)).unwrap();
+        rank.tell(0, &window.key().to_bytes());
+        pair.hear(0);
+        pair.peer.close().unwrap();
+        rank.tell(0, &[]);
+        rank.await_exit(0);
+        check(1, &contents(&window));
+    });
+}
+
+#[test]
+fn other_peers_lose_and_repeat_nothing_while_a_window_moves() {
+    // Rank 1 counts in a window of rank 0, all the while that rank 0 evicts the other ranks.
+    using("sm", 12).run(|rank| {
+        let member = Member::join(rank);
+        if rank.index() == 0 {
+            let window = member.worker.window(LARGE, Access::all()).unwrap();
+            (1..rank.size()).for_each(|other| rank.tell(other, &window.key().to_bytes()));
+            (1..rank.size()).for_each(|other| drop(member.hear(other)));
+            let count = || window.atomic(0, Atomic::Add(0_u64)).unwrap();
+            for evicted in 2..rank.size() {
+                member.connect(evicted).abort().unwrap();
+                // The other peer goes on without any progress here.
+                let before = count();
+                while count() < before + 1000 {
+                    std::thread::yield_now();
+                }
+                rank.tell(evicted, &[]);
+            }
+            rank.tell(1, &[]);
+            return assert_eq!(rank.hear(1), count().to_le_bytes());
+        }
+        let remote = member.connect(0).open(&Key::from_bytes(&member.hear(0)).unwrap()).unwrap();
+        rank.tell(0, &[]);
+        if rank.index() > 1 {
+            rank.hear(0);
+            return assert!(remote.atomic(0, Atomic::Add(1_u64)).is_err());
+        }
+        let (mut count, mut read) = (0_u64, [0_u64]);
+        while count % 4096 != 0 || rank.try_hear(0).is_none() {
+            assert_eq!(remote.atomic(0, Atomic::Add(1_u64)).unwrap(), count);
+            count += 1;
+            remote.put(LARGE - 8, &[count]).unwrap();
+            remote.get(LARGE - 8, &mut read).unwrap();
+            assert_eq!(read, [count]);
+        }
+        assert_eq!(remote.endpoint().lanes().traffic(Lane::Mm).fallbacks, 0);
+        rank.tell(0, &count.to_le_bytes());
+    });
+}
+
+#[test]
+fn an_abort_that_cannot_move_a_window_says_so() {
+    using("sm", 2).run(|rank| {
+        let pair = Pair::join(rank);
+        if pair.sends() {
+            let _remote = pair.peer.open(&Key::from_bytes(&pair.hear(1)).unwrap()).unwrap();
+            rank.tell(1, &[]);
+            return drop(rank.hear(1));
+        }
+        let window = pair.worker.window(LARGE, Access::all()).unwrap();
+        rank.tell(0, &window.key().to_bytes());
+        pair.hear(0);
+        deny(&[libc::SYS_memfd_create], Verdict::Errno(libc::ENOMEM));
+        assert_eq!(kind(pair.peer.abort()), ErrorKind::Resource);
+        assert_eq!(kind(pair.peer.abort()), ErrorKind::Resource);
+        drop(window);
+        pair.peer.abort().unwrap();
+        rank.tell(0, &[]);
+    });
+}
+
+#[test]
+fn abort_takes_a_buffer_back_from_a_sender_that_was_stopped_while_filling_it() {
+    const LEN: usize = 256 << 20;
+    // The receiver may not read the sender, so the sender does all of the copying.
+    preferring_cma(2).confine(1, "seccomp-eperm").run(|rank| {
+        let (warnings, pair) = (Warnings::collect(), Pair::join(rank));
+        if pair.sends() {
+            assert_eq!(kind(pair.peer.send(1, &vec![7_u8; LEN])), ErrorKind::PeerLost);
+            return warnings.assert_none();
+        }
+        pair.await_arrival(Match::tag(1));
+        let (buffer, before) = (Vec::<u8>::with_capacity(LEN), usage::resident());
+        let receive = pair.worker.irecv(Match::tag(1), buffer);
+        // The buffer's pages become resident as the sender writes them.
+        while usage::resident() < before + LEN / 32 {
+            std::thread::yield_now();
+        }
+        rank.stop(0);
+        pair.peer.abort().unwrap();
+        assert!(receive.is_done());
+        let (result, mut buffer) = receive.wait();
+        assert_eq!(kind(result), ErrorKind::Closed);
+        buffer.resize(LEN, 1);
+        rank.resume(0);
+        rank.await_exit(0);
+        assert!(buffer[..] == vec![1; LEN]);
+    });
+}

@@ -19,6 +19,13 @@ pub(crate) struct Ticket {
     whole: Option<Vec<u8>>,
 }
 
+impl Ticket {
+    /// For a message that has fitted its buffer.
+    pub(super) fn whole(info: Received, age: u64) -> Option<Self> {
+        (age != 0).then_some(Self { info, age, filled: Ok(info.len), whole: None })
+    }
+}
+
 impl Worker {
     /// Like [`Self::is_done`], for an answer that the program gets.
     #[inline(always)]

@@ -8,6 +8,7 @@ use crate::engine::Started;
 use crate::error::{Error, Result};
 use crate::proto::cancel;
 use crate::state::id::OpId;
+use crate::state::memory::Memory;
 use crate::state::ops::{Notify, Outcome, Received};
 
 impl Worker {
@@ -16,6 +17,15 @@ impl Worker {
             let engine = &mut *engine;
             cancel::cancel(&mut engine.peers, &mut engine.hub, id, now);
         }
+    }
+
+    /// An entry for an operation that has succeeded already.
+    #[cold]
+    pub(super) fn finished(&self, info: Received, memory: Memory) -> Result<OpId> {
+        let ops = &mut self.enter()?.hub.ops;
+        let id = ops.create(info.source, info.tag, memory);
+        ops.complete_plainly(id, info);
+        Ok(id)
     }
 
     /// Frees the memory of an operation whose caller is unwinding. True if the worker releases it.

@@ -25,7 +25,9 @@ impl Worker {
         let pending = match started {
             Ok(Started::Pending(id)) => Ok(id),
             // Callbacks that each start the next operation would otherwise overflow the stack.
-            Ok(Started::Done(info, _)) if self.shared.calling_back.get() => self.finished(info),
+            Ok(Started::Done(info, _)) if self.shared.calling_back.get() => {
+                self.finished(info, Memory::EMPTY)
+            }
             Ok(Started::Done(info, _)) => {
                 self.shared.calling_back.set(true);
                 callback(Ok(info));
@@ -44,16 +46,6 @@ impl Worker {
                 RawRequest(None)
             }
         }
-    }
-
-    /// An entry for an operation that has succeeded already.
-    #[cold]
-    fn finished(&self, info: Received) -> Result<OpId> {
-        let ops = &mut self.enter()?.hub.ops;
-        let id = ops.create(info.source, info.tag, Memory::EMPTY);
-        ops.at(id).info = info;
-        ops.complete(id, None);
-        Ok(id)
     }
 
     #[inline(always)]

@@ -28,26 +28,6 @@ impl Worker {
         Ok(self.enter()?.receive(scope, self.space, filter, memory))
     }
 
-    /// A receive that has an entry even if it matches at once, since it may outlive this handle and
-    /// must still be able to give its message back.
-    ///
-    /// # Safety
-    /// As for [`Memory::new`].
-    #[inline(always)]
-    unsafe fn post_owned(&self, filter: Match, room: *mut [u8]) -> Result<Started> {
-        // SAFETY: passed on to the caller.
-        let memory = || unsafe { Memory::new(room.cast(), room.len()) };
-        let mut engine = self.enter()?;
-        Ok(match engine.receive(0, self.space, filter, memory()) {
-            Started::Done(info, _) => {
-                let id = engine.hub.ops.create(info.source, info.tag, memory());
-                engine.hub.ops.complete_plainly(id, info);
-                Started::Pending(id)
-            }
-            pending => pending,
-        })
-    }
-
     #[inline(always)]
     fn receive_express(&self, filter: Match, memory: &Memory) -> Option<Received> {
         let spin = !self.shared.patience.get().crowded;
@@ -139,16 +119,20 @@ impl Worker {
     /// A message that is already there may match at once, without any progress.
     #[inline]
     pub fn irecv<B: RecvBuffer>(&self, filter: Match, buffer: B) -> Request<Received, B> {
-        // SAFETY: by `RecvBuffer`'s contract.
+        if let Err(error) = buffer.check_present() {
+            return Request::failed(error, buffer);
+        }
+        // SAFETY: by `RecvBuffer`'s contract. After `set_filled` the bytes stay until the next use.
         unsafe {
-            Request::start(
+            Request::receive(
                 self,
+                (0, filter),
                 buffer,
                 Finish::with(filled),
                 #[inline(always)]
-                |buffer| {
-                    buffer.check_present().and_then(|()| self.post_owned(filter, buffer.room()))
-                },
+                |buffer| buffer.room(),
+                #[inline(always)]
+                |buffer, len| buffer.set_filled(len).then(|| buffer.as_bytes().get(..len))?,
             )
         }
     }

@@ -6,15 +6,15 @@ use std::fmt;
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
 use std::ptr;
+use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::Instant;
 
-use super::buffer::{self, Plain};
 use super::giving_back::Ticket;
-use super::worker::Worker;
+use super::worker::{Shared, Worker};
 use crate::engine::Started;
 use crate::error::{Error, Result};
-use crate::state::id::OpId;
+use crate::state::id::{OpId, Space};
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
 use crate::state::ops::{Notify, Outcome, Received};
@@ -83,9 +83,9 @@ struct Matched {
     info: Received,
     /// As in `Op::age`.
     age: Cell<u64>,
-    /// Both outlive the request, since the scope does.
+    /// In the request's buffer.
     bytes: *const u8,
-    worker: *const Worker,
+    shared: Rc<Shared>,
 }
 
 /// Whole words only, since reading back a value that was stored in odd pieces stalls the CPU.
@@ -93,7 +93,7 @@ struct Matched {
 enum State<T, B> {
     /// It succeeded at once.
     Done(T),
-    /// A scope's receive that matched at once, and so has no entry in the worker.
+    /// A receive that matched at once, and so has no entry in the worker.
     Matched(Matched),
     Failed(Error),
     Pending {
@@ -201,7 +201,10 @@ impl<T, B> Request<T, B> {
             let buffer = ptr::read(&this.buffer);
             let result = match &this.state {
                 State::Done(value) => Ok(ptr::read(value)),
-                State::Matched(matched) => Ok(mem::transmute_copy(&matched.info)),
+                State::Matched(matched) => {
+                    drop(ptr::read(&matched.shared));
+                    Ok(mem::transmute_copy(&matched.info))
+                }
                 State::Failed(error) => Err(ptr::read(error).seen()),
                 State::Pending { worker, id, finish } => {
                     let (worker, finish) = (ptr::read(worker), ptr::read(finish));
@@ -285,10 +288,14 @@ impl<T, B> Request<T, B> {
     fn abandon(&mut self) {
         match &self.state {
             State::Pending { worker, id, .. } => worker.abandon(*id),
-            State::Matched(Matched { info, age, bytes, worker }) if age.get() != 0 => {
-                // SAFETY: the scope keeps both alive, and nothing writes the message's bytes.
-                let (worker, message) = unsafe { (&**worker, Memory::new(*bytes, info.len)) };
-                worker.give_back(*info, age.get(), Kept::copy(&message));
+            State::Matched(matched) if matched.age.get() != 0 => {
+                // SAFETY: the buffer holds the message there, and has not been used since.
+                let message = Kept::copy(&unsafe { Memory::new(matched.bytes, matched.info.len) });
+                Worker::of(matched.shared.clone()).give_back(
+                    matched.info,
+                    matched.age.get(),
+                    message,
+                );
             }
             _ => {}
         }
@@ -336,29 +343,39 @@ impl<T> Request<T> {
     }
 }
 
-impl<'scope, T: Plain> Request<Received, &'scope mut [T]> {
-    /// Starts a receive of the scope at `depth`.
+impl<B> Request<Received, B> {
+    /// Starts a receive into the `room` of `buffer`, for the scope at `depth` or for none at 0.
+    ///
+    /// If it matches at once, `filled` tells the buffer the message's length and returns bytes that
+    /// start with the message, or leaves all that to `finish`.
     ///
     /// # Safety
-    /// That scope outlasts `'scope`, and ends the operation before the borrow of `buffer` does.
+    /// As for [`Self::start`], for the room and for those bytes.
     #[inline(always)]
-    pub(super) unsafe fn scoped(
-        worker: &'scope Worker,
-        depth: u32,
-        filter: Match,
-        buffer: &'scope mut [T],
+    pub(super) unsafe fn receive(
+        worker: &Worker,
+        (depth, filter): (u32, Match),
+        buffer: B,
+        finish: Finish<Received, B>,
+        room: impl FnOnce(&mut B) -> *mut [u8],
+        filled: impl FnOnce(&mut B, usize) -> Option<&[u8]>,
     ) -> Self {
         let mut buffer = MaybeUninit::new(buffer);
-        // SAFETY: it was just initialized, and the caller vouches for the rest.
-        let memory = unsafe { buffer::target(buffer.assume_init_mut()) };
-        let bytes = memory.run(0, 0).cast();
-        let state = match worker.post(depth, filter, memory) {
-            Ok(Started::Done(info, age)) => {
-                State::Matched(Matched { info, age: Cell::new(age), bytes, worker })
-            }
-            Ok(Started::Pending(id)) => {
-                State::Pending { worker: worker.clone(), id, finish: Finish::MESSAGE }
-            }
+        // SAFETY: it was just initialized.
+        let lent = unsafe { buffer.assume_init_mut() };
+        let room = room(lent);
+        // SAFETY: passed on to the caller.
+        let memory = || unsafe { Memory::new(room.cast(), room.len()) };
+        let pending = |id| State::Pending { worker: worker.clone(), id, finish };
+        let state = match worker.post(depth, filter, memory()) {
+            Ok(Started::Done(info, age)) => match filled(lent, info.len).map(<[u8]>::as_ptr) {
+                Some(bytes) => {
+                    let age = Cell::new(if worker.space == Space::User { age } else { 0 });
+                    State::Matched(Matched { info, age, bytes, shared: worker.shared.clone() })
+                }
+                None => worker.finished(info, memory()).map_or_else(State::Failed, pending),
+            },
+            Ok(Started::Pending(id)) => pending(id),
             Err(error) => State::Failed(error),
         };
         Self { state, buffer }
@@ -382,6 +399,7 @@ impl<T, B> Request<T, B> {
     pub(crate) fn pass_on(mut self) -> Option<(Result<T>, B, Option<Ticket>)> {
         let ticket = match &self.state {
             State::Pending { worker, id, .. } => worker.ticket(*id),
+            State::Matched(matched) => Ticket::whole(matched.info, matched.age.get()),
             _ => None,
         };
         self.take().map(|(result, buffer)| (result, buffer, ticket))

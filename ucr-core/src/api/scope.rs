@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ptr::slice_from_raw_parts_mut;
 
 use super::buffer::{self, Plain};
 use super::endpoint::Endpoint;
@@ -195,7 +196,18 @@ impl<'scope> Scope<'scope, '_> {
         buffer: &'scope mut [T],
     ) -> Request<Received, &'scope mut [T]> {
         // SAFETY: `buffer` is borrowed for the scope.
-        unsafe { Request::scoped(&self.worker, self.depth, filter, buffer) }
+        unsafe {
+            Request::receive(
+                &self.worker,
+                (self.depth, filter),
+                buffer,
+                Finish::MESSAGE,
+                #[inline(always)]
+                |items| slice_from_raw_parts_mut(items.as_mut_ptr().cast(), size_of_val(*items)),
+                #[inline(always)]
+                |items, _| Some(buffer::as_bytes(items)),
+            )
+        }
     }
 
     /// Starts a [`RemoteWindow::put`].

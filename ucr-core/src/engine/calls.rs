@@ -200,7 +200,7 @@ impl Engine {
         if let (&[(offset, len @ ..LONG_ACCESS_BYTES)], Some(local)) = (ranges, memory.contiguous())
             && let Some(peer) = self.peers.get(id).filter(|peer| peer.is_open() && peer.one_sided.steps.is_empty())
             // SAFETY: the range has been checked, and the memory is its.
-            && let Some(old) = unsafe { mapped::access(peer, grant, action, [(offset, local, len)].into_iter(), &memory) }
+            && let Some(old) = unsafe { mapped::access(peer, grant, action, [(offset, local, len)].into_iter(), || local.write_bytes(0, len)) }
         {
             return old.map(Started::with_value);
         }

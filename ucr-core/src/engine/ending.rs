@@ -12,7 +12,7 @@ use crate::state::peer::{self, Peer, Phase};
 
 impl Engine {
     pub fn flush(&mut self, id: PeerId) -> Result<Started> {
-        if self.peers.get(id).is_some_and(|peer| peer.check().is_err()) {
+        if self.peers.get(id).is_some_and(|peer| !peer.takes_operations()) {
             return self.await_retirement(id, close::verdict, |peer| &mut peer.on_close);
         }
         self.with_peer(id, flush::begin)
@@ -60,7 +60,7 @@ impl Engine {
     }
 
     fn begin_close(&mut self, id: PeerId) {
-        if let Some(peer) = self.peers.get(id).filter(|peer| peer.check().is_ok()) {
+        if let Some(peer) = self.peers.get(id).filter(|peer| peer.takes_operations()) {
             close::begin(peer, &self.hub, false);
             self.schedule.note_close();
             self.nudge(id);

@@ -95,7 +95,7 @@ fn take_back(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Error) {
 
 /// Fails an operation that a peer which has said goodbye would keep waiting.
 pub fn for_goodbye(peer: &mut Peer, ops: &mut Ops, id: OpId) {
-    let error = peer.closed();
+    let error = peer.refusal();
     match &ops.at(id).work {
         Work::Sending(outbound) if outbound.stage != Stage::Buffered => {
             peer.delivery.cut_short |= !outbound.cancelled;

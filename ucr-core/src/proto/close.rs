@@ -46,7 +46,7 @@ pub fn pump(peer: &mut Peer, dropping: bool) {
 }
 
 fn end(peer: &mut Peer) {
-    peer.fault = peer.check().err();
+    peer.fault = Some(peer.refusal());
     peer.busy = true;
 }
 
@@ -76,7 +76,7 @@ pub fn on_bye(peer: &mut Peer, hub: &mut Hub, flags: u8, taken: u64) {
     // No message will come, and nobody waits for what this side was not about to finish anyway.
     for id in hub.ops.all_pending(|op| op.info.source == peer.id) {
         match hub.ops.at(id).work {
-            Work::Posted { .. } => _ = cancel::unpost(hub, id, || peer.closed()),
+            Work::Posted { .. } => _ = cancel::unpost(hub, id, || peer.refusal()),
             _ if !was_closing => cancel::for_goodbye(peer, &mut hub.ops, id),
             _ => {}
         }

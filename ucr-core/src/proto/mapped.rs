@@ -11,7 +11,6 @@ use ucr_transports::sys::mapping::Mapping;
 
 use super::{Handled, fields, origin};
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::memory::Memory;
 use crate::state::peer::Peer;
 use crate::state::region::{self, Access, Action, Grant, Reach};
 
@@ -26,15 +25,17 @@ pub fn map(file: OwnedFd, len: usize, access: Access) -> Option<Reach> {
 
 /// Does an operation by loads and stores, and returns an atomic's old value. `None` if it cannot.
 ///
+/// `wipe` clears the memory of a get that has read what it must not keep.
+///
 /// # Safety
-/// Each piece is an offset and a length within the grant, and the part of `memory` for them.
+/// Each piece is an offset and a length within the grant, and the operation's memory for them.
 #[inline(always)]
 pub unsafe fn access(
     peer: &mut Peer,
     grant: &Grant,
     action: Action,
     pieces: impl Iterator<Item = (usize, *mut u8, usize)>,
-    memory: &Memory,
+    wipe: impl FnOnce(),
 ) -> Option<Result<u64>> {
     let Reach::Mapped { mapping, seal_offset, allows } = &grant.reach else { return None };
     let (gets, heard) = (matches!(action, Action::Get), peer.one_sided.moves_heard);
@@ -70,7 +71,7 @@ pub unsafe fn access(
         (seal == region::seal(grant.token), gets && owner.moves() != heard);
     if has_moved || gets && !is_sealed {
         // Other peers can still write the pages of a window that is revoked, or has moved.
-        memory.wipe(usize::MAX);
+        wipe();
         return (!has_moved).then(|| Err(origin::denied(peer)));
     } else if !gets && !status.end_access(owner, heard, owner_pays) {
         return Some(Err(overtaken(peer)));

@@ -97,7 +97,7 @@ pub fn directly(
         (&grant.reach, action, peer.transfers.cma.reads)
     else {
         // SAFETY: the memory has a run for each range.
-        return unsafe { mapped::access(peer, grant, action, pieces, memory) };
+        return unsafe { mapped::access(peer, grant, action, pieces, || memory.wipe(usize::MAX)) };
     };
     // SAFETY: `local` is the operation's memory.
     let read = |(offset, local, len)| unsafe {

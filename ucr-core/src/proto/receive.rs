@@ -263,7 +263,7 @@ fn deliver(peer: &mut Peer, hub: &mut Hub, mut arrival: Arrival, id: OpId) {
         Payload::Here => {}
         Payload::Salvaged(message) => salvage::inherit(&mut hub.ops, id, message),
         Payload::Announced(_) if peer.fault.is_some() || peer.has_finished_sending() => {
-            let cause = peer.check().err().unwrap_or_else(|| peer.closed());
+            let cause = peer.refusal();
             let Received { tag, len, .. } = hub.ops.at(id).info;
             let text = format!("a message of {len} bytes with tag {tag} is lost: {cause}");
             hub.ops.complete(id, Some(Error::new(cause.kind(), text)));

@@ -84,6 +84,7 @@ pub struct Peer {
     /// The rank whose end, by the peer's word, made an operation fail there.
     pub blames: Option<WorkerId>,
     /// A byte stream has been made of it.
+    #[cfg(feature = "tokio")]
     pub has_stream: bool,
     /// It came through a listener or went to one.
     pub stranger: bool,
@@ -122,22 +123,19 @@ impl Peer {
 
     /// Whether a new operation may start.
     #[inline(always)]
-    pub fn check(&self) -> Result<()> {
-        match (&self.fault, self.phase) {
-            (Some(error), _) => Err(error.clone()),
-            (None, Phase::Connecting | Phase::Open) => Ok(()),
-            (None, _) => Err(self.closed()),
-        }
+    pub fn takes_operations(&self) -> bool {
+        self.fault.is_none() && matches!(self.phase, Phase::Connecting | Phase::Open)
     }
 
-    /// What operations fail with once either side has begun to close.
+    /// What operations fail with once it takes none.
     #[cold]
-    pub fn closed(&self) -> Error {
-        match self.phase {
-            Phase::Closing { by_peer: true, .. } => {
+    pub fn refusal(&self) -> Error {
+        match (&self.fault, self.phase) {
+            (Some(fault), _) => fault.clone(),
+            (None, Phase::Closing { by_peer: true, .. }) => {
                 self.error(ErrorKind::Closed, "the peer has closed the endpoint")
             }
-            _ => self.error(ErrorKind::Closed, "the endpoint is closed"),
+            (None, _) => self.error(ErrorKind::Closed, "the endpoint is closed"),
         }
     }
 
@@ -153,7 +151,7 @@ impl Peer {
     /// Whether `connect` should return this peer rather than dial again. One that has gone away
     /// counts until its last message is received.
     pub fn is_current(&self) -> bool {
-        self.check().is_ok() || !self.closed_on_purpose && self.references > self.handles
+        self.takes_operations() || !self.closed_on_purpose && self.references > self.handles
     }
 
     #[cold]
@@ -269,6 +267,7 @@ impl Peers {
             aborted: false,
             committed: false,
             blames: None,
+            #[cfg(feature = "tokio")]
             has_stream: false,
             stranger,
             same_user: false,
@@ -310,7 +309,7 @@ impl Peers {
     /// The peer, if a new operation on it may start.
     #[inline(always)]
     pub fn usable(&mut self, id: PeerId) -> Result<&mut Peer> {
-        if self.get(id).is_none_or(|peer| peer.check().is_err()) {
+        if !self.get(id).is_some_and(|peer| peer.takes_operations()) {
             return Err(self.refuse(id));
         }
         self.get(id).ok_or_else(forgotten)
@@ -320,7 +319,7 @@ impl Peers {
     #[cold]
     pub fn refuse(&mut self, id: PeerId) -> Error {
         self.blame(id);
-        self.get(id).and_then(|peer| peer.check().err()).unwrap_or_else(forgotten)
+        self.get(id).map_or_else(forgotten, |peer| peer.refusal())
     }
 
     /// Notes that the peer's end has made an operation fail. If it is the first rank to do so, the

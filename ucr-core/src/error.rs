@@ -46,6 +46,8 @@ pub enum ErrorKind {
     Forked,
     /// The ranks could not form a job, or disagree in a collective.
     Job,
+    /// An integer [`Sum`](crate::Sum) or [`Product`](crate::Product) does not fit its type.
+    Overflow,
 }
 
 /// A failure, with its cause and, where there is one, its remedy. Cheap to clone.

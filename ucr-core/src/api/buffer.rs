@@ -26,18 +26,46 @@ use crate::state::memory::Memory;
 ///
 /// # Safety
 /// The type has no padding, no pointers and no interior mutability, and any bytes are a valid value.
-pub unsafe trait Plain: Copy + 'static {}
+pub unsafe trait Plain: Copy + 'static {
+    /// Lets collectives compare element types between programs.
+    #[doc(hidden)]
+    const UCR_SCALAR: Scalar = Scalar::Opaque { align: align_of::<Self>() };
+}
+
+/// What a [`Plain`] type is, or is an array of. Sizes and alignments are in bytes.
+#[derive(Clone, Copy)]
+pub enum Scalar {
+    Unsigned {
+        size: usize,
+    },
+    Signed {
+        size: usize,
+    },
+    Float {
+        size: usize,
+    },
+    /// A type of the application's.
+    Opaque {
+        align: usize,
+    },
+}
 
 macro_rules! plain {
-    ($($number:ty)*) => {$(
+    ($class:ident: $($number:ty)*) => {$(
         // SAFETY: a primitive number has no padding, and any bytes are one.
-        unsafe impl Plain for $number {}
+        unsafe impl Plain for $number {
+            const UCR_SCALAR: Scalar = Scalar::$class { size: size_of::<Self>() };
+        }
     )*};
 }
-plain!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+plain!(Unsigned: u8 u16 u32 u64 u128 usize);
+plain!(Signed: i8 i16 i32 i64 i128 isize);
+plain!(Float: f32 f64);
 
 // SAFETY: an array adds nothing to its elements.
-unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {
+    const UCR_SCALAR: Scalar = T::UCR_SCALAR;
+}
 
 #[inline(always)]
 pub(crate) fn as_bytes<T: Plain>(items: &[T]) -> &[u8] {

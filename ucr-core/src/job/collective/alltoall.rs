@@ -1,7 +1,7 @@
 //! Alltoall.
 
 use super::link::Link;
-use super::{Scratch, distances};
+use super::{Scratch, distances, spread};
 use crate::{Plain, Result};
 
 /// Blocks up to this many bytes are worth forwarding, to save messages and connections.
@@ -17,7 +17,8 @@ pub fn alltoall<T: Plain>(
 ) -> Result<()> {
     let block = input.len() / link.size;
     if block == 0 {
-        return Ok(());
+        // No data moves, but the ranks still have to compare their calls.
+        return spread::barrier(link);
     }
     if link.size >= BRUCK_RANKS && block * size_of::<T>() <= BRUCK_BYTES {
         return bruck(link, scratch, block, input, output);

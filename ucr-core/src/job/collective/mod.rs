@@ -1,27 +1,38 @@
 //! The collectives' entry points: they check the arguments, and hand an algorithm its [`Link`].
 
 mod alltoall;
+mod call;
+mod fold;
+mod history;
 mod link;
 mod operation;
 mod reduce;
 mod spread;
+mod transfer;
+mod watch;
+mod wire;
+
+use std::cell::RefCell;
 
 pub use operation::{Max, Min, Product, Reduce, Sum};
 
-use self::link::{Call, Link, Links};
+use self::call::{Call, Collective};
+use self::link::{Link, Links};
+use self::operation::Operation;
 use super::Job;
 use crate::{Error, ErrorKind, Plain, Result};
 
 /// What a job keeps between collectives, so that they need not allocate.
 pub struct Collectives {
     links: Links,
-    scratch: Scratch,
+    /// Borrowed for as long as a collective runs.
+    scratch: RefCell<Scratch>,
 }
 
 impl Collectives {
     /// `table` is the gathered cards, which are the same on all ranks and differ between jobs.
     pub(super) fn new(table: &[u8]) -> Self {
-        Self { links: Links::new(table), scratch: Scratch(Vec::new()) }
+        Self { links: Links::new(table), scratch: RefCell::new(Scratch(Vec::new())) }
     }
 }
 
@@ -48,18 +59,18 @@ impl Job {
     /// # Errors
     /// See [Collectives](Job#collectives), for this and the other collectives.
     pub fn barrier(&self) -> Result<()> {
-        self.run(Call::new("barrier", 0, 0), |link, _| spread::barrier(link))
+        self.run(Call::BARRIER, |link, _| spread::barrier(link))
     }
 
     /// Copies `root`'s `data` into every other rank's.
     pub fn broadcast<T: Plain>(&self, root: usize, data: &mut [T]) -> Result<()> {
-        self.roster.check(root)?;
-        let call = Call::new("broadcast", size_of_val(data), root);
+        self.check_root("broadcast", root)?;
+        let call = Call::new::<T>(Collective::Broadcast, data.len()).with_root(root);
         self.run(call, |link, _| spread::broadcast(link, root, data))
     }
 
-    /// Like [`allreduce`](Self::allreduce), with the same bits, but only `root` gets the result.
-    /// The other ranks' `output` is not used, and may be empty.
+    /// Like [`allreduce`](Self::allreduce), with the same bits, but only `root` gets the result,
+    /// or an [`Overflow`](ErrorKind::Overflow). The other ranks' `output` is not used, and may be empty.
     pub fn reduce<T: Plain>(
         &self,
         root: usize,
@@ -67,11 +78,12 @@ impl Job {
         output: &mut [T],
         operation: impl Reduce<T>,
     ) -> Result<()> {
-        self.roster.check(root)?;
+        self.check_root("reduce", root)?;
         if self.rank() == root {
-            check_output(output.len(), input.len(), "as many as the input")?;
+            self.check_output("reduce", output.len(), input.len(), "as many as the input")?;
         }
-        self.run(Call::new("reduce", size_of_val(input), root), |link, scratch| {
+        let call = reduction(Collective::Reduce, input, &operation).with_root(root);
+        self.run(call, |link, scratch| {
             reduce::reduce(link, scratch, root, input, output, &operation)
         })
     }
@@ -80,6 +92,9 @@ impl Job {
     ///
     /// Operands stay in rank order, and their grouping depends on the job's size alone. So every
     /// rank gets the same floating-point bits, whatever the lanes, the nodes or the length.
+    ///
+    /// If an integer [`Sum`] or [`Product`] overflows, even in a partial result, every rank gets
+    /// [`Overflow`](ErrorKind::Overflow), and the job's collectives go on working.
     ///
     /// ```
     /// # use ucr_core as ucr;
@@ -95,16 +110,17 @@ impl Job {
         output: &mut [T],
         operation: impl Reduce<T>,
     ) -> Result<()> {
-        check_output(output.len(), input.len(), "as many as the input")?;
-        self.run(Call::new("allreduce", size_of_val(input), 0), |link, scratch| {
+        self.check_output("allreduce", output.len(), input.len(), "as many as the input")?;
+        self.run(reduction(Collective::Allreduce, input, &operation), |link, scratch| {
             reduce::allreduce(link, scratch, input, output, &operation)
         })
     }
 
     /// Fills every rank's `output` with all ranks' `input`, in rank order.
     pub fn allgather<T: Plain>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        check_output(output.len(), input.len().saturating_mul(self.size()), "one input per rank")?;
-        let call = Call::new("allgather", size_of_val(input), 0);
+        let needed = input.len().saturating_mul(self.size());
+        self.check_output("allgather", output.len(), needed, "one input per rank")?;
+        let call = Call::new::<T>(Collective::Allgather, input.len());
         self.run(call, |link, _| spread::allgather(link, input, output))
     }
 
@@ -114,35 +130,58 @@ impl Job {
         let (len, size) = (input.len(), self.size());
         if len % size != 0 {
             let text = format!("the input's {len} elements do not divide among {size} ranks");
-            return Err(Error::new(ErrorKind::InvalidInput, text));
+            return Err(self.refuse("alltoall", &text));
         }
-        check_output(output.len(), len, "as many as the input")?;
-        self.run(Call::new("alltoall", size_of_val(input), 0), |link, scratch| {
+        self.check_output("alltoall", output.len(), len, "as many as the input")?;
+        self.run(Call::new::<T>(Collective::Alltoall, len / size), |link, scratch| {
             alltoall::alltoall(link, scratch, input, output)
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(
         &self,
         call: Call,
         algorithm: impl FnOnce(&Link<'_>, &mut Scratch) -> Result<()>,
     ) -> Result<()> {
-        let mut collectives = self.collectives.try_borrow_mut().map_err(|_| {
-            Error::new(ErrorKind::InvalidInput, "a collective was called from inside another")
-        })?;
-        let Collectives { links, scratch } = &mut *collectives;
-        links.run(&self.roster, call, |link| algorithm(link, scratch))
+        let collectives = self.collectives.borrow();
+        let Ok(mut scratch) = collectives.scratch.try_borrow_mut() else {
+            return Err(self.refuse(call.name(), "it was called from inside another collective"));
+        };
+        collectives.links.run(&self.roster, call, |link| algorithm(link, &mut scratch))
+    }
+
+    #[inline]
+    fn check_root(&self, name: &str, root: usize) -> Result<()> {
+        self.roster.check(root).map_err(|error| self.refuse(name, &error.to_string()))
+    }
+
+    #[inline]
+    fn check_output(&self, name: &str, len: usize, needed: usize, rule: &str) -> Result<()> {
+        if len != needed {
+            let text = format!("the output has {len} elements, but needs {needed}: {rule}");
+            return Err(self.refuse(name, &text));
+        }
+        Ok(())
+    }
+
+    /// A refused call counts like any other, so that a later one is not taken for it.
+    #[cold]
+    fn refuse(&self, name: &str, reason: &str) -> Error {
+        let error = Error::new(ErrorKind::InvalidInput, format!("{name}: {reason}"));
+        let collectives = self.collectives.borrow();
+        match collectives.scratch.try_borrow_mut() {
+            Ok(_running) => collectives.links.refuse(&self.roster, &error),
+            // The messages are the running collective's to send and receive.
+            Err(_) => _ = collectives.links.history.record_refusal(&error),
+        }
+        error
     }
 }
 
-#[inline]
-fn check_output(len: usize, needed: usize, rule: &str) -> Result<()> {
-    if len != needed {
-        let text = format!("the output has {len} elements, but needs {needed}: {rule}");
-        return Err(Error::new(ErrorKind::InvalidInput, text));
-    }
-    Ok(())
+#[inline(always)]
+fn reduction<T: Plain, R: Reduce<T>>(collective: Collective, input: &[T], _: &R) -> Call {
+    Call::new::<T>(collective, input.len()).with_operation(Operation::of::<R>())
 }
 
 /// The powers of two below `size`, rising.

@@ -1,5 +1,7 @@
 //! What reductions do with two elements.
 
+use std::any::type_name;
+
 /// An associative operation, for [`Job::reduce`](crate::Job::reduce) and
 /// [`Job::allreduce`](crate::Job::allreduce). It need not be commutative.
 ///
@@ -9,12 +11,21 @@
 /// ```
 /// # use ucr_core as ucr;
 /// use ucr::Reduce;
-/// assert_eq!(ucr::Sum.combine(250_u8, 10), 4);
+/// assert_eq!(ucr::Sum.combine(25_u8, 10), 35);
 /// assert!(ucr::Max.combine(1.0, f64::NAN).is_nan());
 /// ```
 pub trait Reduce<T> {
     /// Combines the value of some ranks with that of the ranks just above them.
+    ///
+    /// It cannot fail, so here an integer [`Sum`] or [`Product`] wraps. A collective reports that.
     fn combine(&self, lower: T, higher: T) -> T;
+
+    /// Whether `combine` wraps for these values.
+    #[doc(hidden)]
+    #[inline]
+    fn ucr_overflows(&self, _lower: T, _higher: T) -> bool {
+        false
+    }
 }
 
 impl<T, F: Fn(T, T) -> T> Reduce<T> for F {
@@ -24,43 +35,93 @@ impl<T, F: Fn(T, T) -> T> Reduce<T> for F {
     }
 }
 
-macro_rules! operations {
-    ($($(#[$doc:meta])* $name:ident |$a:ident, $b:ident| $integers:expr, $floats:expr;)*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-        pub struct $name;
-        operations!(@ $name $a $b $integers, u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
-        operations!(@ $name $a $b $floats, f32 f64);
-    )*};
-    (@ $name:ident $a:ident $b:ident $body:expr, $($number:ty)*) => {$(
+/// Reduces by adding.
+///
+/// If an integer sum or a partial one does not fit, the collective fails with
+/// [`Overflow`](crate::ErrorKind::Overflow). A sum that is NaN has the bits of the constant `NAN`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sum;
+
+/// Reduces by multiplying. Overflow and NaN are treated as in [`Sum`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Product;
+
+/// Reduces to the least value, or to NaN if there is one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Min;
+
+/// Reduces to the greatest value, or to NaN if there is one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Max;
+
+macro_rules! implement {
+    ($name:ident for $number:ty, |$a:ident, $b:ident| $value:expr $(, overflows if $test:expr)?) => {
         impl Reduce<$number> for $name {
             #[inline]
             fn combine(&self, $a: $number, $b: $number) -> $number {
-                $body
+                $value
             }
+
+            $(#[inline]
+            fn ucr_overflows(&self, $a: $number, $b: $number) -> bool {
+                $test
+            })?
         }
+    };
+}
+
+macro_rules! integers {
+    ($($number:ty)*) => {$(
+        // A sum falls exactly if its second term is negative. Unlike `checked_add`, this vectorizes.
+        implement!(Sum for $number, |a, b| a.wrapping_add(b),
+            overflows if (a.wrapping_add(b) < a) != (b < <$number>::default()));
+        implement!(Product for $number, |a, b| a.wrapping_mul(b),
+            overflows if a.checked_mul(b).is_none());
+        implement!(Min for $number, |a, b| a.min(b));
+        implement!(Max for $number, |a, b| a.max(b));
     )*};
 }
+integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
 
-operations! {
-    /// Reduces by adding. Integers wrap.
-    Sum |a, b| a.wrapping_add(b), a + b;
-    /// Reduces by multiplying. Integers wrap.
-    Product |a, b| a.wrapping_mul(b), a * b;
-    /// Reduces to the least value, or to NaN if there is one.
-    Min |a, b| a.min(b), if b < a || b.is_nan() { b } else { a };
-    /// Reduces to the greatest value, or to NaN if there is one.
-    Max |a, b| a.max(b), if b > a || b.is_nan() { b } else { a };
+/// Which NaN arithmetic gives depends on the processor and on how the compiler orders the operands,
+/// so all are replaced by one. `Min` and `Max` only choose an operand, which keeps its bits.
+macro_rules! floats {
+    ($($number:ty)*) => {$(
+        implement!(Sum for $number, |a, b| if (a + b).is_nan() { <$number>::NAN } else { a + b });
+        implement!(Product for $number, |a, b| if (a * b).is_nan() { <$number>::NAN } else { a * b });
+        implement!(Min for $number, |a, b| if b < a || b.is_nan() { b } else { a });
+        implement!(Max for $number, |a, b| if b > a || b.is_nan() { b } else { a });
+    )*};
+}
+floats!(f32 f64);
+
+/// An operation, as far as ranks can compare it. Closures have no identity outside one program,
+/// and one closure that is written twice has two.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Sum,
+    Product,
+    Min,
+    Max,
+    Custom,
 }
 
-/// Replaces each element of `kept` by its combination with that of `other`.
-#[inline]
-pub fn fold<T: Copy>(operation: &impl Reduce<T>, kept: &mut [T], other: &[T], kept_is_lower: bool) {
-    // One plain loop for each order, so that both vectorize.
-    let pairs = kept.iter_mut().zip(other);
-    if kept_is_lower {
-        pairs.for_each(|(kept, other)| *kept = operation.combine(*kept, *other));
-    } else {
-        pairs.for_each(|(kept, other)| *kept = operation.combine(*other, *kept));
+impl Operation {
+    /// Goes by the type's name, which never leaves this process. So it also knows a `Sum` that the
+    /// application has implemented for a type of its own, and `R` need not be `'static`.
+    #[inline(always)]
+    pub fn of<R>() -> Self {
+        match type_name::<R>() {
+            name if name == type_name::<Sum>() => Self::Sum,
+            name if name == type_name::<Product>() => Self::Product,
+            name if name == type_name::<Min>() => Self::Min,
+            name if name == type_name::<Max>() => Self::Max,
+            _ => Self::Custom,
+        }
+    }
+
+    /// Names the operation with this discriminant.
+    pub fn describe(code: usize) -> &'static str {
+        ["Sum", "Product", "Min", "Max"].get(code).unwrap_or(&"a custom operation")
     }
 }

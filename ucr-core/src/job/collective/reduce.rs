@@ -1,13 +1,13 @@
 //! Reduce and allreduce.
 //!
 //! Every algorithm here groups the operands by the same [`Tree`], which is why all give the same
-//! floating-point bits.
+//! floating-point bits, and overflow for the same input.
 
 use std::ops::Range;
 
 use super::link::Link;
-use super::operation::{Reduce, fold};
-use super::{Scratch, distances};
+use super::operation::Reduce;
+use super::{Scratch, distances, fold};
 use crate::{Plain, Result};
 
 /// Up to this many bytes, fewer steps matter more than less data.
@@ -53,8 +53,15 @@ impl Tree {
     }
 }
 
+/// The ranks that this one may exchange with in a reduction to `root`, which is 0 in allreduce.
+pub fn partners(link: &Link<'_>, root: usize) -> impl Iterator<Item = usize> + use<> {
+    let tree = Tree::new(link.size, root);
+    let leaf = tree.leaf_of(link.rank);
+    distances(tree.leaves).map(move |bit| tree.speaker(leaf ^ bit)).chain(tree.mate(link.rank))
+}
+
 /// A rank's running result. It starts as the input and moves to `output` with the first operand,
-/// which is received there: that saves a copy, and two ranks need no scratch memory.
+/// which is received there if it can be: that saves a copy, and two ranks need no scratch memory.
 struct Partial<'a, T, R> {
     link: &'a Link<'a>,
     operation: &'a R,
@@ -69,7 +76,7 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
     }
 
     /// Combines `keep` with `peer`'s same range, and meanwhile sends it `give`.
-    #[inline]
+    #[inline(always)]
     fn absorb(
         &mut self,
         peer: usize,
@@ -77,34 +84,59 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
         give: Option<Range<usize>>,
         spare: &mut [T],
     ) -> Result<()> {
-        let link = self.link;
+        let (link, operation) = (self.link, self.operation);
         let trade = |outgoing: &[T], incoming: &mut [T]| match give {
             Some(give) => link.exchange(peer, &outgoing[give], peer, incoming),
             None => link.recv(peer, incoming),
         };
-        if let Some(input) = self.input.take() {
-            let kept = &mut self.output[keep.clone()];
-            trade(input, kept)?;
-            fold(self.operation, kept, &input[keep], peer < link.rank);
-        } else {
-            let incoming = &mut spare[..keep.len()];
-            trade(self.output, incoming)?;
-            fold(self.operation, &mut self.output[keep], incoming, link.rank < peer);
+        let (is_lower, is_built_in) = (link.rank < peer, fold::is_built_in::<T, R>());
+        let overflowed = match self.input.take() {
+            Some(input) if is_built_in || !is_lower => {
+                let kept = &mut self.output[keep.clone()];
+                trade(input, kept)?;
+                if is_lower {
+                    fold::into_higher(operation, &input[keep], kept)
+                } else {
+                    fold::into_lower(operation, kept, &input[keep])
+                }
+            }
+            input => {
+                let incoming = &mut spare[..keep.len()];
+                trade(input.unwrap_or(self.output), incoming)?;
+                let kept = &mut self.output[keep.clone()];
+                if let Some(input) = input {
+                    kept.copy_from_slice(&input[keep]);
+                }
+                if is_lower {
+                    fold::into_lower(operation, kept, incoming)
+                } else if is_built_in {
+                    fold::into_higher(operation, incoming, kept)
+                } else {
+                    let overflowed = fold::into_lower(operation, incoming, kept);
+                    kept.copy_from_slice(incoming);
+                    overflowed
+                }
+            }
+        };
+        if overflowed {
+            link.mark_overflow();
         }
         Ok(())
     }
 
-    /// Recursive doubling: partners swap everything.
-    #[inline]
+    /// Recursive doubling: partners swap everything, and both compute the same.
+    #[inline(always)]
     fn double(&mut self, tree: Tree, leaf: usize, spare: &mut [T]) -> Result<()> {
-        let all = 0..self.output.len();
-        distances(tree.leaves).try_for_each(|distance| {
-            self.absorb(tree.speaker(leaf ^ distance), all.clone(), Some(all.clone()), spare)
-        })
+        let (all, mut distance) = (0..self.output.len(), 1);
+        while distance < tree.leaves {
+            self.absorb(tree.speaker(leaf ^ distance), all.clone(), Some(all.clone()), spare)?;
+            distance *= 2;
+        }
+        Ok(())
     }
 
     /// Rabenseifner's method: partners each reduce one half of `range`, recursively, and then swap
-    /// the results.
+    /// the results. Each element of the result is computed by one rank alone.
     fn halve(
         &mut self,
         (tree, leaf): (Tree, usize),
@@ -116,7 +148,8 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
             return Ok(());
         }
         let (peer, keeps_low) = (tree.speaker(leaf ^ distance), leaf & distance == 0);
-        let middle = range.start + range.len() / 2;
+        let half = range.len().div_ceil(2).next_multiple_of(fold::block_len::<T, R>());
+        let middle = range.start + half.min(range.len());
         let (low, high) = (range.start..middle, middle..range.end);
         let (keep, give) = if keeps_low { (low, high) } else { (high, low) };
         self.absorb(peer, keep.clone(), Some(give), spare)?;
@@ -127,57 +160,86 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
     }
 }
 
-#[inline]
-fn segment_len<T>() -> usize {
-    (SEGMENT_BYTES / size_of::<T>().max(1)).max(1)
+#[inline(always)]
+fn segment_len<T: Plain, R>() -> usize {
+    (SEGMENT_BYTES / size_of::<T>().max(1)).max(1).next_multiple_of(fold::block_len::<T, R>())
 }
 
-#[inline]
-pub fn allreduce<T: Plain>(
+/// The segments of `len` elements. An empty vector has one, whose messages let ranks compare calls.
+fn segments<T: Plain, R>(len: usize) -> impl Iterator<Item = Range<usize>> {
+    let segment = segment_len::<T, R>();
+    (0..len.max(1)).step_by(segment).map(move |start| start..start + segment.min(len - start))
+}
+
+#[inline(always)]
+pub fn allreduce<T: Plain, R: Reduce<T>>(
     link: &Link<'_>,
     scratch: &mut Scratch,
     input: &[T],
     output: &mut [T],
-    operation: &impl Reduce<T>,
+    operation: &R,
 ) -> Result<()> {
     if link.size == 1 {
         output.copy_from_slice(input);
         return Ok(());
     }
+    let needs_spare = link.size > 2 || !fold::is_built_in::<T, R>();
+    let spare =
+        if needs_spare { scratch.take(input.len().min(segment_len::<T, R>())) } else { &mut [] };
+    if size_of_val(input) <= DOUBLING_BYTES && fold::is_reproducible::<T, R>() {
+        return allreduce_segment::<T, R, true>(link, input, output, spare, operation);
+    }
+    allreduce_by_halving(link, input, output, spare, operation)
+}
+
+#[inline(never)]
+fn allreduce_by_halving<T: Plain, R: Reduce<T>>(
+    link: &Link<'_>,
+    input: &[T],
+    output: &mut [T],
+    spare: &mut [T],
+    operation: &R,
+) -> Result<()> {
+    segments::<T, R>(input.len()).try_for_each(|segment| {
+        let (input, output) = (&input[segment.clone()], &mut output[segment]);
+        allreduce_segment::<T, R, false>(link, input, output, spare, operation)
+    })
+}
+
+#[inline(always)]
+fn allreduce_segment<T: Plain, R: Reduce<T>, const DOUBLING: bool>(
+    link: &Link<'_>,
+    input: &[T],
+    output: &mut [T],
+    spare: &mut [T],
+    operation: &R,
+) -> Result<()> {
     let tree = Tree::new(link.size, 0);
     let (leaf, mate) = (tree.leaf_of(link.rank), tree.mate(link.rank));
-    let segment = segment_len::<T>();
-    let spare = if link.size > 2 { scratch.take(input.len().min(segment)) } else { &mut [] };
-    for (input, output) in input.chunks(segment).zip(output.chunks_mut(segment)) {
-        if let Some(mate) = mate.filter(|&mate| mate == tree.speaker(leaf)) {
-            link.send(mate, input)?;
-            link.recv(mate, output)?;
-            continue;
-        }
-        let mut partial = Partial { link, operation, input: Some(input), output };
-        if let Some(mate) = mate {
-            partial.absorb(mate, 0..input.len(), None, spare)?;
-        }
-        if size_of_val(input) <= DOUBLING_BYTES {
-            partial.double(tree, leaf, spare)?;
-        } else {
-            partial.halve((tree, leaf), 1, 0..input.len(), spare)?;
-        }
-        if let Some(mate) = mate {
-            link.send(mate, partial.value())?;
-        }
+    if let Some(mate) = mate.filter(|&mate| mate == tree.speaker(leaf)) {
+        link.send(mate, input)?;
+        return link.recv(mate, output);
     }
-    Ok(())
+    let mut partial = Partial { link, operation, input: Some(input), output };
+    if let Some(mate) = mate {
+        partial.absorb(mate, 0..input.len(), None, spare)?;
+    }
+    if DOUBLING {
+        partial.double(tree, leaf, spare)?;
+    } else {
+        partial.halve((tree, leaf), 1, 0..input.len(), spare)?;
+    }
+    mate.map_or(Ok(()), |mate| link.send(mate, partial.value()))
 }
 
 /// A binomial tree. Segments follow each other up it, so its levels work at the same time.
-pub fn reduce<T: Plain>(
+pub fn reduce<T: Plain, R: Reduce<T>>(
     link: &Link<'_>,
     scratch: &mut Scratch,
     root: usize,
     input: &[T],
     output: &mut [T],
-    operation: &impl Reduce<T>,
+    operation: &R,
 ) -> Result<()> {
     if link.size == 1 {
         output.copy_from_slice(input);
@@ -188,11 +250,11 @@ pub fn reduce<T: Plain>(
     // At each level, the partner whose bit agrees with the root's goes on.
     let mate = tree.mate(link.rank).map(|mate| (mate, tree.speaker(leaf) == link.rank));
     let level = |bit| (tree.speaker(leaf ^ bit), (leaf ^ root_leaf) & bit == 0);
-    let segment = segment_len::<T>().min(input.len().max(1));
-    let (spare, own) = scratch.take(2 * segment).split_at_mut(segment);
-    for (index, input) in input.chunks(segment).enumerate() {
-        let output = if link.rank == root { &mut output[index * segment..] } else { &mut *own };
-        let output = &mut output[..input.len()];
+    let longest = segment_len::<T, R>().min(input.len());
+    let (spare, own) = scratch.take(2 * longest).split_at_mut(longest);
+    for segment in segments::<T, R>(input.len()) {
+        let input = &input[segment.clone()];
+        let output = if link.rank == root { &mut output[segment] } else { &mut own[..input.len()] };
         let mut partial = Partial { link, operation, input: Some(input), output };
         for (peer, goes_on) in mate.into_iter().chain(distances(tree.leaves).map(level)) {
             if !goes_on {

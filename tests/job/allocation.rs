@@ -29,3 +29,17 @@ fn steady_collectives_allocate_nothing() {
         }
     });
 }
+
+#[test]
+fn a_stream_of_broadcasts_allocates_next_to_nothing() {
+    const CALLS: u64 = 20_000;
+    run_job(Ranks::new(2), |job, _| {
+        let stream = || {
+            let before = usage::allocations();
+            (0..CALLS).for_each(|call| job.broadcast(0, &mut [call]).unwrap());
+            usage::allocations() - before
+        };
+        let counts = [stream(), stream(), stream(), stream()];
+        assert!(counts.iter().any(|&count| count < 20), "{counts:?}");
+    });
+}

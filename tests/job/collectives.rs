@@ -1,5 +1,7 @@
 //! Every algorithm's result, at lengths on both sides of each threshold.
 
+mod arithmetic;
+
 use ucr::{ErrorKind, Job, Lane, Match, Max, Min, Product, Sum};
 use ucr_testkit::{Ranks, check, pattern};
 
@@ -46,7 +48,9 @@ fn check_reducing(job: &Job, len: usize) {
 fn results_are_right_for_any_number_of_ranks() {
     for size in [1, 2, 3, 4, 6, 7, 8, 11] {
         run_job(Ranks::new(size), |job, _| {
-            [0, 1, 256, 257, 40_001].into_iter().for_each(|len| check_spreading(job, len));
+            [0, 1, 256, 257, 512, 513, 40_001]
+                .into_iter()
+                .for_each(|len| check_spreading(job, len));
             [0, 1, 512, 513, 65_537].into_iter().for_each(|len| check_reducing(job, len));
         });
     }
@@ -160,5 +164,6 @@ fn bad_arguments_are_refused_and_the_job_goes_on() {
         let mut output = [0];
         job.allreduce(&[4], &mut output, nested).unwrap();
         assert_eq!(output, [8]);
+        job.barrier().unwrap();
     });
 }

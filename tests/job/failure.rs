@@ -1,9 +1,11 @@
 //! Ranks that die, leave, dawdle or disagree.
 
+mod disagreement;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use ucr::{ErrorKind, Job, Match, Sum};
+use ucr::{ErrorKind, Match, Sum};
 use ucr_testkit::Ranks;
 
 use crate::{assert_says, run_job};
@@ -91,31 +93,37 @@ fn a_rank_that_leaves_without_its_part_is_named() {
 }
 
 #[test]
-fn a_slow_rank_is_waited_for() {
-    run_job(Ranks::new(3), |job, _| {
-        for len in [1, 100_000] {
-            if job.rank() == 1 {
-                std::thread::sleep(Duration::from_millis(350));
+fn survivors_that_exit_at_their_error_do_not_get_the_blame() {
+    for (size, victim) in [(6, 3), (11, 0), (11, 9)] {
+        run_job(Ranks::new(size), |job, rank| {
+            job.alltoall(&vec![0_u8; size << 10], &mut vec![0; size << 10]).unwrap();
+            rank.barrier_while(|| _ = job.worker().progress());
+            if job.rank() == victim {
+                rank.kill(victim);
             }
-            let mut output = vec![0; len];
-            job.allreduce(&vec![1; len], &mut output, Sum).unwrap();
-            assert_eq!(output, vec![3; len]);
-        }
-    });
+            let error = job.allreduce(&[1], &mut [0], Sum).unwrap_err();
+            assert_says(&error, &format!("rank {victim} is lost"));
+            std::process::exit(0);
+        });
+    }
 }
 
+/// The others wait long enough to report their calls, which the slow rank must not take amiss.
 #[test]
-fn ranks_that_call_different_collectives_are_told() {
-    let others: [fn(&Job) -> ucr::Result<()>; 3] = [
-        |job| job.barrier(),
-        |job| job.allgather(&[0], &mut [0; 2]),
-        |job| job.allreduce(&[0; 50_000], &mut [0; 50_000], Sum),
-    ];
-    for other in others {
-        run_job(Ranks::new(2), |job, _| {
-            let outcome =
-                if job.rank() == 0 { job.allreduce(&[0], &mut [0], Sum) } else { other(job) };
-            assert_says(&outcome.unwrap_err(), "disagree");
+fn a_slow_rank_is_waited_for() {
+    for (name, value) in [("UCR_TLS", "sm"), ("UCR_TLS", "tcp"), ("UCR_RNDV_THRESH", "0")] {
+        run_job(Ranks::new(3).env(name, value), |job, _| {
+            job.barrier().unwrap();
+            for len in [1, 100_000] {
+                if job.rank() == 1 {
+                    std::thread::sleep(Duration::from_millis(350));
+                }
+                let mut output = vec![job.rank(); len];
+                job.broadcast(1, &mut output).unwrap();
+                assert_eq!(output, vec![1; len]);
+                job.allreduce(&vec![1; len], &mut output, Sum).unwrap();
+                assert_eq!(output, vec![3; len]);
+            }
         });
     }
 }

@@ -179,14 +179,19 @@ pub fn allreduce<T: Plain, R: Reduce<T>>(
     output: &mut [T],
     operation: &R,
 ) -> Result<()> {
-    if link.size == 1 {
+    let doubles = size_of_val(input) <= DOUBLING_BYTES && fold::is_reproducible::<T, R>();
+    if link.size == 2 && doubles && fold::is_built_in::<T, R>() {
+        // With a single step, working out the tree would be a good part of the time.
+        let mut partial = Partial { link, operation, input: Some(input), output };
+        return partial.absorb(link.rank ^ 1, 0..input.len(), Some(0..input.len()), &mut []);
+    } else if link.size == 1 {
         output.copy_from_slice(input);
         return Ok(());
     }
     let needs_spare = link.size > 2 || !fold::is_built_in::<T, R>();
     let spare =
         if needs_spare { scratch.take(input.len().min(segment_len::<T, R>())) } else { &mut [] };
-    if size_of_val(input) <= DOUBLING_BYTES && fold::is_reproducible::<T, R>() {
+    if doubles {
         return allreduce_segment::<T, R, true>(link, input, output, spare, operation);
     }
     allreduce_by_halving(link, input, output, spare, operation)

@@ -86,7 +86,7 @@ fn nans_and_zeros_have_the_same_bits_on_every_rank_and_in_reduce() {
             let me = job.rank() as u32;
             let sign = (me % 2) << 31;
             for len in [1, 7, 67, 1024, 1031, 3001] {
-                let nans = vec![f32::from_bits(sign | 0x7fc0_0001 + me); len];
+                let nans = vec![f32::from_bits(sign | (0x7fc0_0001 + me)); len];
                 assert!(same_bits(job, rank, &nans, Sum) == vec![f32::NAN.to_bits(); len]);
                 assert!(same_bits(job, rank, &nans, Product) == vec![f32::NAN.to_bits(); len]);
                 same_bits(job, rank, &nans, |a: f32, b: f32| a + b);

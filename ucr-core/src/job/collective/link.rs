@@ -15,9 +15,9 @@ use crate::job::card::{CARD_LEN, job_error};
 use crate::job::roster::Roster;
 use crate::{Error, ErrorKind, Result};
 
-/// A rank that never waits long reads the clock once in this many calls, to see if a look is due.
+/// Even a rank that never waits long checks for leftovers and reports once in this many calls.
 /// Reports that lay unread would keep its receives off the engine's fast path.
-const CALLS_PER_CLOCK_READING: u64 = 256;
+const CALLS_PER_CHECK: u64 = 256;
 
 /// What a job's collectives keep from call to call.
 pub struct Links {
@@ -160,7 +160,7 @@ impl Link<'_> {
     fn end(&self) -> Result<()> {
         if self.call.has_root()
             || self.links.doubt.get() != Doubt::None
-            || self.number.is_multiple_of(CALLS_PER_CLOCK_READING)
+            || self.number.is_multiple_of(CALLS_PER_CHECK)
         {
             return self.settle_doubt();
         }
@@ -169,8 +169,8 @@ impl Link<'_> {
 
     /// Checks for messages that a call with a root, this one or the previous, did not expect.
     ///
-    /// A rank that only takes one such call's data after another is spared that: the check would
-    /// move all that its senders have run ahead with out of the lanes, and into allocated memory.
+    /// A rank that receives in one such call after another checks only as often as a wait would.
+    /// Its senders may be far ahead, and a check moves their messages into allocated memory.
     fn settle_doubt(&self) -> Result<()> {
         let doubt = match (self.call.has_root(), self.has_received.get()) {
             (false, _) => Doubt::None,
@@ -179,7 +179,8 @@ impl Link<'_> {
         };
         let earlier = self.links.doubt.replace(doubt);
         let is_due = || {
-            self.number.is_multiple_of(CALLS_PER_CLOCK_READING) && self.restart_look_timer_if_due()
+            self.number.is_multiple_of(CALLS_PER_CHECK)
+                && (doubt == Doubt::None || self.restart_look_timer_if_due())
         };
         if doubt == Doubt::HeardFromNobody || earlier == Doubt::HeardFromNobody || is_due() {
             self.check_leftovers()

@@ -1,6 +1,7 @@
 //! The collectives' entry points: they check the arguments, and hand an algorithm its [`Link`].
 
 mod alltoall;
+mod blame;
 mod call;
 mod fold;
 mod history;
@@ -9,6 +10,7 @@ mod operation;
 mod reduce;
 mod spread;
 mod transfer;
+mod wait;
 mod watch;
 mod wire;
 

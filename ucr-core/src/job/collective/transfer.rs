@@ -10,7 +10,7 @@ use ucr_transports::copy::copy;
 
 use super::call::Call;
 use super::link::Link;
-use super::watch::Wait;
+use super::wait::Wait;
 use super::wire::{OVERFLOWED, Topic};
 use crate::api::buffer::as_bytes;
 use crate::state::id::Space;

@@ -24,6 +24,7 @@ pub struct Links {
     pub tags: Tags,
     /// By rank. An endpoint is here once it is connected.
     pub peers: Vec<OnceCell<Peer>>,
+    pub uses_network: Cell<bool>,
     pub staging: Box<Staging>,
     pub history: History,
     /// Other ranks' reports, kept until this one has reached the calls that they are about.
@@ -48,6 +49,7 @@ impl Links {
         Self {
             tags: Tags::new(SipHasher13::new().hash(table)),
             peers: table.chunks(CARD_LEN).map(|_| OnceCell::new()).collect(),
+            uses_network: Cell::new(false),
             staging: Box::default(),
             history: History::new(),
             reports: RefCell::default(),
@@ -182,12 +184,18 @@ impl Link<'_> {
             self.number.is_multiple_of(CALLS_PER_CHECK)
                 && (doubt == Doubt::None || self.restart_look_timer_if_due())
         };
-        if doubt == Doubt::HeardFromNobody || earlier == Doubt::HeardFromNobody || is_due() {
-            self.check_leftovers()
-        } else if (earlier, doubt) == (Doubt::HeardFromSome, Doubt::None) {
-            self.check_oldest_leftover()
-        } else {
-            Ok(())
+        match (earlier, doubt) {
+            (Doubt::HeardFromNobody, Doubt::HeardFromNobody) => {
+                // The previous call may have met another root, unless it only repeated a call.
+                let call = |age| self.links.history.call(self.number.saturating_sub(age));
+                if self.links.uses_network.get() && call(1) != call(2) {
+                    self.read_sockets()?;
+                }
+                self.check_leftovers()
+            }
+            _ if is_due() => self.check_leftovers(),
+            (Doubt::None | Doubt::HeardFromSome, Doubt::HeardFromSome) => Ok(()),
+            _ => self.check_oldest_message(),
         }
     }
 

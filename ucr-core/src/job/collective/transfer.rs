@@ -237,6 +237,7 @@ impl Link<'_> {
         // A peer that has already gone may have left what is due. If not, the transfer will tell.
         let _ = Wait::new(self, None).outcome(peer.connected())?;
         let shares_memory = peer.lanes().message == Some(Lane::Mm);
+        self.links.uses_network.update(|before| before || !shares_memory);
         let peer = Peer {
             endpoint: peer.in_space(Space::Collective),
             shares_memory,

@@ -17,6 +17,9 @@ use crate::{Error, ErrorKind, Received, Result, Worker};
 /// and so does the rest of a message that has begun to arrive.
 pub const GRACE: Duration = Duration::from_millis(200);
 
+/// A worker that is busy with other lanes still reads its sockets once in this many turns.
+const TURNS_PER_SOCKET_POLL: usize = 16;
+
 /// Whether a call still has transfers to make.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -28,40 +31,42 @@ impl Link<'_> {
     /// Fails if anything that has arrived shows that the job's collectives cannot go on.
     #[cold]
     pub fn look(&self) -> Result<()> {
-        self.inspect_arrivals(Stage::Running)
+        self.check_arrivals(Stage::Running)
     }
 
     /// The look at the end of a call, when all of its messages must have been received.
     pub fn check_leftovers(&self) -> Result<()> {
-        self.inspect_arrivals(Stage::Finished)
+        self.check_arrivals(Stage::Finished)
     }
 
-    /// A cheaper check, which stops if the oldest message belongs to a later call.
-    pub fn check_oldest_leftover(&self) -> Result<()> {
-        match self.worker().probe(self.links.tags.anything())? {
+    /// A cheaper check, which sees only the oldest message and no new reports.
+    pub fn check_oldest_message(&self) -> Result<()> {
+        match self.worker().probe(self.links.tags.any_data())? {
             Some(oldest) if self.number_in(oldest.tag) <= self.number => self.check_leftovers(),
             _ => self.judge_reports(Stage::Finished),
         }
     }
 
-    fn inspect_arrivals(&self, stage: Stage) -> Result<()> {
+    /// Makes sure that what has reached this host's sockets has been read.
+    pub fn read_sockets(&self) -> Result<()> {
+        (0..TURNS_PER_SOCKET_POLL).try_for_each(|_| self.roster.worker.progress().map(drop))
+    }
+
+    fn check_arrivals(&self, stage: Stage) -> Result<()> {
         let (worker, tags) = (self.worker(), self.links.tags);
-        if worker.probe(tags.anything())?.is_none() {
-            return self.judge_reports(stage);
-        }
         while worker.probe(tags.any_report())?.is_some() && self.take_report(Instant::now()) {}
-        // A message from a rank that is ahead can hide a leftover. An old leftover shows once that
-        // message has been received, and the two newest calls are asked for by number.
+        let Some(oldest) = worker.probe(tags.any_data())? else { return self.judge_reports(stage) };
+        // The oldest may come from a rank that is ahead, and hide what another has left over.
+        let peers = self.links.peers.iter().filter_map(|peer| peer.get());
+        let others = peers.filter(|peer| peer.endpoint.id() != oldest.source);
+        let oldest_of_others =
+            others.filter_map(|peer| worker.probe(tags.any_data().from(&peer.endpoint)).ok()?);
         let finished = self.number - u64::from(stage == Stage::Running);
-        let newest = [finished.saturating_sub(1), finished].map(|number| tags.data_of(number));
-        for filter in [tags.any_data()].into_iter().chain(newest) {
-            if let Some(message) = worker.probe(filter)?
-                && self.number_in(message.tag) <= finished
-            {
-                return Err(self.explain_leftover(message));
-            }
+        let mut messages = std::iter::once(oldest).chain(oldest_of_others);
+        match messages.find(|message| self.number_in(message.tag) <= finished) {
+            Some(leftover) => Err(self.explain_leftover(leftover)),
+            None => self.judge_reports(stage),
         }
-        self.judge_reports(stage)
     }
 
     /// Receives a report, if one arrives by `deadline`.
@@ -115,7 +120,7 @@ impl Link<'_> {
     /// The oldest message that a rank has sent in a call starts with that call.
     #[cold]
     fn explain_leftover(&self, message: Received) -> Error {
-        let filter = self.links.tags.data_of(self.number_in(message.tag)).from(message.source);
+        let filter = self.links.tags.any_data().from(message.source);
         let mut call = [0; Call::BYTES];
         let outcome = self.worker().recv_until(filter, &mut call, Instant::now() + GRACE);
         let Some(rank) = self.roster.rank_of(message.source) else {

@@ -33,16 +33,8 @@ impl Tags {
         Match::masked(self.0, JOB | REPORT)
     }
 
-    pub fn data_of(self, number: u64) -> Match {
-        Match::masked(self.data(number), !OVERFLOWED)
-    }
-
     pub fn any_report(self) -> Match {
         Match::masked(self.0 | REPORT, JOB | REPORT)
-    }
-
-    pub fn anything(self) -> Match {
-        Match::masked(self.0, JOB)
     }
 }
 

@@ -83,6 +83,64 @@ fn ranks_that_finish_and_exit_early_fail_nobody() {
 }
 
 #[test]
+fn every_broadcast_of_a_root_that_exits_reaches_a_rank_that_lags() {
+    const CALLS: usize = 300;
+    for abruptly in [false, true] {
+        run_job(Ranks::new(2).env("UCR_TLS", "tcp").env("UCR_CLOSE_TIMEOUT", "1ms"), |job, _| {
+            for call in 0..CALLS {
+                let mut data = [if job.rank() == 0 { call } else { 0 }; 4096];
+                job.broadcast(0, &mut data).unwrap();
+                assert_eq!(data, [call; 4096]);
+                if job.rank() == 1 {
+                    // A message to a root that has gone makes its kernel drop what it still holds.
+                    _ = job.endpoint(0).unwrap().send(0, b"status");
+                    std::thread::sleep(Duration::from_micros(500));
+                }
+            }
+            if abruptly {
+                std::process::exit(0);
+            }
+        });
+    }
+}
+
+#[test]
+fn errors_name_the_rank_that_failed_first_and_not_only_the_one_that_followed() {
+    for (lanes, killed) in [("sm", true), ("sm", false), ("tcp", true)] {
+        run_job(Ranks::new(4).env("UCR_TLS", lanes), |job, rank| {
+            job.alltoall(&[0; 4], &mut [0; 4]).unwrap();
+            rank.barrier_while(|| _ = job.worker().progress());
+            // Each waits for the rank above it, and gives up without another call.
+            if job.rank() == 3 {
+                return killed.then(|| rank.kill(3)).unwrap_or_default();
+            }
+            let above = job.endpoint(job.rank() + 1).unwrap();
+            assert_says(
+                &job.worker().recv_vec::<u8>(Match::any().from(&above)).unwrap_err(),
+                "rank 3",
+            );
+            std::process::exit(0);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_finished_early_is_not_blamed_for_a_later_failure() {
+    run_job(Ranks::new(3), |job, rank| {
+        job.barrier().unwrap();
+        if job.rank() == 0 {
+            return;
+        }
+        job.endpoint(0).unwrap().closed().wait().0.unwrap();
+        if job.rank() == 1 {
+            rank.kill(1);
+        }
+        let text = job.endpoint(1).unwrap().closed().wait().0.unwrap_err().to_string();
+        assert!(text.contains("rank 1") && !text.contains("rank 0"), "{text}");
+    });
+}
+
+#[test]
 fn a_rank_that_leaves_without_its_part_is_named() {
     run_job(Ranks::new(3), |job, _| {
         job.barrier().unwrap();

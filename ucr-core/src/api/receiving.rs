@@ -14,7 +14,7 @@ use super::worker::Worker;
 use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::{cancel, salvage};
-use crate::state::id::PeerId;
+use crate::state::id::{PeerId, Space};
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
 use crate::state::ops::{Notify, Outcome, Received};
@@ -171,6 +171,8 @@ impl Worker {
         }
         match engine.peers.get(filter.source) {
             Some(peer) if !peer.has_finished_sending() => Ok(None),
+            // A collective also looks at ranks that it does not need, which may have left.
+            Some(peer) if self.space != Space::User => Err(peer.refusal()),
             _ => Err(engine.peers.refuse(filter.source)),
         }
     }

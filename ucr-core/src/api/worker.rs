@@ -5,6 +5,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::active::Handlers;
 use super::context::Context;
@@ -114,6 +115,11 @@ impl Worker {
     #[inline]
     pub fn progress(&self) -> Result<bool> {
         self.drive(|engine| engine.progress(true))
+    }
+
+    /// Like [`progress`](Self::progress), but is sure to look at quiet peers and at the sockets.
+    pub(crate) fn poll_all(&self) -> Result<bool> {
+        self.drive(|engine| engine.poll(Duration::ZERO) | engine.progress(false))
     }
 
     /// Has peers named by their rank, and remembered after their end.

@@ -34,14 +34,17 @@ use crate::{Context, Endpoint, PeerId, Result, Worker};
 ///
 /// # Collectives
 ///
-/// Every rank calls the same collectives in the same order, with the same lengths and root. They
-/// block, and progress the worker meanwhile. Their messages never match the application's receives.
+/// Every rank calls the same collectives in the same order, with the same root, element type, length
+/// and operation. Ranks that differ get a [`Job`](crate::ErrorKind::Job) error that says how. The
+/// calls block, and progress the worker meanwhile. Their messages never match the application's
+/// receives. A rank whose call has returned `Ok` may exit at once.
 ///
-/// A bad argument is an [`InvalidInput`](crate::ErrorKind::InvalidInput) error, and nothing is
-/// sent. Any other error ends the job's collectives: every rank that waits in one gets an error that
-/// names the rank at fault, and so does each later call. Endpoints to living ranks go on working.
-/// A panic inside a collective ends them in the same way. The output of a failed collective may
-/// hold partial results.
+/// A bad argument is an [`InvalidInput`](crate::ErrorKind::InvalidInput) error and counts as a call,
+/// so the collectives go on only if every rank's call was refused. They also go on after an
+/// [`Overflow`](crate::ErrorKind::Overflow). Any other error ends them: every rank that waits in one
+/// gets an error that names the rank at fault, and so does each later call. Endpoints to living
+/// ranks go on working. A panic inside a collective ends them in the same way. The output of a
+/// failed collective may hold partial results.
 ///
 /// A slow rank is waited for without limit, with one exception: when two ranks on different nodes
 /// first talk, each waits for the other for at most `UCR_CONNECT_TIMEOUT`.

@@ -25,6 +25,8 @@ pub struct Links {
     /// By rank. An endpoint is here once it is connected.
     pub peers: Vec<OnceCell<Peer>>,
     pub uses_network: Cell<bool>,
+    /// The ranks that the present call has talked to over a network.
+    pub on_network: RefCell<Vec<usize>>,
     pub staging: Box<Staging>,
     pub history: History,
     /// Other ranks' reports, kept until this one has reached the calls that they are about.
@@ -50,6 +52,7 @@ impl Links {
             tags: Tags::new(SipHasher13::new().hash(table)),
             peers: table.chunks(CARD_LEN).map(|_| OnceCell::new()).collect(),
             uses_network: Cell::new(false),
+            on_network: RefCell::default(),
             staging: Box::default(),
             history: History::new(),
             reports: RefCell::default(),
@@ -160,6 +163,9 @@ impl Link<'_> {
     /// The last step of a call whose transfers have all succeeded.
     #[inline(always)]
     fn end(&self) -> Result<()> {
+        if self.links.uses_network.get() {
+            self.hand_over()?;
+        }
         if self.call.has_root()
             || self.links.doubt.get() != Doubt::None
             || self.number.is_multiple_of(CALLS_PER_CHECK)
@@ -188,8 +194,8 @@ impl Link<'_> {
             (Doubt::HeardFromNobody, Doubt::HeardFromNobody) => {
                 // The previous call may have met another root, unless it only repeated a call.
                 let call = |age| self.links.history.call(self.number.saturating_sub(age));
-                if self.links.uses_network.get() && call(1) != call(2) {
-                    self.read_sockets()?;
+                if self.links.uses_network.get() || call(1) != call(2) {
+                    self.roster.worker.poll_all()?;
                 }
                 self.check_leftovers()
             }

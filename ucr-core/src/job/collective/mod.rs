@@ -4,6 +4,7 @@ mod alltoall;
 mod blame;
 mod call;
 mod fold;
+mod handover;
 mod history;
 mod link;
 mod operation;

@@ -97,7 +97,9 @@ impl Link<'_> {
         let peer = self.peer(to)?;
         if peer.sent_in.replace(self.number) == self.number {
             return self.send_messages(to, peer, &[data], &mut meanwhile);
-        } else if data.len() > peer.joined_bytes {
+        }
+        self.note_lane(to, peer);
+        if data.len() > peer.joined_bytes {
             return self.send_messages(to, peer, &[&self.call.to_bytes(), data], &mut meanwhile);
         }
         let mut staging = self.links.staging.outgoing.borrow_mut();
@@ -148,6 +150,7 @@ impl Link<'_> {
             return self.receive_bare(from, peer, data);
         }
         self.has_received.set(true);
+        self.note_lane(from, peer);
         let mut staging = self.links.staging.incoming.borrow_mut();
         let received = self.receive_short(from, peer, &mut *staging)?;
         let call = Call::from_bytes(std::array::from_fn(|index| staging[index]));
@@ -212,6 +215,13 @@ impl Link<'_> {
         Err(self.blame(from, &error))
     }
 
+    #[inline(always)]
+    fn note_lane(&self, rank: usize, peer: &Peer) {
+        if !peer.shares_memory {
+            self.links.on_network.borrow_mut().push(rank);
+        }
+    }
+
     /// Whether the tag is this call's. If so, this rank takes over its mark of overflow.
     #[inline(always)]
     fn accept_tag(&self, tag: u64) -> bool {
@@ -266,7 +276,7 @@ fn scoped<'env, R>(
     worker: &'env Worker,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
 ) -> Result<R> {
-    worker.scope(body)
+    worker.scope(|scope| body(scope).inspect_err(|_| scope.cancel()))
 }
 
 /// Like `copy_from_slice`, without its call to `memcpy` for a few bytes.

@@ -17,9 +17,6 @@ use crate::{Error, ErrorKind, Received, Result, Worker};
 /// and so does the rest of a message that has begun to arrive.
 pub const GRACE: Duration = Duration::from_millis(200);
 
-/// A worker that is busy with other lanes still reads its sockets once in this many turns.
-const TURNS_PER_SOCKET_POLL: usize = 16;
-
 /// Whether a call still has transfers to make.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -45,11 +42,6 @@ impl Link<'_> {
             Some(oldest) if self.number_in(oldest.tag) <= self.number => self.check_leftovers(),
             _ => self.judge_reports(Stage::Finished),
         }
-    }
-
-    /// Makes sure that what has reached this host's sockets has been read.
-    pub fn read_sockets(&self) -> Result<()> {
-        (0..TURNS_PER_SOCKET_POLL).try_for_each(|_| self.roster.worker.progress().map(drop))
     }
 
     fn check_arrivals(&self, stage: Stage) -> Result<()> {

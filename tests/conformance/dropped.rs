@@ -17,7 +17,7 @@ on_every_lane!(
     a_buffer_that_was_too_short_cuts_no_small_message_and_hides_no_cut,
     a_blocking_receive_that_a_panic_ends_gives_its_message_back,
 );
-on_every_lane!(shared => shared_receives_that_are_dropped_at_any_moment_lose_nothing);
+on_every_lane!(shared => shared_receives_that_are_dropped_at_any_moment_lose_nothing, shared_receives_that_have_failed_give_back_what_they_got);
 between_processes!(a_message_comes_back_after_its_sender_has_gone);
 
 fn messages_come_back_once_and_in_order_however_far_their_receives_had_got(pair: &Pair, _: Lane) {
@@ -135,6 +135,25 @@ fn shared_receives_that_are_dropped_at_any_moment_lose_nothing(side: &Side, lane
     }
     sends.into_iter().for_each(|send| send.wait().0.unwrap());
     assert_eq!(side.worker.with(|worker| worker.probe(Match::any())).wait().unwrap(), None);
+}
+
+fn shared_receives_that_have_failed_give_back_what_they_got(side: &Side, _: Lane) {
+    let worker = &side.worker;
+    let drop_once_done = |request: Box<dyn std::fmt::Debug>| {
+        side.peer.flush().wait().unwrap();
+        side.rank.barrier();
+        std::thread::sleep(MOMENT);
+        drop(request);
+    };
+    let _sends = [(1, 6), (2, LARGE)].map(|(tag, len)| side.peer.send(tag, pattern(tag, len)));
+    drop_once_done(Box::new(worker.recv(Match::tag(2), vec![0_u8; 16])));
+    drop_once_done(Box::new(worker.recv_vec::<u8>(Match::tag(2))));
+    let (result, bytes) = worker.recv(Match::tag(2), Vec::<u8>::with_capacity(2 * LARGE)).wait();
+    assert_eq!((kind(result), bytes), (ErrorKind::Truncated { len: LARGE }, pattern(2, 16)));
+    // Six bytes are no whole number of these items.
+    drop_once_done(Box::new(worker.recv(Match::tag(1), vec![0_u32; 2])));
+    drop_once_done(Box::new(worker.recv_vec::<u32>(Match::tag(1))));
+    assert_eq!(worker.recv_vec::<u8>(Match::tag(1)).wait().unwrap().1, pattern(1, 6));
 }
 
 fn a_message_comes_back_after_its_sender_has_gone(lane: Lane) {

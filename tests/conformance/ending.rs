@@ -230,7 +230,7 @@ fn a_close_in_the_middle_of_the_handshake_drops_no_message(lane: Lane) {
             let send = to_late.isend(1, "hello");
             let (theirs, ours) = (to_early.iclose(), to_late.iclose());
             while !(ours.is_done() && theirs.is_done()) {
-                [&late, &early].map(|worker| worker.progress().unwrap());
+                late.progress().and(early.progress()).unwrap();
             }
             finish([send]);
             finish([ours, theirs]);

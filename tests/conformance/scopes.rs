@@ -124,3 +124,16 @@ fn a_cancelled_scope_waits_for_nobody_and_leaves_no_trace(pair: &Pair, _: Lane) 
     assert_eq!(pair.worker.probe(Match::any()).unwrap(), None);
     pair.peer.flush().unwrap();
 }
+
+#[test]
+fn a_scope_with_more_sends_than_credit_ends() {
+    ranks(Lane::Loopback, 1).env("UCR_UNEXPECTED_LIMIT", "64").run(|rank| {
+        let (pair, source) = (Pair::join(rank), pattern(1, 70_000));
+        // The second round reuses the first one's entries, in another order.
+        for _ in 0..2 {
+            pair.worker
+                .scope(|scope| (0..100).for_each(|_| drop(scope.isend(&pair.peer, 1, &source))));
+            (0..100).for_each(|_| pair.expect(1, source.len()));
+        }
+    });
+}

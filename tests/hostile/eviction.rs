@@ -109,6 +109,48 @@ fn other_peers_lose_and_repeat_nothing_while_a_window_moves() {
 }
 
 #[test]
+fn a_peer_that_was_busy_through_many_moves_pins_no_copies_and_finds_each_window() {
+    using("sm", 1).run(|rank| {
+        let owner = Member::join(rank).worker;
+        let windows = [(); 2].map(|()| owner.window(LARGE, Access::all()).unwrap());
+        let open_both = || {
+            let peer = owner.context().worker().unwrap().connect(owner.address()).unwrap();
+            let opening = windows.each_ref().map(|window| peer.iopen(&window.key()));
+            while !opening.iter().all(|request| request.is_done()) {
+                owner.progress().and(peer.worker().progress()).unwrap();
+            }
+            opening.map(|request| request.wait().0.unwrap())
+        };
+        let busy = open_both();
+        windows.iter().for_each(|window| window.write(0, &pattern(1, LARGE)).unwrap());
+        for _ in 0..20 {
+            let evicted = open_both();
+            owner.connect(evicted[0].endpoint().worker().address()).unwrap().abort().unwrap();
+            assert!(evicted[0].get(0, &mut [0_u8]).is_err());
+        }
+        let is_empty = |pages: std::ops::Range<usize>| {
+            let mut resident = vec![0_u8; pages.len().div_ceil(4096)];
+            // SAFETY: the range is mapped, and there is a byte for each of its pages.
+            unsafe { libc::mincore(pages.start as _, LARGE, resident.as_mut_ptr()) };
+            // A refused access may have touched the first page, and the seal's.
+            resident.iter().filter(|&&page| page == 1).count() <= 2
+        };
+        assert_eq!(mappings("ucr-window").into_iter().filter(|it| is_empty(it.clone())).count(), 2);
+        for (seed, (remote, window)) in (2..).zip(busy.iter().zip(&windows)) {
+            let put = remote.iput(0, pattern(seed, LARGE));
+            while !put.is_done() {
+                owner.progress().and(remote.endpoint().worker().progress()).unwrap();
+            }
+            finish([put]);
+            check(seed, &contents(window));
+        }
+        // By now it has mapped both again, and needs the owner no more.
+        busy.iter().for_each(|remote| remote.put(0, &pattern(9, LARGE)).unwrap());
+        windows.iter().for_each(|window| check(9, &contents(window)));
+    });
+}
+
+#[test]
 fn an_abort_that_cannot_move_a_window_says_so() {
     using("sm", 2).run(|rank| {
         let pair = Pair::join(rank);

@@ -133,8 +133,10 @@ fn a_rank_that_finished_early_is_not_blamed_for_a_later_failure() {
         }
         job.endpoint(0).unwrap().closed().wait().0.unwrap();
         if job.rank() == 1 {
+            rank.hear(2);
             rank.kill(1);
         }
+        rank.tell(1, &[]);
         let text = job.endpoint(1).unwrap().closed().wait().0.unwrap_err().to_string();
         assert!(text.contains("rank 1") && !text.contains("rank 0"), "{text}");
     });

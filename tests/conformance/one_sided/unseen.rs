@@ -3,14 +3,17 @@
 use ucr::{Access, ErrorKind, Lane, Match, RemoteWindow};
 use ucr_testkit::pattern;
 
-use super::{MEMORIES, pass_key, share};
+use super::{MEMORIES, Memory, pass_key, share};
 use crate::lanes::ranks;
 use crate::support::{LARGE, Pair, SMALL, finish, kind};
 use crate::threads::Side;
 
 on_every_lane!(a_put_that_fails_unseen_withholds_notify_until_a_flush_reports_it);
 on_every_lane!(shared => a_shared_put_that_fails_unseen_does_the_same);
-between_processes!(a_failed_get_holds_nothing_that_was_written_after_the_revocation);
+between_processes!(
+    a_get_that_crosses_a_close_does_not_fail_it,
+    a_failed_get_holds_nothing_that_was_written_after_the_revocation
+);
 
 fn a_put_that_fails_unseen_withholds_notify_until_a_flush_reports_it(pair: &Pair, _: Lane) {
     let flushes: [fn(&RemoteWindow) -> ucr::Result<()>; 2] =
@@ -81,5 +84,35 @@ fn a_failed_get_holds_nothing_that_was_written_after_the_revocation(lane: Lane) 
             pair.sync();
             std::hint::black_box(private);
         }
+    });
+}
+
+fn a_get_that_crosses_a_close_does_not_fail_it(lane: Lane) {
+    ranks(lane, 2).run(|rank| {
+        let pair = Pair::join(rank);
+        let (_owned, remote) = share(&pair, Memory::Application, LARGE, Access::READ);
+        rank.barrier();
+        let close = pair.receives().then(|| pair.peer.iclose());
+        rank.barrier();
+        remote.inspect(|remote| _ = remote.get(0, &mut vec![0_u8; LARGE]));
+        finish([pair.peer.closed()]);
+        finish(close);
+    });
+}
+
+#[test]
+fn cancelling_a_later_put_does_not_withhold_a_notification() {
+    ranks(Lane::Tcp, 2).run(|rank| {
+        let pair = Pair::join(rank);
+        let (_owned, remote) = share(&pair, Memory::Application, SMALL, Access::all());
+        match remote {
+            Some(remote) => {
+                let requests = [remote.iput(0, "first"), remote.notify(1, "done")];
+                remote.iput(0, "later").cancel();
+                finish(requests);
+            }
+            None => assert_eq!(pair.worker.recv_vec::<u8>(Match::tag(1)).unwrap().1, b"done"),
+        }
+        pair.sync();
     });
 }

@@ -110,7 +110,8 @@ pub unsafe trait SendBuffer: 'static {
 ///
 /// # Safety
 /// As for [`SendBuffer`]. Besides, nothing else refers to the bytes of [`room`](Self::room), any
-/// values may be written there, and they start with those of `as_bytes`.
+/// values may be written there, and they start with those of `as_bytes`. A
+/// [`set_filled`](Self::set_filled) that returns false leaves the room as it is.
 pub unsafe trait RecvBuffer: SendBuffer {
     /// Where a message may go. It need not be initialized.
     fn room(&mut self) -> *mut [u8];

@@ -1,28 +1,27 @@
 //! Giving back what a receive or an accept has matched, when the program will not look at it.
 
-use super::buffer::{self, Plain};
+use super::buffer::{Plain, RecvBuffer};
 use super::worker::Worker;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::proto::{cancel, salvage};
 use crate::state::id::{OpId, Space};
+use crate::state::memory::Memory;
 use crate::state::ops::{Received, Work};
-use crate::state::salvage::Kept;
+use crate::state::salvage::{Kept, copy_of};
 use crate::wireup::doors::Client;
 
 /// What it takes, besides the buffer, to give a message back once its receive has been released.
 pub(crate) struct Ticket {
     info: Received,
     age: u64,
-    /// How many bytes the buffer has got, or the error that stands in the message's place.
-    filled: Result<usize>,
-    /// All of a message that the buffer was too short for, where that was kept.
-    whole: Option<Vec<u8>>,
+    /// What is left of a message whose receive has failed. Otherwise all of it is in the buffer.
+    remains: Option<Result<Vec<u8>>>,
 }
 
 impl Ticket {
     /// For a message that has fitted its buffer.
     pub(super) fn whole(info: Received, age: u64) -> Option<Self> {
-        (age != 0).then_some(Self { info, age, filled: Ok(info.len), whole: None })
+        (age != 0).then_some(Self { info, age, remains: None })
     }
 }
 
@@ -71,34 +70,28 @@ impl Worker {
         let op =
             Some(engine.hub.ops.at(id)).filter(|op| op.age != 0 && self.space == Space::User)?;
         let whole = op.product.as_deref().and_then(|product| product.downcast_ref::<Kept>());
-        let is_loss = |error: &Error| !matches!(error.kind(), ErrorKind::Truncated { .. });
-        Some(Ticket {
-            info: op.info,
-            age: op.age,
-            filled: op
-                .error
-                .clone()
-                .filter(is_loss)
-                .map_or(Ok(op.info.len.min(op.memory.len())), Err),
-            whole: whole.map(|kept| kept.memory.bytes(0, usize::MAX).to_vec()),
-        })
+        let remains = op.error.as_ref().map(|error| match error.kind() {
+            ErrorKind::Truncated { .. } => copy_of(whole.map_or(&op.memory, |it| &it.memory)),
+            _ => Err(error.clone()),
+        });
+        Some(Ticket { info: op.info, age: op.age, remains })
     }
 
     /// Gives back the message of a released receive, by copying it out of that one's buffer.
-    pub(crate) fn redeem_buffer(&self, ticket: Ticket, buffer: &[u8]) {
-        self.redeem(ticket, |filled| {
-            // SAFETY: the slice outlives the copy, which only reads it.
-            Kept::copy(&unsafe { buffer::source(&buffer[..filled.min(buffer.len())]) })
+    pub(crate) fn redeem(&self, ticket: Ticket, buffer: &mut impl RecvBuffer) {
+        let Ticket { info, age, remains } = ticket;
+        let bytes = remains.unwrap_or_else(|| {
+            // A vector's length leaves out the last bytes, if they are no whole item.
+            let whole = buffer.as_bytes().get(..info.len).map(|bytes| &raw const *bytes);
+            let bytes = whole.unwrap_or_else(|| buffer.room());
+            // SAFETY: the message has filled these bytes, and the buffer has left them as they were.
+            copy_of(&unsafe { Memory::new(bytes.cast(), info.len.min(bytes.len())) })
         });
+        self.give_back(info, age, bytes.map(Kept::from));
     }
 
-    /// Gives back the message of a released receive that has allocated its own vector.
-    pub(crate) fn redeem_vector<T: Plain>(&self, ticket: Ticket, items: Result<Vec<T>>) {
-        self.redeem(ticket, |_| items.map(Kept::from));
-    }
-
-    fn redeem(&self, ticket: Ticket, keep: impl FnOnce(usize) -> Result<Kept>) {
-        let Ticket { info, age, filled, whole } = ticket;
-        self.give_back(info, age, whole.map_or_else(|| filled.and_then(keep), |it| Ok(it.into())));
+    /// Does the same without a copy, for a receive that has succeeded with a vector of its own.
+    pub(crate) fn redeem_vector<T: Plain>(&self, ticket: Ticket, items: Vec<T>) {
+        self.give_back(ticket.info, ticket.age, Ok(items.into()));
     }
 }

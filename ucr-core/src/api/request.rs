@@ -18,7 +18,7 @@ use crate::state::id::{OpId, Space};
 use crate::state::matching::Match;
 use crate::state::memory::Memory;
 use crate::state::ops::{Notify, Outcome, Received};
-use crate::state::salvage::Kept;
+use crate::state::salvage::{Kept, copy_of};
 
 type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
 
@@ -290,7 +290,8 @@ impl<T, B> Request<T, B> {
             State::Pending { worker, id, .. } => worker.abandon(*id),
             State::Matched(matched) if matched.age.get() != 0 => {
                 // SAFETY: the buffer holds the message there, and has not been used since.
-                let message = Kept::copy(&unsafe { Memory::new(matched.bytes, matched.info.len) });
+                let message = copy_of(&unsafe { Memory::new(matched.bytes, matched.info.len) })
+                    .map(Kept::from);
                 Worker::of(matched.shared.clone()).give_back(
                     matched.info,
                     matched.age.get(),

@@ -68,7 +68,15 @@ impl End<'_> {
     #[inline(never)]
     fn finish_operations(self) {
         let Self(worker, depth) = self;
-        for id in worker.lent(depth) {
+        let mut unfinished = worker.lent(depth);
+        if let Ok(mut engine) = worker.inspect() {
+            // A send that lacks credit leaves only when earlier ones have been received.
+            unfinished.sort_by_key(|&id| match &engine.hub.ops.at(id).work {
+                Work::Sending(send) => send.serial,
+                _ => 0,
+            });
+        }
+        for id in unfinished {
             let mut told = false;
             // It fails only in a forked child, which has nothing to finish.
             _ = worker.progress_until(None, || {

@@ -65,7 +65,7 @@ pub fn interrupt(peers: &mut Peers, hub: &mut Hub, id: OpId) -> bool {
     let Some(op) = hub.ops.pending(id) else { return false };
     match (&mut op.work, peers.get(op.info.source)) {
         (Work::Sending(outbound), _) if outbound.stage == Stage::Queued && !outbound.cancelled => {
-            (outbound.stage, op.memory) = (Stage::Lost, Memory::EMPTY);
+            (outbound.stage, outbound.exposure, op.memory) = (Stage::Lost, None, Memory::EMPTY);
             hub.ops.lend(id, 0);
             return true;
         }

@@ -8,6 +8,7 @@ use super::{
     receive, rendezvous, scope_end, stream, target,
 };
 use crate::error::ErrorKind;
+use crate::state::blame::Culprit;
 use crate::state::credits::Cost;
 use crate::state::hub::Hub;
 use crate::state::id::{OpId, WorkerId};
@@ -66,9 +67,11 @@ fn handle_rest(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
         }
         kind::REPLY => origin::on_reply(peer, &mut hub.ops, OpId(word), fields(frame)?),
         kind::BYE => close::on_bye(peer, hub, flags, word),
-        kind::BLAME => _ = peer.blames.get_or_insert(WorkerId(word)),
+        kind::BLAME => {
+            peer.blames = Some(Culprit { worker: WorkerId(word), died: flags & kind::DIED != 0 })
+        }
         kind::GRANT => origin::on_grant(peer, &mut hub.ops, frame, None)?,
-        kind::MOVED => mapped::on_moved(peer, frame, None)?,
+        kind::MOVED => mapped::on_moved(peer, &mut hub.ops, frame, None)?,
         kind::OPEN | kind::PUT | kind::GET | kind::ATOMIC => target::on_request(peer, hub, frame)?,
         _ => return Err(Violation("a frame is of an unknown kind")),
     }
@@ -126,8 +129,8 @@ fn handle_aside(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
             origin::on_grant(peer, &mut hub.ops, frame, file)?;
         }
         kind::MOVED => {
-            let file = file();
-            mapped::on_moved(peer, frame, file)?;
+            let file = (frame.header.flags & kind::WITH_FILE != 0).then(file).flatten();
+            mapped::on_moved(peer, &mut hub.ops, frame, file)?;
         }
         kind::SHARE => {
             let (file, [size]) = (file(), fields(frame)?);
@@ -173,15 +176,15 @@ pub fn read_socket(peer: &mut Peer, hub: &mut Hub) -> bool {
     let mut any = handle_buffered(peer, hub);
     for _ in 0..READS_PER_TURN {
         let Some(channel) = peer.wire.channel() else { break };
-        let open = channel.input.open().map(|(header, _)| OpId(header.word));
-        let landing = open.and_then(|id| stream::landing(&mut hub.ops, id, peer.id));
+        let open = channel.input.open().map(|(header, _)| header);
+        let landing = open.and_then(|it| stream::landing(&mut hub.ops, OpId(it.word), peer.id));
         // SAFETY: `landing` is memory that a pending operation may write, and no frame exists.
         let cause = match unsafe { channel.fill(landing) } {
             Ok(Filled::Nothing) => break,
             Ok(Filled::Bytes { landed, more }) => {
-                if let (Some(id), 1..) = (open, landed) {
-                    peer.delivery.taken += landed as u64;
-                    stream::landed(peer, &mut hub.ops, id, landed);
+                if let (Some(header), 1..) = (open, landed) {
+                    peer.delivery.taken += stream::counted(header, landed);
+                    stream::landed(peer, &mut hub.ops, OpId(header.word), landed);
                 }
                 handle_buffered(peer, hub);
                 any = true;

@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use rustix::fs::{FallocateFlags, fallocate};
 use ucr_transports::copy::copy;
 use ucr_transports::frame::Header;
 use ucr_transports::sys::{barrier, mapping};
@@ -28,6 +29,10 @@ const ACCESS_TIME: Duration = Duration::from_secs(1);
 /// Stands in for a barrier that the kernel has begun to refuse. No store is buffered that long.
 const STORE_TIME: Duration = Duration::from_millis(10);
 
+/// Descriptors in a socket count against this user's limit, so a peer that is further behind than
+/// this has to ask for the window's file when it catches up.
+const MOST_UNREAD_FILES: u64 = 8;
+
 /// Makes sure that a peer whose connection ends can write no window any more.
 pub fn evict(peers: &mut Peers, hub: &mut Hub, id: PeerId) {
     // A process of this user is taken at its word, since it could as well attach to this one.
@@ -35,6 +40,10 @@ pub fn evict(peers: &mut Peers, hub: &mut Hub, id: PeerId) {
         peer.same_user
             && (peer.gone || matches!(peer.phase, Phase::Closing { heard_bye: true, .. }))
     });
+    if let Some(link) = peers.get(id).and_then(|peer| peer.wire.link()) {
+        // To the peer this is a move that never ends, so it begins no further get either.
+        (0..2).for_each(|_| _ = link.own_status().step_move());
+    }
     let (mut failure, mut told) = (None, Vec::new());
     for (&token, window) in &mut hub.windows {
         if window.holders.get_mut().remove(&id) == Some(true) && !has_stopped {
@@ -95,8 +104,11 @@ fn relocate(peers: &mut Peers, token: u128, window: &mut Region) -> io::Result<(
         store_seal(window.start, region::seal(token));
         replaced
     };
-    if replaced.is_ok() {
-        window.file = Some(file);
+    if replaced.is_ok()
+        && let Some(old) = window.file.replace(file)
+    {
+        // Peers that have the old file would keep its pages allocated, which is all a failure does.
+        _ = fallocate(old, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, size as u64);
     }
     for_each_of(peers, &holders, |peer| tell(peer, token, window));
     replaced
@@ -116,17 +128,15 @@ fn take_step(peers: &mut Peers, holders: &[PeerId]) {
 }
 
 fn tell(peer: &mut Peer, token: u128, window: &Region) {
-    let moves = peer.wire.link().map_or(0, |link| link.own_status().moves());
-    let Wire::Mm { channel, .. } = &mut peer.wire else {
-        return peer.control(kind::MOVED, 0, moves, origin::halves(token));
+    let Wire::Mm { link, channel, .. } = &mut peer.wire else {
+        return peer.control(kind::MOVED, 0, 0, origin::halves(token));
     };
-    let (header, key) = (Header::new(kind::MOVED, moves), Words::new(origin::halves(token)));
-    if !window
-        .file
-        .as_ref()
-        .is_some_and(|file| channel.send_file(header, key.bytes(), file.as_fd()))
-    {
-        channel.send(header, &[], key.bytes());
+    let (moves, key) = (link.own_status().moves(), Words::new(origin::halves(token)));
+    let keeps_up = moves.wrapping_sub(link.peer_status().heard()) <= 2 * MOST_UNREAD_FILES;
+    let header = Header { kind: kind::MOVED, flags: kind::WITH_FILE, word: moves };
+    let file = window.file.as_ref().filter(|_| keeps_up);
+    if !file.is_some_and(|file| channel.send_file(header, key.bytes(), file.as_fd())) {
+        channel.send(Header::new(kind::MOVED, moves), &[], key.bytes());
     } else if let Some(may_write) = window.holders.borrow_mut().get_mut(&peer.id) {
         *may_write = true;
     }

@@ -11,6 +11,7 @@ use ucr_transports::sys::mapping::Mapping;
 
 use super::{Handled, fields, origin};
 use crate::error::{Error, ErrorKind, Result};
+use crate::state::ops::Ops;
 use crate::state::peer::Peer;
 use crate::state::region::{self, Access, Action, Grant, Reach};
 
@@ -19,8 +20,7 @@ pub fn map(file: OwnedFd, len: usize, access: Access) -> Option<Reach> {
     let (seal_offset, writable) = (region::seal_offset(len)?, access.contains(Access::WRITE));
     let size = seal_offset + region::SEAL_BYTES;
     let mapping = Mapping::import(file.as_fd(), size, writable, false).ok()?;
-    let allows = if writable { Access::READ | Access::WRITE } else { Access::READ };
-    Some(Reach::Mapped { mapping, seal_offset, allows: allows.into() })
+    Some(Reach::Mapped { mapping, seal_offset, allows: access.into() })
 }
 
 /// Does an operation by loads and stores, and returns an atomic's old value. `None` if it cannot.
@@ -84,8 +84,8 @@ pub unsafe fn access(
 
 #[cold]
 fn overtaken(peer: &Peer) -> Error {
-    let text = "outcome unknown: this process stood still in the middle of the operation, while \
-                the owner moved a window out of another peer's reach";
+    let text = "outcome unknown: in the middle of the operation, the window's owner ended the \
+                connection, or moved the window and could not wait for this process";
     peer.error(ErrorKind::OutcomeUnknown, text)
 }
 
@@ -96,28 +96,40 @@ pub fn awaits_move(peer: &mut Peer, grant: &Grant) -> bool {
         && peer.wire.link().is_some_and(|link| link.peer_status().moves() != heard)
 }
 
-pub fn on_moved(peer: &mut Peer, frame: &mut Frame, file: Option<OwnedFd>) -> Handled {
-    let key = fields(frame)?;
+/// Puts a window's new pages in the place of the mapping, if it has one. False if that fails.
+pub fn follow(grant: &Grant, file: Option<&OwnedFd>) -> bool {
+    let Reach::Mapped { mapping, allows, .. } = &grant.reach else { return true };
+    let writable = grant.access.contains(Access::WRITE);
+    let pages =
+        file.and_then(|it| Mapping::import(it.as_fd(), mapping.size(), writable, false).ok());
+    // SAFETY: the sizes are equal, and only this thread uses the mapping, by raw pointers.
+    let has_followed = pages.is_some_and(|pages| unsafe { pages.replace(mapping.start()) }.is_ok());
+    allows.set(if has_followed { grant.access } else { Access::empty() });
+    has_followed
+}
+
+pub fn on_moved(
+    peer: &mut Peer,
+    ops: &mut Ops,
+    frame: &mut Frame,
+    file: Option<OwnedFd>,
+) -> Handled {
+    let (key, moves) = (fields(frame)?, frame.header.word);
     let grants = peer.one_sided.grants.iter().filter_map(Weak::upgrade);
-    let mut fallbacks = 0;
-    for grant in grants.filter(|grant| origin::halves(grant.token) == key) {
+    for grant in grants.filter(|grant| origin::halves(grant.token) == key).collect::<Vec<_>>() {
         // The old key for RDMA is void, and the next operation asks for a new one.
         grant.rdma.set((None, 0));
-        let Reach::Mapped { mapping, allows, .. } = &grant.reach else { continue };
-        let writable = allows.get().contains(Access::WRITE);
-        let pages =
-            |file: &OwnedFd| Mapping::import(file.as_fd(), mapping.size(), writable, false).ok();
-        // SAFETY: the sizes are equal, and only this thread uses the mapping, by raw pointers.
-        if file
-            .as_ref()
-            .and_then(pages)
-            .is_none_or(|pages| unsafe { pages.replace(mapping.start()) }.is_err())
-        {
-            allows.set(Access::empty());
-            fallbacks += 1;
+        let was_mapped =
+            matches!(&grant.reach, Reach::Mapped { allows, .. } if !allows.get().is_empty());
+        if !follow(&grant, file.as_ref()) && was_mapped {
+            // Operations go through the owner until its answer brings the file.
+            peer.traffic().fallbacks += 1;
+            origin::reopen(peer, ops, grant);
         }
     }
-    peer.traffic().fallbacks += fallbacks;
-    (peer.one_sided.moves_heard, peer.busy) = (frame.header.word, true);
+    if let Some(link) = peer.wire.link() {
+        link.own_status().set_heard(moves);
+    }
+    (peer.one_sided.moves_heard, peer.busy) = (moves, true);
     Ok(())
 }

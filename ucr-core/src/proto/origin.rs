@@ -13,7 +13,7 @@ use crate::lane::Lane;
 use crate::state::id::OpId;
 use crate::state::kind;
 use crate::state::memory::Memory;
-use crate::state::ops::{Op, Ops, Work};
+use crate::state::ops::{Notify, Op, Ops, Work};
 use crate::state::outbox::Words;
 use crate::state::peer::Peer;
 use crate::state::region::{self, Access, Action, Grant, MAX_BLOCKS, OneSided, Reach, Step};
@@ -40,6 +40,16 @@ pub fn denied(peer: &mut Peer) -> Error {
     )
 }
 
+/// Presents a window's key again, to learn how it is reached now.
+#[cold]
+pub fn reopen(peer: &mut Peer, ops: &mut Ops, grant: Rc<Grant>) {
+    let id = ops.create(peer.id, 0, Memory::EMPTY);
+    peer.control(kind::OPEN, 0, id.0, halves(grant.token));
+    let op = ops.at(id);
+    (op.work, op.notify) = (Work::Opening(grant.token), Notify::Abandoned(None));
+    op.product = Some(Box::new(grant));
+}
+
 pub fn on_grant(
     peer: &mut Peer,
     ops: &mut Ops,
@@ -54,6 +64,7 @@ pub fn on_grant(
     if let Some(reopened) = product.as_ref().and_then(|product| product.downcast_ref::<Rc<Grant>>())
     {
         reopened.rdma.set(rdma);
+        mapped::follow(reopened, file.as_ref());
         ops.complete(id, None);
         return Ok(());
     }
@@ -159,7 +170,11 @@ pub fn fence_steps(peer: &mut Peer) {
 
 /// Takes the next steps, and tells whether it took any.
 pub fn pump(peer: &mut Peer, ops: &mut Ops) -> bool {
-    (0..FRAMES_PER_TURN).take_while(|_| step(peer, ops).is_some()).count() > 0
+    let steps = (0..FRAMES_PER_TURN).take_while(|_| step(peer, ops).is_some()).count();
+    if peer.one_sided.steps.is_empty() {
+        peer.one_sided.failure = None;
+    }
+    steps > 0
 }
 
 fn step(peer: &mut Peer, ops: &mut Ops) -> Option<()> {
@@ -185,7 +200,7 @@ fn step(peer: &mut Peer, ops: &mut Ops) -> Option<()> {
 fn notify(peer: &mut Peer, ops: &mut Ops, id: OpId) {
     let Some(Op { work: Work::Sending(outbound), .. }) = ops.pending(id) else { return };
     match &peer.one_sided.failure {
-        Some((waiting, cause)) if outbound.serial <= *waiting => {
+        Some((withheld_serials, cause)) if withheld_serials.contains(&outbound.serial) => {
             let error = withheld(cause);
             send::finish(peer, ops, id, Some(error));
         }
@@ -316,7 +331,9 @@ pub fn finish(peer: &mut Peer, ops: &mut Ops, id: OpId, error: Option<Error>) {
     peer.busy = true;
     let error = error.map(|error| {
         let own = peer.unseen.note(op.serial, &error);
-        peer.one_sided.failure = Some((peer.outbox.serial, error));
+        let queue = &mut peer.one_sided;
+        let earlier = queue.failure.as_ref().map_or(op.serial, |(serials, _)| *serials.start());
+        queue.failure = Some((earlier.min(op.serial)..=peer.outbox.serial, error));
         own
     });
     ops.complete(id, error);

@@ -5,7 +5,6 @@
 //! frame can end.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 
 use ucr_transports::verbs::{
     Direction, Ending, Fault, Piece, Registration, RemoteMemory, Transfer, Transport,
@@ -16,11 +15,10 @@ use crate::lane::Lane;
 use crate::log::log;
 use crate::select::verbs;
 use crate::state::id::OpId;
-use crate::state::kind;
 use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Op, Ops, Work};
+use crate::state::ops::{Op, Ops, Work};
 use crate::state::peer::Peer;
-use crate::state::region::{Access, Action, Grant, Region, Step};
+use crate::state::region::{Access, Action, Region, Step};
 
 /// Below this, copying a message is taken to cost less than registering it on both sides.
 const MESSAGES_FROM_BYTES: usize = 64 << 10;
@@ -129,7 +127,8 @@ pub fn access(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<()> {
     let Some(remote) = remote.filter(|remote| reaches(peer, remote)) else {
         if asked_on != rc_links {
             let grant = access.grant.clone();
-            reopen(peer, ops, grant, rc_links);
+            grant.rdma.set((None, rc_links));
+            origin::reopen(peer, ops, grant);
         }
         return None;
     };
@@ -140,17 +139,6 @@ pub fn access(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<()> {
     let pieces = pieces.collect();
     start(peer, op, id, direction, remote, pieces);
     Some(())
-}
-
-/// Presents a window's key again, to learn how the present link reaches it.
-#[cold]
-fn reopen(peer: &mut Peer, ops: &mut Ops, grant: Rc<Grant>, rc_links: u32) {
-    grant.rdma.set((None, rc_links));
-    let id = ops.create(peer.id, 0, Memory::EMPTY);
-    peer.control(kind::OPEN, 0, id.0, origin::halves(grant.token));
-    let op = ops.at(id);
-    (op.work, op.notify) = (Work::Opening(grant.token), Notify::Abandoned(None));
-    op.product = Some(Box::new(grant));
 }
 
 /// What a `GRANT` frame's last two words say about RDMA, and on which link they said it.

@@ -14,7 +14,7 @@ use crate::state::id::{OpId, Space};
 use crate::state::memory::Memory;
 use crate::state::ops::{Op, Ops, Received, Work};
 use crate::state::peer::Peers;
-use crate::state::salvage::{Kept, Salvage};
+use crate::state::salvage::{Kept, Salvage, copy_of};
 
 /// Gives back the message of a receive, if it has one. The operation still has to end and be released.
 pub fn give_back(peers: &mut Peers, hub: &mut Hub, space: Space, id: OpId) {
@@ -85,7 +85,7 @@ fn keep(op: &mut Op, error: Option<Error>) -> Result<Kept> {
         Some(Err(owner)) => {
             Ok(Kept { owner, memory: std::mem::replace(&mut op.memory, Memory::EMPTY) })
         }
-        None => Kept::copy(&op.memory),
+        None => copy_of(&op.memory).map(Kept::from),
     }
 }
 
@@ -102,7 +102,11 @@ pub fn inherit(ops: &mut Ops, id: OpId, salvage: Rc<Salvage>) {
     let op = ops.at(id);
     let kept = match salvage.result.take() {
         Some(Ok(kept)) => kept,
-        Some(Err(error)) => return ops.complete(id, Some(error)),
+        Some(Err(error)) => {
+            // Whatever the error's kind, no byte may count as filled.
+            op.memory.shorten(0);
+            return ops.complete(id, Some(error));
+        }
         None => {
             salvage.heir.set(Some(id));
             return op.work = Work::Heir(salvage);

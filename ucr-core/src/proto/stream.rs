@@ -50,9 +50,11 @@ fn send_frame(peer: &mut Peer, hub: &mut Hub) -> Option<()> {
         }
         return Some(());
     };
-    let sent = peer.outbox.offer(&mut peer.wire, Header::new(kind::DATA, target.0), &[], bytes)?;
+    let flags = if let Source::Send(_) = source { kind::OF_MESSAGE } else { 0 };
+    let header = Header { kind: kind::DATA, flags, word: target.0 };
+    let sent = peer.outbox.offer(&mut peer.wire, header, &[], bytes)?;
     peer.traffic().sent += bytes.len() as u64;
-    peer.delivery.sent += bytes.len() as u64;
+    peer.delivery.sent += counted(header, bytes.len());
     let stream = peer.outbox.streams.front_mut()?;
     stream.range.start += bytes.len();
     if stream.range.is_empty() {
@@ -62,6 +64,11 @@ fn send_frame(peer: &mut Peer, hub: &mut Hub) -> Option<()> {
         }
     }
     Some(())
+}
+
+/// What `len` bytes of a frame count towards a receipt. Whether a get's arrive is its origin's concern.
+pub fn counted(header: Header, len: usize) -> u64 {
+    if header.flags & kind::OF_MESSAGE != 0 { len as u64 } else { 0 }
 }
 
 /// The memory of an operation that has asked for frames, and the bytes that it still expects.
@@ -105,7 +112,7 @@ pub fn landed(peer: &mut Peer, ops: &mut Ops, id: OpId, len: usize) {
 #[inline(never)]
 pub fn on_data(peer: &mut Peer, ops: &mut Ops, frame: Frame) -> Handled {
     let (id, len) = (OpId(frame.header.word), frame.remaining());
-    peer.delivery.taken += len as u64;
+    peer.delivery.taken += counted(frame.header, len);
     // The news of an operation's failure can overtake its frames.
     let Some((memory, missing)) = expecting(ops, id, peer.id) else { return Ok(()) };
     if len > missing.len() {

@@ -10,7 +10,7 @@ use super::link::Link;
 use super::request::{Reply, SharedRequest};
 use super::transfer::{Lent, SharedTransfer};
 use crate::api::giving_back::Ticket;
-use crate::{Request, Result, SendBuffer};
+use crate::{Request, Result};
 
 /// Commands run in order, so those that name an object run before the one that releases it.
 const PRESENT: &str = "an object outlives the commands that name it";
@@ -103,7 +103,7 @@ impl<T: 'static> Resident<T> {
     }
 
     /// Queues a request on the caller's buffer.
-    pub(super) fn transfer<R: Send + 'static, B: SendBuffer + Send>(
+    pub(super) fn transfer<R: Send + 'static, B: Send + 'static>(
         &self,
         buffer: B,
         start: impl FnOnce(&T, Lent<B>) -> Request<R, Lent<B>> + Send + 'static,

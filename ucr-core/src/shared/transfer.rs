@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use super::host::Host;
 use super::link::Link;
-use super::request::{SharedRequest, block_on, block_until};
-use crate::{RecvBuffer, Request, Result, SendBuffer};
+use super::request::{Reply, SharedRequest, block_on, block_until};
+use crate::api::giving_back::Ticket;
+use crate::{Match, Received, RecvBuffer, Request, Result, SendBuffer};
 
 /// A [`SharedRequest`] that holds a buffer, and returns it with the result, on error too.
 ///
@@ -41,25 +42,45 @@ unsafe impl<B: Send> Sync for Pledge<B> {}
 /// The worker's side of a pledge.
 pub(super) struct Lent<B>(Arc<Pledge<B>>);
 
-impl<T: Send + 'static, B: SendBuffer + Send> SharedTransfer<T, B> {
+impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
     pub(super) fn submit(
         link: &Arc<Link>,
         buffer: B,
         start: impl FnOnce(&Host, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
     ) -> Self {
+        Self::submit_with(link, buffer, start, |_, result, _, _, reply| reply.send(result))
+    }
+
+    fn submit_with(
+        link: &Arc<Link>,
+        buffer: B,
+        start: impl FnOnce(&Host, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
+        finish: fn(&Host, Result<T>, Lent<B>, Option<Ticket>, Reply<T>),
+    ) -> Self {
         let pledge = Arc::new(Pledge(UnsafeCell::new(Some(buffer))));
         let own = Some(pledge.clone());
         let request = SharedRequest::submit(link, move |host, id, reply| {
             // The reply stays outside the `Lent`, which is leaked if a method of the buffer panics.
-            host.watch(id, start(host, Lent(pledge)), |host, result, lent, ticket| match ticket {
-                // A transfer that is dropped unseen has left the buffer in the pledge.
-                Some(ticket) => reply.lend(host, result, move |host, _| {
-                    host.worker.redeem_buffer(ticket, lent.as_bytes());
-                }),
-                None => reply.send(result),
+            host.watch(id, start(host, Lent(pledge)), move |host, result, lent, ticket| {
+                finish(host, result, lent, ticket, reply);
             });
         });
         Self { request, pledge: own }
+    }
+}
+
+impl<B: RecvBuffer + Send> SharedTransfer<Received, B> {
+    /// Queues a receive, which gives its message back if it is dropped unseen.
+    pub(super) fn receive(link: &Arc<Link>, filter: Match, buffer: B) -> Self {
+        let start = move |host: &Host, lent| host.worker.irecv(filter, lent);
+        Self::submit_with(link, buffer, start, |host, result, mut lent, ticket, reply| match ticket
+        {
+            // A transfer that is dropped unseen has left the buffer in the pledge.
+            Some(ticket) => {
+                reply.lend(host, result, move |host, _| host.worker.redeem(ticket, &mut lent))
+            }
+            None => reply.send(result),
+        })
     }
 }
 

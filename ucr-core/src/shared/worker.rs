@@ -106,18 +106,24 @@ impl SharedWorker {
         filter: Match,
         buffer: B,
     ) -> SharedTransfer<Received, B> {
-        self.0.transfer(buffer, move |worker, lent| worker.irecv(filter, lent))
+        SharedTransfer::receive(&self.0.link, filter, buffer)
     }
 
     /// Like [`Worker::irecv_vec`].
     pub fn recv_vec<T: Plain + Send>(&self, filter: Match) -> SharedRequest<(Received, Vec<T>)> {
         let start = move |worker: &Worker| worker.irecv_vec(filter);
-        self.0.watch(start, |host, received, items, ticket, reply| {
-            let result = received.map(|received| (received, items));
-            let Some(ticket) = ticket else { return reply.send(result) };
-            reply.lend(host, result, |host, result| {
-                host.worker.redeem_vector(ticket, result.map(|(_, items)| items));
-            });
+        self.0.watch(start, |host, received, mut items, ticket, reply| match (received, ticket) {
+            (Ok(received), Some(ticket)) => {
+                reply.lend(host, Ok((received, items)), |host, result| {
+                    if let Ok((_, items)) = result {
+                        host.worker.redeem_vector(ticket, items);
+                    }
+                })
+            }
+            (Err(error), Some(ticket)) => {
+                reply.lend(host, Err(error), move |host, _| host.worker.redeem(ticket, &mut items));
+            }
+            (received, None) => reply.send(received.map(|received| (received, items))),
         })
     }
 

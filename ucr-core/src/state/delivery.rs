@@ -1,7 +1,7 @@
 //! How much of what this side has sent is known to be with the peer's worker.
 //!
 //! A send may end when the lane has its bytes, which says nothing of their arrival. So both sides
-//! count one for each whole message and one for each byte of a `DATA` frame, and report the count.
+//! count one for each whole message and one for each byte of a message in `DATA`, and report the count.
 
 use super::id::OpId;
 

@@ -55,6 +55,12 @@ pub const DATA: u8 = ucr_transports::frame::DIVISIBLE;
 pub const LAST: u8 = 1;
 /// The flag on the [`BYE`] of a side that has not finished its operations, and will not.
 pub const ABORT: u8 = 2;
+/// The flag on a [`MOVED`] that comes with a descriptor.
+pub const WITH_FILE: u8 = 1;
+/// The flag on [`DATA`] of a message, as against that of a get.
+pub const OF_MESSAGE: u8 = 1;
+/// The flag on a [`BLAME`] for a rank that has died, as against one that has left.
+pub const DIED: u8 = 1;
 /// The flag on a [`RECEIPT`] that asks for one.
 pub const ASK: u8 = 1;
 

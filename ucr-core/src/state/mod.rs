@@ -1,6 +1,7 @@
 //! What a worker knows: its operations, queues, peers and windows. The protocols act on these.
 
 pub mod arrival;
+pub mod blame;
 pub mod credits;
 pub mod delivery;
 pub mod hub;

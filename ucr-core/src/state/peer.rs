@@ -7,6 +7,7 @@ use std::time::Duration;
 use slab::Slab;
 use ucr_transports::frame::Header;
 
+use super::blame::Culprit;
 use super::credits::{Cost, Credits};
 use super::delivery::Delivery;
 use super::id::{OpId, PeerId, WorkerId};
@@ -82,7 +83,7 @@ pub struct Peer {
     /// This side has committed to a socket, so the peer may be sending before this side is open.
     pub committed: bool,
     /// The rank whose end, by the peer's word, made an operation fail there.
-    pub blames: Option<WorkerId>,
+    pub blames: Option<Culprit>,
     /// A byte stream has been made of it.
     #[cfg(feature = "tokio")]
     pub has_stream: bool,
@@ -208,7 +209,7 @@ pub struct Peers {
     /// The ranks of each job that this worker is in. Their entries in `by_worker` stay for good.
     pub jobs: Vec<Weak<Ranks>>,
     /// The first rank whose end made an operation fail, here or at a rank that has ended since.
-    first_failure: Option<WorkerId>,
+    pub(super) first_failure: Option<Culprit>,
     serial: u64,
 }
 
@@ -320,33 +321,6 @@ impl Peers {
     pub fn refuse(&mut self, id: PeerId) -> Error {
         self.blame(id);
         self.get(id).map_or_else(forgotten, |peer| peer.refusal())
-    }
-
-    /// Notes that the peer's end has made an operation fail. If it is the first rank to do so, the
-    /// other ranks are told at once, since the program may exit on the error without another call.
-    #[cold]
-    pub fn blame(&mut self, id: PeerId) -> Option<()> {
-        let peer = self.get(id).filter(|peer| peer.fault.is_some() && !peer.closed_on_purpose)?;
-        let culprit = peer.blames.or(peer.remote)?;
-        self.rank_of(culprit).filter(|_| self.first_failure.is_none())?;
-        self.first_failure = Some(culprit);
-        let open = self.table.iter().filter(|(_, peer)| peer.is_open());
-        let ranks = open.filter(|(_, peer)| peer.remote.and_then(|it| self.rank_of(it)).is_some());
-        for index in ranks.map(|(index, _)| index).collect::<Vec<_>>() {
-            self.table[index].control(kind::BLAME, 0, culprit.0, []);
-        }
-        Some(())
-    }
-
-    /// Adds to the fault of a rank that has ended which other rank had failed before it.
-    pub fn name_first_failure(&mut self, id: PeerId) -> Option<()> {
-        let known = self.first_failure;
-        let peer = self.get(id).filter(|peer| !peer.closed_on_purpose)?;
-        let (worker, culprit) = (peer.remote?, peer.blames.or(known)?);
-        let rank = self.rank_of(worker).and(self.rank_of(culprit)).filter(|_| culprit != worker)?;
-        let fault = self.get(id)?.fault.as_mut()?;
-        *fault = Error::new(fault.kind(), format!("{fault}; rank {rank} had failed first"));
-        Some(())
     }
 
     pub fn iter(&mut self) -> impl Iterator<Item = &mut Peer> {

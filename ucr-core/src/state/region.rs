@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -230,8 +231,9 @@ pub struct OneSidedQueue {
     pub steps: VecDeque<Step>,
     pub in_flight: usize,
     pub blocks_in_flight: usize,
-    /// The latest failure, and the serial number up to which notifications were waiting then.
-    pub failure: Option<(u64, Error)>,
+    /// The latest failure, and the serial numbers of the notifications that failures withhold: from
+    /// the failed operation's to the last that was waiting then.
+    pub failure: Option<(RangeInclusive<u64>, Error)>,
     /// The windows that are open, and the steps of moving them that the owner has reported.
     pub grants: Vec<Weak<Grant>>,
     pub moves_heard: u64,

@@ -23,18 +23,15 @@ pub struct Kept {
     pub memory: Memory,
 }
 
-impl Kept {
-    /// `memory` must hold no more than what a receive has filled.
-    pub fn copy(memory: &Memory) -> Result<Self> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(memory.len()).map_err(|_| {
-            let text =
-                format!("a message is lost: there is no memory to keep {} bytes", memory.len());
-            Error::new(ErrorKind::Resource, text)
-        })?;
-        memory.gather(&mut bytes);
-        Ok(bytes.into())
-    }
+/// `memory` must hold no more than what a receive has filled.
+pub fn copy_of(memory: &Memory) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(memory.len()).map_err(|_| {
+        let text = format!("a message is lost: there is no memory to keep {} bytes", memory.len());
+        Error::new(ErrorKind::Resource, text)
+    })?;
+    memory.gather(&mut bytes);
+    Ok(bytes)
 }
 
 impl<T: Plain> From<Vec<T>> for Kept {

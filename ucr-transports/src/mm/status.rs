@@ -13,6 +13,8 @@ pub struct Status {
     reading: AtomicU64,
     /// Counts two steps each time this side moves a window that the peer has opened.
     moves: AtomicU64,
+    /// The peer's steps whose frames this side has read.
+    heard: AtomicU64,
     accessing: Line,
 }
 
@@ -73,6 +75,16 @@ impl Status {
     #[inline(always)]
     pub fn moves(&self) -> u64 {
         self.moves.load(Relaxed)
+    }
+
+    /// Says that this side has read the peer's frames up to this step. It orders nothing.
+    pub fn set_heard(&self, steps: u64) {
+        self.heard.store(steps, Relaxed);
+    }
+
+    /// What [`set_heard`](Self::set_heard) has said.
+    pub fn heard(&self) -> u64 {
+        self.heard.load(Relaxed)
     }
 
     /// Whether this side is in the middle of an access to one of the peer's windows.

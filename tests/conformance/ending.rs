@@ -196,7 +196,10 @@ fn a_message_lost_with_its_sender_leaves_an_error_in_its_place(lane: Lane) {
                 [SMALL, LARGE, SMALL + 1].into_iter().for_each(|len| drop(pair.offer(1, len)));
                 pair.peer.send(2, b"last").unwrap();
                 pair.hear(1);
-                return killed.then(|| rank.kill(0)).unwrap_or_default();
+                if killed {
+                    rank.kill(0);
+                }
+                return;
             }
             pair.await_arrival(Match::tag(2));
             rank.tell(0, &[]);

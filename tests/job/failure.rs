@@ -112,7 +112,10 @@ fn errors_name_the_rank_that_failed_first_and_not_only_the_one_that_followed() {
             rank.barrier_while(|| _ = job.worker().progress());
             // Each waits for the rank above it, and gives up without another call.
             if job.rank() == 3 {
-                return killed.then(|| rank.kill(3)).unwrap_or_default();
+                if killed {
+                    rank.kill(3);
+                }
+                return;
             }
             let above = job.endpoint(job.rank() + 1).unwrap();
             assert_says(

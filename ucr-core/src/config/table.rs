@@ -124,7 +124,7 @@ settings! {
     close_timeout: Duration = g::time,
     "UCR_CLOSE_TIMEOUT" = "5s",
     TIME,
-    "How long closing an endpoint or dropping a worker waits for unsent messages.";
+    "How long closing an endpoint or dropping a worker waits for messages to arrive.";
 
     join_timeout: Duration = g::time,
     "UCR_JOIN_TIMEOUT" = "5m",

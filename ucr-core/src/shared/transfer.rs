@@ -42,6 +42,9 @@ unsafe impl<B: Send> Sync for Pledge<B> {}
 /// The worker's side of a pledge.
 pub(super) struct Lent<B>(Arc<Pledge<B>>);
 
+/// Hands the result of a transfer to its owner.
+type Finish<T, B> = fn(&Host, Result<T>, Lent<B>, Option<Ticket>, Reply<T>);
+
 impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
     pub(super) fn submit(
         link: &Arc<Link>,
@@ -55,7 +58,7 @@ impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
         link: &Arc<Link>,
         buffer: B,
         start: impl FnOnce(&Host, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
-        finish: fn(&Host, Result<T>, Lent<B>, Option<Ticket>, Reply<T>),
+        finish: Finish<T, B>,
     ) -> Self {
         let pledge = Arc::new(Pledge(UnsafeCell::new(Some(buffer))));
         let own = Some(pledge.clone());

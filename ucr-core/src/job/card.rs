@@ -146,7 +146,10 @@ pub fn job_error(text: impl Into<String>) -> Error {
 }
 
 pub fn duplicate(rank: usize) -> Error {
-    job_error(format!("duplicate rank: two processes joined as rank {rank}; give each its own"))
+    job_error(format!(
+        "duplicate rank: two processes joined as rank {rank}; give each its own rank, and each \
+         job its own MASTER_PORT or UCR_ROOT"
+    ))
 }
 
 pub fn sizes_disagree(one: Seat, other: Seat) -> Error {

@@ -71,7 +71,8 @@ impl Job {
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut), naming the missing ranks, after
     /// `UCR_JOIN_TIMEOUT`. [`Job`](crate::ErrorKind::Job) for a duplicate rank, sizes that
-    /// disagree, a wrong token, or a launcher's variables without its channel.
+    /// disagree, a wrong token, ranks that share neither a token nor a user's secret, or a
+    /// launcher's variables without its channel.
     pub fn join(worker: &Worker) -> Result<Self> {
         let config = worker.context().config();
         let launch = Launch::from_env(config)?;
@@ -156,6 +157,25 @@ impl Job {
     /// Each rank's node. Nodes are numbered from zero, in the order of their lowest ranks.
     pub fn nodes(&self) -> &[usize] {
         &self.roster.nodes
+    }
+
+    /// Ends the whole job, and exits with `code`. A code of 0 becomes 1, because launchers would
+    /// take it for success. As with [`std::process::exit`], no destructor runs.
+    ///
+    /// `mpiexec`, `mpirun`, `srun` and `torchrun` then end the other ranks. Without one of them,
+    /// the other ranks get an error wherever they wait for this one.
+    ///
+    /// ```no_run
+    /// # use ucr_core as ucr;
+    /// let job = ucr::Job::from_env()?;
+    /// if job.size() % 2 != 0 {
+    ///     eprintln!("this program needs pairs of ranks");
+    ///     job.abort(2);
+    /// }
+    /// # Ok::<(), ucr::Error>(())
+    /// ```
+    pub fn abort(&self, code: u8) -> ! {
+        launch::abort(code.max(1))
     }
 }
 

@@ -1,33 +1,36 @@
-//! Reads the launchers' variables. A pure function of the settings and the environment.
+//! Turns the settings and the launchers' variables into a seat and a channel.
 
 use super::meeting::Place;
-use super::{Channel, Launch, Launcher, MEET_INSTEAD, hostlist};
+use super::nesting::{self, Ancestry, RUN_ALONE};
+use super::sighting::{Convention, Env};
+use super::{Channel, Launch, Launcher, hostlist};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::job::card::{Seat, job_error};
 
-/// Slurm numbers its batch, extern and interactive steps from here, which some versions print as
-/// negative. Each is one process.
-const FIRST_SPECIAL_STEP: i64 = 0xffff_fff0;
-
-pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-pub fn detect(config: &Config, lookup: Lookup<'_>) -> Result<Launch> {
-    let env = Env(lookup);
-    let launcher = env.innermost_launcher();
+pub fn detect(config: &Config, env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Launch> {
     let seat = match (config.rank, config.size) {
         (Some(rank), Some(size)) => Seat::new(rank, size, "UCR_RANK and UCR_SIZE")?,
         (Some(_), None) => return Err(incomplete("UCR_RANK", "UCR_SIZE")),
-        (None, Some(_)) => return Err(incomplete("UCR_SIZE", "UCR_RANK")),
-        (None, None) if config.root.is_some() => env.seat(launcher)?,
-        (None, None) => return Ok(Launch { launcher, channel: env.channel(launcher)? }),
+        (None, size) => {
+            let innermost = nesting::innermost(env, ancestry)?;
+            if size.is_none() && config.root.is_none() {
+                return by_launcher(env, innermost, ancestry);
+            }
+            let set = if size.is_some() { "UCR_SIZE" } else { "UCR_ROOT" };
+            let convention = innermost.or_else(|| size.and(env.task_starter()));
+            seat_under(env, convention.ok_or_else(|| incomplete(set, "UCR_RANK"))?, size)?
+        }
     };
     let channel = match &config.root {
-        Some(root) => Channel::Meeting(seat, Place::given(root, seat.rank == 0)?),
+        Some(root) => {
+            let id = launch_id(env, seat);
+            Channel::Meeting(seat, Place::given(root, seat.rank == 0)?.of_launch(id.as_deref()))
+        }
         None if seat == Seat::ALONE => Channel::Alone,
-        None => return Err(incomplete("UCR_RANK", "UCR_ROOT")),
+        None => return Err(incomplete("UCR_SIZE", "UCR_ROOT")),
     };
-    Ok(Launch { launcher: Launcher::Manual, channel })
+    Ok(Launch { launcher: Launcher::Manual, channel, step: None })
 }
 
 fn incomplete(set: &str, unset: &str) -> Error {
@@ -37,125 +40,123 @@ fn incomplete(set: &str, unset: &str) -> Error {
     ))
 }
 
-struct Env<'a>(Lookup<'a>);
-
-impl Env<'_> {
-    fn get(&self, name: &str) -> Option<String> {
-        (self.0)(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-    }
-
-    fn any(&self, names: &[&str]) -> bool {
-        names.iter().any(|name| self.get(name).is_some())
-    }
-
-    fn text(&self, name: &str) -> Result<String> {
-        self.get(name).ok_or_else(|| {
-            job_error(format!(
-                "a launcher's variables are set, but not {name}; let the launcher's whole \
-                 environment through sudo or the container, or {MEET_INSTEAD}"
-            ))
-        })
-    }
-
-    fn number<T: std::str::FromStr>(&self, name: &str) -> Result<T> {
-        let text = self.text(name)?;
-        text.parse().map_err(|_| job_error(format!("{name}={text:?} is not a valid number")))
-    }
-
-    /// Launchers nest, and ranks inherit the outer ones' variables. torchrun runs under any other.
-    /// `mpirun` and `mpiexec` start their daemons with `srun`, which may add PMI or PMIx of its own.
-    fn innermost_launcher(&self) -> Launcher {
-        let in_step = match self.number("SLURM_STEP_ID") {
-            Ok(step) => (0..FIRST_SPECIAL_STEP).contains(&step),
-            Err(_) => {
-                self.any(&["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"])
-                    || self.number::<usize>("SLURM_PROCID").is_ok_and(|rank| rank > 0)
-            }
-        };
-        // Slurm's cray_shasta plugin sets PMI's variables for a protocol of its own.
-        let shasta =
-            in_step && self.any(&["PMI_LOCAL_RANK", "PMI_SHARED_SECRET"]) && !self.any(&["PMI_FD"]);
-        if self.any(&["TORCHELASTIC_RUN_ID"]) {
-            Launcher::Torchrun
-        } else if self.any(&["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"]) {
-            Launcher::Pmix
-        } else if self.any(&["PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"]) && !shasta {
-            Launcher::Pmi
-        } else if self.any(&["PMIX_RANK", "PMIX_NAMESPACE"]) {
-            Launcher::Pmix
-        } else if self.any(&["RANK"]) && self.any(&["WORLD_SIZE"]) {
-            Launcher::Torchrun
-        } else if in_step {
-            Launcher::Slurm
-        } else {
-            Launcher::None
+fn by_launcher(
+    env: Env<'_>,
+    innermost: Option<&Convention>,
+    ancestry: Ancestry<'_>,
+) -> Result<Launch> {
+    let alone = Launch { launcher: Launcher::None, channel: Channel::Alone, step: None };
+    let Some(convention) = innermost else {
+        nesting::check_nothing_was_dropped(&ancestry())?;
+        return Ok(alone);
+    };
+    let Some(launcher) = convention.launcher else {
+        if env.size(convention) == Some(1) {
+            return Ok(alone);
         }
-    }
-
-    fn seat(&self, launcher: Launcher) -> Result<Seat> {
-        let (rank, size) = match launcher {
-            Launcher::Torchrun => ("RANK", "WORLD_SIZE"),
-            Launcher::Pmi => ("PMI_RANK", "PMI_SIZE"),
-            Launcher::Pmix if self.any(&["OMPI_COMM_WORLD_RANK"]) => {
-                ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-            }
-            Launcher::Pmix | Launcher::Slurm => ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-            _ => return Err(incomplete("UCR_ROOT", "UCR_RANK")),
-        };
-        Seat::new(self.number(rank)?, self.number(size)?, &format!("{rank} and {size}"))
-    }
-
-    fn channel(&self, launcher: Launcher) -> Result<Channel> {
-        match launcher {
-            Launcher::Pmi => {
-                let descriptor = self.number("PMI_FD")?;
-                Ok(Channel::Pmi(self.seat(launcher)?, descriptor))
-            }
-            Launcher::Pmix => {
-                self.text("PMIX_NAMESPACE")?;
-                Ok(Channel::Pmix { rank: self.number("PMIX_RANK")? })
-            }
-            Launcher::Slurm | Launcher::Torchrun => Ok(match self.seat(launcher)? {
-                Seat::ALONE => Channel::Alone,
-                seat if launcher == Launcher::Slurm => Channel::Meeting(seat, self.slurm_place()?),
-                seat => Channel::Meeting(seat, self.torch_place(seat)?),
-            }),
-            _ => {
-                if self.any(&["SUDO_COMMAND"]) {
-                    tracing::warn!(
-                        "running as a job of one under sudo, which drops a launcher's variables \
-                         unless it is given -E"
-                    );
-                }
-                Ok(Channel::Alone)
-            }
+        return Err(no_channel(env, convention));
+    };
+    let channel = match launcher {
+        Launcher::Pmi => {
+            let descriptor = env.number("PMI_FD")?;
+            Channel::Pmi(seat_under(env, convention, None)?, descriptor)
         }
-    }
+        Launcher::Pmix => {
+            env.text("PMIX_NAMESPACE")?;
+            let is_several = |it: &&Convention| env.size(it).is_some_and(|size| size > 1);
+            let rival = env.sightings().into_iter().find(is_several);
+            let rival = rival.filter(|_| convention.size.is_none()).map(|it| env.quote(it));
+            Channel::Pmix { rank: env.number("PMIX_RANK")?, rival }
+        }
+        _ => match seat_under(env, convention, None)? {
+            Seat::ALONE => Channel::Alone,
+            seat if launcher == Launcher::Slurm => {
+                Channel::Meeting(seat, slurm_place(env)?.of_launch(env.id(convention).as_deref()))
+            }
+            seat => Channel::Meeting(seat, torch_place(env, seat)?),
+        },
+    };
+    let step = match launcher {
+        Launcher::Pmix => env.slurm_pmix_step(),
+        Launcher::Slurm => slurm_step(env).ok(),
+        _ => None,
+    };
+    Ok(Launch { launcher, channel, step })
+}
 
-    /// The first task on the step's first node listens. With `-m arbitrary` that is not rank 0.
-    fn slurm_place(&self) -> Result<Place> {
-        let list = self.text("SLURM_STEP_NODELIST")?;
-        let first = hostlist::first(&list).ok_or_else(|| {
-            job_error(format!("SLURM_STEP_NODELIST={list:?} is not a Slurm node list"))
-        })?;
-        // A heterogeneous step sorts its list, but numbers its nodes by component.
-        let on_first = match self.get("SLURMD_NODENAME") {
-            Some(own) => own == first,
-            None => self.number::<u32>("SLURM_NODEID")? == 0,
-        };
-        let listens = on_first && self.number::<u32>("SLURM_LOCALID")? == 0;
-        let one_node = self.number("SLURM_STEP_NUM_NODES").is_ok_and(|nodes: u32| nodes == 1);
-        let name = format!("slurm {}.{}", self.text("SLURM_JOB_ID")?, self.text("SLURM_STEP_ID")?);
-        Ok(Place::derived(&name, (!one_node).then_some(first), listens))
-    }
+fn no_channel(env: Env<'_>, convention: &Convention) -> Error {
+    let needed = if !env.any(&[convention.rank]) {
+        "UCR_RANK, UCR_SIZE and "
+    } else if env.size(convention).is_none() {
+        "UCR_SIZE to the number of ranks, and "
+    } else {
+        ""
+    };
+    job_error(format!(
+        "this process was started by {}, through which ucr cannot join. Set \
+         {needed}UCR_ROOT=host:port (rank 0's host) on every rank; {RUN_ALONE}",
+        env.quote(convention)
+    ))
+}
 
-    fn torch_place(&self, seat: Seat) -> Result<Place> {
-        let host = self.text("MASTER_ADDR")?;
-        let [port, run] = ["MASTER_PORT", "TORCHELASTIC_RUN_ID"].map(|name| self.get(name));
-        let name = format!("torchrun {} {}", port.unwrap_or_default(), run.unwrap_or_default());
-        let one_node = self.number("LOCAL_WORLD_SIZE").is_ok_and(|local: usize| local == seat.size);
-        Ok(Place::derived(&name, (!one_node).then_some(host), seat.rank == 0))
+/// `given_size` is `UCR_SIZE`, which serves launchers that tell no size.
+fn seat_under(env: Env<'_>, convention: &Convention, given_size: Option<usize>) -> Result<Seat> {
+    let (size_name, size) = match (convention.size, given_size) {
+        (Some(name), None) if convention.launcher.is_some() => (name, env.number(name)?),
+        (Some(name), _) if env.size(convention).is_some() => (name, env.number(name)?),
+        (_, Some(size)) => ("UCR_SIZE", size),
+        (_, None) => return Err(no_channel(env, convention)),
+    };
+    if let Some(given) = given_size.filter(|&given| given != size) {
+        return Err(job_error(format!(
+            "UCR_SIZE={given} contradicts {}; unset it, or set UCR_RANK too",
+            env.quote(convention)
+        )));
     }
+    let rank = env.number::<usize>(convention.rank)?.saturating_sub(convention.first_rank);
+    Seat::new(rank, size, &format!("{} and {size_name}", convention.rank))
+}
+
+/// The id of the launch that has started all of this job's ranks, if one has. A launch of another
+/// size may hold only some of them, so its id need not be the same on all.
+fn launch_id(env: Env<'_>, seat: Seat) -> Option<String> {
+    let seen = env.sightings();
+    // Scripts and torchrun name no launch, so the launcher around them does.
+    let mut launchers = seen.into_iter().filter(|it| !it.id.is_empty());
+    env.id(launchers.find(|it| env.size(it) == Some(seat.size))?)
+}
+
+/// The first task on the step's first node listens. With `-m arbitrary` that is not rank 0.
+fn slurm_place(env: Env<'_>) -> Result<Place> {
+    let list = env.text("SLURM_STEP_NODELIST")?;
+    let first = hostlist::first(&list).ok_or_else(|| {
+        job_error(format!("SLURM_STEP_NODELIST={list:?} is not a Slurm node list"))
+    })?;
+    // A heterogeneous step sorts its list, but numbers its nodes by component.
+    let on_first = match env.get("SLURMD_NODENAME") {
+        Some(own) => own == first,
+        None => env.number::<u32>("SLURM_NODEID")? == 0,
+    };
+    let listens = on_first && env.number::<u32>("SLURM_LOCALID")? == 0;
+    let one_node = env.number("SLURM_STEP_NUM_NODES").is_ok_and(|nodes: u32| nodes == 1);
+    let name = format!("slurm {}", slurm_step(env)?);
+    Ok(Place::derived(&name, (!one_node).then_some(first), listens))
+}
+
+fn slurm_step(env: Env<'_>) -> Result<String> {
+    Ok(format!("{}.{}", env.text("SLURM_JOB_ID")?, env.text("SLURM_STEP_ID")?))
+}
+
+fn torch_place(env: Env<'_>, seat: Seat) -> Result<Place> {
+    let host = env.text("MASTER_ADDR")?;
+    let one_node = env.number("LOCAL_WORLD_SIZE").is_ok_and(|local: usize| local == seat.size);
+    let [port, run, restarts] =
+        ["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]
+            .map(|name| env.get(name).unwrap_or_default());
+    // Each node's agent counts restarts by itself, so the counts of several may differ.
+    let name = format!("torchrun {port} {run} {}", if one_node { &restarts } else { "" });
+    let place = Place::derived(&name, (!one_node).then_some(host), seat.rank == 0);
+    Ok(place.of_launch(launch_id(env, seat).as_deref()))
 }
 
 #[cfg(test)]
@@ -173,7 +174,8 @@ mod tests {
         let pairs: Vec<_> = words.map(|word| word.split_once('=').unwrap()).collect();
         let mut settings = pairs.iter().filter(|(name, _)| name.starts_with("UCR_"));
         let config = settings.try_fold(Config::default(), |it, pair| it.set(pair.0, pair.1))?;
-        detect(&config, &|name| pairs.iter().find(|pair| pair.0 == name).map(|it| it.1.to_owned()))
+        let lookup = |name: &str| pairs.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+        detect(&config, Env(&lookup), &Vec::new)
     }
 
     #[test]
@@ -205,7 +207,8 @@ mod tests {
             ("SLURMD_NODENAME=n4 SLURM_NODEID=0", false),
         ] {
             let place = Place::derived("slurm 7.0", Some("n3".to_owned()), listens);
-            let expected = Channel::Meeting(Seat { rank: 1, size: 4 }, place);
+            let expected =
+                Channel::Meeting(Seat { rank: 1, size: 4 }, place.of_launch(Some("7.0.")));
             assert_eq!(under(&[node, STEP]).unwrap().channel, expected, "{node}");
         }
     }

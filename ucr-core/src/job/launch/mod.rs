@@ -1,16 +1,25 @@
 //! Finds the launcher, and gathers every rank's card through it. Nothing here needs a worker.
 
+mod ancestry;
 mod detect;
 mod hostlist;
+mod lifeline;
 mod meeting;
+mod nesting;
 mod pmi;
 mod pmix;
+mod scancel;
+mod sighting;
+mod watcher;
 
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+pub use lifeline::abort;
+
+use self::sighting::Env;
 use super::card::{CardBytes, Seat, job_error};
 use crate::config::Config;
 use crate::error::Result;
@@ -46,7 +55,8 @@ impl Launcher {
     /// The launcher that [`Job::join`](crate::Job::join) would use. This joins nothing.
     ///
     /// # Errors
-    /// If a launcher's variables are incomplete or malformed.
+    /// If a launcher's variables are incomplete or malformed, or if they are those of a launcher
+    /// through which ucr cannot join.
     pub fn detect(config: &Config) -> Result<Self> {
         Ok(Launch::from_env(config)?.launcher)
     }
@@ -71,6 +81,8 @@ impl fmt::Display for Launcher {
 pub struct Launch {
     pub launcher: Launcher,
     channel: Channel,
+    /// The Slurm step, as `job.step`, whose tasks are the ranks.
+    step: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -81,16 +93,17 @@ enum Channel {
     /// Only the server knows the size for certain.
     Pmix {
         rank: usize,
+        /// Another launcher that shows, and has started several ranks.
+        rival: Option<String>,
     },
 }
 
 /// The remedy when a launcher's channel is out of reach.
-const MEET_INSTEAD: &str =
-    "set UCR_ROOT=host:port (rank 0's host) and UCR_TOKEN to meet without it";
+const MEET_INSTEAD: &str = "set UCR_ROOT=host:port (rank 0's host) to meet without it";
 
 impl Launch {
     pub fn from_env(config: &Config) -> Result<Self> {
-        detect::detect(config, &|name| std::env::var(name).ok())
+        detect::detect(config, Env(&|name| std::env::var(name).ok()), &ancestry::ancestors)
     }
 
     /// Gives the card that `introduce` makes to all ranks, and returns theirs in rank order.
@@ -105,17 +118,28 @@ impl Launch {
             Channel::Alone => Ok((Seat::ALONE, introduce(Seat::ALONE)?.to_vec())),
             Channel::Meeting(seat, place) => {
                 let token = config.token.as_deref();
-                Ok((seat, meeting::gather(&place, token, seat, &introduce(seat)?, deadline)?))
+                let table = meeting::gather(&place, token, seat, &introduce(seat)?, deadline)?;
+                self.step.inspect(|step| lifeline::keep_step(step));
+                Ok((seat, table))
             }
             Channel::Pmi(seat, descriptor) => {
                 claim_channel()?;
                 Ok((seat, pmi::gather(descriptor, seat, &introduce(seat)?, deadline)?))
             }
-            Channel::Pmix { rank } => {
+            Channel::Pmix { rank, rival } => {
                 claim_channel()?;
                 let client = pmix::Client::connect(rank)?;
                 let seat = client.seat()?;
-                Ok((seat, client.gather(seat, &introduce(seat)?, deadline)?))
+                if let Some(rival) = rival.filter(|_| seat.size == 1) {
+                    return Err(job_error(format!(
+                        "PMIx offers a job of one, but {rival} shows too. Unset the outer \
+                         launcher's variables; {}",
+                        nesting::RUN_ALONE
+                    )));
+                }
+                let table = client.gather(seat, &introduce(seat)?, deadline)?;
+                lifeline::keep_pmix(rank, seat.size, self.step.as_deref());
+                Ok((seat, table))
             }
         }
     }

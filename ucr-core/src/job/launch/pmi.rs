@@ -5,7 +5,11 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use super::{MEET_INSTEAD, is_transient, time_left};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{FdFlags, fcntl_setfd, read, retry_on_intr};
+use rustix::net::{SendFlags, send};
+
+use super::{MEET_INSTEAD, is_transient, lifeline, time_left};
 use crate::error::Result;
 use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error, missing};
 
@@ -15,6 +19,8 @@ const REPLY_TIME: Duration = Duration::from_secs(60);
 const SIGN_AFTER: Duration = Duration::from_secs(5);
 /// How long reading the roll may delay the timeout.
 const ROLL_TIME: Duration = Duration::from_secs(5);
+/// How long the launcher may take to end the job before this rank goes by itself.
+const ABORT_TIME: Duration = Duration::from_secs(2);
 const MAX_LINE: usize = 4096;
 
 pub fn gather(fd: RawFd, seat: Seat, card: &CardBytes, deadline: Instant) -> Result<Vec<u8>> {
@@ -29,7 +35,36 @@ pub fn gather(fd: RawFd, seat: Seat, card: &CardBytes, deadline: Instant) -> Res
     if !client.barrier(seat.rank, deadline).map_err(broken)? {
         return Err(missing(client.absent(seat.size).into_iter(), seat.size, ""));
     }
-    client.collect(seat.size).map_err(broken)
+    let table = client.collect(seat.size).map_err(broken)?;
+    lifeline::keep_pmi(client.stream.into_inner(), seat.rank, seat.size);
+    Ok(table)
+}
+
+/// Says goodbye. The watcher calls this, so it keeps to the watcher's rules.
+pub fn finalize(channel: &UnixStream) {
+    // Hydra ends the job if it cannot deliver its reply.
+    send_last(channel, b"cmd=finalize\n", REPLY_TIME);
+}
+
+/// Has the launcher end the job. The watcher calls this, so it keeps to the watcher's rules.
+pub fn abort(channel: &UnixStream, code: i32) {
+    let mut request = io::Cursor::new([0; 64]);
+    // The longest request fits.
+    let _ = writeln!(request, "cmd=abort exitcode={code}");
+    // Hydra reports the code only if the request arrives before the channel closes.
+    send_last(channel, &request.get_ref()[..request.position() as usize], ABORT_TIME);
+}
+
+/// Sends a request whose outcome changes nothing, and waits for a reply or the channel's end.
+fn send_last(channel: &UnixStream, request: &[u8], limit: Duration) {
+    let limit = Timespec { tv_sec: limit.as_secs() as _, tv_nsec: 0 };
+    let has_reply =
+        || retry_on_intr(|| poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&limit)));
+    if retry_on_intr(|| send(channel, request, SendFlags::NOSIGNAL)).is_ok() && has_reply() == Ok(1)
+    {
+        // A socket that is closed with bytes unread shows the other end an error.
+        let _ = read(channel, &mut [0; 256]);
+    }
 }
 
 struct Client {
@@ -58,13 +93,16 @@ impl Client {
             return Err(io::Error::other("this process did not inherit that descriptor"));
         }
         // SAFETY: it is open, as just seen, and the launcher gave it to this process for good.
-        let stream = UnixStream::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?);
+        let inherited = unsafe { BorrowedFd::borrow_raw(fd) };
+        let stream = UnixStream::from(inherited.try_clone_to_owned()?);
         stream.set_write_timeout(Some(REPLY_TIME))?;
         let stream = BufReader::new(stream);
         let mut client =
             Self { stream, partial: Vec::new(), space: String::new(), barrier_passed: false };
         client.require("init pmi_version=1 pmi_subversion=1")?;
         client.space = client.fetch("get_my_kvsname", "kvsname")?;
+        // The channel stays open, and a program that this one starts must not speak on it.
+        fcntl_setfd(inherited, FdFlags::CLOEXEC)?;
         Ok(client)
     }
 
@@ -117,7 +155,6 @@ impl Client {
             hex::decode_to_slice(value, card)
                 .map_err(|cause| io::Error::other(format!("rank {rank}'s entry: {cause}")))?;
         }
-        self.require("finalize")?;
         Ok(table)
     }
 
@@ -171,6 +208,9 @@ impl Client {
         let line =
             String::from_utf8(std::mem::take(&mut self.partial)).map_err(io::Error::other)?;
         let ends_barrier = field(&line, "cmd") == Some("barrier_out");
+        if ends_barrier && !succeeded(&line) {
+            return Err(io::Error::other(format!("the barrier ended with `{line}`")));
+        }
         self.barrier_passed |= ends_barrier;
         Ok((!ends_barrier).then_some(line))
     }

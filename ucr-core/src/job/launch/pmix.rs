@@ -16,6 +16,8 @@ const LIBRARY: &str = "libpmix.so.2";
 const CARD_KEY: &CStr = c"ucr.card";
 /// How long the other ranks' servers get to say who has joined, after a timeout.
 const ROLL_TIME: Duration = Duration::from_secs(3);
+/// How long the server may take to accept an abort before this rank goes by itself.
+const ABORT_TIME: Duration = Duration::from_secs(5);
 
 // The values and layouts of pmix_common.h.
 const SUCCESS: c_int = 0;
@@ -69,6 +71,7 @@ type Key = *const c_char;
 struct Functions {
     init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    abort: unsafe extern "C" fn(c_int, *const c_char, *const Proc, usize) -> c_int,
     put: unsafe extern "C" fn(u8, Key, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     fence_nb:
@@ -92,6 +95,7 @@ impl Functions {
             Ok(Self {
                 init: *library.get(b"PMIx_Init")?,
                 finalize: *library.get(b"PMIx_Finalize")?,
+                abort: *library.get(b"PMIx_Abort")?,
                 put: *library.get(b"PMIx_Put")?,
                 commit: *library.get(b"PMIx_Commit")?,
                 fence_nb: *library.get(b"PMIx_Fence_nb")?,
@@ -121,6 +125,22 @@ unsafe extern "C" fn on_fence(status: c_int, pending: *mut c_void) {
 unsafe extern "C" fn on_value(status: c_int, _: *mut Value, pending: *mut c_void) {
     // SAFETY: the same contract.
     unsafe { on_fence(status, pending) }
+}
+
+/// Has the launcher end the job. Joining has said goodbye, so this connects anew.
+pub fn abort(rank: usize, code: c_int) {
+    let (done, outcome) = channel();
+    let request = move || {
+        if let Ok(client) = Client::connect(rank) {
+            // SAFETY: the library is initialized, the text is static, and no process means all.
+            unsafe { (client.call.abort)(code, c"Job::abort was called".as_ptr(), null(), 0) };
+        }
+        let _ = done.send(());
+    };
+    // Neither call has a timeout. If they fail, the rank's exit still tells the launcher.
+    if std::thread::Builder::new().spawn(request).is_ok() {
+        let _ = outcome.recv_timeout(ABORT_TIME);
+    }
 }
 
 pub struct Client {

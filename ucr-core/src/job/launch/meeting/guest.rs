@@ -1,14 +1,18 @@
 //! The side of the meeting that connects.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::io::{self, Read};
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
+use ucr_transports::sys::socket::{dial_unix, is_out_of_descriptors, is_same_user};
 
-use super::seal::{self, Seal};
-use super::{CARDS, GREETING_LEN, MAGIC, Member, TIMED_OUT, VERSION};
+use super::seal::{self, Nonce, Seal};
+use super::{
+    CARDS, GREETING_LEN, LONGEST_PAUSE, MAGIC, Member, NOTED, REFUSED, TIMED_OUT, VERSION,
+    local_name, secret, send,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, job_error};
 use crate::job::launch::{is_transient, time_left};
@@ -18,30 +22,32 @@ const GREETING_TIME: Duration = Duration::from_secs(3);
 /// How long after the deadline the host may take to say who is missing.
 const ANSWER_GRACE: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// Room in an answer for the text of an error.
-const MAX_TEXT: usize = 1024;
+/// Room in an answer for the text of an error, which may hold a path.
+const MAX_TEXT: usize = 8192;
 
-/// Calls until the host answers, or until `deadline` if there is none.
-pub fn visit(me: &Member<'_>, deadline: Instant) -> Result<Vec<u8>> {
-    let addresses = me.place.resolve(deadline)?;
+/// Calls until the host answers, or until the deadline if there is none.
+pub fn visit(me: &Member<'_>) -> Result<Vec<u8>> {
+    let addresses = me.place.resolve(me.deadline)?;
+    let mut guest = Guest::new(me, GREETING_TIME);
     let mut pause = FIRST_PAUSE;
-    let mut cause = io::Error::from(io::ErrorKind::TimedOut);
-    let mut met = false;
+    let mut cause = io::Error::from(io::ErrorKind::ConnectionRefused);
     loop {
         for &port in &me.place.ports {
             for mut address in addresses.iter().copied() {
                 address.set_port(port);
-                match call(me, address, deadline, &mut met) {
+                match guest.call(address) {
                     Ok(answer) => return answer,
                     Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE)) => {
                         return Err(job_error(format!("cannot join: {error}; raise `ulimit -n`")));
                     }
+                    // Most ports are closed, which says less than whatever happened at another.
+                    Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
                     Err(error) => cause = error,
                 }
             }
         }
-        if Instant::now() >= deadline + if met { ANSWER_GRACE } else { Duration::ZERO } {
+        let grace = if guest.has_met_host() { ANSWER_GRACE } else { Duration::ZERO };
+        if Instant::now() >= me.deadline + grace {
             let text = format!(
                 "timed out waiting to join: rank 0 did not answer at {} ({cause}). Check that it \
                  started there, that no firewall is in the way and that no other process joined \
@@ -55,55 +61,142 @@ pub fn visit(me: &Member<'_>, deadline: Instant) -> Result<Vec<u8>> {
     }
 }
 
-/// One call. The outer error is worth another; the inner result is final.
-fn call(
-    me: &Member<'_>,
-    address: SocketAddr,
-    deadline: Instant,
-    met: &mut bool,
-) -> io::Result<Result<Vec<u8>>> {
-    let mut stream = connect(address)?;
-    let greeting = read(&stream, GREETING_LEN, Instant::now() + GREETING_TIME)?;
-    let stranger = || io::Error::other("something else listens there");
-    let (&version, rest) =
-        greeting.strip_prefix(MAGIC).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
-    let nonce = rest.strip_prefix(&me.place.name.to_le_bytes()).ok_or_else(stranger)?;
-    if version != VERSION {
-        return Ok(Err(job_error(format!(
-            "the rank at {address} joins by version {version} of the protocol, and this one by \
-             version {VERSION}; build all ranks with one release of ucr"
-        ))));
-    }
-    *met = true;
-    let nonce = nonce.try_into().map_err(io::Error::other)?;
-    let (hello, answer) = Seal::pair(me.token, me.place.name, nonce);
-    let patience = time_left(me.deadline).as_millis() as u64;
-    stream.write_all(&hello.close(&[&patience.to_le_bytes()[..], me.card].concat()))?;
-
-    let len = read(&stream, size_of::<u32>(), deadline + ANSWER_GRACE)?;
-    let len = u32::from_le_bytes(len.try_into().map_err(|_| stranger())?) as usize;
-    if len == 0 {
-        return Ok(Err(job_error(format!(
-            "wrong token: the job at {address} refused rank {}; give every rank the same UCR_TOKEN",
-            me.seat.rank
-        ))));
-    }
-    let table_len = me.seat.size * CARD_LEN;
-    if len > seal::OVERHEAD + MAX_TEXT + table_len {
-        return Err(stranger());
-    }
-    let mut sealed = read(&stream, len, me.deadline + ANSWER_GRACE)?;
-    let (&kind, body) =
-        answer.open(&mut sealed).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
-    Ok(match kind {
-        CARDS if body.len() == table_len => Ok(body.to_vec()),
-        CARDS => return Err(stranger()),
-        TIMED_OUT => Err(Error::new(ErrorKind::TimedOut, String::from_utf8_lossy(body))),
-        _ => Err(job_error(String::from_utf8_lossy(body))),
-    })
+/// What a caller has learnt from its calls so far.
+pub struct Guest<'a> {
+    me: &'a Member<'a>,
+    greeting_time: Duration,
+    has_met_host: bool,
+    /// The meeting that has this rank on its roll.
+    noted_at: Option<Nonce>,
+    /// The host's namespaces keep it from telling which user this process is.
+    is_unknown_to_host: bool,
 }
 
-fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+impl<'a> Guest<'a> {
+    pub fn new(me: &'a Member<'a>, greeting_time: Duration) -> Self {
+        Self { me, greeting_time, has_met_host: false, noted_at: None, is_unknown_to_host: false }
+    }
+
+    pub fn has_met_host(&self) -> bool {
+        self.has_met_host
+    }
+
+    /// One call. The outer error is worth another; the inner result is final.
+    pub fn call(&mut self, address: SocketAddr) -> io::Result<Result<Vec<u8>>> {
+        let me = self.me;
+        let network = connect(address)?;
+        let greeting = read(&network, GREETING_LEN, Instant::now() + self.greeting_time)?;
+        let nonce = match self.check_greeting(&greeting, address)? {
+            Ok(nonce) => nonce,
+            Err(error) => return Ok(Err(error)),
+        };
+        let local = self.dial_own_user(&nonce)?;
+        let is_local = local.is_some();
+        let socket = local.unwrap_or(network);
+        let secret = match me.token {
+            Some(token) => Ok(token.to_owned()),
+            None if is_local => Ok(String::new()),
+            None => secret::load(),
+        };
+        // A rank without a secret calls all the same, so that the host can say why it is missing.
+        let key = secret.as_ref().map_or_else(|_| secret::random(), |it| Ok(it.clone()))?;
+        let (hello, answer) = Seal::pair(&key, me.place.name, &nonce);
+        let patience = time_left(me.deadline).as_millis() as u64;
+        let hello = hello.close(&[&patience.to_le_bytes()[..], me.card].concat());
+        // An empty socket has room for the whole of so short a message.
+        if send(&socket, &hello)? < hello.len() {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        match self.read_word(&socket)? {
+            NOTED => self.noted_at = Some(nonce),
+            REFUSED if is_local => {
+                self.is_unknown_to_host = true;
+                return Err(io::Error::other("it cannot tell this rank's user"));
+            }
+            REFUSED => return Ok(Err(self.refusal(address, secret.err()))),
+            _ => return Err(stranger()),
+        }
+        self.read_answer(&socket, &answer)
+    }
+
+    fn check_greeting(&mut self, greeting: &[u8], from: SocketAddr) -> io::Result<Result<Nonce>> {
+        let (&version, rest) =
+            greeting.strip_prefix(MAGIC).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
+        let nonce = rest.strip_prefix(&self.me.place.name.to_le_bytes()).ok_or_else(|| {
+            io::Error::other("a job of another launch listens there; give each job its own port")
+        })?;
+        if version != VERSION {
+            return Ok(Err(job_error(format!(
+                "the rank at {from} joins by version {version} of the protocol, and this one by \
+                 version {VERSION}; build all ranks with one release of ucr"
+            ))));
+        }
+        let nonce = Nonce::try_from(nonce).map_err(io::Error::other)?;
+        if self.noted_at.is_some_and(|earlier| earlier != nonce) {
+            return Ok(Err(job_error(format!(
+                "the rank that listened at {from} ended while rank {} waited for the others, and \
+                 the one there now may be another job's; start all ranks again",
+                self.me.seat.rank
+            ))));
+        }
+        self.has_met_host = true;
+        Ok(Ok(nonce))
+    }
+
+    /// The host's unix socket, if it is in reach and the kernel says that this user holds it.
+    fn dial_own_user(&self, nonce: &Nonce) -> io::Result<Option<Socket>> {
+        if self.me.token.is_some() || self.is_unknown_to_host {
+            return Ok(None);
+        }
+        match dial_unix(None, &local_name(nonce)) {
+            Ok(socket) if is_same_user(&socket) => {
+                socket.set_nonblocking(false).map(|()| Some(socket))
+            }
+            Err(error) if is_transient(&error) || is_out_of_descriptors(&error) => Err(error),
+            _ => Ok(None),
+        }
+    }
+
+    fn refusal(&self, address: SocketAddr, no_secret: Option<io::Error>) -> Error {
+        let refused = format!("the job at {address} refused rank {}", self.me.seat.rank);
+        let remedy = "give every rank the same UCR_TOKEN";
+        job_error(match (self.me.token, no_secret) {
+            (Some(_), _) => format!("wrong token: {refused}; {remedy}"),
+            (None, Some(cause)) => format!("{refused}, which has no secret ({cause}); {remedy}"),
+            (None, None) => format!(
+                "{refused}: it is another user's, has a token, or does not see the same \
+                 ~/.ucr-secret; {remedy}"
+            ),
+        })
+    }
+
+    fn read_word(&self, socket: &Socket) -> io::Result<u32> {
+        let word = read(socket, size_of::<u32>(), self.me.deadline + ANSWER_GRACE)?;
+        Ok(u32::from_le_bytes(word.try_into().map_err(|_| stranger())?))
+    }
+
+    fn read_answer(&self, socket: &Socket, seal: &Seal) -> io::Result<Result<Vec<u8>>> {
+        let (len, table_len) = (self.read_word(socket)? as usize, self.me.seat.size * CARD_LEN);
+        if len > seal::OVERHEAD + MAX_TEXT + table_len {
+            return Err(stranger());
+        }
+        let mut sealed = read(socket, len, self.me.deadline + ANSWER_GRACE)?;
+        let (&kind, body) =
+            seal.open(&mut sealed).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
+        Ok(match kind {
+            CARDS if body.len() == table_len => Ok(body.to_vec()),
+            CARDS => return Err(stranger()),
+            TIMED_OUT => Err(Error::new(ErrorKind::TimedOut, String::from_utf8_lossy(body))),
+            _ => Err(job_error(String::from_utf8_lossy(body))),
+        })
+    }
+}
+
+fn stranger() -> io::Error {
+    io::Error::other("something else listens there")
+}
+
+fn connect(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     // While nobody listens, the kernel may pick the host's port as this end's, and connect the
     // socket to itself. That must not keep the host from binding it.
@@ -113,16 +206,16 @@ fn connect(address: SocketAddr) -> io::Result<TcpStream> {
         socket.set_linger(Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
-    Ok(socket.into())
+    Ok(socket)
 }
 
 /// Like `read_exact`, with one deadline for the whole, which neither signals nor a trickle extend.
-fn read(mut stream: &TcpStream, len: usize, deadline: Instant) -> io::Result<Vec<u8>> {
+fn read(mut socket: &Socket, len: usize, deadline: Instant) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; len];
     let mut filled = 0;
     while filled < len {
-        stream.set_read_timeout(Some(time_left(deadline)))?;
-        match stream.read(&mut bytes[filled..]) {
+        socket.set_read_timeout(Some(time_left(deadline)))?;
+        match socket.read(&mut bytes[filled..]) {
             Ok(0) => return Err(io::Error::other("it hung up")),
             Ok(count) => filled += count,
             Err(_) if Instant::now() >= deadline => return Err(io::Error::other("it is silent")),

@@ -2,14 +2,21 @@
 //!
 //! 1. The host greets: [`MAGIC`], [`VERSION`], the job's public name, and a nonce.
 //! 2. The guest sends a sealed hello: how many milliseconds it will wait, and its card.
-//! 3. When all have come, the host sends a length and a sealed answer: the cards, or an error. A
-//!    length of zero says at once that the hello was not sealed with the host's token.
+//! 3. The host replies at once with [`NOTED`], or with [`REFUSED`] if it cannot open the hello.
+//! 4. When all have come, the host sends a length and a sealed answer: the cards, or an error.
+//!
+//! The seals derive from the token, or else from the user's [`secret`]. A host without a token also
+//! listens on a unix socket that is named after the nonce. A guest that finds its own user there
+//! goes on from step 2 on that socket, where the kernel's word for each side replaces the secret.
 //!
 //! A host short of descriptors hangs up on guests that it has noted, and they come back.
 
 mod guest;
 mod host;
+mod port;
+mod roll;
 mod seal;
+mod secret;
 #[cfg(test)]
 mod tests;
 
@@ -18,14 +25,19 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
 use siphasher::sip::SipHasher24;
+use socket2::Socket;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error};
 
 const MAGIC: &[u8; 7] = b"ucr-job";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const GREETING_LEN: usize = MAGIC.len() + 1 + size_of::<u64>() + size_of::<seal::Nonce>();
 const HELLO_LEN: usize = seal::OVERHEAD + size_of::<u64>() + CARD_LEN;
+
+// The replies to a hello.
+const REFUSED: u32 = 0;
+const NOTED: u32 = 1;
 
 // The first byte of an answer.
 const CARDS: u8 = 0;
@@ -36,6 +48,11 @@ const FAILED: u8 = 2;
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..29_000;
 /// How long a name may take to appear in DNS, as a starting pod's does.
 const RESOLVE_TIME: Duration = Duration::from_secs(10);
+/// The longest that a guest rests between calls.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Where two jobs may share a name, the host waits this long after the last rank has come. Every
+/// other process that is waiting to join calls meanwhile, and shows as a duplicate.
+const SETTLE_TIME: Duration = LONGEST_PAUSE.saturating_mul(2);
 
 /// Where the ranks meet.
 #[derive(Debug, PartialEq)]
@@ -45,6 +62,8 @@ pub struct Place {
     ports: Vec<u16>,
     /// Tells jobs apart that try the same port.
     name: u64,
+    /// Whether the name holds a launcher's id, so that no other job has it.
+    is_unique: bool,
     /// Whether this process is the host.
     listens: bool,
     /// Whether other machines must get in, even if this one calls its own name loopback.
@@ -62,20 +81,35 @@ impl Place {
             let text = format!("UCR_ROOT={root:?} is not host:port, with a port from 1 to 65535");
             Error::new(ErrorKind::Config, text)
         })?;
-        Ok(Self { host, ports: vec![port], name: 0, listens, spans_machines: false })
+        Ok(Self {
+            host,
+            ports: vec![port],
+            name: 0,
+            is_unique: false,
+            listens,
+            spans_machines: false,
+        })
     }
 
     /// From a name that all ranks of a job know. Without a `host` they all run on this machine.
     pub fn derived(name: &str, host: Option<String>, listens: bool) -> Self {
         let name = SipHasher24::new().hash(name.as_bytes());
-        let span = DERIVED_PORTS.end - DERIVED_PORTS.start;
-        let port = |index: u32| (DERIVED_PORTS.start + name.rotate_left(16 * index) % span) as u16;
         let named = |host: &String| {
             host.parse::<IpAddr>().is_err() && !host.eq_ignore_ascii_case("localhost")
         };
         let spans_machines = host.as_ref().is_some_and(named);
         let host = host.unwrap_or_else(|| Ipv4Addr::LOCALHOST.to_string());
-        Self { host, ports: (0..4).map(port).collect(), name, listens, spans_machines }
+        let span = DERIVED_PORTS.end - DERIVED_PORTS.start;
+        let port = |index: u32| (DERIVED_PORTS.start + name.rotate_left(16 * index) % span) as u16;
+        let ports = (0..4).map(port).collect();
+        Self { host, ports, name, is_unique: false, listens, spans_machines }
+    }
+
+    /// Admits only the ranks of the launch that `id` names, if it is known.
+    pub fn of_launch(self, id: Option<&str>) -> Self {
+        let Some(id) = id else { return self };
+        let name = SipHasher24::new_with_keys(self.name, 0).hash(id.as_bytes());
+        Self { name, is_unique: true, ..self }
     }
 
     /// The host's addresses, with port 0. There is at least one.
@@ -109,7 +143,7 @@ impl fmt::Display for Place {
 /// What a process brings to the meeting.
 struct Member<'a> {
     place: &'a Place,
-    token: &'a str,
+    token: Option<&'a str>,
     seat: Seat,
     card: &'a CardBytes,
     deadline: Instant,
@@ -125,29 +159,22 @@ pub fn gather(
     if seat == Seat::ALONE {
         return Ok(card.to_vec());
     }
-    let me = Member { place, token: token.unwrap_or_default(), seat, card, deadline };
+    let me = Member { place, token, seat, card, deadline };
     if !place.listens {
-        return guest::visit(&me, deadline);
+        return guest::visit(&me);
     }
-    if token.is_none() {
-        tracing::info!("UCR_TOKEN is not set: whoever reaches {place} can take a rank's place");
+    match port::claim(&me)? {
+        port::Claim::Listener(listener) => host::serve(&me, listener),
+        port::Claim::Cards(cards) => Ok(cards),
     }
-    let listener = host::listen(place, deadline)?.or_else(|cause| {
-        // If another process hosts this job in the same rank, a visit tells both.
-        let taken = cause.kind() == io::ErrorKind::AddrInUse;
-        let visit = taken.then(|| guest::visit(&me, Instant::now() + Duration::from_secs(1)));
-        match visit {
-            Some(Err(error)) if error.kind() == ErrorKind::Job => {
-                Err(job_error(format!("another process already listens on {place}: {error}")))
-            }
-            _ => host::listen(place, deadline)?.map_err(|cause| {
-                job_error(format!(
-                    "rank {} cannot listen on {place}: {cause}. Set UCR_ROOT=host:port to an \
-                     address of rank 0's host and a free port",
-                    seat.rank
-                ))
-            }),
-        }
-    })?;
-    host::serve(&me, &listener)
+}
+
+/// The host's abstract unix socket. Nobody can take the name first, because the nonce is random.
+fn local_name(nonce: &seal::Nonce) -> String {
+    format!("ucr-job-{}", hex::encode(nonce))
+}
+
+/// Writes without SIGPIPE, by which a caller that hangs up could otherwise kill the process.
+fn send(socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
+    socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)
 }

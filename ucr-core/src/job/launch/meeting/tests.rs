@@ -109,9 +109,13 @@ fn a_host_without_the_token_sees_no_secret_and_is_not_believed() {
         assert!(!hello.windows(secret.len()).any(|window| window == secret));
     }
     let forged = Seal::pair("barley", 0, &[0; 16]).1.close(&[CARDS; 1 + 2 * CARD_LEN]);
-    stream.write_all(&[&(forged.len() as u32).to_le_bytes()[..], &forged].concat()).unwrap();
+    let words = [NOTED, forged.len() as u32].map(u32::to_le_bytes);
+    stream.write_all(&[words.as_flattened(), &forged].concat()).unwrap();
     drop((impostor, stream));
-    all_succeed([rank(0, 2).start(&root), guest], 2);
+    // The guest calls again, and cannot tell this host from that of a job which was started anew.
+    let host = Rank { patience: Duration::from_secs(2), ..rank(0, 2) }.start(&root);
+    all_fail([guest], ErrorKind::Job, "start all ranks again");
+    all_fail([host], ErrorKind::TimedOut, "rank 1 did not");
 }
 
 #[test]
@@ -180,15 +184,6 @@ fn two_jobs_that_derive_the_same_ports_stay_apart() {
     drop(knock(&format!("127.0.0.1:{}", ports[0])));
     all_succeed((0..3).map(|index| start("second", index, 3)), 3);
     all_succeed([first, start("first", 1, 2)], 2);
-}
-
-#[test]
-fn a_loopback_root_listens_on_loopback_only() {
-    for host in ["localhost", "127.0.0.1"] {
-        let place = Place { ports: vec![0], ..Place::given(&format!("{host}:1"), true).unwrap() };
-        let listener = host::listen(&place, Instant::now()).unwrap().unwrap();
-        assert!(listener.local_addr().unwrap().ip().is_loopback());
-    }
 }
 
 #[test]

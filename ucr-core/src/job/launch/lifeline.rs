@@ -1,0 +1,139 @@
+//! What is kept of the launcher after joining: the means to end the job through it.
+//!
+//! The watcher calls the methods that say so, and they keep to its rules.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::process;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::event::Timespec;
+use rustix::fs::{FileType, fstat};
+use rustix::io::{FdFlags, fcntl_getfd, ioctl_fionread};
+use rustix::process::{Signal, getpid, kill_process};
+use rustix::thread::nanosleep;
+use socket2::SockRef;
+use ucr_transports::sys::socket::peer_pid;
+
+use super::scancel::Scancel;
+use super::{pmi, pmix, watcher};
+
+/// The launcher gets this many pauses to read a failed rank's last words.
+const DRAIN_PAUSES: usize = 1000;
+const DRAIN_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
+/// A process has one launcher, however many jobs it joins.
+static LIFELINE: OnceLock<Lifeline> = OnceLock::new();
+
+pub enum Lifeline {
+    /// A PMI channel on which the goodbye is still owed, unless `is_closed`.
+    Pmi { channel: UnixStream, is_closed: AtomicBool },
+    /// A PMIx server, to which a rank may connect again.
+    Pmix { rank: usize, step: Option<Scancel> },
+    /// A Slurm step without a channel.
+    Step(Scancel),
+}
+
+/// Keeps a PMI channel open, and leaves the goodbye to the watcher.
+pub fn keep_pmi(channel: UnixStream, rank: usize, size: usize) {
+    // In a pid namespace that hides the launcher, the watcher may be killed with the rank, and
+    // Hydra would take the missing goodbye for a failure.
+    let outlives_rank = peer_pid(&SockRef::from(&channel)).is_some();
+    let lifeline = LIFELINE.get_or_init(|| Lifeline::Pmi { channel, is_closed: false.into() });
+    if size == 1 || !outlives_rank || !watch(lifeline, rank) {
+        lifeline.say_goodbye();
+    }
+}
+
+/// `mpirun` acts on exit codes by itself. Slurm's `step` does not, so it needs the watcher.
+pub fn keep_pmix(rank: usize, size: usize, step: Option<&str>) {
+    let step = step.filter(|_| size > 1).and_then(Scancel::find);
+    let needs_watcher = step.is_some();
+    let lifeline = LIFELINE.get_or_init(|| Lifeline::Pmix { rank, step });
+    if needs_watcher {
+        watch(lifeline, rank);
+    }
+}
+
+pub fn keep_step(step: &str) {
+    if let Some(scancel) = Scancel::find(step) {
+        LIFELINE.get_or_init(|| Lifeline::Step(scancel));
+    }
+}
+
+fn watch(lifeline: &'static Lifeline, rank: usize) -> bool {
+    let outcome = watcher::start(lifeline, rank).inspect_err(|cause| {
+        tracing::warn!("this rank's failure will not end the job: cannot start a watcher: {cause}");
+    });
+    outcome.is_ok()
+}
+
+/// Ends the job through the launcher, if there is a way to, and then this process.
+pub fn abort(code: u8) -> ! {
+    // Nobody is left to tell if this fails.
+    let _ = io::stdout().flush();
+    if let Some(lifeline) = LIFELINE.get() {
+        drain_outputs();
+        match lifeline {
+            // After the goodbye, Hydra ends the job only for a death by signal.
+            Lifeline::Pmi { is_closed, .. } if is_closed.load(Ordering::Relaxed) => {
+                let _ = kill_process(getpid(), Signal::KILL);
+            }
+            Lifeline::Pmi { channel, .. } => pmi::abort(channel, code.into()),
+            Lifeline::Pmix { rank, .. } => pmix::abort(*rank, code.into()),
+            Lifeline::Step(scancel) => scancel.run(),
+        }
+    }
+    process::exit(code.into())
+}
+
+impl Lifeline {
+    /// For the watcher: the descriptor that it must keep.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Pmi { channel, .. } => Some(channel.as_fd()),
+            _ => None,
+        }
+    }
+
+    /// For the watcher: tells the launcher that this rank's end is no failure.
+    pub fn say_goodbye(&self) {
+        if let Self::Pmi { channel, is_closed } = self {
+            // The flag guards no other memory.
+            is_closed.store(true, Ordering::Relaxed);
+            pmi::finalize(channel);
+        }
+    }
+
+    /// For the watcher, which may not return from it.
+    pub fn end_job_from_watcher(&self, code: i32) {
+        drain_outputs();
+        match self {
+            Self::Pmi { channel, .. } => pmi::abort(channel, code),
+            Self::Pmix { step: Some(scancel), .. } | Self::Step(scancel) => scancel.exec(),
+            Self::Pmix { step: None, .. } => {}
+        }
+    }
+}
+
+/// For the watcher: standard output and error, unless something else has taken their numbers.
+pub fn outputs<'a>() -> impl Iterator<Item = BorrowedFd<'a>> {
+    // SAFETY: like the standard library, this takes the standard streams to stay open. If one is
+    // closed, the call on it only fails.
+    let streams =
+        [libc::STDOUT_FILENO, libc::STDERR_FILENO].map(|it| unsafe { BorrowedFd::borrow_raw(it) });
+    streams.into_iter().filter(|it| fcntl_getfd(it) == Ok(FdFlags::empty()))
+}
+
+/// A launcher that ends a job drops the output that it has not read, which says why the rank failed.
+fn drain_outputs() {
+    let is_unread = |output| {
+        fstat(output).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Fifo)
+            && ioctl_fionread(output).is_ok_and(|bytes| bytes > 0)
+    };
+    for _ in (0..DRAIN_PAUSES).take_while(|_| outputs().any(is_unread)) {
+        let _ = nanosleep(&DRAIN_PAUSE);
+    }
+}

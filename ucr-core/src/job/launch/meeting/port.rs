@@ -1,0 +1,112 @@
+//! Takes the port on which the host listens, unless another process hosts the job already.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+use ucr_transports::sys::socket::listen_tcp;
+
+use super::guest::Guest;
+use super::{Member, Place};
+use crate::error::Result;
+use crate::job::card::job_error;
+
+/// How long whatever holds a port gets to say who it is, or to let go of it.
+const OCCUPANT_TIME: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+pub enum Claim {
+    Listener(Socket),
+    /// Another rank hosts the job, and has given this one the cards.
+    Cards(Vec<u8>),
+}
+
+/// Visits the holder of every taken port first. Two hosts of one name on different ports would
+/// share out the guests of two jobs by chance, whereas a visit tells both of the duplicate.
+pub fn claim(me: &Member<'_>) -> Result<Claim> {
+    let place = me.place;
+    let addresses = addresses(place, me.deadline)?;
+    let patience = Instant::now() + OCCUPANT_TIME;
+    loop {
+        let mut free = None;
+        let mut cause = String::new();
+        let mut guest = Guest::new(me, OCCUPANT_TIME);
+        for &port in &place.ports {
+            match bind(&addresses, port) {
+                Ok(listener) => drop(free.get_or_insert(listener)),
+                Err((error, Some(occupant))) => match guest.call(occupant) {
+                    Ok(Ok(cards)) => return Ok(Claim::Cards(cards)),
+                    Ok(Err(error)) => {
+                        let text = format!("another process already listens on {place}: {error}");
+                        return Err(job_error(text));
+                    }
+                    Err(answer) => cause = format!("{error}, and {answer}"),
+                },
+                Err((error, None)) => cause = error.to_string(),
+            }
+        }
+        let late = Instant::now() >= patience;
+        match free {
+            // A host of this name that hung up is about to finish, or is short of room.
+            Some(listener) if late || !guest.has_met_host() => {
+                return Ok(Claim::Listener(listener));
+            }
+            None if late => {
+                return Err(job_error(format!(
+                    "rank {} cannot listen on {place}: {cause}. Set UCR_ROOT=host:port to an \
+                     address of rank 0's host and a free port",
+                    me.seat.rank
+                )));
+            }
+            _ => drop(free),
+        }
+        thread::sleep(RETRY_PAUSE);
+    }
+}
+
+/// The addresses to listen on, best first, with port 0.
+fn addresses(place: &Place, deadline: Instant) -> Result<Vec<SocketAddr>> {
+    if !place.spans_machines {
+        let resolved = place.resolve(deadline)?;
+        if place.host.parse::<IpAddr>().is_ok() || resolved.iter().all(|it| it.ip().is_loopback()) {
+            return Ok(resolved);
+        }
+    }
+    let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
+    Ok(everywhere.map(|ip| SocketAddr::new(ip, 0)).to_vec())
+}
+
+/// If the port is taken, the error comes with the address at which to call its holder.
+fn bind(addresses: &[SocketAddr], port: u16) -> Result<Socket, (io::Error, Option<SocketAddr>)> {
+    let mut cause = io::ErrorKind::AddrNotAvailable.into();
+    for mut address in addresses.iter().copied() {
+        address.set_port(port);
+        match listen_tcp(address) {
+            Ok(listener) => return Ok(listener),
+            // Another family's address would hide a second host from the first.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                if address.ip().is_unspecified() {
+                    address.set_ip(Ipv4Addr::LOCALHOST.into());
+                }
+                return Err((error, Some(address)));
+            }
+            Err(error) => cause = error,
+        }
+    }
+    Err((cause, None))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loopback_root_listens_on_loopback_only() {
+        for root in ["localhost:1", "127.0.0.1:1"] {
+            let addresses = addresses(&Place::given(root, true).unwrap(), Instant::now()).unwrap();
+            assert!(addresses.iter().all(|address| address.ip().is_loopback()));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Decides which of the launchers that show has started this process.
+
+use super::ancestry::Ancestor;
+use super::sighting::{Convention, Env, OPEN_MPI, PMI};
+use crate::error::Result;
+use crate::job::card::job_error;
+
+/// The remedy for a process that is not a rank, although a launcher shows.
+pub const RUN_ALONE: &str = "to run this process alone, set UCR_RANK=0 and UCR_SIZE=1";
+
+/// Reads the ancestors, which is needed only where the variables leave a doubt.
+pub type Ancestry<'a> = &'a dyn Fn() -> Vec<Ancestor>;
+
+/// The launcher whose job this process belongs to.
+pub fn innermost(env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Option<&'static Convention>> {
+    let seen = env.sightings();
+    let Some(&usual) = seen.first() else { return Ok(None) };
+    if seen.iter().all(|it| env.size(it) == env.size(usual)) {
+        return Ok(Some(usual));
+    }
+    let is_single = |it: &&Convention| env.size(it) == Some(1);
+    let nearest = match nearest(env, &seen, &ancestry()) {
+        Some(nearest) => nearest,
+        None => match seen.iter().find(|it| !is_single(it)) {
+            Some(several) if is_single(&usual) => {
+                return Err(job_error(format!(
+                    "cannot tell whether {} or {} started this process. Unset the outer one's \
+                     variables; {RUN_ALONE}",
+                    env.quote(usual),
+                    env.quote(several)
+                )));
+            }
+            _ => return Ok(Some(usual)),
+        },
+    };
+    // Where variables arrived together, those that say "one" were passed on from further out.
+    let inner = nearest.iter().copied().find(|it| !is_single(it)).unwrap_or(nearest[0]);
+    // One launcher may show in several ways, and scripts copy its numbers into other variables.
+    let is_alias = |it: &&Convention| match (env.size(it), env.size(inner)) {
+        (Some(one), Some(other)) => one == other,
+        _ => env.get(it.rank) == env.get(inner.rank) && inner.launcher.is_none() && !is_single(it),
+    };
+    Ok(Some(seen.into_iter().find(|it| *it == inner || is_alias(it)).unwrap_or(inner)))
+}
+
+/// Those of `seen` whose variables were set last on the way down to this process: at least one.
+fn nearest(
+    env: Env<'_>,
+    seen: &[&'static Convention],
+    ancestors: &[Ancestor],
+) -> Option<Vec<&'static Convention>> {
+    let mut is_view_whole = true;
+    for ancestor in ancestors {
+        let select = |keep: &dyn Fn(&Convention) -> bool| {
+            Some(Vec::from_iter(seen.iter().copied().filter(|it| keep(it))))
+                .filter(|chosen| !chosen.is_empty())
+        };
+        if let Some(started) = select(&|it| it.daemons.contains(&ancestor.name.as_str())) {
+            return Some(started);
+        }
+        let Some(variables) = &ancestor.variables else {
+            is_view_whole = false;
+            continue;
+        };
+        let lookup = |name: &str| variables.get(name).cloned();
+        let differs = |name| Env(&lookup).get(name) != env.get(name);
+        if let Some(new) = select(&|it| differs(it.rank) || it.size.is_some_and(differs)) {
+            // Above a gap, launchers that were set apart look as if they had come together.
+            return (is_view_whole || new.len() < seen.len()).then_some(new);
+        }
+    }
+    None
+}
+
+/// Fails if a launcher has started several of this process, whose variables did not reach it.
+pub fn check_nothing_was_dropped(ancestors: &[Ancestor]) -> Result<()> {
+    for ancestor in ancestors {
+        let name = ancestor.name.as_str();
+        let lookup = |name: &str| ancestor.variables.as_ref()?.get(name).cloned();
+        let theirs = Env(&lookup);
+        let seen = theirs.sightings();
+        let launcher = if [OPEN_MPI, PMI].iter().any(|it| it.daemons.contains(&name)) {
+            "an MPI launcher".to_owned()
+        } else if let Some(several) = seen.iter().find(|it| theirs.size(it) != Some(1)) {
+            theirs.quote(several)
+        } else if seen.is_empty() {
+            continue;
+        } else {
+            return Ok(());
+        };
+        return Err(job_error(format!(
+            "this process runs under {launcher}, whose variables were dropped at or below \
+             `{name}`. Let them through, as `sudo -E` does; {RUN_ALONE}"
+        )));
+    }
+    Ok(())
+}

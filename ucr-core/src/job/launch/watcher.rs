@@ -1,0 +1,197 @@
+//! A helper process that tells the launcher how this rank ended.
+//!
+//! Hydra and Slurm ignore the exit code of a rank that has said goodbye to them, and may end the
+//! job for a rank that exits without a goodbye, even with code 0. Which of the two is right shows
+//! only after `main` has returned, so a process that outlives the rank decides.
+//!
+//! The watcher shares the rank's memory, so that starting it copies nothing and leaves pinned pages
+//! alone. It therefore must not allocate, lock or use thread-local storage: it makes its system
+//! calls through rustix, which does none of these.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::ptr::null_mut;
+
+use rustix::fs::{Mode, OFlags, RawDir, open};
+use rustix::io::{Errno, pread, read, write};
+use rustix::ioctl::{Opcode, Updater, ioctl};
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
+use ucr_transports::sys::pidfd;
+
+use super::lifeline::{self, Lifeline};
+
+const STACK_BYTES: usize = 256 << 10;
+/// The kernel sends it when the rank has ended. Any would do, because all are blocked.
+const WAKE_UP: Signal = Signal::USR1;
+/// The place of the wait status in `/proc/PID/stat`, among the fields after the name.
+const STATUS_FIELD: usize = 49;
+
+/// What the watcher is given. It is never freed, but only the watcher keeps the descriptors.
+struct Brief {
+    lifeline: &'static Lifeline,
+    rank: usize,
+    process: Pid,
+    descriptors: Descriptors,
+}
+
+struct Descriptors {
+    signals: OwnedFd,
+    stat: OwnedFd,
+    pidfd: Option<OwnedFd>,
+    ready: UnixStream,
+}
+
+impl Descriptors {
+    fn numbers(&self) -> impl Iterator<Item = RawFd> {
+        let always = [self.signals.as_raw_fd(), self.stat.as_raw_fd(), self.ready.as_raw_fd()];
+        always.into_iter().chain(self.pidfd.as_ref().map(AsRawFd::as_raw_fd))
+    }
+}
+
+/// Returns once the watcher is in place.
+pub fn start(lifeline: &'static Lifeline, rank: usize) -> io::Result<()> {
+    let (mut report, ready) = UnixStream::pair()?;
+    let stat = open(c"/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let process = getpid();
+    let descriptors = Descriptors { signals: signals()?, stat, pidfd: pidfd::open(process), ready };
+    let brief = Box::leak(Box::new(Brief { lifeline, rank, process, descriptors }));
+    let watcher = spawn(brief);
+    for number in brief.descriptors.numbers() {
+        // SAFETY: this process never uses or drops them again, and the watcher has its own copies.
+        unsafe { rustix::io::close(number) };
+    }
+    let watcher = watcher?;
+    report.read_exact(&mut [0]).inspect_err(|_| {
+        // SAFETY: this takes no pointer. The child has closed its socket, so it is ending.
+        unsafe { libc::waitpid(watcher, null_mut(), libc::__WCLONE) };
+    })
+}
+
+fn all_signals() -> libc::sigset_t {
+    let mut all = MaybeUninit::zeroed();
+    // SAFETY: the set is writable, and the call initializes it.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        all.assume_init()
+    }
+}
+
+/// A descriptor from which any process reads its own blocked signals.
+fn signals() -> io::Result<OwnedFd> {
+    // SAFETY: the set is valid for the call.
+    match unsafe { libc::signalfd(-1, &all_signals(), libc::SFD_CLOEXEC) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the kernel just opened it for this caller.
+        number => Ok(unsafe { OwnedFd::from_raw_fd(number) }),
+    }
+}
+
+/// The child sends no SIGCHLD, and is invisible to a plain `wait` and to debuggers.
+fn spawn(brief: &'static Brief) -> io::Result<libc::pid_t> {
+    // Valgrind ends a program that shares its memory with another process, so it gets a copy.
+    let is_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"));
+    let flags = if is_valgrind { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
+    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>()));
+    let (top, brief) = (stack.as_mut_ptr_range().end.cast(), (&raw const *brief).cast_mut().cast());
+    let mut before = all_signals();
+    // SAFETY: the stack is aligned, and it and the brief are never freed. The child keeps to the
+    // rules at the top of this file, and with every signal blocked it runs no handler.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all_signals(), &mut before);
+        let child = libc::clone(run, top, flags, brief);
+        let outcome = if child == -1 { Err(io::Error::last_os_error()) } else { Ok(child) };
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+        outcome
+    }
+}
+
+extern "C" fn run(brief: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes a `&'static Brief`.
+    unsafe { &*brief.cast::<Brief>() }.watch().is_err().into()
+}
+
+impl Brief {
+    fn watch(&self) -> Result<(), Errno> {
+        // The name is only a courtesy.
+        let _ = rustix::thread::set_name(c"ucr-watcher");
+        set_parent_process_death_signal(Some(WAKE_UP))?;
+        self.close_other_descriptors()?;
+        write(&self.descriptors.ready, &[0])?;
+        // The signal also comes when only the thread that joined has ended.
+        while getppid() == Some(self.process) {
+            let _ = read(&self.descriptors.signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+        }
+        // If the status is lost, a job that may be sound is left running.
+        match self.status_before_reaping().or_else(|| self.status_after_reaping()) {
+            None | Some(0) => self.lifeline.say_goodbye(),
+            Some(status) if libc::WIFSIGNALED(status) => {
+                let signal = libc::WTERMSIG(status);
+                self.end_job("was killed by signal", signal, 128 + signal);
+            }
+            Some(status) => {
+                let code = libc::WEXITSTATUS(status);
+                self.end_job("exited with code", code, code);
+            }
+        }
+        Ok(())
+    }
+
+    /// Peers learn of a rank's end when its sockets close, so the watcher must not hold them.
+    fn close_other_descriptors(&self) -> Result<(), Errno> {
+        let listing = open(c"/proc/self/fd", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
+        let kept = || {
+            let others = self.lifeline.descriptor().into_iter().chain(lifeline::outputs());
+            self.descriptors
+                .numbers()
+                .chain(others.chain([listing.as_fd()]).map(|it| it.as_raw_fd()))
+        };
+        let mut buffer = [MaybeUninit::uninit(); 1024];
+        let mut entries = RawDir::new(&listing, &mut buffer);
+        while let Some(entry) = entries.next() {
+            let number = parse(entry?.file_name());
+            if let Some(number) = number.filter(|&number| kept().all(|it| it != number)) {
+                // SAFETY: the watcher has its own table, and uses only the descriptors it keeps.
+                unsafe { rustix::io::close(number) };
+            }
+        }
+        Ok(())
+    }
+
+    fn status_before_reaping(&self) -> Option<c_int> {
+        let mut stat = [0; 2048];
+        let len = pread(&self.descriptors.stat, &mut stat, 0).ok()?;
+        let fields = stat.get(..len)?.rsplit(|&byte| byte == b')').next()?;
+        str::from_utf8(fields).ok()?.split_whitespace().nth(STATUS_FIELD)?.parse().ok()
+    }
+
+    /// Linux keeps it for a pidfd since 6.15.
+    fn status_after_reaping(&self) -> Option<c_int> {
+        let wanted = u64::from(libc::PIDFD_INFO_EXIT);
+        // SAFETY: the structure holds only integers, and is the one that this request updates.
+        unsafe {
+            let mut info: libc::pidfd_info = std::mem::zeroed();
+            info.mask = wanted;
+            let request = Updater::<{ libc::PIDFD_GET_INFO as Opcode }, _>::new(&mut info);
+            ioctl(self.descriptors.pidfd.as_ref()?, request).ok()?;
+            (info.mask & wanted != 0).then_some(info.exit_code)
+        }
+    }
+
+    /// Says why on standard error, because the launchers end the job without naming the rank.
+    fn end_job(&self, fate: &str, number: c_int, code: c_int) {
+        let mut line = io::Cursor::new([0; 128]);
+        // The longest line fits.
+        let _ = writeln!(line, "ucr: rank {} {fate} {number}; ending the job", self.rank);
+        if let Some(stderr) = lifeline::outputs().find(|it| it.as_raw_fd() == libc::STDERR_FILENO) {
+            let _ = write(stderr, &line.get_ref()[..line.position() as usize]);
+        }
+        self.lifeline.end_job_from_watcher(code);
+    }
+}
+
+fn parse(name: &CStr) -> Option<RawFd> {
+    name.to_str().ok()?.parse().ok()
+}

@@ -5,19 +5,14 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use ucr::{Config, Context, ErrorKind, Job, Launcher, Sum};
+use ucr::{Config, Context, ErrorKind, Job, Launcher};
 use ucr_testkit::{Ranks, SCENARIOS, eventually, usage};
 
-use crate::{assert_says, run_job};
-
-fn count_ranks(job: &Job) -> usize {
-    let mut count = [0];
-    job.allreduce(&[1], &mut count, Sum).unwrap();
-    count[0]
-}
+use crate::{assert_says, count_ranks, run_job};
 
 fn meet_under(scenario: &str) {
     run_job(Ranks::new(2).confine_all(scenario), |job, rank| {
@@ -84,10 +79,26 @@ fn a_process_without_a_launcher_is_a_job_of_one() {
 }
 
 #[test]
+fn abort_without_a_launcher_fails_those_who_wait_for_the_rank() {
+    const CHILD: &str = "UCR_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        Job::from_env().unwrap().abort(7);
+    }
+    Ranks::new(3).job().run(|rank| {
+        if rank.index() == 1 {
+            let mut child = Command::new(std::env::current_exe().unwrap());
+            let status = child.args(std::env::args().skip(1)).env(CHILD, "y").status().unwrap();
+            return assert_eq!(status.code(), Some(7));
+        }
+        assert_says(&Job::from_env().unwrap().barrier().unwrap_err(), "rank 1");
+    });
+}
+
+#[test]
 fn torchruns_variables_make_a_job() {
     let port = std::process::id().to_string();
     let ranks = Ranks::new(2).env("WORLD_SIZE", "2").env_of(0, "RANK", "0").env_of(1, "RANK", "1");
-    ranks.env("MASTER_ADDR", "localhost").env("MASTER_PORT", &port).run(|_| {
+    ranks.env("HOME", "").env("MASTER_ADDR", "localhost").env("MASTER_PORT", &port).run(|_| {
         assert_eq!(Launcher::detect(&Config::from_env().unwrap()).unwrap(), Launcher::Torchrun);
         assert_eq!(count_ranks(&Job::from_env().unwrap()), 2);
     });

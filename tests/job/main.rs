@@ -5,14 +5,22 @@ mod collectives;
 mod failure;
 mod halo;
 mod joining;
+mod launches;
 mod scaling;
+mod users;
 
-use ucr::{Error, Job};
+use ucr::{Error, Job, Sum};
 use ucr_testkit::{Rank, Ranks};
 
 #[track_caller]
 fn run_job(ranks: Ranks, body: impl FnOnce(&Job, &Rank)) {
     ranks.job().run(|rank| body(&Job::from_env().unwrap(), rank));
+}
+
+fn count_ranks(job: &Job) -> usize {
+    let mut count = [0];
+    job.allreduce(&[1], &mut count, Sum).unwrap();
+    count[0]
 }
 
 #[track_caller]

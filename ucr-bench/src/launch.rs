@@ -35,11 +35,11 @@ pub fn configure() -> Result<Config> {
 
 /// How many ranks this process has to start itself: `None` if it is a rank already.
 pub fn local_ranks(config: &Config, asked: Option<usize>) -> Result<Option<usize>> {
-    match (Launcher::detect(config)?, asked) {
-        (Launcher::None, _) => Ok(asked.or(Some(DEFAULT_RANKS))),
-        (_, None) => Ok(None),
-        (launcher, Some(ranks)) => {
-            tracing::warn!("-n starts {ranks} local ranks, apart from the job of {launcher}");
+    match (Launcher::detect(config), asked) {
+        (Ok(Launcher::None), _) => Ok(asked.or(Some(DEFAULT_RANKS))),
+        (launcher, None) => Ok(launcher.map(|_| None)?),
+        (_, Some(ranks)) => {
+            tracing::warn!("-n starts {ranks} local ranks, apart from the launcher's job");
             Ok(asked)
         }
     }

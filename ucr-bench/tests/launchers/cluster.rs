@@ -11,11 +11,22 @@ set -eu
 export peers=${UCR_PEERS:-~/.cache/ucr}
 export mpirun=$peers/ompi/bin/mpirun mpiexec=$peers/mpich/bin/mpiexec
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 UCR_JOIN_TIMEOUT=1m
+# The nodes share it, and their secret stays out of the real one.
+export HOME=/run/slurm/home; mkdir $HOME
 export powerless='setpriv --bounding-set -all --inh-caps -all'
 export checked='-c -i 2 -x 1 --format json'
 export allreduce="$powerless $PWD/ucr-bench allreduce $checked"
 export survey="$powerless $PWD/ucr-info -e --json"
 "#;
+
+macro_rules! in_cluster {
+    ($(fn $name:ident() $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs root, Slurm and tools/install-peers"]
+        fn $name() $body
+    )*};
+}
+pub(crate) use in_cluster;
 
 /// Returns what `script` printed to standard output, in a cluster of eight nodes.
 #[track_caller]

@@ -1,8 +1,9 @@
 //! The binaries under the real launchers. `.ci/launchers` runs these.
 
 mod cluster;
+mod ending;
 
-use cluster::{output_of, reports_of};
+use cluster::{in_cluster, output_of, reports_of};
 use serde_json::Value;
 
 const MIB: u64 = 1 << 20;
@@ -36,14 +37,6 @@ fn runs_on_two_nodes(launcher: &str, setup: &str, launch: &str) {
     let [bench, survey] = reports_of(&format!("{setup}\n{launch} $allreduce\n{launch} $survey"));
     assert_ran(&bench, launcher, 4, MIB, &["mm", "tcp"]);
     assert_surveyed(&survey, 2);
-}
-
-macro_rules! in_cluster {
-    ($(fn $name:ident() $body:block)*) => {$(
-        #[test]
-        #[ignore = "needs root, Slurm and tools/install-peers"]
-        fn $name() $body
-    )*};
 }
 
 in_cluster! {
@@ -95,6 +88,34 @@ in_cluster! {
         );
         assert_ran(&first, "slurm", 2, MIB, &["tcp"]);
         assert_ran(&second, "slurm", 4, MIB, &["mm", "tcp"]);
+    }
+
+    fn an_outer_launch_of_one_does_not_split_the_job() {
+        let inner = "srun --overlap -N2 -n4 -m cyclic";
+        for outer in ["$mpirun -n 1", "$mpiexec -n 1", "env RANK=0 WORLD_SIZE=1"] {
+            let [report] = reports_of(&format!(
+                "salloc -Q -N2 --exclusive bash -c '{outer} {inner} $allreduce'"
+            ));
+            assert_ran(&report, "slurm", 4, MIB, &["mm", "tcp"]);
+        }
+        let [report] = reports_of("$mpirun -n 1 $mpiexec -n 4 $allreduce");
+        assert_ran(&report, "pmi", 4, MIB, &["mm"]);
+    }
+
+    fn an_inner_launch_of_one_is_not_part_of_the_step_around_it() {
+        let reports: [_; 2] = reports_of(
+            r#"srun -N2 -n2 sh -c "$mpiexec -launcher fork -hosts localhost -n 1 $survey \
+                >/run/slurm/report\$SLURM_PROCID"; cat /run/slurm/report?"#,
+        );
+        assert!(reports.iter().all(|report| report["endpoints"]["ranks"] == 1));
+    }
+
+    fn a_rank_whose_variables_were_dropped_does_not_run_alone() {
+        let output = output_of(
+            r#"! $mpiexec -n 2 env -i ./ucr-bench latency 2>&1
+            ! srun -N1 -n2 sh -c 'env -i ./ucr-bench latency || exit' 2>&1"#,
+        );
+        assert_eq!(output.matches("variables were dropped").count(), 4);
     }
 
     fn a_batch_script_without_srun_is_not_a_job_of_its_allocation() {

@@ -49,7 +49,6 @@ fn nearest(
     seen: &[&'static Convention],
     ancestors: &[Ancestor],
 ) -> Option<Vec<&'static Convention>> {
-    let mut is_view_whole = true;
     for ancestor in ancestors {
         let select = |keep: &dyn Fn(&Convention) -> bool| {
             Some(Vec::from_iter(seen.iter().copied().filter(|it| keep(it))))
@@ -58,18 +57,17 @@ fn nearest(
         if let Some(started) = select(&|it| it.daemons.contains(&ancestor.name.as_str())) {
             return Some(started);
         }
-        let Some(variables) = &ancestor.variables else {
-            is_view_whole = false;
-            continue;
-        };
+        let Some(variables) = &ancestor.variables else { continue };
         let lookup = |name: &str| variables.get(name).cloned();
         let differs = |name| Env(&lookup).get(name) != env.get(name);
         if let Some(new) = select(&|it| differs(it.rank) || it.size.is_some_and(differs)) {
-            // Above a gap, launchers that were set apart look as if they had come together.
-            return (is_view_whole || new.len() < seen.len()).then_some(new);
+            return Some(new);
         }
     }
-    None
+    // Closed ancestors show by their names that none is a launcher's. The topmost does not count,
+    // because a container's first process hides all that lies above it.
+    let (_, below_top) = ancestors.split_last()?;
+    below_top.iter().any(|it| it.variables.is_none()).then(|| seen.to_vec())
 }
 
 /// Fails if a launcher has started several of this process, whose variables did not reach it.

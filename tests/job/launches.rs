@@ -125,6 +125,17 @@ fn a_launcher_without_a_channel_is_an_error_whose_remedy_works() {
 }
 
 #[test]
+fn a_launcher_that_gives_only_half_a_seat_is_an_error() {
+    for variables in
+        ["PBS_VNODENUM=1", "LSF_PM_TASKID=2", "LOCAL_RANK=1 WORLD_SIZE=2", "TF_CONFIG={}"]
+    {
+        with(Ranks::new(1), 0, 0, variables).run(|_| {
+            assert_says(&Job::from_env().unwrap_err(), variables.rsplit(' ').next().unwrap());
+        });
+    }
+}
+
+#[test]
 fn a_single_process_under_a_scheduler_is_a_job_of_one() {
     for variables in [
         "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_ARRAY_TASK_ID=3 WORLD_SIZE=4",

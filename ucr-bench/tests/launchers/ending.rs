@@ -23,10 +23,14 @@ const HUNG: i32 = 124;
 /// In a rank, meets the fate and never returns.
 fn act_as_rank() {
     let Ok(fate) = env::var(FATE) else { return };
+    if fate == "succeed-after-thread" {
+        let rank = thread::spawn(|| Job::from_env().unwrap().rank()).join().unwrap();
+        leave_in_turn(rank, ());
+    }
     let job = Job::from_env().unwrap();
     job.barrier().unwrap();
     if fate == "succeed" {
-        leave_in_turn(job);
+        leave_in_turn(job.rank(), job);
     }
     if job.rank() != 1 {
         job.worker().recv_vec::<u8>(Match::tag(1)).unwrap();
@@ -46,8 +50,7 @@ fn act_as_rank() {
 }
 
 /// Each rank outlives the one before, for long enough that a launcher could have ended it.
-fn leave_in_turn(job: Job) -> ! {
-    let rank = job.rank();
+fn leave_in_turn(rank: usize, job: impl Sized) -> ! {
     thread::sleep(rank as u32 * std::time::Duration::from_millis(300));
     println!("rank {rank} is done");
     if rank % 2 == 0 {
@@ -119,7 +122,7 @@ in_cluster! {
 
     fn ranks_that_succeed_in_turn_do_not_end_the_job() {
         let contained = "$mpiexec -n 4 unshare --pid --fork --mount-proc";
-        for (status, output) in outcomes(&[LAUNCHES, &[contained]].concat(), &["succeed"]) {
+        for (status, output) in outcomes(&[LAUNCHES, &[contained]].concat(), &["succeed", "succeed-after-thread"]) {
             assert_eq!((status, output.matches(" is done").count()), (0, 4), "{output}");
         }
     }

@@ -171,7 +171,7 @@ settings! {
     size: Option<usize> = g::optional(g::at_least(1, g::number)),
     "UCR_SIZE" = "",
     "a number from 1",
-    "The number of ranks in such a job.";
+    "The number of ranks in such a job, or under a launcher that does not tell it.";
 
     root: Option<String> = g::text,
     "UCR_ROOT" = "",
@@ -181,5 +181,5 @@ settings! {
     token: Option<String> = g::text,
     "UCR_TOKEN" = "",
     "any text",
-    "The secret that the ranks of a job share. It is never printed.";
+    "The secret that the ranks of a job share, in place of ~/.ucr-secret. It is never printed.";
 }

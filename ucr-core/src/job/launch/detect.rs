@@ -63,7 +63,10 @@ fn by_launcher(
         }
         Launcher::Pmix => {
             env.text("PMIX_NAMESPACE")?;
-            let is_several = |it: &&Convention| env.size(it).is_some_and(|size| size > 1);
+            let is_several = |it: &&Convention| {
+                env.size(it).is_some_and(|size| size > 1)
+                    || env.number(it.rank).is_ok_and(|rank: usize| rank > 0)
+            };
             let rival = env.sightings().into_iter().find(is_several);
             let rival = rival.filter(|_| convention.size.is_none()).map(|it| env.quote(it));
             Channel::Pmix { rank: env.number("PMIX_RANK")?, rival }
@@ -85,7 +88,7 @@ fn by_launcher(
 }
 
 fn no_channel(env: Env<'_>, convention: &Convention) -> Error {
-    let needed = if !env.any(&[convention.rank]) {
+    let needed = if env.number::<usize>(convention.rank).is_err() {
         "UCR_RANK, UCR_SIZE and "
     } else if env.size(convention).is_none() {
         "UCR_SIZE to the number of ranks, and "

@@ -84,6 +84,7 @@ const WITHOUT_CHANNEL: &[Convention] = &[
     Convention::new("PALS", "PALS_RANKID", None),
     Convention::new("aprun", "ALPS_APP_PE", None),
     Convention::new("mpiexec -pmi-port", "PMI_ID", None).started_by(PMI.daemons),
+    Convention::new("a TensorFlow cluster", "TF_CONFIG", None),
     Convention::new("an indexed Kubernetes job", "JOB_COMPLETION_INDEX", None),
 ];
 

@@ -15,6 +15,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::ptr::null_mut;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags, RawDir, open};
 use rustix::io::{Errno, pread, read, write};
 use rustix::ioctl::{Opcode, Updater, ioctl};
@@ -56,7 +57,9 @@ pub fn start(lifeline: &'static Lifeline, rank: usize) -> io::Result<()> {
     let (mut report, ready) = UnixStream::pair()?;
     let stat = open(c"/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
     let process = getpid();
-    let descriptors = Descriptors { signals: signals()?, stat, pidfd: pidfd::open(process), ready };
+    // Valgrind would warn of a system call that it does not know.
+    let pidfd = if is_under_valgrind() { None } else { pidfd::open(process) };
+    let descriptors = Descriptors { signals: signals()?, stat, pidfd, ready };
     let brief = Box::leak(Box::new(Brief { lifeline, rank, process, descriptors }));
     let watcher = spawn(brief);
     for number in brief.descriptors.numbers() {
@@ -64,10 +67,18 @@ pub fn start(lifeline: &'static Lifeline, rank: usize) -> io::Result<()> {
         unsafe { rustix::io::close(number) };
     }
     let watcher = watcher?;
-    report.read_exact(&mut [0]).inspect_err(|_| {
+    if let Err(error) = report.read_exact(&mut [0]) {
         // SAFETY: this takes no pointer. The child has closed its socket, so it is ending.
         unsafe { libc::waitpid(watcher, null_mut(), libc::__WCLONE) };
-    })
+        return Err(error);
+    }
+    // Its closing is the watcher's first news of this process's exit.
+    std::mem::forget(report);
+    Ok(())
+}
+
+fn is_under_valgrind() -> bool {
+    std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"))
 }
 
 fn all_signals() -> libc::sigset_t {
@@ -92,8 +103,7 @@ fn signals() -> io::Result<OwnedFd> {
 /// The child sends no SIGCHLD, and is invisible to a plain `wait` and to debuggers.
 fn spawn(brief: &'static Brief) -> io::Result<libc::pid_t> {
     // Valgrind ends a program that shares its memory with another process, so it gets a copy.
-    let is_valgrind = std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"));
-    let flags = if is_valgrind { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
+    let flags = if is_under_valgrind() { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>()));
     let (top, brief) = (stack.as_mut_ptr_range().end.cast(), (&raw const *brief).cast_mut().cast());
     let mut before = all_signals();
@@ -120,12 +130,8 @@ impl Brief {
         set_parent_process_death_signal(Some(WAKE_UP))?;
         self.close_other_descriptors()?;
         write(&self.descriptors.ready, &[0])?;
-        // The signal also comes when only the thread that joined has ended.
-        while getppid() == Some(self.process) {
-            let _ = read(&self.descriptors.signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
-        }
         // If the status is lost, a job that may be sound is left running.
-        match self.status_before_reaping().or_else(|| self.status_after_reaping()) {
+        match self.wait_for_status() {
             None | Some(0) => self.lifeline.say_goodbye(),
             Some(status) if libc::WIFSIGNALED(status) => {
                 let signal = libc::WTERMSIG(status);
@@ -137,6 +143,23 @@ impl Brief {
             }
         }
         Ok(())
+    }
+
+    /// The parent may reap the rank before the watcher runs, so the status is also read when the
+    /// rank's descriptors close, which is a little earlier.
+    fn wait_for_status(&self) -> Option<c_int> {
+        let Descriptors { signals, ready, .. } = &self.descriptors;
+        let _ = poll(
+            &mut [signals.as_fd(), ready.as_fd()]
+                .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)),
+            None,
+        );
+        let early = self.status_before_reaping();
+        // An exec closes that socket too, and the signal also comes when the thread that joined ends.
+        while getppid() == Some(self.process) {
+            let _ = read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+        }
+        self.status_before_reaping().or_else(|| self.status_after_reaping()).or(early)
     }
 
     /// Peers learn of a rank's end when its sockets close, so the watcher must not hold them.

@@ -1,7 +1,7 @@
 //! How a job ends when one of its ranks does. The ranks are this test program, run again.
 
 use std::path::Path;
-use std::{env, process, thread};
+use std::{env, fs, process, thread};
 
 use ucr::{Job, Match};
 
@@ -35,6 +35,7 @@ fn act_as_rank() {
     if job.rank() != 1 {
         job.worker().recv_vec::<u8>(Match::tag(1)).unwrap();
     }
+    fs::write(env::home_dir().unwrap().join("fate"), "the fate was met").unwrap();
     eprintln!("last words");
     match &*fate {
         "error" => {
@@ -74,6 +75,7 @@ fn outcomes(launches: &[&str], fates: &[&str]) -> Vec<(i32, String)> {
             format!(
                 "echo '{fate} under {launch}'; status=0
                 {FATE}={fate} timeout 30 {launch} {rank} </dev/null 2>&1 || status=$?
+                cat $HOME/fate || true; rm -f $HOME/fate
                 printf '\\36%s\\35' $status\n"
             )
         })
@@ -91,7 +93,9 @@ fn outcomes(launches: &[&str], fates: &[&str]) -> Vec<(i32, String)> {
 #[track_caller]
 fn assert_all_failed(outcomes: &[(i32, String)]) {
     for (status, output) in outcomes {
-        assert!(![0, HUNG].contains(status) && output.contains("last words"), "{status}: {output}");
+        assert!(![0, HUNG].contains(status) && output.contains("was met"), "{status}: {output}");
+        // Slurm may drop output that it has read when it kills a step.
+        assert!(output.contains("last words") || output.contains("under srun"), "{output}");
     }
 }
 

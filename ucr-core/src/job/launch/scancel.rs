@@ -10,7 +10,7 @@ const VARIABLES: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "LD_LIBRARY_PAT
 
 /// The command, prepared in advance because the watcher cannot allocate.
 pub struct Scancel {
-    command: [CString; 3],
+    command: [CString; 2],
     variables: Vec<CString>,
 }
 
@@ -26,16 +26,17 @@ impl Scancel {
         let program = CString::new(program.into_os_string().into_vec()).ok()?;
         let entry = |(name, value)| CString::new(format!("{name}={value}")).ok();
         Some(Self {
-            command: [program, c"--signal=KILL".into(), CString::new(step).ok()?],
+            // Given a signal, it would call each node by itself, and might be killed before the last.
+            command: [program, CString::new(step).ok()?],
             variables: variables().filter_map(entry).collect(),
         })
     }
 
     pub fn run(&self) {
-        let [program, arguments @ ..] =
+        let [program, step] =
             self.command.each_ref().map(|word| OsStr::from_bytes(word.to_bytes()));
         // If it fails, the other ranks still see this one go.
-        let _ = Command::new(program).args(arguments).env_clear().envs(variables()).status();
+        let _ = Command::new(program).arg(step).env_clear().envs(variables()).status();
     }
 
     /// Replaces the watcher.

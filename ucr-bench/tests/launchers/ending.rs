@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{env, fs, process, thread};
 
 use ucr::{Job, Match};
+use ucr_testkit::{Verdict, deny};
 
 use crate::cluster::{in_cluster, output_of};
 
@@ -23,6 +24,9 @@ const HUNG: i32 = 124;
 /// In a rank, meets the fate and never returns.
 fn act_as_rank() {
     let Ok(fate) = env::var(FATE) else { return };
+    if fate == "error-on-old-kernel" {
+        deny(&[libc::SYS_pidfd_open], Verdict::Errno(libc::ENOSYS));
+    }
     if fate == "succeed-after-thread" {
         let rank = thread::spawn(|| Job::from_env().unwrap().rank()).join().unwrap();
         leave_in_turn(rank, ());
@@ -38,7 +42,7 @@ fn act_as_rank() {
     fs::write(env::home_dir().unwrap().join("fate"), "the fate was met").unwrap();
     eprintln!("last words");
     match &*fate {
-        "error" => {
+        "error" | "error-on-old-kernel" => {
             drop(job);
             process::exit(3)
         }
@@ -102,6 +106,10 @@ fn assert_all_failed(outcomes: &[(i32, String)]) {
 in_cluster! {
     fn a_rank_that_fails_ends_the_job() {
         assert_all_failed(&outcomes(LAUNCHES, &["error", "exit", "panic", "kill"]));
+    }
+
+    fn a_failure_ends_the_job_where_the_kernel_keeps_no_status() {
+        assert_all_failed(&outcomes(LAUNCHES, &["error-on-old-kernel"]));
     }
 
     fn abort_ends_the_job() {

@@ -8,6 +8,7 @@
 //! alone. It therefore must not allocate, lock or use thread-local storage: it makes its system
 //! calls through rustix, which does none of these.
 
+use std::env;
 use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
@@ -15,8 +16,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::ptr::null_mut;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{Mode, OFlags, RawDir, open};
+use rustix::fs::{FlockOperation, Mode, OFlags, RawDir, fcntl_lock, inotify, open};
 use rustix::io::{Errno, pread, read, write};
 use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
@@ -27,6 +27,9 @@ use super::lifeline::{self, Lifeline};
 const STACK_BYTES: usize = 256 << 10;
 /// The kernel sends it when the rank has ended. Any would do, because all are blocked.
 const WAKE_UP: Signal = Signal::USR1;
+/// How many ranks of a node may hold an inotify instance: half of a user's default limit.
+const INOTIFY_SHARE: usize = 64;
+const OWN_STAT: &CStr = c"/proc/self/stat";
 /// The place of the wait status in `/proc/PID/stat`, among the fields after the name.
 const STATUS_FIELD: usize = 49;
 
@@ -35,6 +38,8 @@ struct Brief {
     lifeline: &'static Lifeline,
     rank: usize,
     process: Pid,
+    /// The rank's end of the socket, on which it holds a lock. Neither process closes it.
+    report: UnixStream,
     descriptors: Descriptors,
 }
 
@@ -54,31 +59,47 @@ impl Descriptors {
 
 /// Returns once the watcher is in place.
 pub fn start(lifeline: &'static Lifeline, rank: usize) -> io::Result<()> {
-    let (mut report, ready) = UnixStream::pair()?;
-    let stat = open(c"/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let (report, ready) = UnixStream::pair()?;
+    // Without the lock, the watcher only wakes later.
+    let _ = fcntl_lock(&report, FlockOperation::NonBlockingLockExclusive);
+    let stat = open(OWN_STAT, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
     let process = getpid();
     // Valgrind would warn of a system call that it does not know.
     let pidfd = if is_under_valgrind() { None } else { pidfd::open(process) };
     let descriptors = Descriptors { signals: signals()?, stat, pidfd, ready };
-    let brief = Box::leak(Box::new(Brief { lifeline, rank, process, descriptors }));
+    let brief = Box::leak(Box::new(Brief { lifeline, rank, process, report, descriptors }));
     let watcher = spawn(brief);
     for number in brief.descriptors.numbers() {
         // SAFETY: this process never uses or drops them again, and the watcher has its own copies.
         unsafe { rustix::io::close(number) };
     }
     let watcher = watcher?;
-    if let Err(error) = report.read_exact(&mut [0]) {
+    if let Err(error) = (&brief.report).read_exact(&mut [0]) {
         // SAFETY: this takes no pointer. The child has closed its socket, so it is ending.
         unsafe { libc::waitpid(watcher, null_mut(), libc::__WCLONE) };
         return Err(error);
     }
-    // Its closing is the watcher's first news of this process's exit.
-    std::mem::forget(report);
+    // Without it, the watcher only has less time.
+    let _ = slow_down_exit();
+    Ok(())
+}
+
+/// Gives the watcher time to read the status, which kernels before 6.15 forget when the parent
+/// reaps the rank. An exiting process sleeps for milliseconds to close an inotify instance that has
+/// a watch, and by then its locks are released.
+fn slow_down_exit() -> io::Result<()> {
+    let local_rank =
+        ["MPI_LOCALRANKID", "SLURM_LOCALID"].into_iter().find_map(|it| env::var(it).ok());
+    if local_rank.and_then(|it| it.parse().ok()).is_none_or(|it: usize| it < INOTIFY_SHARE) {
+        let instance = inotify::init(inotify::CreateFlags::CLOEXEC)?;
+        inotify::add_watch(&instance, OWN_STAT, inotify::WatchFlags::DELETE_SELF)?;
+        std::mem::forget(instance);
+    }
     Ok(())
 }
 
 fn is_under_valgrind() -> bool {
-    std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"))
+    env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"))
 }
 
 fn all_signals() -> libc::sigset_t {
@@ -146,18 +167,13 @@ impl Brief {
     }
 
     /// The parent may reap the rank before the watcher runs, so the status is also read when the
-    /// rank's descriptors close, which is a little earlier.
+    /// rank's lock is released, which is early in its exit.
     fn wait_for_status(&self) -> Option<c_int> {
-        let Descriptors { signals, ready, .. } = &self.descriptors;
-        let _ = poll(
-            &mut [signals.as_fd(), ready.as_fd()]
-                .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)),
-            None,
-        );
+        let _ = fcntl_lock(&self.report, FlockOperation::LockExclusive);
         let early = self.status_before_reaping();
-        // An exec closes that socket too, and the signal also comes when the thread that joined ends.
+        // An exec releases the lock too, and the signal also comes when the thread that joined ends.
         while getppid() == Some(self.process) {
-            let _ = read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+            let _ = read(&self.descriptors.signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         }
         self.status_before_reaping().or_else(|| self.status_after_reaping()).or(early)
     }
@@ -167,9 +183,9 @@ impl Brief {
         let listing = open(c"/proc/self/fd", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
         let kept = || {
             let others = self.lifeline.descriptor().into_iter().chain(lifeline::outputs());
-            self.descriptors
-                .numbers()
-                .chain(others.chain([listing.as_fd()]).map(|it| it.as_raw_fd()))
+            self.descriptors.numbers().chain(
+                others.chain([listing.as_fd(), self.report.as_fd()]).map(|it| it.as_raw_fd()),
+            )
         };
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut entries = RawDir::new(&listing, &mut buffer);

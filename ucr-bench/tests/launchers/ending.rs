@@ -58,7 +58,7 @@ fn act_as_rank() {
 fn leave_in_turn(rank: usize, job: impl Sized) -> ! {
     thread::sleep(rank as u32 * std::time::Duration::from_millis(300));
     println!("rank {rank} is done");
-    if rank % 2 == 0 {
+    if rank.is_multiple_of(2) {
         drop(job);
     }
     process::exit(0)

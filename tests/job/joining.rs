@@ -9,7 +9,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use ucr::{Config, Context, ErrorKind, Job, Launcher};
+use ucr::{Config, Context, ErrorKind, Job, Launcher, Match};
 use ucr_testkit::{Ranks, SCENARIOS, eventually, usage};
 
 use crate::{assert_says, count_ranks, run_job};
@@ -79,19 +79,29 @@ fn a_process_without_a_launcher_is_a_job_of_one() {
 }
 
 #[test]
-fn abort_without_a_launcher_fails_those_who_wait_for_the_rank() {
+fn abort_without_a_launcher_fails_whatever_the_others_wait_for() {
     const CHILD: &str = "UCR_TEST_CHILD";
     if std::env::var_os(CHILD).is_some() {
         Job::from_env().unwrap().abort(7);
     }
-    Ranks::new(3).job().run(|rank| {
-        if rank.index() == 1 {
-            let mut child = Command::new(std::env::current_exe().unwrap());
-            let status = child.args(std::env::args().skip(1)).env(CHILD, "y").status().unwrap();
-            return assert_eq!(status.code(), Some(7));
-        }
-        assert_says(&Job::from_env().unwrap().barrier().unwrap_err(), "rank 1");
-    });
+    for lanes in ["sm", "tcp"] {
+        Ranks::new(3).job().env("UCR_TLS", lanes).run(|rank| {
+            if rank.index() == 1 {
+                let mut child = Command::new(std::env::current_exe().unwrap());
+                let child = child.args(std::env::args().skip(1)).env(CHILD, "y");
+                return assert_eq!(child.status().unwrap().code(), Some(7));
+            }
+            let job = Job::from_env().unwrap();
+            // The first is posted before the abort is heard, and the second after.
+            for _ in 0..2 {
+                let error = job.worker().recv_vec::<u8>(Match::any()).unwrap_err();
+                assert_says(&error, "rank 1");
+                assert_says(&error, "aborted the job with code 7");
+            }
+            job.worker().probe(Match::any()).unwrap_err();
+            assert_says(&job.barrier().unwrap_err(), "rank 1");
+        });
+    }
 }
 
 #[test]

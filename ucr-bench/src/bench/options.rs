@@ -105,7 +105,7 @@ pub enum Format {
 
 /// Measures ucr by the method of the OSU micro-benchmarks.
 ///
-/// Under mpiexec, mpirun, srun or torchrun, or with UCR_RANK, UCR_SIZE, UCR_ROOT and UCR_TOKEN,
+/// Under mpiexec, mpirun, srun or torchrun, or with UCR_RANK, UCR_SIZE and UCR_ROOT,
 /// each process is one rank. Otherwise it starts and pins its own ranks. Rank 0 prints.
 #[derive(Clone, Debug, Parser)]
 #[command(name = "ucr-bench", version, arg_required_else_help = true, args_override_self = true)]

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::endpoint::Endpoint;
 use super::request::{Finish, Request};
 use crate::error::{ErrorKind, Result};
+use crate::state::kind;
 
 impl Endpoint {
     /// Blocks until every earlier operation has completed, and the peer's worker has every earlier
@@ -85,6 +86,17 @@ impl Endpoint {
             std::thread::sleep(Duration::from_micros(100));
             self.worker.take_over()?.poll(Duration::ZERO);
         }
+    }
+
+    /// Tells a rank that this one ends the job. The request is done when that rank has heard.
+    pub(crate) fn abort_job(&self, code: u8) -> Result<Request<()>> {
+        {
+            let engine = &mut *self.worker.enter()?;
+            let peer = engine.peers.usable(self.id)?;
+            peer.control(kind::JOB_ABORT, 0, code.into(), []);
+            engine.hub.attend(peer);
+        }
+        Ok(self.closed())
     }
 
     /// Tells a network peer what has arrived here, and asks the same of it if that is not known.

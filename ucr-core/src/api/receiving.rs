@@ -167,7 +167,7 @@ impl Worker {
         if let Some(arrival) = engine.hub.unexpected[self.space.index()].peek(filter) {
             return Ok(Some(arrival.info));
         } else if filter.source == PeerId::ANY {
-            return Ok(None);
+            return engine.hub.job_abort.clone().map_or(Ok(None), Err);
         }
         match engine.peers.get(filter.source) {
             Some(peer) if !peer.has_finished_sending() => Ok(None),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Engine, Started};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::log;
-use crate::proto::{cancel, close, dispatch, ending, eviction, flush};
+use crate::proto::{cancel, close, dispatch, ending, eviction, flush, job_abort};
 use crate::state::id::{OpId, PeerId};
 use crate::state::memory::Memory;
 use crate::state::peer::{self, Peer, Phase};
@@ -100,6 +100,7 @@ impl Engine {
         if !matches!(peer.phase, Phase::Draining | Phase::Ended) {
             dispatch::stop_reading(peer, &mut self.hub);
             self.peers.name_first_failure(id);
+            job_abort::take_effect(&mut self.peers, &mut self.hub, id);
         }
         eviction::evict(&mut self.peers, &mut self.hub, id);
         let Some(peer) = self.peers.get(id) else { return };

@@ -162,8 +162,9 @@ impl Job {
     /// Ends the whole job, and exits with `code`. A code of 0 becomes 1, because launchers would
     /// take it for success. As with [`std::process::exit`], no destructor runs.
     ///
-    /// `mpiexec`, `mpirun`, `srun` and `torchrun` then end the other ranks. Without one of them,
-    /// the other ranks get an error wherever they wait for this one.
+    /// `mpiexec`, `mpirun` and `srun` then end the other ranks. Without one of them, this rank
+    /// first takes up to `UCR_CLOSE_TIMEOUT` to tell the others, whose collectives and receives
+    /// from any peer then fail.
     ///
     /// ```no_run
     /// # use ucr_core as ucr;
@@ -175,7 +176,11 @@ impl Job {
     /// # Ok::<(), ucr::Error>(())
     /// ```
     pub fn abort(&self, code: u8) -> ! {
-        launch::abort(code.max(1))
+        let code = code.max(1);
+        if !launch::can_end_job() {
+            self.roster.announce_abort(code);
+        }
+        launch::abort(code)
     }
 }
 

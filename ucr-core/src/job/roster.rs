@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::time::Instant;
 
 use super::card::{Card, Seat, job_error, node_map};
 use crate::state::peer::Ranks;
@@ -56,6 +57,19 @@ impl Roster {
         }
         let endpoint = self.worker.connect(&member.address)?;
         Ok(member.endpoint.get_or_init(|| endpoint).clone())
+    }
+
+    /// Tells every other rank that progresses within `UCR_CLOSE_TIMEOUT` that the job has ended.
+    pub fn announce_abort(&self, code: u8) {
+        let others = (0..self.seat.size).filter(|&rank| rank != self.seat.rank);
+        let mut unheard: Vec<_> =
+            others.filter_map(|rank| self.endpoint(rank).ok()?.abort_job(code).ok()).collect();
+        let deadline = Instant::now().checked_add(self.worker.context().config().close_timeout);
+        // The process exits whether or not they could be told.
+        let _ = self.worker.progress_until(deadline, || {
+            while unheard.pop_if(|request| request.is_done()).is_some() {}
+            unheard.is_empty()
+        });
     }
 
     pub fn rank_of(&self, peer: PeerId) -> Option<usize> {

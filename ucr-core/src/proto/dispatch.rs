@@ -4,8 +4,8 @@ use ucr_transports::channel::Filled;
 use ucr_transports::frame::Frame;
 
 use super::{
-    Handled, Violation, cancel, close, ending, fabric, fields, flush, heap, mapped, origin, push,
-    receive, rendezvous, scope_end, stream, target,
+    Handled, Violation, cancel, close, ending, fabric, fields, flush, heap, job_abort, mapped,
+    origin, push, receive, rendezvous, scope_end, stream, target,
 };
 use crate::error::ErrorKind;
 use crate::state::blame::Culprit;
@@ -70,6 +70,7 @@ fn handle_rest(peer: &mut Peer, hub: &mut Hub, frame: &mut Frame) -> Handled {
         kind::BLAME => {
             peer.blames = Some(Culprit { worker: WorkerId(word), died: flags & kind::DIED != 0 })
         }
+        kind::JOB_ABORT => job_abort::on_frame(peer, word),
         kind::GRANT => origin::on_grant(peer, &mut hub.ops, frame, None)?,
         kind::MOVED => mapped::on_moved(peer, &mut hub.ops, frame, None)?,
         kind::OPEN | kind::PUT | kind::GET | kind::ATOMIC => target::on_request(peer, hub, frame)?,

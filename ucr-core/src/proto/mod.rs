@@ -9,6 +9,7 @@ pub mod express;
 pub mod fabric;
 pub mod flush;
 pub mod heap;
+pub mod job_abort;
 pub mod mapped;
 pub mod opening;
 pub mod origin;

@@ -23,7 +23,9 @@ pub fn can_only_wait(peers: &mut Peers, hub: &mut Hub, space: Space, source: Pee
 
 #[inline(always)]
 fn may_come(peers: &mut Peers, hub: &mut Hub, source: PeerId) -> bool {
-    if source == hub.known_alive || source == PeerId::ANY {
+    if source == PeerId::ANY {
+        return hub.job_abort.is_none();
+    } else if source == hub.known_alive {
         return true;
     }
     let alive = peers.get(source).is_some_and(|peer| !peer.has_finished_sending());
@@ -59,7 +61,8 @@ pub fn post(
     } else if may_come(peers, hub, filter.source) {
         enqueue(&mut hub.posted[space.index()], hub.ops.at(id), space, filter);
     } else {
-        hub.ops.complete(id, Some(peers.refuse(filter.source)));
+        let abort = hub.job_abort.clone().filter(|_| filter.source == PeerId::ANY);
+        hub.ops.complete(id, abort.or_else(|| Some(peers.refuse(filter.source))));
     }
     None
 }

@@ -16,6 +16,7 @@ use super::peer::Peer;
 use super::region::Region;
 use super::verbs::Verbs;
 use crate::config::Config;
+use crate::error::Error;
 
 pub struct Hub {
     pub ops: Ops,
@@ -25,6 +26,8 @@ pub struct Hub {
     pub holds_up_scope: bool,
     /// Spares a run of receives from one peer the look-up. Retiring any peer resets it.
     pub known_alive: PeerId,
+    /// A rank has aborted its job, so no receive waits for a message from any peer.
+    pub job_abort: Option<Error>,
     /// Active messages on their way to a handler.
     pub active: Queue,
     pub pool: Pool,
@@ -50,6 +53,7 @@ impl Hub {
             unexpected: Default::default(),
             holds_up_scope: false,
             known_alive: PeerId::ANY,
+            job_abort: None,
             active: Queue::default(),
             pool: Pool::default(),
             windows: BTreeMap::new(),

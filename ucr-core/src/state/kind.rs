@@ -46,6 +46,8 @@ pub const BLAME: u8 = 21;
 pub const AWAITED: u8 = 22;
 /// A window has new pages. Beside shared memory, it comes with their file.
 pub const MOVED: u8 = 23;
+/// The sender is a rank that ends its job.
+pub const JOB_ABORT: u8 = 24;
 /// On the socket of a peer that may use rc or ud: a message between the two fabrics.
 pub const FABRIC: u8 = 32;
 /// The next bytes of a range that was asked for.

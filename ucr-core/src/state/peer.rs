@@ -84,6 +84,8 @@ pub struct Peer {
     pub committed: bool,
     /// The rank whose end, by the peer's word, made an operation fail there.
     pub blames: Option<Culprit>,
+    /// It has said that it ends its job, which counts only if it is a rank.
+    pub aborts_job: bool,
     /// A byte stream has been made of it.
     #[cfg(feature = "tokio")]
     pub has_stream: bool,
@@ -268,6 +270,7 @@ impl Peers {
             aborted: false,
             committed: false,
             blames: None,
+            aborts_job: false,
             #[cfg(feature = "tokio")]
             has_stream: false,
             stranger,

@@ -70,6 +70,11 @@ fn watch(lifeline: &'static Lifeline, rank: usize) -> bool {
     outcome.is_ok()
 }
 
+/// Whether [`abort`] surely ends the other ranks.
+pub fn can_end_job() -> bool {
+    LIFELINE.get().is_some()
+}
+
 /// Ends the job through the launcher, if there is a way to, and then this process.
 pub fn abort(code: u8) -> ! {
     // Nobody is left to tell if this fails.

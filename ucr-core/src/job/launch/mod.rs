@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-pub use lifeline::abort;
+pub use lifeline::{abort, can_end_job};
 
 use self::sighting::Env;
 use super::card::{CardBytes, Seat, job_error};

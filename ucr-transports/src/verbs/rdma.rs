@@ -13,6 +13,10 @@ const MAX_REQUEST: usize = 1 << 20;
 /// The most bytes in a read on Soft-RoCE, which sends the whole answer in one burst.
 const MAX_SOFT_READ: usize = 64 << 10;
 
+/// The most bytes in a write on Soft-RoCE. It acknowledges few packets within a request, and gives a
+/// link up after seven losses without an acknowledgement, which would leave a put's outcome unknown.
+const MAX_SOFT_WRITE: usize = 4 << 10;
+
 /// What a port demands of transfers.
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -125,6 +129,7 @@ impl Transfers {
             let most = match registration {
                 None => queue.slot_size(),
                 Some(_) if alone => MAX_SOFT_READ,
+                Some(_) if limits.soft_roce => MAX_SOFT_WRITE,
                 Some(_) => MAX_REQUEST,
             };
             let (start, len) = (piece.local, piece.len.min(most).min(limits.max_message.max(1)));

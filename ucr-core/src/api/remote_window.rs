@@ -10,7 +10,7 @@ use super::key::Key;
 use super::request::{self, Finish, Request};
 use super::window::{Word, misaligned};
 use super::worker::Worker;
-use crate::engine::Started;
+use crate::engine::{LONG_ACCESS_BYTES, Started};
 use crate::error::{Error, ErrorKind, Result};
 use crate::state::memory::Memory;
 use crate::state::ops::Outcome;
@@ -83,7 +83,7 @@ impl RemoteWindow {
         &self.endpoint
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn submit(&self, action: Action, ranges: &[(usize, usize)], memory: Memory) -> Result<Started> {
         let (needed, name) = match action {
             Action::Put => (Access::WRITE, "put"),
@@ -107,9 +107,15 @@ impl RemoteWindow {
 
     #[inline(always)]
     pub(super) fn start(&self, action: Action, offset: usize, memory: Memory) -> Result<Started> {
-        let range = [(offset, memory.len())];
-        check_range(offset, memory.len(), self.len())?;
-        self.submit(action, &range[..memory.len().min(1)], memory)
+        let (Endpoint { worker, id }, len) = (&self.endpoint, memory.len());
+        check_range(offset, len, self.len())?;
+        if let (Some(local), 1..LONG_ACCESS_BYTES) = (memory.contiguous(), len)
+            // SAFETY: the range has been checked, and the memory is its.
+            && let Some(done) = unsafe { worker.enter()?.access_mapped(*id, &self.grant, action, (offset, local, len)) }
+        {
+            return done.map(|_| Started::DONE);
+        }
+        self.submit(action, &[(offset, len)][..len.min(1)], memory)
     }
 
     /// # Safety
@@ -154,7 +160,18 @@ impl RemoteWindow {
         if !offset.is_multiple_of(size_of::<W>()) {
             return Err(misaligned(offset, size_of::<W>()));
         }
-        self.submit(Action::Atomic(Update::new(atomic, W::to_wide)), &[(offset, 0)], Memory::EMPTY)
+        let Endpoint { worker, id } = &self.endpoint;
+        let (action, word) = (
+            Action::Atomic(Update::new(atomic, W::to_wide)),
+            (offset, std::ptr::dangling_mut(), 0),
+        );
+        if self.access().contains(Access::ATOMIC)
+            // SAFETY: the word has been checked, and an atomic operation has no memory.
+            && let Some(old) = unsafe { worker.enter()?.access_mapped(*id, &self.grant, action, word) }
+        {
+            return old.map(Started::with_value);
+        }
+        self.submit(action, &[(offset, 0)], Memory::EMPTY)
     }
 
     /// Writes `data` to the window.

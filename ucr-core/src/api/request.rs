@@ -78,9 +78,10 @@ pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
     })
 }
 
-/// What it takes to give the message of such a receive back.
-struct Matched {
-    info: Received,
+/// A receive that matched at once, with what it takes to give its message back.
+struct Matched<T> {
+    /// Always a `Received`. Naming that type would make the requests of sends larger.
+    info: T,
     /// As in `Op::age`.
     age: Cell<u64>,
     /// In the request's buffer.
@@ -88,13 +89,20 @@ struct Matched {
     shared: Rc<Shared>,
 }
 
+impl<T> Matched<T> {
+    fn received(&self) -> Received {
+        // SAFETY: only `Request::receive` makes one, and its `T` is `Received`.
+        unsafe { mem::transmute_copy(&self.info) }
+    }
+}
+
 /// Whole words only, since reading back a value that was stored in odd pieces stalls the CPU.
 #[repr(usize)]
 enum State<T, B> {
     /// It succeeded at once.
     Done(T),
-    /// A receive that matched at once, and so has no entry in the worker.
-    Matched(Matched),
+    /// It has no entry in the worker.
+    Matched(Matched<T>),
     Failed(Error),
     Pending {
         worker: Worker,
@@ -196,14 +204,14 @@ impl<T, B> Request<T, B> {
     pub fn wait(self) -> (Result<T>, B) {
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and the request is not dropped. The buffer is initialized
-        // unless `Spent`, and a matched request's `T` is `Received`. Moving the state out whole would keep it from living in registers.
+        // unless `Spent`. Moving the state out whole would keep it from living in registers.
         unsafe {
             let buffer = ptr::read(&this.buffer);
             let result = match &this.state {
                 State::Done(value) => Ok(ptr::read(value)),
                 State::Matched(matched) => {
                     drop(ptr::read(&matched.shared));
-                    Ok(mem::transmute_copy(&matched.info))
+                    Ok(ptr::read(&matched.info))
                 }
                 State::Failed(error) => Err(ptr::read(error).seen()),
                 State::Pending { worker, id, finish } => {
@@ -269,8 +277,7 @@ impl<T, B> Request<T, B> {
         let (result, buffer) = match mem::replace(&mut self.state, State::Spent) {
             State::Spent => return None,
             State::Done(value) => (Ok(value), buffer),
-            // SAFETY: a matched request's `T` is `Received`.
-            State::Matched(matched) => (Ok(unsafe { mem::transmute_copy(&matched.info) }), buffer),
+            State::Matched(matched) => (Ok(matched.info), buffer),
             State::Failed(error) => (Err(error), buffer),
             State::Pending { worker, id, finish } => match worker
                 .release_plain(id)
@@ -289,14 +296,10 @@ impl<T, B> Request<T, B> {
         match &self.state {
             State::Pending { worker, id, .. } => worker.abandon(*id),
             State::Matched(matched) if matched.age.get() != 0 => {
+                let (info, worker) = (matched.received(), Worker::of(matched.shared.clone()));
                 // SAFETY: the buffer holds the message there, and has not been used since.
-                let message = copy_of(&unsafe { Memory::new(matched.bytes, matched.info.len) })
-                    .map(Kept::from);
-                Worker::of(matched.shared.clone()).give_back(
-                    matched.info,
-                    matched.age.get(),
-                    message,
-                );
+                let message = copy_of(&unsafe { Memory::new(matched.bytes, info.len) });
+                worker.give_back(info, matched.age.get(), message.map(Kept::from));
             }
             _ => {}
         }
@@ -400,7 +403,7 @@ impl<T, B> Request<T, B> {
     pub(crate) fn pass_on(mut self) -> Option<(Result<T>, B, Option<Ticket>)> {
         let ticket = match &self.state {
             State::Pending { worker, id, .. } => worker.ticket(*id),
-            State::Matched(matched) => Ticket::whole(matched.info, matched.age.get()),
+            State::Matched(matched) => Ticket::whole(matched.received(), matched.age.get()),
             _ => None,
         };
         self.take().map(|(result, buffer)| (result, buffer, ticket))

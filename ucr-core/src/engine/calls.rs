@@ -19,7 +19,7 @@ use crate::state::region::{Action, Grant, Step};
 use crate::state::wire::Wire;
 
 /// After a direct access of this size, the owner is checked for life at once.
-const LONG_ACCESS_BYTES: usize = 1 << 20;
+pub const LONG_ACCESS_BYTES: usize = 1 << 20;
 
 /// An operation that has succeeded already, or one that is in flight.
 pub enum Started {
@@ -33,7 +33,7 @@ impl Started {
     pub const DONE: Self = Self::with_value(0);
 
     #[inline(always)]
-    const fn with_value(old: u64) -> Self {
+    pub const fn with_value(old: u64) -> Self {
         Self::Done(Received::of(old), 0)
     }
 }
@@ -186,8 +186,26 @@ impl Engine {
         })
     }
 
-    /// `ranges` are nonempty, and have been checked against the grant.
+    /// Does a short operation on the spot, if the window is mapped for it and nothing comes first.
+    ///
+    /// # Safety
+    /// The `len` bytes at `offset` lie within the grant, and `local` is the operation's memory for them.
     #[inline(always)]
+    pub unsafe fn access_mapped(
+        &mut self,
+        id: PeerId,
+        grant: &Grant,
+        action: Action,
+        (offset, local, len): (usize, *mut u8, usize),
+    ) -> Option<Result<u64>> {
+        self.glance();
+        let peer = self.peers.get(id).filter(|it| it.is_open() && it.one_sided.steps.is_empty())?;
+        let piece = [(offset, local, len)].into_iter();
+        // SAFETY: passed on to the caller.
+        unsafe { mapped::access(peer, grant, action, piece, || local.write_bytes(0, len)) }
+    }
+
+    /// `ranges` are nonempty, and have been checked against the grant.
     pub fn one_sided(
         &mut self,
         id: PeerId,
@@ -197,25 +215,6 @@ impl Engine {
         memory: Memory,
     ) -> Result<Started> {
         self.glance();
-        if let (&[(offset, len @ ..LONG_ACCESS_BYTES)], Some(local)) = (ranges, memory.contiguous())
-            && let Some(peer) = self.peers.get(id).filter(|peer| peer.is_open() && peer.one_sided.steps.is_empty())
-            // SAFETY: the range has been checked, and the memory is its.
-            && let Some(old) = unsafe { mapped::access(peer, grant, action, [(offset, local, len)].into_iter(), || local.write_bytes(0, len)) }
-        {
-            return old.map(Started::with_value);
-        }
-        self.long_one_sided(id, grant, action, ranges, memory)
-    }
-
-    #[inline(never)]
-    fn long_one_sided(
-        &mut self,
-        id: PeerId,
-        grant: &Rc<Grant>,
-        action: Action,
-        ranges: &[(usize, usize)],
-        memory: Memory,
-    ) -> Result<Started> {
         let peer = self.peers.usable(id)?;
         if ranges.is_empty() {
             return Ok(Started::DONE);

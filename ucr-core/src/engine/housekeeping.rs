@@ -31,7 +31,11 @@ pub struct Schedule {
 impl Schedule {
     #[inline]
     pub fn has_ticked(&mut self, now: Duration) -> bool {
-        std::mem::replace(&mut self.now, now) != now
+        let has_ticked = self.now != now;
+        if has_ticked {
+            self.now = now;
+        }
+        has_ticked
     }
 
     /// Has the timeouts looked at soon.

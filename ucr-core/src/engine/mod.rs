@@ -15,7 +15,7 @@ use ucr_transports::heap::Heap;
 use ucr_transports::sys::clock;
 use ucr_transports::sys::poller::Poller;
 
-pub use self::calls::Started;
+pub use self::calls::{LONG_ACCESS_BYTES, Started};
 use self::housekeeping::Schedule;
 use self::sleep::Sleep;
 use crate::config::Config;

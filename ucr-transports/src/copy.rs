@@ -48,6 +48,17 @@ pub fn prefetch_for_write<T>(line: *const T) {
     let _ = line;
 }
 
+/// Starts to fetch a cache line, so that a later load need not wait for all of that.
+#[inline(always)]
+pub fn prefetch_for_read<T>(line: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes no value.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -12,7 +12,7 @@ use super::claim::{CLAIMS, Claim};
 use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
 use super::spill::Spill;
 use super::status::Status;
-use crate::copy::{copy, prefetch_for_write};
+use crate::copy::{copy, prefetch_for_read, prefetch_for_write};
 use crate::frame::{Frame, Header};
 use crate::sys::mapping::{self, Mapping};
 
@@ -21,6 +21,8 @@ pub const MAX_PAYLOAD: usize = 66 << 10;
 /// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
 const PUBLISH_BYTES: usize = 16 << 10;
 const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
+/// A longer copy has enough cache misses of its own under way at once.
+const MOST_PREFETCHED_BYTES: usize = 512;
 /// A pair that exchanges only a few payloads is spared the memory of the cells.
 const PAYLOADS_BEFORE_CELLS: u32 = 32;
 /// Where the byte rings start: a multiple of every page size.
@@ -310,10 +312,35 @@ impl Link {
             return Some((header.word, len));
         }
         let (word, len, body) = slot?;
+        let (payload, place) = (self.locate(body, len).ok()?, target(word, len)?);
         // SAFETY: as above, for the slot or the byte ring.
-        unsafe { copy(self.locate(body, len).ok()?, target(word, len)?, len) };
+        unsafe {
+            if len <= INLINE_BYTES {
+                copy(payload, place, len);
+            } else {
+                self.copy_looking_ahead(payload, place, len);
+            }
+        }
         self.release_slot(len);
         Some((word, len))
+    }
+
+    /// Copies the next frame's payload, while a short one of the frame after it is being fetched.
+    ///
+    /// # Safety
+    /// As for [`copy`].
+    #[inline(never)]
+    unsafe fn copy_looking_ahead(&self, payload: *const u8, place: *mut u8, len: usize) {
+        let following = Consumer { position: self.consumer.position + 1 };
+        if len <= MOST_PREFETCHED_BYTES
+            && let Ok(Some((_, len @ ..=MOST_PREFETCHED_BYTES, body))) =
+                following.peek(&self.directions().1.ring)
+            && let Ok(ahead) = self.locate(body, len)
+        {
+            (0..len).step_by(64).for_each(|at| prefetch_for_read(ahead.wrapping_add(at)));
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { std::ptr::copy_nonoverlapping(payload, place, len) };
     }
 
     /// A frame on the line that is not next must have one before it, which shows by now.

@@ -315,7 +315,11 @@ impl Link {
         let (payload, place) = (self.locate(body, len).ok()?, target(word, len)?);
         // SAFETY: as above, for the slot or the byte ring.
         unsafe {
-            if len <= INLINE_BYTES {
+            if len <= FIRST_LINE_BYTES {
+                // Measured: such a stream is otherwise bound by one cache miss after another.
+                self.consumer.prefetch(&self.directions().1.ring, 2);
+                copy(payload, place, len);
+            } else if len <= INLINE_BYTES {
                 copy(payload, place, len);
             } else {
                 self.copy_looking_ahead(payload, place, len);

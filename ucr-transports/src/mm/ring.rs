@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::sync::{AtomicU64, Padded, UnsafeCell};
-use crate::copy::prefetch_for_write;
+use crate::copy::{prefetch_for_read, prefetch_for_write};
 use crate::frame::Header;
 
 /// Twice the customary window of 64 messages.
@@ -146,6 +146,12 @@ impl Consumer {
             (control >> 32) as usize,
             slot.body.with(|body| body.cast()),
         ))
+    }
+
+    /// Starts to fetch the first line of a later slot.
+    #[inline(always)]
+    pub fn prefetch(&self, ring: &Ring, ahead: u64) {
+        prefetch_for_read(&raw const ring.slots[((self.position + ahead) % SLOTS) as usize]);
     }
 
     /// Moves past the slot that `peek` returned.

@@ -313,13 +313,15 @@ impl Link {
         }
         let (word, len, body) = slot?;
         let (payload, place) = (self.locate(body, len).ok()?, target(word, len)?);
+        // Without looking ahead, a stream waits for one cache miss after another. The distances are
+        // the best that were measured.
         // SAFETY: as above, for the slot or the byte ring.
         unsafe {
             if len <= FIRST_LINE_BYTES {
-                // Measured: such a stream is otherwise bound by one cache miss after another.
-                self.consumer.prefetch(&self.directions().1.ring, 2);
+                self.consumer.prefetch(&self.directions().1.ring, 2, len);
                 copy(payload, place, len);
             } else if len <= INLINE_BYTES {
+                self.consumer.prefetch(&self.directions().1.ring, 1, len);
                 copy(payload, place, len);
             } else {
                 self.copy_looking_ahead(payload, place, len);

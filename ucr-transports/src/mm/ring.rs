@@ -148,10 +148,14 @@ impl Consumer {
         ))
     }
 
-    /// Starts to fetch the first line of a later slot.
+    /// Starts to fetch a later slot, for a payload of `len` bytes.
     #[inline(always)]
-    pub fn prefetch(&self, ring: &Ring, ahead: u64) {
-        prefetch_for_read(&raw const ring.slots[((self.position + ahead) % SLOTS) as usize]);
+    pub fn prefetch(&self, ring: &Ring, ahead: u64, len: usize) {
+        let slot = (&raw const ring.slots[((self.position + ahead) % SLOTS) as usize]).cast::<u8>();
+        prefetch_for_read(slot);
+        if len > FIRST_LINE_BYTES {
+            prefetch_for_read(slot.wrapping_add(64));
+        }
     }
 
     /// Moves past the slot that `peek` returned.

@@ -17,9 +17,10 @@ use crate::state::memory::Memory;
 
 /// The connection to one peer.
 ///
-/// A send completes when its buffer may be reused, and [`flush`](Self::flush) tells that it has arrived. Small messages leave at once; larger ones, from
-/// a size that [`lanes`](Self::lanes) shows, wait until a receive has matched them. When the peer
-/// fails, what it had sent whole can still be received, and everything else ends with its error.
+/// A send completes when its buffer may be reused, and [`flush`](Self::flush) tells that it has
+/// arrived. Small messages leave at once; larger ones, from a size that [`lanes`](Self::lanes) shows,
+/// wait until a receive has matched them. When the peer fails, what it had sent whole can still be
+/// received, and everything else ends with its error.
 ///
 /// ```
 /// # use ucr_core as ucr;

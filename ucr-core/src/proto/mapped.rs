@@ -122,9 +122,8 @@ pub fn on_moved(
         let was_mapped =
             matches!(&grant.reach, Reach::Mapped { allows, .. } if !allows.get().is_empty());
         if !follow(&grant, file.as_ref()) && was_mapped {
-            // Operations go through the owner until its answer brings the file.
             peer.traffic().fallbacks += 1;
-            origin::reopen(peer, ops, grant);
+            grant.remapping.set(Some(origin::reopen(peer, ops, grant.clone())));
         }
     }
     if let Some(link) = peer.wire.link() {

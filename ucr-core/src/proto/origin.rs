@@ -42,12 +42,13 @@ pub fn denied(peer: &mut Peer) -> Error {
 
 /// Presents a window's key again, to learn how it is reached now.
 #[cold]
-pub fn reopen(peer: &mut Peer, ops: &mut Ops, grant: Rc<Grant>) {
+pub fn reopen(peer: &mut Peer, ops: &mut Ops, grant: Rc<Grant>) -> OpId {
     let id = ops.create(peer.id, 0, Memory::EMPTY);
     peer.control(kind::OPEN, 0, id.0, halves(grant.token));
     let op = ops.at(id);
     (op.work, op.notify) = (Work::Opening(grant.token), Notify::Abandoned(None));
     op.product = Some(Box::new(grant));
+    id
 }
 
 pub fn on_grant(
@@ -65,6 +66,7 @@ pub fn on_grant(
     {
         reopened.rdma.set(rdma);
         mapped::follow(reopened, file.as_ref());
+        peer.busy = true;
         ops.complete(id, None);
         return Ok(());
     }
@@ -78,7 +80,8 @@ pub fn on_grant(
     };
     let reach = file.and_then(|file| mapped::map(file, len, access)).or_else(attach);
     let reach = reach.unwrap_or(Reach::Frames);
-    let grant = Rc::new(Grant { token, len, access, reach, rdma: rdma.into() });
+    let grant =
+        Rc::new(Grant { token, len, access, reach, rdma: rdma.into(), remapping: None.into() });
     let grants = &mut peer.one_sided.grants;
     if grants.len() == grants.capacity() {
         grants.retain(|grant| grant.strong_count() > 0);
@@ -219,6 +222,12 @@ pub fn withheld(cause: &Error) -> Error {
 
 /// Sends an operation's next frame. True if that was its last; `None` if it has to wait.
 fn issue(peer: &mut Peer, ops: &mut Ops, id: OpId) -> Option<bool> {
+    if let Some(Op { work: Work::OneSided(op), .. }) = ops.pending(id)
+        && let Some(remapping) = op.grant.remapping.get()
+        && ops.pending(remapping).is_some()
+    {
+        return None;
+    }
     let Some(Op { work: Work::OneSided(op), memory, info, .. }) = ops.pending(id) else {
         return Some(true);
     };

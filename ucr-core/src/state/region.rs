@@ -190,6 +190,8 @@ pub struct Grant {
     pub reach: Reach,
     /// How RDMA reaches it, and on which of the peer's rc links that was asked.
     pub rdma: Cell<(Option<RemoteMemory>, u32)>,
+    /// The request for its file after a move. Operations wait for that, to need the owner only once.
+    pub remapping: Cell<Option<OpId>>,
 }
 
 #[derive(Clone, Copy, Debug)]

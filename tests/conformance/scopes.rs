@@ -32,7 +32,8 @@ fn a_scope_finishes_its_sends_and_puts_for_a_late_peer(lane: Lane) {
                 .iter()
                 .for_each(|it| verify(pair.worker.irecv_vec(Match::tag(1)), 1, it.len()));
             pair.hear(0);
-            return check(1, &window.revoke());
+            check(1, &window.revoke());
+            return rank.tell(0, &[]);
         }
         let remote = pair.peer.open(&Key::from_bytes(&pair.hear(1)).unwrap()).unwrap();
         pair.worker.scope(|scope| {
@@ -43,6 +44,8 @@ fn a_scope_finishes_its_sends_and_puts_for_a_late_peer(lane: Lane) {
             std::mem::forget(scope.iput(&remote, 0, &messages[1]));
         });
         rank.tell(1, &[]);
+        // The forgotten request holds the worker, so no drop will wait for the messages to arrive.
+        pair.hear(1);
         assert_carried(&pair, lane, LARGE);
     });
 }

@@ -35,14 +35,22 @@ struct Class {
     block: (usize, usize, Duration),
     /// Seconds per byte in the current run's last two blocks.
     recent: [Option<f64>; 2],
+    /// The bytes and the time of the whole run, and whether any of its direct copies overlapped.
+    run: (usize, Duration, bool),
     /// What the other method achieved when it last ran.
     rival: Option<f64>,
 }
 
 impl Class {
     /// The better of two blocks, since one may have been preempted.
-    fn cost(&self) -> Option<f64> {
+    fn recent_cost(&self) -> Option<f64> {
         self.recent.into_iter().flatten().reduce(f64::min)
+    }
+
+    /// Overlapping direct copies end in bursts, so that a run's last blocks look quicker than it was.
+    fn cost(&self) -> Option<f64> {
+        let (bytes, time, overlapped) = self.run;
+        if overlapped { Some(time.as_secs_f64() / bytes as f64) } else { self.recent_cost() }
     }
 
     fn switch(&mut self) {
@@ -67,7 +75,7 @@ impl Class {
         }
         self.left =
             block_messages(len) * if self.on_trial { TRIAL_BLOCKS } else { self.run_blocks };
-        (self.block, self.recent) = Default::default();
+        (self.block, self.recent, self.run) = Default::default();
     }
 }
 
@@ -111,17 +119,20 @@ impl Tuner {
     pub fn finish(&mut self, len: usize, now: Instant) {
         self.in_flight -= 1;
         let took = self.mark.replace(now).map_or(Duration::ZERO, |mark| now - mark);
+        let overlaps = self.in_flight > 0;
         let class = self.class(len);
+        let overlapped = class.run.2 || overlaps && class.method == Method::Direct;
+        class.run = (class.run.0 + len, class.run.1 + took, overlapped);
         let (messages, bytes, time) =
             (class.block.0 + 1, class.block.1 + len, class.block.2 + took);
         class.block = (messages, bytes, time);
         if messages >= block_messages(len) {
-            let before = class.cost();
+            let before = class.recent_cost();
             class.block = Default::default();
             class.recent = [class.recent[1], Some(time.as_secs_f64() / bytes as f64)];
             // When its own speed leaps, the cores have moved, and the rival's figure is stale.
             let leapt = before
-                .zip(class.cost())
+                .zip(class.recent_cost())
                 .is_some_and(|(old, new)| new > old * 1.5 || old > new * 1.5);
             if leapt && !class.on_trial {
                 class.left = class.left.min(block_messages(len));
@@ -133,6 +144,22 @@ impl Tuner {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn direct_copies_that_end_in_bursts_are_not_taken_for_quick() {
+        let (mut tuner, mut now, mut direct) = (Tuner::default(), Instant::now(), 0);
+        for _ in 0..500 {
+            let started: Vec<_> = (0..4).map_while(|_| tuner.start(1 << 20, now)).collect();
+            for (place, &method) in started.iter().enumerate() {
+                // Direct takes 50 microseconds on average, and frames take 40.
+                let micros = if method == Method::Direct { [90, 90, 10, 10][place] } else { 40 };
+                now += Duration::from_micros(micros);
+                tuner.finish(1 << 20, now);
+                direct += usize::from(method == Method::Direct);
+            }
+        }
+        assert!(direct < 100, "{direct} of 2000 went direct");
+    }
 
     /// The share of 1 MiB messages that went direct, when the methods take these microseconds.
     fn direct_share(tuner: &mut Tuner, now: &mut Instant, direct: u64, frames: u64) -> f64 {

@@ -1,11 +1,18 @@
 //! Runs one test on each lane.
 
+use std::cell::Cell;
+
 use ucr::Lane;
 use ucr_testkit::Ranks;
 
 use crate::support::{Pair, carried};
 
-/// Makes six tests of each named `fn(&Pair, Lane)`, or `fn(&Side, Lane)` after `shared =>`.
+thread_local! {
+    /// Whether the test on this thread is an `on_adaptive` one.
+    static ADAPTIVE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes seven tests of each named `fn(&Pair, Lane)`, or `fn(&Side, Lane)` after `shared =>`.
 ///
 /// On the self lane one process plays both parts, so a test is a list of steps under
 /// `if pair.sends()` and `if pair.receives()`, none of which blocks on a later one.
@@ -18,7 +25,7 @@ macro_rules! on_every_lane {
     )+};
 }
 
-/// Makes five tests of each named `fn(Lane)`, which starts its own [`ranks`]: all but `on_self`.
+/// Makes six tests of each named `fn(Lane)`, which starts its own [`ranks`]: all but `on_self`.
 macro_rules! between_processes {
     ($($test:ident),+ $(,)?) => {$(lane_tests!($test, super::$test);)+};
 }
@@ -32,6 +39,11 @@ macro_rules! lane_tests {
             lane_tests!(@ $run, on_tcp Tcp);
             lane_tests!(@ $run, on_rc Rc #[ignore = "needs a verbs device"]);
             lane_tests!(@ $run, on_ud Ud #[ignore = "needs a verbs device"]);
+
+            #[test]
+            fn on_adaptive() {
+                $crate::lanes::adaptively($run);
+            }
         }
     };
     (@ $run:expr, $name:ident $lane:ident $(#[$attribute:meta])?) => {
@@ -44,6 +56,13 @@ macro_rules! lane_tests {
     };
 }
 
+/// Runs `test` on cma with the default `UCR_ADAPTIVE`, which may pick the shared-memory copy instead.
+pub fn adaptively(test: fn(Lane)) {
+    ADAPTIVE.set(true);
+    test(Lane::Cma);
+    ADAPTIVE.set(false);
+}
+
 /// `size` ranks that reach one another by `lane`.
 pub fn ranks(lane: Lane, size: usize) -> Ranks {
     let tls = match lane {
@@ -52,8 +71,11 @@ pub fn ranks(lane: Lane, size: usize) -> Ranks {
         _ => format!("self,{lane}"),
     };
     // Yama's default scope lets siblings use cma only if they opt in.
-    let ranks = Ranks::new(size).env("UCR_CMA_PTRACER", "y");
-    let mut ranks = ranks.env("UCR_TLS", &tls).env("UCR_ADAPTIVE", "n");
+    let mut ranks = Ranks::new(size).env("UCR_CMA_PTRACER", "y").env("UCR_TLS", &tls);
+    // Only cma has a rival to choose from, so the other lanes are strict under the default too.
+    if lane == Lane::Cma && !ADAPTIVE.get() {
+        ranks = ranks.env("UCR_ADAPTIVE", "n");
+    }
     if matches!(lane, Lane::Rc | Lane::Ud) {
         let devices = std::env::var("UCR_TEST_DEVICES").unwrap_or("all".into());
         for (rank, devices) in devices.split_whitespace().cycle().take(size).enumerate() {
@@ -85,10 +107,16 @@ pub fn run(lane: Lane, test: fn(&Pair, Lane)) {
     });
 }
 
+/// The bytes that `lane` has carried. In an `on_adaptive` test, those of mm count for cma too.
+pub fn carried_for(pair: &Pair, lane: Lane) -> usize {
+    let rival = (lane == Lane::Cma && ADAPTIVE.get()).then_some(Lane::Mm);
+    [lane].into_iter().chain(rival).map(|lane| carried(&pair.peer, lane)).sum()
+}
+
 /// Asserts that `lane` has carried at least `len` bytes.
 #[track_caller]
 pub fn assert_carried(pair: &Pair, lane: Lane, len: usize) {
-    assert!(carried(&pair.peer, lane) >= len, "{len} bytes expected:\n{}", pair.peer.lanes());
+    assert!(carried_for(pair, lane) >= len, "{len} bytes expected:\n{}", pair.peer.lanes());
 }
 
 /// `count`, or a fiftieth of it on the lanes that are tested on an emulated CPU.

@@ -1,7 +1,11 @@
 //! What every lane must do. Each test runs as `on_self`, `on_mm`, `on_cma`, `on_tcp`, `on_rc` and
 //! `on_ud`, between real processes, and checks which lane carried the bytes.
 //!
-//! The last two need a verbs device: `cargo test --test conformance -- --ignored ::on_rc`.
+//! `on_cma` turns `UCR_ADAPTIVE` off, so that cma must carry every large message. Each test also runs
+//! as `on_adaptive`, where the library chooses between cma and mm as it does by default.
+//!
+//! `on_rc` and `on_ud` need a verbs device:
+//! `cargo test --test conformance -- --ignored ::on_rc`.
 //! `UCR_TEST_DEVICES="rxe0:1 rxe1:1"` gives each rank its own `UCR_NET_DEVICES`.
 
 #[path = "../support/mod.rs"]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ucr::{ErrorKind, Lane, Match};
 use ucr_testkit::{check, fill, pattern};
 
-use crate::lanes::assert_carried;
+use crate::lanes::{assert_carried, carried_for};
 use crate::support::{LARGE, Pair, SMALL, carried, finish, kind};
 
 on_every_lane!(
@@ -67,7 +67,10 @@ fn library_memory_moves_in_any_combination(pair: &Pair, lane: Lane) {
     match lane {
         Lane::Mm => assert!(from_heap >= 4 * LARGE),
         // The sender helps by cma while the receiver copies out of the heap.
-        Lane::Cma => assert!(from_heap > 0 && from_heap + carried(&pair.peer, lane) >= 6 * LARGE),
+        Lane::Cma => {
+            let direct = from_heap + carried(&pair.peer, lane);
+            assert!(from_heap > 0 && direct.max(carried_for(pair, lane)) >= 6 * LARGE);
+        }
         _ => assert_carried(pair, lane, 6 * LARGE),
     }
 }

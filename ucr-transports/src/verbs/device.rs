@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::{fs, io, slice};
 
 use super::abi::*;
@@ -16,6 +16,13 @@ pub struct Handle<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> i32,
 }
+
+// SAFETY: libibverbs ties no object to a thread, so any thread may use or destroy it.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: a shared handle gives out fields that never change, and a pointer for calls into
+// libibverbs, which are thread-safe. So one thread may deregister memory while another posts work
+// in the same protection domain.
+unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
     /// Takes the result of `call`.
@@ -92,7 +99,7 @@ impl DeviceList {
         self.devices().map(|(name, _)| name)
     }
 
-    pub fn open(&self, name: &str) -> Result<Rc<Device>, Fault> {
+    pub fn open(&self, name: &str) -> Result<Arc<Device>, Fault> {
         let Some((_, device)) = self.devices().find(|(listed, _)| listed == name) else {
             return Err(why_unlisted(name));
         };
@@ -124,7 +131,7 @@ impl DeviceList {
         };
         let device = Device { library, domain, context, limits, sysfs: sysfs.into(), node };
         rustix::io::ioctl_fionbio(device.events(), true).map_err(|e| Fault::of("ioctl", e))?;
-        Ok(Rc::new(device))
+        Ok(Arc::new(device))
     }
 }
 

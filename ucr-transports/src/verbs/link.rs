@@ -1,7 +1,7 @@
 //! One path to one peer: its queues, its window, its proof and its watchdog.
 
 use std::hash::{BuildHasher, RandomState};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Transport;
@@ -26,7 +26,7 @@ const MAX_READS: u32 = 16;
 enum Queues {
     Own(Box<Connected>),
     /// The index of the port's datagram queue pair, and the peer's.
-    Shared(usize, Option<Rc<Destination>>),
+    Shared(usize, Option<Arc<Destination>>),
 }
 
 /// Tells a dead path from a peer that is stopped or busy.
@@ -151,7 +151,7 @@ impl Link {
             })?,
             Queues::Shared(_, destination) => {
                 let made = Destination::new(port.device(), route, remote.queue_pair)?;
-                *destination = Some(Rc::new(made));
+                *destination = Some(Arc::new(made));
             }
         }
         let mut window =

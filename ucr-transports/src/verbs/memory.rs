@@ -2,25 +2,24 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::ptr;
-use std::rc::Rc;
-
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use std::sync::Arc;
 
 use super::abi::*;
 use super::device::{Device, Handle};
 use super::fault::{Cause, Fault};
+use crate::sys::mapping::Mapping;
 
-/// Memory that a device may touch until this is dropped.
+/// Memory that a device may touch until this is dropped, which any thread may do at any time.
 pub struct Registration {
     region: Handle<ibv_mr>,
-    _device: Rc<Device>,
+    _device: Arc<Device>,
 }
 
 impl Registration {
     /// # Safety
     /// The memory stays valid, for writes too if `access` allows any, until this is dropped.
     pub(super) unsafe fn new(
-        device: &Rc<Device>,
+        device: &Arc<Device>,
         start: *mut u8,
         len: usize,
         access: u32,
@@ -40,7 +39,7 @@ impl Registration {
     /// # Safety
     /// As for [`Self::new`].
     pub(super) unsafe fn disguised(
-        device: &Rc<Device>,
+        device: &Arc<Device>,
         start: *mut u8,
         len: usize,
         access: u32,
@@ -68,38 +67,23 @@ impl Registration {
     }
 }
 
-struct Pages {
-    start: *mut u8,
-    len: usize,
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: `Slots::new` mapped them, and their registration has ended.
-        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
-    }
-}
-
 /// Registered buffers of one size.
 pub struct Slots {
     registration: Registration,
-    pages: Pages,
+    pages: Mapping,
     size: usize,
 }
 
 impl Slots {
-    pub fn new(device: &Rc<Device>, count: usize, size: usize) -> Result<Self, Fault> {
-        let (len, protection) = (count * size, ProtFlags::READ | ProtFlags::WRITE);
+    pub fn new(device: &Arc<Device>, count: usize, size: usize) -> Result<Self, Fault> {
+        let pages = Mapping::private(0, count * size).map_err(|e| Fault::of("mmap", e))?;
+        // On older kernels, copy-on-write after a fork would leave the device the child's pages.
+        pages.hide_from_children().map_err(|e| Fault::of("madvise", e))?;
         // SAFETY: the mapping is new and ours alone, and `Self` drops the registration first.
-        unsafe {
-            let start = mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE);
-            let pages = Pages { start: start.map_err(|e| Fault::of("mmap", e))?.cast(), len };
-            // On older kernels, copy-on-write after a fork would leave the device the child's pages.
-            mm::madvise(pages.start.cast(), len, Advice::LinuxDontFork)
-                .map_err(|e| Fault::of("madvise", e))?;
-            let registration = Registration::new(device, pages.start, len, IBV_ACCESS_LOCAL_WRITE)?;
-            Ok(Self { registration, pages, size })
-        }
+        let registration = unsafe {
+            Registration::new(device, pages.start(), pages.size(), IBV_ACCESS_LOCAL_WRITE)
+        }?;
+        Ok(Self { registration, pages, size })
     }
 
     pub fn size(&self) -> usize {
@@ -107,13 +91,13 @@ impl Slots {
     }
 
     pub fn count(&self) -> usize {
-        self.pages.len / self.size
+        self.pages.size() / self.size
     }
 
     /// The first `len` bytes of slot `index`.
     pub fn bytes(&self, index: usize, len: usize) -> *mut [u8] {
-        assert!((index + 1) * self.size <= self.pages.len && len <= self.size);
-        ptr::slice_from_raw_parts_mut(self.pages.start.wrapping_add(index * self.size), len)
+        assert!((index + 1) * self.size <= self.pages.size() && len <= self.size);
+        ptr::slice_from_raw_parts_mut(self.pages.start().wrapping_add(index * self.size), len)
     }
 
     /// The same bytes, for a work request.

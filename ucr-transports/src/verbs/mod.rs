@@ -39,6 +39,15 @@ pub use rdma::{Direction, Ending, Piece, RemoteMemory, Transfer};
 pub use session::{Event, Role};
 pub use survey::{PortReport, survey};
 
+// A worker may move to another thread, and its registrations may be dropped on any.
+const _: () = {
+    const fn is_send<T: Send>() {}
+    is_send::<Fabric>();
+    is_send::<Settings>();
+    is_send::<Event>();
+    is_send::<Registration>();
+};
+
 /// A kind of queue pair. The order is the ranking, and part of the wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -54,7 +63,7 @@ impl Transport {
 }
 
 /// Says whether a device's port may be used.
-pub type PortFilter = Box<dyn Fn(&str, u8) -> bool>;
+pub type PortFilter = Box<dyn Fn(&str, u8) -> bool + Send>;
 
 /// What the user has chosen.
 pub struct Settings {

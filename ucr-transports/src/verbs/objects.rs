@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::Transport;
 use super::abi::*;
@@ -24,11 +24,11 @@ pub struct Cq {
     channel: Handle<ibv_comp_channel>,
     poll: PollCq,
     notify: NotifyCq,
-    pub device: Rc<Device>,
+    pub device: Arc<Device>,
 }
 
 impl Cq {
-    pub fn new(device: &Rc<Device>, entries: u32) -> Result<Rc<Self>, Fault> {
+    pub fn new(device: &Arc<Device>, entries: u32) -> Result<Arc<Self>, Fault> {
         let (library, context) = (device.library, device.context.as_ptr());
         let operations = &device.context.fields().ops;
         let poll = provided("ibv_poll_cq", operations.poll_cq)?;
@@ -45,7 +45,7 @@ impl Cq {
             Self { queue, channel, poll, notify, device: device.clone() }
         };
         rustix::io::ioctl_fionbio(cq.channel(), true).map_err(|e| Fault::of("ioctl", e))?;
-        Ok(Rc::new(cq))
+        Ok(Arc::new(cq))
     }
 
     pub fn capacity(&self) -> u32 {
@@ -96,11 +96,11 @@ pub struct Srq {
     queue: Handle<ibv_srq>,
     post: PostRecv<ibv_srq>,
     pub capacity: u32,
-    _device: Rc<Device>,
+    _device: Arc<Device>,
 }
 
 impl Srq {
-    pub fn new(device: &Rc<Device>, entries: u32) -> Result<Rc<Self>, Fault> {
+    pub fn new(device: &Arc<Device>, entries: u32) -> Result<Arc<Self>, Fault> {
         let post = provided("ibv_post_srq_recv", device.context.fields().ops.post_srq_recv)?;
         let (library, capacity) = (device.library, entries.min(device.limits.max_srq_wr));
         let attr = ibv_srq_attr { max_wr: capacity, max_sge: 1, srq_limit: 0 };
@@ -110,7 +110,7 @@ impl Srq {
             let queue = (library.ibv_create_srq)(device.domain.as_ptr(), &mut wanted);
             Handle::new("ibv_create_srq", queue, library.ibv_destroy_srq)?
         };
-        Ok(Rc::new(Self { queue, post, capacity, _device: device.clone() }))
+        Ok(Arc::new(Self { queue, post, capacity, _device: device.clone() }))
     }
 }
 
@@ -128,7 +128,7 @@ pub struct QpShape<'a> {
     pub sends: u32,
     /// Ignored with a shared receive queue.
     pub receives: u32,
-    pub srq: Option<&'a Rc<Srq>>,
+    pub srq: Option<&'a Arc<Srq>>,
     /// Comes back in asynchronous events.
     pub label: u64,
 }
@@ -150,18 +150,18 @@ pub struct Qp {
     post_send: PostSend,
     post_receive: PostRecv<ibv_qp>,
     pub inline_size: usize,
-    pub srq: Option<Rc<Srq>>,
-    cq: Rc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    cq: Arc<Cq>,
 }
 
 impl Qp {
-    pub fn new(cq: &Rc<Cq>, shape: &QpShape) -> Result<Self, Fault> {
+    pub fn new(cq: &Arc<Cq>, shape: &QpShape) -> Result<Self, Fault> {
         let [first, rest @ ..] = INLINE_SIZES;
         let attempt = |inline_size| Self::with_inline_size(cq, shape, inline_size);
         rest.into_iter().fold(attempt(first), |made, size| made.or_else(|_| attempt(size)))
     }
 
-    fn with_inline_size(cq: &Rc<Cq>, shape: &QpShape, inline_size: u32) -> Result<Self, Fault> {
+    fn with_inline_size(cq: &Arc<Cq>, shape: &QpShape, inline_size: u32) -> Result<Self, Fault> {
         let (device, library) = (&cq.device, cq.device.library);
         let operations = &device.context.fields().ops;
         let own_receives = u32::from(shape.srq.is_none());
@@ -279,11 +279,11 @@ impl Receiver for Qp {
 pub struct Destination {
     handle: Handle<ibv_ah>,
     number: u32,
-    _device: Rc<Device>,
+    _device: Arc<Device>,
 }
 
 impl Destination {
-    pub fn new(device: &Rc<Device>, mut route: ibv_ah_attr, number: u32) -> Result<Self, Fault> {
+    pub fn new(device: &Arc<Device>, mut route: ibv_ah_attr, number: u32) -> Result<Self, Fault> {
         let library = device.library;
         // SAFETY: the domain is alive, and `_device` keeps it so.
         let handle = unsafe {

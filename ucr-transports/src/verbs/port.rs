@@ -1,6 +1,6 @@
 //! An open port, with the queues that all peers on it share.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
@@ -98,7 +98,7 @@ impl Profile {
 
 /// The shared receive queue. Each link reserves receives in it for the credits that it grants.
 struct SharedReceives {
-    srq: Rc<Srq>,
+    srq: Arc<Srq>,
     buffers: ReceiveBuffers,
     reserved: u32,
 }
@@ -137,12 +137,12 @@ pub struct Port {
     /// One that has failed leaves its fault in its place, for the links that used it.
     datagrams: Vec<Result<Datagrams, Fault>>,
     shared: Option<SharedReceives>,
-    pub cq: Rc<Cq>,
+    pub cq: Arc<Cq>,
 }
 
 impl Port {
     pub fn open(
-        device: &Rc<Device>,
+        device: &Arc<Device>,
         name: PortName,
         domain: u32,
         settings: &Settings,
@@ -174,7 +174,7 @@ impl Port {
         })
     }
 
-    pub fn device(&self) -> &Rc<Device> {
+    pub fn device(&self) -> &Arc<Device> {
         &self.cq.device
     }
 

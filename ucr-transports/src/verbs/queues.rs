@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ptr;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::abi::*;
 use super::device::Device;
@@ -70,7 +70,7 @@ pub struct Aftermath {
     /// It was a piece of an RDMA transfer, and if `true` the last.
     pub piece: Option<bool>,
     /// Kept alive for the device.
-    pub destination: Option<Rc<Destination>>,
+    pub destination: Option<Arc<Destination>>,
 }
 
 /// One request for a send queue.
@@ -101,6 +101,10 @@ pub struct SendQueue {
     unsignalled: usize,
     batch: Vec<(ibv_send_wr, ibv_sge)>,
 }
+
+// SAFETY: the pointers in `batch` lead to what the queue owns or keeps alive. Those in `pending` lead
+// to the memory of transfers, which is lent to the fabric and not to a thread.
+unsafe impl Send for SendQueue {}
 
 impl SendQueue {
     pub fn new(qp: Qp, slots: Slots, label: Label) -> Self {
@@ -217,6 +221,10 @@ pub struct ReceiveBuffers {
     batch: Vec<(ibv_recv_wr, ibv_sge)>,
 }
 
+// SAFETY: the only raw pointers are those in `batch`, which lead into `batch` and are used only
+// within `post`.
+unsafe impl Send for ReceiveBuffers {}
+
 impl ReceiveBuffers {
     pub fn new(label: Label, slot_size: usize) -> Self {
         Self { label, slot_size, chunks: Vec::new(), places: Vec::new(), batch: Vec::new() }
@@ -227,7 +235,7 @@ impl ReceiveBuffers {
     }
 
     /// Adds `count` slots, to be posted with the next batch.
-    pub fn grow(&mut self, device: &Rc<Device>, count: u32) -> Result<(), Fault> {
+    pub fn grow(&mut self, device: &Arc<Device>, count: u32) -> Result<(), Fault> {
         let chunk = self.chunks.len() as u16;
         self.chunks.push(Slots::new(device, count as usize, self.slot_size)?);
         for index in 0..count as u16 {

@@ -67,6 +67,10 @@ pub struct Piece {
     pub len: usize,
 }
 
+// SAFETY: a piece is only a description. The bytes are touched after `Fabric::transfer`, whose caller
+// lends them to the fabric, on whichever thread that runs.
+unsafe impl Send for Piece {}
+
 /// Pieces that complete as one.
 #[derive(Debug)]
 pub struct Transfer {

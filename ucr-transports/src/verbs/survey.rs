@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::abi::*;
 use super::device::{Device, DeviceList, kernel_devices};
@@ -71,7 +71,11 @@ fn excluded() -> Fault {
     Fault::new(Cause::Disabled, "UCR_NET_DEVICES excludes it")
 }
 
-fn examine(device: &Rc<Device>, name: &PortName, settings: &Settings) -> Result<PortReport, Fault> {
+fn examine(
+    device: &Arc<Device>,
+    name: &PortName,
+    settings: &Settings,
+) -> Result<PortReport, Fault> {
     if !(settings.ports)(&name.device, name.number) {
         return Err(excluded());
     }

@@ -1,6 +1,6 @@
 //! The fabric's RDMA calls: exposing memory to a peer, and moving bytes to and from the peer's.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::Fabric;
@@ -61,7 +61,7 @@ impl Fabric {
     }
 
     /// The device with which to register the application's memory, if that is safe.
-    fn device_for_pages(&mut self, domain: u32) -> Result<&Rc<Device>, Fault> {
+    fn device_for_pages(&mut self, domain: u32) -> Result<&Arc<Device>, Fault> {
         let gone = || Fault::new(Cause::NoDevice, "the port was closed");
         let asked = self.shared.ports.settings.fork_init;
         let device = self.shared.ports.find(domain).ok_or_else(gone)?.device();
@@ -88,7 +88,8 @@ impl Fabric {
     /// not be registered: it goes ahead all the same, through bounce buffers.
     ///
     /// # Safety
-    /// The pieces stay valid, and for a read writable, until that event or [`Self::detach`].
+    /// The pieces stay valid, and for a read writable, until that event or [`Self::detach`], on
+    /// whichever thread has the fabric.
     pub unsafe fn transfer(&mut self, peer: usize, mut transfer: Transfer) -> Result<(), Fault> {
         transfer.pieces.retain(|piece| piece.len > 0);
         let pieces = || transfer.pieces.iter();

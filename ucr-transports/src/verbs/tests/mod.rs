@@ -267,7 +267,9 @@ fn rdma_is_split_at_the_devices_limit_and_a_dead_key_only_fails_its_transfer() {
         assert!(pair.transfer(Direction::Write, remote, &mut local));
         assert!(local == exposed[..len]);
     }
-    drop(registration);
+    // Another thread ends the registration while the fabrics are in use.
+    let dropping = std::thread::spawn(move || drop(registration));
+    pair.until(|_| dropping.is_finished());
     assert!(!pair.transfer(Direction::Read, remote, &mut [0; 8]));
     pair.until(|side| side.carriers == [Some(Transport::Rc), None, Some(Transport::Rc)]);
     pair.exchange(12);

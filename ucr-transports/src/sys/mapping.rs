@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
@@ -14,6 +15,8 @@ use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    /// Unmaps the pages. `None` if their address was asked for, which memmap2 cannot do.
+    owner: Option<MmapRaw>,
 }
 
 // SAFETY: a mapping hands out only raw pointers, and belongs to the process, not to a thread.
@@ -22,23 +25,64 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(hint: usize, len: usize, writable: bool, file: Option<BorrowedFd>) -> io::Result<Self> {
-        let protection =
-            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let (hint, len) = (std::ptr::without_provenance_mut(hint), len.max(1));
-        // SAFETY: without MAP_FIXED the kernel picks addresses that nothing else uses.
+    /// Maps `file`, or else zeroed private memory, wherever the kernel chooses.
+    fn anywhere(len: usize, writable: bool, file: Option<BorrowedFd>) -> io::Result<Self> {
+        let len = len.max(1);
+        // For such a length memmap2 gives an error without the number that callers go by.
+        isize::try_from(len).map_err(|_| Errno::NOMEM)?;
+        let mut options = MmapOptions::new();
+        options.len(len);
+        let pages = match &file {
+            Some(file) if writable => options.map_raw(file),
+            Some(file) => options.map_raw_read_only(file),
+            None => options.map_anon().map(MmapRaw::from),
+        }?;
+        let start = NonNull::new(pages.as_mut_ptr()).ok_or(Errno::NOMEM)?;
+        Ok(Self { start, len, owner: Some(pages) })
+    }
+
+    /// Maps `file`, or else zeroed private memory, writable. The kernel takes `address` as a hint,
+    /// and with `exact` as a demand.
+    fn placed(
+        address: usize,
+        exact: bool,
+        len: usize,
+        file: Option<BorrowedFd>,
+    ) -> io::Result<Self> {
+        if address == 0 {
+            return Err(Errno::INVAL.into());
+        }
+        let (wanted, len) = (std::ptr::without_provenance_mut(address), len.max(1));
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = if exact { MapFlags::FIXED_NOREPLACE } else { MapFlags::empty() };
+        // SAFETY: without MAP_FIXED the kernel takes only addresses that nothing else uses.
         let start = unsafe {
             match file {
-                Some(file) => mm::mmap(hint, len, protection, MapFlags::SHARED, file, 0),
-                None => mm::mmap_anonymous(hint, len, protection, MapFlags::PRIVATE),
+                Some(file) => mm::mmap(wanted, len, protection, flags | MapFlags::SHARED, file, 0),
+                None => mm::mmap_anonymous(wanted, len, protection, flags | MapFlags::PRIVATE),
             }
         }?;
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
+        let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
+        let mapping = Self { start, len, owner: None };
+        // Before Linux 4.17 the flag is ignored, and the address is only a hint.
+        if exact && mapping.start().addr() != address {
+            return Err(Errno::EXIST.into());
+        }
+        Ok(mapping)
     }
 
     /// Zeroed private memory, near `hint` unless that is 0.
     pub fn private(hint: usize, len: usize) -> io::Result<Self> {
-        Self::new(hint, len, true, None)
+        match hint {
+            0 => Self::anywhere(len, true, None),
+            _ => Self::placed(hint, false, len, None),
+        }
+    }
+
+    /// Zeroed private memory at exactly `address`, which must be page-aligned and not 0. Fails with
+    /// `EEXIST`, and changes nothing, if any of the range is mapped.
+    pub fn private_at(address: usize, len: usize) -> io::Result<Self> {
+        Self::placed(address, true, len, None)
     }
 
     /// Private memory at an address chosen by `place`, which a forked child does not have. Any other
@@ -53,10 +97,13 @@ impl Mapping {
 
     /// Maps a file that this process made. A forked child does not inherit the mapping.
     pub fn shared(file: BorrowedFd, len: usize, writable: bool) -> io::Result<Self> {
-        let mapping = Self::new(0, len, writable, Some(file))?;
-        // A child that inherits the pages only keeps them alive longer: it never touches them.
-        let _ = mapping.hide_from_children();
-        Ok(mapping)
+        Self::anywhere(len, writable, Some(file)).map(Self::uninherited)
+    }
+
+    fn uninherited(self) -> Self {
+        // On failure a child only keeps the pages alive for longer: it never touches them.
+        let _ = self.hide_from_children();
+        self
     }
 
     /// Maps a peer's file, after checking that no access within `len` can raise SIGBUS.
@@ -151,8 +198,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and its users hold the mapping.
-        let _ = unsafe { mm::munmap(self.start().cast(), self.len) };
+        if self.owner.is_none() {
+            // SAFETY: this is the range that `placed` mapped, and its users hold the mapping.
+            let _ = unsafe { mm::munmap(self.start().cast(), self.len) };
+        }
     }
 }
 
@@ -173,12 +222,34 @@ fn check_file_size_limit(len: usize) -> io::Result<()> {
 
 /// Makes a memfd of fixed size and maps it. Unless `peers_write`, nobody else can map it writable.
 pub fn sealed_memory(name: &str, len: usize, peers_write: bool) -> io::Result<(OwnedFd, Mapping)> {
+    map_and_seal(name, len, peers_write, |file| Mapping::shared(file, len, true))
+}
+
+/// Like [`sealed_memory`], but maps at exactly `address`, on the terms of [`Mapping::private_at`].
+pub fn sealed_memory_at(
+    name: &str,
+    address: usize,
+    len: usize,
+    peers_write: bool,
+) -> io::Result<(OwnedFd, Mapping)> {
+    map_and_seal(name, len, peers_write, |file| {
+        Mapping::placed(address, true, len, Some(file)).map(Mapping::uninherited)
+    })
+}
+
+/// Maps first, because the seal against writes would forbid this process's own mapping too.
+fn map_and_seal(
+    name: &str,
+    len: usize,
+    peers_write: bool,
+    map: impl FnOnce(BorrowedFd) -> io::Result<Mapping>,
+) -> io::Result<(OwnedFd, Mapping)> {
     let file = sized_memfd(name, len.max(1))?;
-    let mapping = Mapping::shared(file.as_fd(), len, true)?;
+    let mapping = map(file.as_fd())?;
     let writes = if peers_write { SealFlags::empty() } else { SealFlags::FUTURE_WRITE };
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | writes)?;
     // gVisor accepts the seal against writes without enforcing it.
-    if !peers_write && Mapping::new(0, 1, true, Some(file.as_fd())).is_ok() {
+    if !peers_write && Mapping::anywhere(1, true, Some(file.as_fd())).is_ok() {
         return Err(io::Error::other("the kernel does not enforce F_SEAL_FUTURE_WRITE"));
     }
     Ok((file, mapping))
@@ -204,4 +275,77 @@ pub fn check_fits_in_memory(len: usize) -> io::Result<()> {
     let system = rustix::system::sysinfo();
     let total = (system.totalram as u128 + system.totalswap as u128) * u128::from(system.mem_unit);
     if len as u128 > total { Err(Errno::NOMEM.into()) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::param::page_size;
+
+    use super::*;
+
+    /// A free address of each test's own, far below those that the kernel hands to other threads.
+    fn free_address(test: usize) -> usize {
+        let usual = Mapping::private(0, 1).unwrap().start().addr();
+        (usual / 2 + (test << 24)) & !(page_size() - 1)
+    }
+
+    fn exchange(mapping: &Mapping, offset: usize, byte: u8) -> u8 {
+        assert!(offset < mapping.size());
+        // SAFETY: the byte lies in a writable mapping, which only the calling test uses.
+        unsafe { mapping.start().add(offset).replace(byte) }
+    }
+
+    fn errno<T: std::fmt::Debug>(result: io::Result<T>) -> Option<Errno> {
+        Errno::from_io_error(&result.unwrap_err())
+    }
+
+    #[test]
+    fn memory_at_an_address_is_zeroed_replaces_nothing_and_is_freed_on_drop() {
+        let (address, page) = (free_address(1), page_size());
+        let first = Mapping::private_at(address, 2 * page).unwrap();
+        assert_eq!((first.start().addr(), first.size()), (address, 2 * page));
+        assert_eq!(exchange(&first, page, 7), 0);
+        for overlapping in [address - page, address, address + page] {
+            assert_eq!(errno(Mapping::private_at(overlapping, 2 * page)), Some(Errno::EXIST));
+            assert_eq!(
+                errno(sealed_memory_at("test", overlapping, 2 * page, true)),
+                Some(Errno::EXIST)
+            );
+        }
+        assert_eq!(exchange(&first, page, 7), 7);
+        drop(first);
+        assert_eq!(exchange(&Mapping::private_at(address, 2 * page).unwrap(), page, 0), 0);
+    }
+
+    #[test]
+    fn an_impossible_address_or_length_is_refused() {
+        for address in [0, free_address(2) + 1] {
+            assert_eq!(errno(Mapping::private_at(address, 1)), Some(Errno::INVAL));
+        }
+        assert_eq!(errno(Mapping::private(0, usize::MAX)), Some(Errno::NOMEM));
+    }
+
+    #[test]
+    fn a_memfd_at_an_address_is_shared_and_sealed() {
+        let address = free_address(3);
+        for peers_write in [false, true] {
+            let (file, own) = sealed_memory_at("test", address, 100, peers_write).unwrap();
+            assert_eq!((own.start().addr(), exchange(&own, 99, 7)), (address, 0));
+            let peers = Mapping::import(file.as_fd(), 100, false, false).unwrap();
+            // SAFETY: the byte lies in the mapping.
+            assert_eq!(unsafe { peers.start().add(99).read() }, 7);
+            assert_eq!(Mapping::import(file.as_fd(), 100, true, false).is_ok(), peers_write);
+            assert_eq!(fs::ftruncate(&file, 0), Err(Errno::PERM));
+        }
+    }
+
+    #[test]
+    fn pages_that_replace_others_outlive_their_own_mapping() {
+        let old = Mapping::private_at(free_address(4), 1).unwrap();
+        let (_file, new) = sealed_memory("test", 1, true).unwrap();
+        exchange(&new, 0, 7);
+        // SAFETY: `old` has the same size, and no reference to it exists.
+        unsafe { new.replace(old.start()) }.unwrap();
+        assert_eq!(exchange(&old, 0, 0), 7);
+    }
 }

@@ -100,6 +100,12 @@ impl Fault {
     }
 }
 
+/// A number from the kernel's generator, or its failure.
+pub fn unguessable() -> Result<u64, Fault> {
+    getrandom::u64()
+        .map_err(|error| Fault::new(Cause::Failed, format!("getrandom failed: {error}")))
+}
+
 /// The object that `call` has just returned, or its failure.
 pub fn created<T>(call: &str, object: *mut T) -> Result<NonNull<T>, Fault> {
     NonNull::new(object).ok_or_else(|| Fault::of(call, io::Error::last_os_error()))

@@ -1,13 +1,12 @@
 //! One path to one peer: its queues, its window, its proof and its watchdog.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Transport;
 use super::abi::*;
 use super::control::End;
-use super::fault::{Cause, Fault};
+use super::fault::{Cause, Fault, unguessable};
 use super::objects::{Connection, Destination};
 use super::paths::{self, Gid, Path};
 use super::port::{Connected, Port};
@@ -93,7 +92,7 @@ impl Link {
                 (queue.qp.number(), queue.slot_size(), credits, Queues::Shared(index, None))
             }
         };
-        let token = RandomState::new().hash_one(label.0) & !Label::PEER_MASK | label.peer() as u64;
+        let token = unguessable()? & !Label::PEER_MASK | label.peer() as u64;
         let rdma = rdma && path.transport == Transport::Rc;
         let local = End {
             terms: Terms { token, credits },

@@ -1,12 +1,11 @@
 //! Registered memory.
 
-use std::hash::{BuildHasher, RandomState};
 use std::ptr;
 use std::sync::Arc;
 
 use super::abi::*;
 use super::device::{Device, Handle};
-use super::fault::{Cause, Fault};
+use super::fault::{Cause, Fault, unguessable};
 use crate::sys::mapping::Mapping;
 
 /// Memory that a device may touch until this is dropped, which any thread may do at any time.
@@ -49,7 +48,7 @@ impl Registration {
         let library = device.library;
         let too_old = || Fault::new(Cause::NoLibrary, "libibverbs is older than rdma-core 25");
         let register = library.ibv_reg_mr_iova.ok_or_else(too_old)?;
-        let address = RandomState::new().hash_one(()) >> 1 & !OFFSET | start.addr() as u64 & OFFSET;
+        let address = unguessable()? >> 1 & !OFFSET | start.addr() as u64 & OFFSET;
         // SAFETY: the caller answers for the memory, and `_device` outlives the region.
         let region = unsafe {
             let region = register(device.domain.as_ptr(), start.cast(), len, address, access);

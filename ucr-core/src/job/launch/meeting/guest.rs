@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, Socket, Type};
 use ucr_transports::sys::socket::{dial_unix, is_out_of_descriptors, is_same_user};
 
-use super::seal::{self, Nonce, Seal};
+use super::cipher::{self, Cipher, Salt};
 use super::{
     CARDS, GREETING_LEN, LONGEST_PAUSE, MAGIC, Member, NOTED, REFUSED, TIMED_OUT, VERSION,
     local_name, secret, send,
@@ -67,7 +67,7 @@ pub struct Guest<'a> {
     greeting_time: Duration,
     has_met_host: bool,
     /// The meeting that has this rank on its roll.
-    noted_at: Option<Nonce>,
+    noted_at: Option<Salt>,
     /// The host's namespaces keep it from telling which user this process is.
     is_unknown_to_host: bool,
 }
@@ -86,11 +86,11 @@ impl<'a> Guest<'a> {
         let me = self.me;
         let network = connect(address)?;
         let greeting = read(&network, GREETING_LEN, Instant::now() + self.greeting_time)?;
-        let nonce = match self.check_greeting(&greeting, address)? {
-            Ok(nonce) => nonce,
+        let salt = match self.check_greeting(&greeting, address)? {
+            Ok(salt) => salt,
             Err(error) => return Ok(Err(error)),
         };
-        let local = self.dial_own_user(&nonce)?;
+        let local = self.dial_own_user(&salt)?;
         let is_local = local.is_some();
         let socket = local.unwrap_or(network);
         let secret = match me.token {
@@ -100,15 +100,15 @@ impl<'a> Guest<'a> {
         };
         // A rank without a secret calls all the same, so that the host can say why it is missing.
         let key = secret.as_ref().map_or_else(|_| secret::random(), |it| Ok(it.clone()))?;
-        let (hello, answer) = Seal::pair(&key, me.place.name, &nonce);
+        let (hello, answer) = Cipher::pair(&key, me.place.name, &salt);
         let patience = time_left(me.deadline).as_millis() as u64;
-        let hello = hello.close(&[&patience.to_le_bytes()[..], me.card].concat());
+        let hello = hello.encrypt(&[&patience.to_le_bytes()[..], me.card].concat());
         // An empty socket has room for the whole of so short a message.
         if send(&socket, &hello)? < hello.len() {
             return Err(io::ErrorKind::WriteZero.into());
         }
         match self.read_word(&socket)? {
-            NOTED => self.noted_at = Some(nonce),
+            NOTED => self.noted_at = Some(salt),
             REFUSED if is_local => {
                 self.is_unknown_to_host = true;
                 return Err(io::Error::other("it cannot tell this rank's user"));
@@ -119,10 +119,10 @@ impl<'a> Guest<'a> {
         self.read_answer(&socket, &answer)
     }
 
-    fn check_greeting(&mut self, greeting: &[u8], from: SocketAddr) -> io::Result<Result<Nonce>> {
+    fn check_greeting(&mut self, greeting: &[u8], from: SocketAddr) -> io::Result<Result<Salt>> {
         let (&version, rest) =
             greeting.strip_prefix(MAGIC).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
-        let nonce = rest.strip_prefix(&self.me.place.name.to_le_bytes()).ok_or_else(|| {
+        let salt = rest.strip_prefix(&self.me.place.name.to_le_bytes()).ok_or_else(|| {
             io::Error::other("a job of another launch listens there; give each job its own port")
         })?;
         if version != VERSION {
@@ -131,8 +131,8 @@ impl<'a> Guest<'a> {
                  version {VERSION}; build all ranks with one release of ucr"
             ))));
         }
-        let nonce = Nonce::try_from(nonce).map_err(io::Error::other)?;
-        if self.noted_at.is_some_and(|earlier| earlier != nonce) {
+        let salt = Salt::try_from(salt).map_err(io::Error::other)?;
+        if self.noted_at.is_some_and(|earlier| earlier != salt) {
             return Ok(Err(job_error(format!(
                 "the rank that listened at {from} ended while rank {} waited for the others, and \
                  the one there now may be another job's; start all ranks again",
@@ -140,15 +140,15 @@ impl<'a> Guest<'a> {
             ))));
         }
         self.has_met_host = true;
-        Ok(Ok(nonce))
+        Ok(Ok(salt))
     }
 
     /// The host's unix socket, if it is in reach and the kernel says that this user holds it.
-    fn dial_own_user(&self, nonce: &Nonce) -> io::Result<Option<Socket>> {
+    fn dial_own_user(&self, salt: &Salt) -> io::Result<Option<Socket>> {
         if self.me.token.is_some() || self.is_unknown_to_host {
             return Ok(None);
         }
-        match dial_unix(None, &local_name(nonce)) {
+        match dial_unix(None, &local_name(salt)) {
             Ok(socket) if is_same_user(&socket) => {
                 socket.set_nonblocking(false).map(|()| Some(socket))
             }
@@ -175,14 +175,14 @@ impl<'a> Guest<'a> {
         Ok(u32::from_le_bytes(word.try_into().map_err(|_| stranger())?))
     }
 
-    fn read_answer(&self, socket: &Socket, seal: &Seal) -> io::Result<Result<Vec<u8>>> {
+    fn read_answer(&self, socket: &Socket, cipher: &Cipher) -> io::Result<Result<Vec<u8>>> {
         let (len, table_len) = (self.read_word(socket)? as usize, self.me.seat.size * CARD_LEN);
-        if len > seal::OVERHEAD + MAX_TEXT + table_len {
+        if len > cipher::OVERHEAD + MAX_TEXT + table_len {
             return Err(stranger());
         }
-        let mut sealed = read(socket, len, self.me.deadline + ANSWER_GRACE)?;
-        let (&kind, body) =
-            seal.open(&mut sealed).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
+        let encrypted = read(socket, len, self.me.deadline + ANSWER_GRACE)?;
+        let answer = cipher.decrypt(&encrypted).ok_or_else(stranger)?;
+        let (&kind, body) = answer.split_first().ok_or_else(stranger)?;
         Ok(match kind {
             CARDS if body.len() == table_len => Ok(body.to_vec()),
             CARDS => return Err(stranger()),

@@ -7,8 +7,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 use ucr_transports::sys::socket::{accept, is_same_user, listen_unix};
 
+use super::cipher::{Cipher, Salt};
 use super::roll::Roll;
-use super::seal::{Nonce, Seal};
 use super::{HELLO_LEN, MAGIC, Member, NOTED, REFUSED, VERSION, local_name, secret, send};
 use crate::error::Result;
 use crate::job::card::job_error;
@@ -22,9 +22,9 @@ const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 pub fn serve(me: &Member<'_>, listener: Socket) -> Result<Vec<u8>> {
     let failed = |cause: io::Error| job_error(format!("cannot host at {}: {cause}", me.place));
-    let mut nonce = Nonce::default();
-    getrandom::fill(&mut nonce).map_err(|cause| failed(io::Error::other(cause.to_string())))?;
-    let mut keys = Keys { me, nonce, by_route: [None, None] };
+    let mut salt = Salt::default();
+    getrandom::fill(&mut salt).map_err(|cause| failed(io::Error::other(cause.to_string())))?;
+    let mut keys = Keys { me, salt, by_route: [None, None] };
     let address = listener.local_addr().map_err(failed)?.as_socket();
     if !address.is_some_and(|address| address.ip().is_loopback()) {
         // Guests may later hold every descriptor. A failure shows when one needs the secret.
@@ -33,9 +33,9 @@ pub fn serve(me: &Member<'_>, listener: Socket) -> Result<Vec<u8>> {
     let mut listeners = vec![(Route::Network, listener)];
     if me.token.is_none() {
         // Without it, guests on this machine prove the secret as the others do.
-        listeners.extend(listen_unix(None, &local_name(&nonce)).map(|it| (Route::Local, it)));
+        listeners.extend(listen_unix(None, &local_name(&salt)).map(|it| (Route::Local, it)));
     }
-    let greeting = [&MAGIC[..], &[VERSION], &me.place.name.to_le_bytes(), &nonce].concat();
+    let greeting = [&MAGIC[..], &[VERSION], &me.place.name.to_le_bytes(), &salt].concat();
     let mut door = Door { listeners, greeting, visitors: Vec::new(), full: false };
     let mut roll = Roll::new(me);
     loop {
@@ -62,18 +62,18 @@ enum Route {
     Local,
 }
 
-/// Each route's seals, made at first use so that a job on loopback needs no home directory.
+/// Each route's ciphers, made at first use so that a job on loopback needs no home directory.
 struct Keys<'a> {
     me: &'a Member<'a>,
-    nonce: Nonce,
+    salt: Salt,
     by_route: [Option<RouteKeys>; 2],
 }
 
 struct RouteKeys {
-    hello: Seal,
-    answer: Seal,
+    hello: Cipher,
+    answer: Cipher,
     /// The answer as it travels, which is the same for all guests on the route.
-    sealed_answer: Option<Vec<u8>>,
+    encrypted_answer: Option<Vec<u8>>,
 }
 
 impl Keys<'_> {
@@ -87,26 +87,26 @@ impl Keys<'_> {
             (Route::Network, Some(token)) => token.to_owned(),
             (Route::Network, None) => secret::load()?,
         };
-        let (hello, answer) = Seal::pair(&secret, self.me.place.name, &self.nonce);
-        Ok(slot.insert(RouteKeys { hello, answer, sealed_answer: None }))
+        let (hello, answer) = Cipher::pair(&secret, self.me.place.name, &self.salt);
+        Ok(slot.insert(RouteKeys { hello, answer, encrypted_answer: None }))
     }
 
     /// The text of a hello, or why its sender is turned away.
-    fn open<'a>(&mut self, route: Route, hello: &'a mut [u8]) -> Result<&'a [u8], String> {
+    fn decrypt(&mut self, route: Route, hello: &[u8]) -> Result<Vec<u8>, String> {
         let keys = self.of(route).map_err(|cause| {
             format!("without UCR_TOKEN this rank has no secret to check a caller by ({cause})")
         })?;
-        keys.hello.open(hello).ok_or_else(|| {
+        keys.hello.decrypt(hello).ok_or_else(|| {
             "a caller was refused for another UCR_TOKEN, user or home directory".to_owned()
         })
     }
 }
 
 impl RouteKeys {
-    fn seal_answer(&mut self, answer: &[u8]) -> &[u8] {
-        self.sealed_answer.get_or_insert_with(|| {
-            let sealed = self.answer.close(answer);
-            [&(sealed.len() as u32).to_le_bytes()[..], &sealed].concat()
+    fn encrypt_answer(&mut self, answer: &[u8]) -> &[u8] {
+        self.encrypted_answer.get_or_insert_with(|| {
+            let encrypted = self.answer.encrypt(answer);
+            [&(encrypted.len() as u32).to_le_bytes()[..], &encrypted].concat()
         })
     }
 }
@@ -139,13 +139,13 @@ impl Visitor {
                 if hello.len() < HELLO_LEN {
                     return outcome.is_err_and(|error| is_transient(&error));
                 }
-                let opened = match self.route {
+                let decrypted = match self.route {
                     Route::Local if !is_same_user(&self.socket) => {
                         Err("another user's process was refused, for want of UCR_TOKEN".to_owned())
                     }
-                    route => keys.open(route, hello),
+                    route => keys.decrypt(route, hello),
                 };
-                match opened.map(|hello| roll.note(hello)) {
+                match decrypted.map(|hello| roll.note(&hello)) {
                     Ok(Some(rank)) => {
                         self.state = State::Guest { rank, sent: 0 };
                         // If the guest has gone, the next turn shows it.
@@ -167,7 +167,7 @@ impl Visitor {
             }
             (State::Guest { rank, sent }, Some(answer)) => {
                 let Ok(keys) = keys.of(self.route) else { return false };
-                let answer = keys.seal_answer(answer);
+                let answer = keys.encrypt_answer(answer);
                 match send(&self.socket, &answer[*sent..]) {
                     Ok(count) => *sent += count,
                     Err(error) => return is_transient(&error),

@@ -1,21 +1,21 @@
 //! The exchange for launchers that have none: one rank hosts a TCP port, and the others visit it.
 //!
-//! 1. The host greets: [`MAGIC`], [`VERSION`], the job's public name, and a nonce.
-//! 2. The guest sends a sealed hello: how many milliseconds it will wait, and its card.
-//! 3. The host replies at once with [`NOTED`], or with [`REFUSED`] if it cannot open the hello.
-//! 4. When all have come, the host sends a length and a sealed answer: the cards, or an error.
+//! 1. The host greets: [`MAGIC`], [`VERSION`], the job's public name, and a salt.
+//! 2. The guest sends an encrypted hello: how many milliseconds it will wait, and its card.
+//! 3. The host replies at once with [`NOTED`], or with [`REFUSED`] if it cannot decrypt the hello.
+//! 4. When all have come, the host sends a length and an encrypted answer: the cards, or an error.
 //!
-//! The seals derive from the token, or else from the user's [`secret`]. A host without a token also
-//! listens on a unix socket that is named after the nonce. A guest that finds its own user there
+//! The keys derive from the token, or else from the user's [`secret`]. A host without a token also
+//! listens on a unix socket that is named after the salt. A guest that finds its own user there
 //! goes on from step 2 on that socket, where the kernel's word for each side replaces the secret.
 //!
 //! A host short of descriptors hangs up on guests that it has noted, and they come back.
 
+mod cipher;
 mod guest;
 mod host;
 mod port;
 mod roll;
-mod seal;
 mod secret;
 #[cfg(test)]
 mod tests;
@@ -31,9 +31,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error};
 
 const MAGIC: &[u8; 7] = b"ucr-job";
-const VERSION: u8 = 2;
-const GREETING_LEN: usize = MAGIC.len() + 1 + size_of::<u64>() + size_of::<seal::Nonce>();
-const HELLO_LEN: usize = seal::OVERHEAD + size_of::<u64>() + CARD_LEN;
+const VERSION: u8 = 3;
+/// The greeting has one layout in every version, so that a guest can name the host's version.
+const GREETING_LEN: usize = MAGIC.len() + 1 + size_of::<u64>() + size_of::<cipher::Salt>();
+const HELLO_LEN: usize = cipher::OVERHEAD + size_of::<u64>() + CARD_LEN;
 
 // The replies to a hello.
 const REFUSED: u32 = 0;
@@ -169,9 +170,9 @@ pub fn gather(
     }
 }
 
-/// The host's abstract unix socket. Nobody can take the name first, because the nonce is random.
-fn local_name(nonce: &seal::Nonce) -> String {
-    format!("ucr-job-{}", hex::encode(nonce))
+/// The host's abstract unix socket. Nobody can take the name first, because the salt is random.
+fn local_name(salt: &cipher::Salt) -> String {
+    format!("ucr-job-{}", hex::encode(salt))
 }
 
 /// Writes without SIGPIPE, by which a caller that hangs up could otherwise kill the process.

@@ -60,7 +60,7 @@ impl<'a> Roll<'a> {
         &mut self.table[rank * CARD_LEN..][..CARD_LEN]
     }
 
-    /// Notes an opened hello. Returns its rank, or `None` if the guest is to call again.
+    /// Notes a decrypted hello. Returns its rank, or `None` if the guest is to call again.
     pub fn note(&mut self, hello: &[u8]) -> Option<usize> {
         let (patience, card) = hello.split_first_chunk()?;
         let seat = Card::decode(card)?.seat;

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread::JoinHandle;
 
-use super::seal::Seal;
+use super::cipher::Cipher;
 use super::*;
 use crate::job::card::{Card, Machine};
 
@@ -108,7 +108,7 @@ fn a_host_without_the_token_sees_no_secret_and_is_not_believed() {
     for secret in [SECRET, b"sesame"] {
         assert!(!hello.windows(secret.len()).any(|window| window == secret));
     }
-    let forged = Seal::pair("barley", 0, &[0; 16]).1.close(&[CARDS; 1 + 2 * CARD_LEN]);
+    let forged = Cipher::pair("barley", 0, &[0; 16]).1.encrypt(&[CARDS; 1 + 2 * CARD_LEN]);
     let words = [NOTED, forged.len() as u32].map(u32::to_le_bytes);
     stream.write_all(&[words.as_flattened(), &forged].concat()).unwrap();
     drop((impostor, stream));
@@ -119,19 +119,39 @@ fn a_host_without_the_token_sees_no_secret_and_is_not_believed() {
 }
 
 #[test]
-fn a_seal_opens_only_unaltered_for_its_own_meeting_and_direction() {
-    let (hello, answer) = Seal::pair("sesame", 1, &[2; 16]);
-    let sealed = hello.close(SECRET);
-    assert_eq!(hello.open(&mut sealed.clone()), Some(SECRET));
-    for other in [answer, Seal::pair("sesame", 0, &[2; 16]).0, Seal::pair("sesame", 1, &[3; 16]).0]
-    {
-        assert_eq!(other.open(&mut sealed.clone()), None);
+fn a_message_decrypts_only_unaltered_for_its_own_token_meeting_and_direction() {
+    let (hello, answer) = Cipher::pair("sesame", 1, &[2; 16]);
+    let encrypted = hello.encrypt(SECRET);
+    assert_eq!(encrypted.len(), cipher::OVERHEAD + SECRET.len());
+    assert_eq!(hello.decrypt(&encrypted).as_deref(), Some(SECRET));
+    let others = [("barley", 1, 2), ("sesame", 0, 2), ("sesame", 1, 3)]
+        .map(|(token, name, salt)| Cipher::pair(token, name, &[salt; 16]).0);
+    for other in others.iter().chain([&answer]) {
+        assert_eq!(other.decrypt(&encrypted), None);
     }
-    for index in 0..sealed.len() {
-        let mut altered = sealed.clone();
+    for index in 0..encrypted.len() {
+        let mut altered = encrypted.clone();
         altered[index] ^= 1;
-        assert_eq!(hello.open(&mut altered), None);
+        assert_eq!(hello.decrypt(&altered), None);
+        assert_eq!(hello.decrypt(&encrypted[..index]), None);
     }
+}
+
+#[test]
+fn two_hellos_of_one_meeting_share_no_key_stream() {
+    let hello = Cipher::pair("sesame", 1, &[2; 16]).0;
+    let [one, other] = [0, 1].map(|last| hello.encrypt(&[&[0; 64][..], &[last]].concat()));
+    assert!(one.chunks(8).zip(other.chunks(8)).take(12).all(|(one, other)| one != other));
+}
+
+#[test]
+fn a_host_of_another_version_is_an_error_that_names_both() {
+    let (older, root) = occupied_root();
+    let guest = rank(1, 2).start(&root);
+    let (mut stream, _) = older.accept().unwrap();
+    stream.write_all(&[&b"ucr-job\x02"[..], &[0; 24]].concat()).unwrap();
+    let text = format!("version 2 of the protocol, and this one by version {VERSION}");
+    all_fail([guest], ErrorKind::Job, &text);
 }
 
 #[test]

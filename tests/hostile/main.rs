@@ -1,6 +1,6 @@
 //! Containers, revoked permissions, dying peers, cut links and junk, with real processes.
 //!
-//! The ignored tests need root, iproute2 or much memory. `.ci/hostile` runs them.
+//! The ignored tests need root, iproute2, Yama or much memory. `.ci/hostile` runs them.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -8,6 +8,7 @@ mod support;
 mod chaos;
 mod cma;
 mod common;
+mod confined;
 mod environment;
 mod eviction;
 mod identity;

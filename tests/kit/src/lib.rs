@@ -27,6 +27,8 @@
 //! | deny system calls mid-run | [`deny`] |
 //! | make and verify payloads | [`pattern`], [`fill`], [`check`] |
 //! | measure the calling process | [`usage`] |
+//! | run a script on a Slurm cluster | [`slurm`] |
+//! | change the devices of `tools/rdma-vm` | [`vm`] |
 //! | confine from a script | `cargo run -p ucr-testkit --bin confine -- --list` |
 //!
 //! [`SCENARIOS`] lists the confinements. `other-uid` and [`Ranks::hosts`] need root, so tests that
@@ -43,13 +45,15 @@ mod rank;
 mod ranks;
 mod scenario;
 mod seccomp;
+pub mod slurm;
 pub mod usage;
+pub mod vm;
 
 pub use pattern::{check, fill, pattern};
 pub use process::{Finished, Process, eventually};
 pub use rank::Rank;
 pub use ranks::{Group, Ranks};
-pub use scenario::{Confinement, SCENARIOS};
+pub use scenario::{ALL_AT_ONCE, Confinement, SCENARIOS};
 pub use seccomp::{CMA_CALLS, Verdict, deny, deny_when};
 
 /// How long a test may take by default: enough for a loaded machine or an emulated CPU.

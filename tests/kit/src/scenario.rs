@@ -33,6 +33,9 @@ pub const SCENARIOS: &[(&str, Option<u32>, &str)] = &[
     ("container", None, "userns,pidns,ipcns,private-shm,private-tmp; shared network"),
 ];
 
+/// The harshest combination that needs neither root nor a directory to meet in.
+pub const ALL_AT_ONCE: &str = "container,no-shm,no-proc,no-sys,uts,nodump,seccomp-kill,no-memfd,low-nofile,low-memlock,one-cpu";
+
 /// A combination of [`SCENARIOS`], parsed from a comma list. Capabilities are always dropped.
 /// Without root, scenarios that need a namespace imply `userns`.
 #[derive(Clone, Debug, Default)]

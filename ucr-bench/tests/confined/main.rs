@@ -1,6 +1,6 @@
 //! `ucr-bench` and `ucr-info` with each rank in a hostile environment.
 //!
-//! The ignored tests need root, iproute2, QEMU or Yama. `.ci/hostile` runs them.
+//! The ignored tests need root, iproute2 or QEMU. `.ci/hostile` runs them.
 
 mod failures;
 mod scenarios;

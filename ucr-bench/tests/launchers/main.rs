@@ -1,10 +1,10 @@
 //! The binaries under the real launchers. `.ci/launchers` runs these.
 
 mod cluster;
-mod ending;
 
-use cluster::{in_cluster, output_of, reports_of};
+use cluster::{output_of, reports_of};
 use serde_json::Value;
+use ucr_testkit::in_cluster;
 
 const MIB: u64 = 1 << 20;
 

@@ -1,9 +1,8 @@
-//! The rc and ud lanes on a real kernel RDMA stack. `.ci/verbs` runs these in `tools/rdma-vm`.
+//! The two binaries on a real kernel RDMA stack. `.ci/verbs` runs these in `tools/rdma-vm`.
 //!
 //! They change the devices and links of the machine, so they run one at a time, and only there.
 
 mod environments;
 mod failures;
 mod guest;
-mod library;
 mod traffic;

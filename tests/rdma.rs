@@ -1,11 +1,13 @@
-//! What only the library's own interface can show. Both workers run on this thread.
+//! The rc and ud lanes on a real kernel RDMA stack, with both workers on the test's thread.
+//!
+//! These tests change the machine's devices and links, so `.ci/verbs` runs them one at a time in
+//! `tools/rdma-vm`.
 
 use std::time::{Duration, Instant};
 
 use ucr::{Access, Config, Context, Endpoint, ErrorKind, Lane, Match, Request, Worker};
+use ucr_testkit::vm::{Change, shell, socket_bytes};
 use ucr_testkit::{DEADLINE, check, fill, pattern, usage};
-
-use crate::guest::*;
 
 const LARGE: usize = 300_000;
 

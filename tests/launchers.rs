@@ -1,12 +1,13 @@
 //! How a job ends when one of its ranks does. The ranks are this test program, run again.
+//!
+//! They need the real launchers, so `.ci/launchers` runs these tests.
 
 use std::path::Path;
 use std::{env, fs, process, thread};
 
 use ucr::{Job, Match};
-use ucr_testkit::{Verdict, deny};
-
-use crate::cluster::{in_cluster, output_of};
+use ucr_testkit::slurm::output_of;
+use ucr_testkit::{Verdict, deny, in_cluster};
 
 const FATE: &str = "UCR_TEST_FATE";
 const LAUNCHES: &[&str] = &[

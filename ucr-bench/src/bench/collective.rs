@@ -5,9 +5,8 @@ use ucr::Match;
 
 use super::payload::Stamp;
 use super::run::{Run, Timing, seconds};
+use super::tags::ENTERED;
 use crate::exit::Result;
-
-const ENTERED: u64 = 6;
 
 pub fn barrier(run: &Run) -> Result<Timing> {
     let (job, payload) = (run.job, &run.payload);

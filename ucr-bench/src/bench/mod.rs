@@ -1,39 +1,54 @@
 //! `ucr-bench`: runs one test at each size, and has rank 0 print the rows as they finish.
 
 mod collective;
+mod company;
 mod figures;
+mod footprint;
+mod lane;
 mod memory;
 mod one_sided;
 mod options;
 mod overlap;
 mod payload;
 mod ping_pong;
+mod quiet;
 mod report;
 mod run;
 mod stream;
+mod tags;
+mod watch;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use ucr::Job;
 
+use self::figures::Measured;
 use self::one_sided::Operation;
 pub use self::options::Options;
-use self::options::Test;
+use self::options::{Test, name};
 use self::report::Report;
 use self::run::{Partner, Run, Timing};
+use self::watch::Watch;
 use crate::exit::{self, Code, Failure, Result};
 use crate::launch;
 
 pub fn run(options: &Options) -> Result<()> {
     let usage = |message| Failure::new(Code::Usage, message);
+    options.check().map_err(usage)?;
     let sizes = options.sizes().map_err(usage)?;
     let config = launch::configure()?;
     let local = launch::local_ranks(&config, options.ranks)?;
     local.map_or(Ok(()), |ranks| options.test.check_ranks(ranks)).map_err(usage)?;
+    // Joining the job already takes shared memory.
+    let shared_before =
+        if options.test == Test::SharedMemory { footprint::host_total()? } else { 0 };
     launch::run(config, local, |job| {
         options.test.check_ranks(job.size()).map_err(usage)?;
         agree(job, options)?;
-        sweep(&Run::new(job, options), &sizes)
+        if options.test.needs_one_host() && job.nodes().iter().any(|&node| node != job.nodes()[0]) {
+            return Err(usage(format!("{} needs all ranks on one host", name(&options.test))));
+        }
+        sweep(Run::new(job, options), &sizes, shared_before)
     })
 }
 
@@ -42,13 +57,15 @@ fn agree(job: &Job, options: &Options) -> Result<()> {
     let mut all = vec![0; job.size()];
     job.allgather(&[own], &mut all)?;
     let Some(other) = all.iter().position(|&digest| digest != own) else { return Ok(()) };
-    let message = format!("rank {other} runs another test, sizes, iterations, window or -c");
+    let message =
+        format!("rank {other} runs another test, sizes, iterations, window, company or -c");
     Err(Failure::new(Code::Usage, message))
 }
 
-fn sweep(run: &Run, sizes: &[usize]) -> Result<()> {
+fn sweep(mut run: Run, sizes: &[usize], shared_before: u64) -> Result<()> {
     let job = run.job;
     let mut report = (job.rank() == 0).then(|| Report::new(run.options, job)).transpose()?;
+    run.add_company()?;
     // Rank 0 prints, and all ranks learn whether anybody still reads.
     let mut print = |text: &dyn Fn(&mut Report) -> String| -> Result<bool> {
         let printed = report.as_mut().map(|report| exit::print(&text(report))).transpose()?;
@@ -62,19 +79,21 @@ fn sweep(run: &Run, sizes: &[usize]) -> Result<()> {
         if !read || mismatch.is_some() {
             break;
         }
-        let (timings, failed) = gather(run, measure(run, size)?)?;
-        read = print(&|report| report.row(size, &timings, failed.is_none()))?;
-        mismatch = failed;
+        let measured = measure(&run, size, shared_before)?;
+        mismatch = first_mismatch(&run)?;
+        read = print(&|report| report.row(size, &measured, mismatch.is_none()))?;
     }
-    print(&|report| report.footer())?;
+    let company = run.finish_company()?;
+    print(&|report| report.footer(company))?;
     job.barrier()?;
     // Every rank says it, because the first to exit may have the others killed.
     mismatch.map_or(Ok(()), |what| Err(Failure::new(Code::Mismatch, what)))
 }
 
-fn measure(run: &Run, size: usize) -> Result<Timing> {
+fn measure(run: &Run, size: usize, shared_before: u64) -> Result<Measured> {
     let paired = |test: &dyn Fn(&Run, &Partner, usize) -> Result<Timing>| {
         let partner = run.partner()?;
+        let _watch = run.options.any_source().then(|| Watch::new(run.job.rank(), &partner));
         test(run, &partner, size).map_err(|failure| match partner.endpoint.status() {
             Ok(()) => failure,
             Err(_) => failure.within(format_args!("lost rank {}", partner.rank)),
@@ -82,9 +101,10 @@ fn measure(run: &Run, size: usize) -> Result<Timing> {
     };
     let one_sided =
         |operation| paired(&|run, partner, size| one_sided::measure(run, partner, size, operation));
-    match run.options.test {
+    let own = match run.options.test {
         Test::Latency => paired(&ping_pong::tagged),
         Test::AmLatency => paired(&ping_pong::active),
+        Test::QuietLatency => paired(&quiet::measure),
         Test::Bw | Test::MbwMr => paired(&stream::one_way),
         Test::Bibw => paired(&stream::both_ways),
         Test::PutLatency | Test::PutBw => one_sided(Operation::Put),
@@ -95,22 +115,29 @@ fn measure(run: &Run, size: usize) -> Result<Timing> {
         Test::Allreduce => collective::allreduce(run, size),
         Test::Allgather => collective::allgather(run, size),
         Test::Alltoall => collective::alltoall(run, size),
-    }
+        Test::SharedMemory => {
+            return footprint::measure(run, size, shared_before).map(Measured::Memory);
+        }
+    };
+    gather(run.job, own?).map(Measured::Times)
 }
 
-/// Every rank's timing, and what the first rank that saw wrong data says of it.
-fn gather(run: &Run, own: Timing) -> Result<(Vec<Timing>, Option<String>)> {
+/// Every rank's timing.
+fn gather(job: &Job, own: Timing) -> Result<Vec<Timing>> {
+    let [p50, p90, p99] = own.percentiles;
+    let mut all = vec![[0.0; 4]; job.size()];
+    job.allgather(&[[own.mean, p50, p90, p99]], &mut all)?;
+    Ok(all.iter().map(|&[mean, percentiles @ ..]| Timing { mean, percentiles, ..own }).collect())
+}
+
+/// What the first rank that saw wrong data says of it.
+fn first_mismatch(run: &Run) -> Result<Option<String>> {
     let (job, mismatch) = (run.job, run.payload.mismatch());
     let mut said = mismatch.map_or(Vec::new(), |what| what.clone().into_bytes());
-    let [p50, p90, p99] = own.percentiles;
-    let mut all = vec![[0.0; 5]; job.size()];
-    job.allgather(&[[own.mean, p50, p90, p99, said.len() as f64]], &mut all)?;
-    let timing = |&[mean, percentiles @ .., _]: &[f64; 5]| Timing { mean, percentiles, ..own };
-    let timings = all.iter().map(timing).collect();
-    let Some(rank) = all.iter().position(|[.., len]| *len > 0.0) else {
-        return Ok((timings, None));
-    };
-    said.resize(all[rank][4] as usize, 0);
+    let mut lens = vec![0; job.size()];
+    job.allgather(&[said.len() as u64], &mut lens)?;
+    let Some(rank) = lens.iter().position(|&len| len > 0) else { return Ok(None) };
+    said.resize(lens[rank] as usize, 0);
     job.broadcast(rank, &mut said)?;
-    Ok((timings, Some(format!("wrong data at rank {rank}: {}", String::from_utf8_lossy(&said)))))
+    Ok(Some(format!("wrong data at rank {rank}: {}", String::from_utf8_lossy(&said))))
 }

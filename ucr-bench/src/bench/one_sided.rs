@@ -11,10 +11,8 @@ use super::memory::{self, Layout, recycle};
 use super::options::{Family, WindowKind};
 use super::payload::Stamp;
 use super::run::{Partner, Run, Timing};
+use super::tags::{KEY, TURN};
 use crate::exit::Result;
-
-const KEY: u64 = 4;
-const TURN: u64 = 5;
 
 #[derive(Clone, Copy)]
 pub enum Operation {

@@ -1,8 +1,12 @@
 //! The command line of `ucr-bench`, and OSU's defaults for each test.
 
+use std::time::Duration;
+
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
+use ucr::Lane;
 
+use super::company::{CompanyOptions, MOST_PEERS};
 use crate::launch;
 
 /// Above this many bytes a size is large, and gets fewer iterations.
@@ -31,6 +35,8 @@ pub enum Test {
     FopLatency,
     /// Half the round trip of an active message
     AmLatency,
+    /// A message from a peer that was quiet, to a worker that another keeps busy
+    QuietLatency,
     /// A barrier
     Barrier,
     /// A broadcast from rank 0
@@ -41,6 +47,8 @@ pub enum Test {
     Allgather,
     /// Every rank gets its own block from each rank
     Alltoall,
+    /// The shared memory that the ranks hold after every pair has exchanged a message
+    SharedMemory,
 }
 
 /// What a test's steps are, which decides its defaults and its figures.
@@ -49,6 +57,8 @@ pub enum Family {
     Latency,
     Bandwidth,
     Collective,
+    Quiet,
+    Memory,
 }
 
 impl Test {
@@ -58,12 +68,19 @@ impl Test {
             Latency | PutLatency | GetLatency | FopLatency | AmLatency => Family::Latency,
             Bw | Bibw | MbwMr | PutBw | GetBw => Family::Bandwidth,
             Barrier | Bcast | Allreduce | Allgather | Alltoall => Family::Collective,
+            QuietLatency => Family::Quiet,
+            SharedMemory => Family::Memory,
         }
+    }
+
+    /// Whether the figure rests on a clock or a counter that only the ranks of one host share.
+    pub fn needs_one_host(self) -> bool {
+        matches!(self.family(), Family::Quiet | Family::Memory)
     }
 
     pub fn check_ranks(self, ranks: usize) -> Result<(), String> {
         let needed = match self {
-            _ if self.family() == Family::Collective => return Ok(()),
+            _ if matches!(self.family(), Family::Collective | Family::Memory) => return Ok(()),
             Self::MbwMr if !ranks.is_multiple_of(2) => "an even number of",
             Self::MbwMr => return Ok(()),
             _ if ranks != 2 => "exactly 2",
@@ -97,6 +114,12 @@ pub enum WindowKind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum QuietLane {
+    Mm,
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Table,
     Csv,
@@ -113,6 +136,7 @@ pub enum Format {
 Examples:
   ucr-bench latency
   ucr-bench bw -c -m 64k:4M
+  ucr-bench latency -m 8:8 --any-source --local-peers 26 --tcp-peers 1
   UCR_TLS=tcp ucr-bench bibw --format json
   srun -N 2 -n 8 ucr-bench allreduce -f
 
@@ -172,15 +196,60 @@ pub struct Options {
     /// What to print
     #[arg(long, default_value = "table", ignore_case = true)]
     pub format: Format,
+    /// The lane of the quiet peers in quiet_latency [default: mm]
+    #[arg(long, value_name = "LANE", ignore_case = true)]
+    quiet_lane: Option<QuietLane>,
+    /// How many quiet peers take turns [default: 16]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=MOST_PEERS))]
+    quiet_peers: Option<usize>,
+    /// How long each is quiet before it sends [default: 0.03]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    quiet_time: Option<f64>,
+    #[command(flatten)]
+    pub company: CompanyOptions,
 }
 
 impl Options {
+    /// Refuses an option that the test would ignore, since its figure would then mislead.
+    pub fn check(&self) -> Result<(), String> {
+        use Test::*;
+        let (test, company) = (self.test, &self.company);
+        let tagged = matches!(test, Latency | Bw | Bibw | MbwMr | QuietLatency);
+        let (quiet, memory) = (test == QuietLatency, test == SharedMemory);
+        let any_company = company.given().into_iter().next();
+        let unfit = [
+            (
+                any_company.as_deref().unwrap_or(""),
+                any_company.is_some(),
+                tagged || test == AmLatency,
+            ),
+            ("--any-source", company.any_source, tagged),
+            ("--stretch", company.stretch.is_some(), !quiet),
+            ("--quiet-lane", self.quiet_lane.is_some(), quiet),
+            ("--quiet-peers", self.quiet_peers.is_some(), quiet),
+            ("--quiet-time", self.quiet_time.is_some(), quiet),
+            ("-c", self.validation, !quiet),
+            ("--touch", self.touch, !quiet),
+            ("-t", self.time.is_some(), !quiet && !memory),
+            ("-i", self.iterations.is_some(), !memory),
+            ("-z", self.tail_lat, !memory),
+        ];
+        match unfit.iter().find(|&&(_, given, applies)| given && !applies) {
+            Some((option, ..)) => Err(format!("{option} does not apply to {}", name(&test))),
+            None => Ok(()),
+        }
+    }
+
     pub fn sizes(&self) -> Result<Vec<usize>, String> {
         let collective = self.test.family() == Family::Collective;
         let (min, max) = self.message_size.unwrap_or((1, if collective { 1 } else { 4 } << 20));
         let unit = match self.test {
             Test::Barrier => return Ok(vec![0]),
-            Test::FopLatency => return Ok(vec![size_of::<u64>()]),
+            Test::FopLatency | Test::QuietLatency => return Ok(vec![size_of::<u64>()]),
+            Test::SharedMemory if self.message_size.is_none() && self.sizes.is_empty() => {
+                return Ok(vec![1024]);
+            }
             Test::Allreduce => size_of::<f32>(),
             _ => 1,
         };
@@ -205,10 +274,39 @@ impl Options {
             Family::Bandwidth => (2, 20),
             Family::Collective if small => (100, 1000),
             Family::Collective => (10, 100),
+            Family::Quiet => (16, 500),
+            Family::Memory => (0, 1),
         };
         // The trials that fit the iterations to a time are the rest of the warm-up.
         let warmup = if self.time.is_some() { 1 } else { warmup };
         (self.warmup.unwrap_or(warmup), self.iterations.unwrap_or(timed))
+    }
+
+    /// The most iterations that are timed without a pause, if there is a limit. The defaults last
+    /// some hundreds of microseconds with small messages, so that local peers stay recent.
+    pub fn stretch(&self) -> Option<u64> {
+        let default = match self.test.family() {
+            Family::Latency => Some(1000),
+            Family::Bandwidth => Some(100),
+            _ => None,
+        };
+        self.company.stretch.or(default.filter(|_| self.company.local_peers > 0))
+    }
+
+    pub fn any_source(&self) -> bool {
+        self.company.any_source || self.test == Test::QuietLatency
+    }
+
+    pub fn quiet_lane(&self) -> Lane {
+        if self.quiet_lane == Some(QuietLane::Tcp) { Lane::Tcp } else { Lane::Mm }
+    }
+
+    pub fn quiet_peers(&self) -> usize {
+        self.quiet_peers.unwrap_or(16)
+    }
+
+    pub fn quiet_time(&self) -> Duration {
+        Duration::from_secs_f64(self.quiet_time.unwrap_or(0.03))
     }
 
     /// A buffer that many messages overwrite cannot be checked, nor be lent to many gets.

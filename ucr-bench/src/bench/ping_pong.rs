@@ -3,27 +3,23 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use ucr::Match;
-
 use super::payload::Stamp;
 use super::run::{Partner, Run, Timing};
+use super::tags::{PING, PING_HANDLER};
 use crate::exit::Result;
-
-const TAG: u64 = 1;
-const HANDLER: u16 = 1;
 
 pub fn tagged(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
     let (worker, peer) = (run.worker(), &partner.endpoint);
-    let from_peer = Match::tag(TAG).from(peer);
+    let from_peer = run.filter(PING, partner);
     let recv = |target: &mut [u8]| Ok(worker.recv(from_peer, target)?.len);
-    round_trips(run, partner, size, |source| peer.send(TAG, source), recv)
+    round_trips(run, partner, size, |source| peer.send(PING, source), recv)
 }
 
 pub fn active(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
     let (worker, peer) = (run.worker(), &partner.endpoint);
     let inbox = Rc::new(RefCell::new(None));
     let delivery = Rc::clone(&inbox);
-    worker.on_active_message(HANDLER, move |message| *delivery.borrow_mut() = Some(message));
+    worker.on_active_message(PING_HANDLER, move |message| *delivery.borrow_mut() = Some(message));
     let closed = peer.closed();
     let recv = |target: &mut [u8]| {
         worker.progress_until(None, || inbox.borrow().is_some() || closed.is_done())?;
@@ -32,7 +28,7 @@ pub fn active(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
             None => peer.status().map(|()| 0),
         }
     };
-    round_trips(run, partner, size, |source| peer.send_active(HANDLER, &[], source), recv)
+    round_trips(run, partner, size, |source| peer.send_active(PING_HANDLER, &[], source), recv)
 }
 
 /// `recv` returns the length that arrived.

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use ucr::{Endpoint, Job, Lane, Lanes};
 
-use super::figures::{Amount, Figure, figures};
+use super::company::{CompanyOptions, CompanyTraffic};
+use super::figures::{Amount, Figure, Measured, figures};
 use super::options::{Family, Format, Options, name};
-use super::run::Timing;
 use crate::json;
 
 pub struct Report<'a> {
@@ -35,7 +35,7 @@ impl<'a> Report<'a> {
 
     pub fn header(&self) -> String {
         let (options, ranks) = (self.options, self.job.size());
-        let columns = figures(options, 0, &vec![Timing::default(); ranks], true);
+        let columns = figures(options, 0, &Measured::blank(options, ranks), true);
         match options.format {
             Format::Json => String::new(),
             Format::Csv => csv_line("size", columns.into_iter().map(|figure| figure.key)),
@@ -45,8 +45,22 @@ impl<'a> Report<'a> {
                     let (window, buffers) = (options.window_size, name(&options.buffers()));
                     conditions += &format!("; window: {window}; buffers: {buffers}");
                 }
+                if options.test.family() == Family::Quiet {
+                    conditions += &format!(
+                        "; window: {}; quiet peers: {} on {}, for {:?}",
+                        options.window_size,
+                        options.quiet_peers(),
+                        options.quiet_lane().name(),
+                        options.quiet_time(),
+                    );
+                }
                 if options.touch {
                     conditions += "; touched";
+                }
+                let company =
+                    CompanyOptions { stretch: options.stretch(), ..options.company }.given();
+                if !company.is_empty() {
+                    conditions += &format!("\n# Company: {}", company.join(" "));
                 }
                 format!(
                     "# ucr-bench {} {}\n# {conditions}\n# Lanes: {}\n{}",
@@ -59,8 +73,8 @@ impl<'a> Report<'a> {
         }
     }
 
-    pub fn row(&mut self, size: usize, ranks: &[Timing], passed: bool) -> String {
-        let figures = figures(self.options, size, ranks, passed).into_iter();
+    pub fn row(&mut self, size: usize, measured: &Measured, passed: bool) -> String {
+        let figures = figures(self.options, size, measured, passed).into_iter();
         let size_text = size.to_string();
         match self.options.format {
             Format::Table => {
@@ -79,14 +93,14 @@ impl<'a> Report<'a> {
         }
     }
 
-    pub fn footer(&self) -> String {
+    pub fn footer(&self, company: CompanyTraffic) -> String {
         match self.options.format {
             Format::Table => match self.describe_lanes() {
                 lanes if lanes == self.first_lanes => String::new(),
                 lanes => format!("# Lanes at the end: {lanes}\n"),
             },
             Format::Csv => String::new(),
-            Format::Json => format!("{}\n", self.document()),
+            Format::Json => format!("{}\n", self.document(company)),
         }
     }
 
@@ -104,7 +118,28 @@ impl<'a> Report<'a> {
         groups.into_iter().map(describe).collect::<Vec<_>>().join(" | ")
     }
 
-    fn document(&self) -> Value {
+    fn company(&self, traffic: CompanyTraffic) -> Value {
+        let options = self.options;
+        let mut company = Value::from_iter(options.company.counts());
+        company["any_source"] = options.any_source().into();
+        company["stretch"] = options.stretch().into();
+        company["received"] = json!({ "mm": traffic.mm, "tcp": traffic.tcp });
+        company
+    }
+
+    fn quiet(&self) -> Option<Value> {
+        let options = self.options;
+        (options.test.family() == Family::Quiet).then(|| {
+            json!({
+                "lane": options.quiet_lane().name(),
+                "peers": options.quiet_peers(),
+                "seconds": options.quiet_time().as_secs_f64(),
+                "window": options.window_size,
+            })
+        })
+    }
+
+    fn document(&self, company: CompanyTraffic) -> Value {
         let lanes: Vec<Lanes> = self.endpoints.iter().map(Endpoint::lanes).collect();
         let refusals: BTreeMap<_, _> = (lanes.iter().flat_map(|lanes| &lanes.refusals))
             .map(|refusal| ((refusal.lane, refusal.cause), json::refusal(refusal)))
@@ -130,6 +165,8 @@ impl<'a> Report<'a> {
             "results": self.results,
             "traffic": Map::from_iter(traffic),
             "refusals": Vec::from_iter(refusals.into_values()),
+            "company": self.company(company),
+            "quiet": self.quiet(),
         })
     }
 }
@@ -146,7 +183,7 @@ fn csv_line(first: &str, cells: impl Iterator<Item = String>) -> String {
 fn cell(amount: Amount, verdicts: [&str; 2]) -> String {
     match amount {
         Amount::Microseconds(time) => format!("{time:.3}"),
-        Amount::PerSecond(rate) => format!("{rate:.2}"),
+        Amount::PerSecond(figure) | Amount::Mebibytes(figure) => format!("{figure:.2}"),
         Amount::Count(count) => count.to_string(),
         Amount::Passed(passed) => verdicts[usize::from(passed)].to_owned(),
     }
@@ -154,7 +191,9 @@ fn cell(amount: Amount, verdicts: [&str; 2]) -> String {
 
 fn value(amount: Amount) -> Value {
     match amount {
-        Amount::Microseconds(figure) | Amount::PerSecond(figure) => figure.into(),
+        Amount::Microseconds(figure) | Amount::PerSecond(figure) | Amount::Mebibytes(figure) => {
+            figure.into()
+        }
         Amount::Count(count) => count.into(),
         Amount::Passed(passed) => passed.into(),
     }

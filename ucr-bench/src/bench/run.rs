@@ -1,10 +1,12 @@
 //! One rank's part in a run: what every test uses, and the timed loop.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::time::Instant;
 
-use ucr::{Endpoint, Job, Worker};
+use ucr::{Endpoint, Job, Match, Worker};
 
+use super::company::{Company, CompanyTraffic};
 use super::memory::{Layout, Memory};
 use super::options::{Buffers, Family, Options};
 use super::payload::Payload;
@@ -21,11 +23,25 @@ pub struct Timing {
     pub percentiles: [f64; 3],
 }
 
+impl Timing {
+    /// `total` is the seconds of all iterations, and `samples` has those of each, or is empty.
+    pub fn new(iterations: u64, total: f64, samples: &mut [f64]) -> Self {
+        samples.sort_by(f64::total_cmp);
+        let percentile = |p: usize| samples.get(samples.len() * p / 100).copied().unwrap_or(0.0);
+        Self {
+            iterations,
+            mean: total / iterations as f64,
+            percentiles: PERCENTILES.map(percentile),
+        }
+    }
+}
+
 pub struct Run<'a> {
     pub job: &'a Job,
     pub options: &'a Options,
     pub payload: Payload,
     round: Cell<u64>,
+    company: Option<Box<Company>>,
 }
 
 /// The other end of a point-to-point test.
@@ -38,7 +54,34 @@ pub struct Partner {
 
 impl<'a> Run<'a> {
     pub fn new(job: &'a Job, options: &'a Options) -> Self {
-        Self { job, options, payload: Payload::new(options), round: Cell::new(0) }
+        Self { job, options, payload: Payload::new(options), round: Cell::new(0), company: None }
+    }
+
+    /// Sets up the company that the options ask for, together with the partner.
+    pub fn add_company(&mut self) -> Result<()> {
+        if self.options.company.counts().iter().any(|&(_, count)| count > 0) {
+            let company = Company::new(self.partner()?.endpoint, &self.options.company)?;
+            self.company = Some(Box::new(company));
+        }
+        Ok(())
+    }
+
+    pub fn exchange_with_company(&self) -> ucr::Result<()> {
+        self.company.as_deref().map_or(Ok(()), Company::exchange)
+    }
+
+    /// Checks and ends the company, and returns its traffic summed over the ranks.
+    pub fn finish_company(&mut self) -> Result<CompanyTraffic> {
+        let Some(company) = self.company.take() else { return Ok(CompanyTraffic::default()) };
+        let (own, mut total) = (company.finish()?, [0; 2]);
+        self.job.allreduce(&[own.mm, own.tcp], &mut total, ucr::Sum)?;
+        Ok(CompanyTraffic { mm: total[0], tcp: total[1] })
+    }
+
+    /// What a receive of the partner's messages asks for.
+    pub fn filter(&self, tag: u64, partner: &Partner) -> Match {
+        let filter = Match::tag(tag);
+        if self.options.any_source() { filter } else { filter.from(&partner.endpoint) }
     }
 
     pub fn worker(&self) -> &'a Worker {
@@ -104,7 +147,7 @@ impl<'a> Run<'a> {
     fn measure(
         &self,
         size: usize,
-        mut batch: impl FnMut(std::ops::Range<u64>, &mut Vec<f64>) -> ucr::Result<f64>,
+        mut batch: impl FnMut(Range<u64>, &mut Vec<f64>) -> ucr::Result<f64>,
     ) -> Result<Timing> {
         let mut samples = Vec::new();
         // Returns the seconds that count, and those that passed.
@@ -113,10 +156,12 @@ impl<'a> Run<'a> {
             if self.options.tail_lat && samples.try_reserve(iterations as usize).is_err() {
                 return Err(Failure::new(Code::Failed, "-z cannot hold so many samples; lower -i"));
             }
-            let first = self.round.replace(self.round.get().saturating_add(iterations));
+            let end = self.round.get().saturating_add(iterations);
             self.job.barrier()?;
-            let start = Instant::now();
-            let counted = batch(first..self.round.get(), &mut samples)?;
+            let (start, mut counted) = (Instant::now(), 0.0);
+            while let Some(rounds) = self.next_stretch(end)? {
+                counted += batch(rounds, &mut samples)?;
+            }
             Ok((counted, start.elapsed().as_secs_f64()))
         };
         let (warmup, iterations) = self.options.iterations(size);
@@ -125,10 +170,25 @@ impl<'a> Run<'a> {
             Some(budget) => self.fit(budget, pass)?,
             None => (iterations, pass(iterations)?.0),
         };
-        let mean = counted / iterations as f64;
-        samples.sort_by(f64::total_cmp);
-        let percentile = |p: usize| samples.get(samples.len() * p / 100).copied().unwrap_or(0.0);
-        Ok(Timing { iterations, mean, percentiles: PERCENTILES.map(percentile) })
+        Ok(Timing::new(iterations, counted, &mut samples))
+    }
+
+    /// Prepares for the next rounds before `end` that are timed without a pause. It is never
+    /// inlined, so that company does not change how the timed loops are compiled.
+    #[inline(never)]
+    fn next_stretch(&self, end: u64) -> ucr::Result<Option<Range<u64>>> {
+        let (first, stretch) = (self.round.get(), self.options.stretch());
+        if first == end {
+            return Ok(None);
+        }
+        if stretch.is_some() {
+            self.exchange_with_company()?;
+            // A rank may fall asleep in the first barrier, and its waking must not be timed.
+            self.job.barrier()?;
+            self.job.barrier()?;
+        }
+        self.round.set(end.min(first.saturating_add(stretch.unwrap_or(u64::MAX))));
+        Ok(Some(first..self.round.get()))
     }
 
     /// Runs ever longer trials, then a pass that takes rank 0 about `budget` seconds, and returns

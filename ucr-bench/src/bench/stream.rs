@@ -8,22 +8,20 @@ use super::memory::{Layout, Memory, recycle};
 use super::overlap::OverlappingReceives;
 use super::payload::Stamp;
 use super::run::{Partner, Run, Timing};
+use super::tags::{ACKNOWLEDGEMENT, DATA};
 use crate::exit::Result;
-
-const DATA: u64 = 2;
-const ACKNOWLEDGEMENT: u64 = 3;
 
 pub fn one_way(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
     let peer = &partner.endpoint;
     if partner.we_lead {
         let mut sender = Sender::new(run, size)?;
-        let acknowledgement = Match::tag(ACKNOWLEDGEMENT).from(peer);
+        let acknowledgement = run.filter(ACKNOWLEDGEMENT, partner);
         run.time(size, |round| {
             sender.send(peer, round)?;
             run.worker().recv(acknowledgement, &mut [0u8]).map(drop)
         })
     } else {
-        let mut receiver = Receiver::new(run, size)?;
+        let mut receiver = Receiver::new(run, partner, size)?;
         run.time(size, |round| {
             receiver.receive(partner, round, || Ok(()))?;
             peer.send(ACKNOWLEDGEMENT, &[0u8])
@@ -32,7 +30,7 @@ pub fn one_way(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
 }
 
 pub fn both_ways(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
-    let (mut sender, mut receiver) = (Sender::new(run, size)?, Receiver::new(run, size)?);
+    let (mut sender, mut receiver) = (Sender::new(run, size)?, Receiver::new(run, partner, size)?);
     run.time(size, |round| {
         receiver.receive(partner, round, || sender.send(&partner.endpoint, round))
     })
@@ -70,6 +68,7 @@ impl<'a> Sender<'a> {
 struct Receiver<'a> {
     run: &'a Run<'a>,
     layout: Layout,
+    filter: Match,
     targets: Targets,
 }
 
@@ -79,7 +78,7 @@ enum Targets {
 }
 
 impl<'a> Receiver<'a> {
-    fn new(run: &'a Run, size: usize) -> Result<Self> {
+    fn new(run: &'a Run, partner: &Partner, size: usize) -> Result<Self> {
         let layout = run.layout(size);
         let targets = match layout.stride {
             0 => Targets::Single(OverlappingReceives::new(run.memory(size)?)),
@@ -87,7 +86,7 @@ impl<'a> Receiver<'a> {
                 Targets::Multiple(run.memory(layout.bytes())?, Vec::with_capacity(layout.messages))
             }
         };
-        Ok(Self { run, layout, targets })
+        Ok(Self { run, layout, filter: run.filter(DATA, partner), targets })
     }
 
     /// Posts a window of receives, calls `meanwhile`, and waits for them.
@@ -98,8 +97,7 @@ impl<'a> Receiver<'a> {
         meanwhile: impl FnOnce() -> ucr::Result<()>,
     ) -> ucr::Result<()> {
         let (worker, payload, layout) = (self.run.worker(), &self.run.payload, self.layout);
-        let (data, stamp) =
-            (Match::tag(DATA).from(&partner.endpoint), Stamp::new(partner.rank, round));
+        let (data, stamp) = (self.filter, Stamp::new(partner.rank, round));
         match &mut self.targets {
             Targets::Single(receives) => {
                 let last = receives.receive(worker, data, layout.messages, meanwhile)?;

@@ -48,8 +48,9 @@ fn every_test_gives_figures_in_every_mode() {
 
 #[test]
 fn the_check_of_every_test_fails_on_wrong_data() {
-    for test in PAIRED.iter().chain(&COLLECTIVE) {
-        let line = |seed| format!("ucr-bench {test} -c --seed {seed} -m 4:64 -i 3 -W 4");
+    for test in PAIRED.iter().chain(&COLLECTIVE).chain(&["shared_memory"]) {
+        let iterations = if *test == "shared_memory" { "" } else { "-i 3" };
+        let line = |seed| format!("ucr-bench {test} -c --seed {seed} -m 4:64 {iterations} -W 4");
         let mut group = Ranks::new(2).job().spawn(|rank| command(&line(rank)));
         let ranks: Vec<_> = group.processes.drain(..).map(|rank| expect(3, rank)).collect();
         let rows: Vec<_> = ranks[0].stdout.lines().filter(|line| !line.starts_with('#')).collect();

@@ -83,7 +83,10 @@ fn the_launcher_names_a_lost_rank_and_ends_the_others() {
 fn a_rank_started_by_hand_names_its_lost_partner() {
     for (test, lost) in [
         ("latency", 0),
+        ("latency --any-source", 1),
         ("bw", 0),
+        ("bw --any-source", 0),
+        ("quiet_latency", 0),
         ("bibw", 1),
         ("am_latency", 1),
         ("put_bw", 1),

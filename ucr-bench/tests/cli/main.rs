@@ -1,6 +1,7 @@
 //! `ucr-bench` and `ucr-info` as their users run them.
 
 mod benchmarks;
+mod company;
 mod info;
 mod lifetime;
 mod usage;

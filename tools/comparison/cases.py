@@ -1,4 +1,4 @@
-"""What is measured: the rows of the table with their targets, and the series of the sweep."""
+"""What is measured: the rows of the tables with their targets, and the series of the sweep."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,31 @@ Place = Literal["host", "containers", "one-cpu", "tcp"]
 
 
 @dataclass(frozen=True)
+class Company:
+    """What each rank's worker has besides its partner, while it receives from any peer."""
+
+    title: str
+    local_peers: int = 0
+    tcp_peers: int = 0
+    posted: int = 0
+    held: int = 0
+    handlers: int = 0
+
+    def counts(self) -> dict[str, int]:
+        """By ucr-bench's option, in the order of ucx_company's arguments."""
+        return {
+            "--local-peers": self.local_peers,
+            "--tcp-peers": self.tcp_peers,
+            "--posted": self.posted,
+            "--held": self.held,
+            "--handlers": self.handlers,
+        }
+
+    def options(self) -> list[str]:
+        return ["--any-source", *(f"{name}={count}" for name, count in self.counts().items())]
+
+
+@dataclass(frozen=True)
 class Setup:
     """Everything about a measurement but its size."""
 
@@ -20,6 +45,7 @@ class Setup:
     place: Place = "host"
     ucr_memory: bool = False
     """ucr sends from its shared heap. The peers use ordinary memory all the same."""
+    company: Company | None = None
 
 
 Case = tuple[Setup, int]
@@ -81,6 +107,26 @@ SERIES = {
 }
 SWEEP_SIZES = [1 << power for power in range(27)]
 SWEEP_TOLERANCE = 0.05
+
+COMPANIES = {
+    "none": Company("None"),
+    "local-26": Company("26 active local peers", local_peers=26),
+    "local-64": Company("64 active local peers", local_peers=64),
+    "tcp": Company("An idle TCP peer", tcp_peers=1),
+    "posted": Company("1,000 other receives", posted=1000),
+    "held": Company("1,000 other messages", held=1000),
+    "handlers": Company("16 handlers", handlers=16),
+    "all": Company("All at once", local_peers=64, tcp_peers=1, posted=1000, held=1000, handlers=16),
+}
+# Iterations between two exchanges with the local peers. The pair alone pauses just as often.
+STRETCHES = {"latency": 1000, "bw": 100}
+# The most time that ucr may take, as a ratio to each reference.
+ALONE_REACH, UCX_REACH, BASELINE_REACH = 1.2, 0.8, 1.05
+
+# Microseconds, by the quiet peer's lane.
+QUIET_REACH = {"mm": 5, "tcp": 30}
+
+FOOTPRINT_RANKS, FOOTPRINT_SIZE, FOOTPRINT_REACH_MIB = 128, KIB, 512
 
 
 def window(size: int) -> int:

@@ -1,4 +1,4 @@
-// What the two C benchmarks share. Both print "name bytes seconds-per-message" lines.
+// What the C benchmarks share. All print "name bytes seconds-per-message" lines.
 #define _GNU_SOURCE
 #include <sched.h>
 #include <stdint.h>

@@ -5,31 +5,53 @@ short interleaved rounds, in a network namespace that has only lo. Needs microma
 user namespaces and two idle CPUs: the first two that it may use, so choose them with taskset.
 UCR_* variables reach ucr-bench. Tables and plots also go to target/compare.
 
-Without --table or --sweep it runs both. Ratios are ucr to the fastest peer that can run the same
-way: of speed for rates and bandwidths, of time for the rest. Exits with 1 if a program failed; a
-missed target is only reported.
+It runs the groups that are named, or else all: --table, --sweep, --company, --quiet and --memory.
+In the first two, ratios are ucr to the fastest peer that can run the same way: of speed for rates
+and bandwidths, of time for the rest. All other ratios are of time. Exits with 1 if a program
+failed; a missed target is only reported.
 """
 
 import argparse
 import os
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
-from . import tables
-from .cases import KIB, MIB, ROWS, SERIES, SWEEP_SIZES, size_name
-from .rounds import measure
-from .runners import Machine, Runner, all_runners
-from .workspace import REPOSITORY, VENV, Workspace
+from . import baseline, company, footprint, quiet, tables
+from .cases import (
+    COMPANIES,
+    FOOTPRINT_RANKS,
+    KIB,
+    MIB,
+    QUIET_REACH,
+    ROWS,
+    SERIES,
+    SWEEP_SIZES,
+    size_name,
+)
+from .rounds import Samples, measure
+from .runners import BASELINE, UCR, Machine, Runner, Ucr, all_runners
+from .workspace import REPOSITORY, VENV, Workspace, resolve_commit
 
 RUNNERS = list(all_runners(Machine(Workspace(release=True), (0, 1))))
 TABLE_ROUNDS, TABLE_SECONDS = 5, 0.08
 SWEEP_ROUNDS, SWEEP_SECONDS = 3, 0.03
+COMPANY_ROUNDS, COMPANY_SECONDS = 15, 0.04
+QUIET_ROUNDS, QUIET_SAMPLES = 5, 500
+# What each group's option may name.
+GROUPS = {
+    "table": list(ROWS),
+    "sweep": list(SERIES),
+    "company": list(COMPANIES),
+    "quiet": list(QUIET_REACH),
+}
 # Every test, place and mode once. Each start of a program that links UCX takes half a second.
 SMOKE_ROWS = ["latency", "bw-1m-ucr", "containers-bw", "one-cpu", "tcp-latency", "allreduce-8"]
 SMOKE_ROWS += ["put", "get", "am"]
 SMOKE_SERIES = ["bw", "bw-touch"]
+SMOKE_RANKS, SMOKE_SAMPLES = 4, 4
 
 
 def size(text: str) -> int:
@@ -44,28 +66,67 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tools/compare",
         description=__doc__,
-        epilog=f"rows: {' '.join(ROWS)}\nseries: {' '.join(SERIES)}\nrunners: {' '.join(RUNNERS)}",
+        epilog="\n".join(
+            f"--{name}: {' '.join(known)}"
+            for name, known in (GROUPS | {"runners": RUNNERS}).items()
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--table", nargs="*", metavar="ROW", help="the table of targets, or these rows of it")
     add("--sweep", nargs="*", metavar="SERIES", help="the sweep over sizes, or these series of it")
+    add("--company", nargs="*", metavar="COMPANY", help="small messages in each or these companies")
+    add("--quiet", nargs="*", metavar="LANE", help="a quiet peer's message to a busy worker")
+    add(
+        "--memory",
+        nargs="*",
+        type=int,
+        metavar="RANKS",
+        help=f"the shared memory of fully connected ranks ({FOOTPRINT_RANKS})",
+    )
+    add("--baseline", metavar="COMMIT", help="also run the table and the sweep with its ucr-bench")
     add("--sizes", nargs="+", type=size, metavar="SIZE", help="of the sweep (1 to 64M, doubling)")
     add("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, metavar="RUNNER")
-    add("--rounds", type=int, help=f"(table {TABLE_ROUNDS}, sweep {SWEEP_ROUNDS})")
     add(
-        "--seconds", type=float, help=f"for a figure (table {TABLE_SECONDS}, sweep {SWEEP_SECONDS})"
+        "--rounds",
+        type=int,
+        help=f"(table {TABLE_ROUNDS}, sweep {SWEEP_ROUNDS}, company {COMPANY_ROUNDS}, "
+        f"quiet {QUIET_ROUNDS})",
+    )
+    add(
+        "--seconds",
+        type=float,
+        help=f"for a figure (table {TABLE_SECONDS}, sweep {SWEEP_SECONDS}, "
+        f"company {COMPANY_SECONDS})",
     )
     add("--docs", action="store_true", help="update docs/performance.md and the plots in docs/")
     add("--smoke", action="store_true", help="only prove that all runs, with a debug build of ucr")
     add("--prepared", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    everything = options.table is None and options.sweep is None
-    for name, known in (("table", ROWS), ("sweep", SERIES)):
+    everything = all(getattr(options, name) is None for name in [*GROUPS, "memory"])
+    for name, known in GROUPS.items():
         chosen = getattr(options, name)
         if unknown := set(chosen or []) - set(known):
             parser.error(f"--{name} takes {' '.join(known)}, not {' '.join(unknown)}")
         setattr(options, name, list(known) if everything or chosen == [] else chosen or [])
+    if everything or options.memory == []:
+        options.memory = [SMOKE_RANKS if options.smoke else FOOTPRINT_RANKS]
+    if any(ranks < 2 for ranks in options.memory or []):
+        parser.error("--memory needs at least 2 ranks")
+    if "ucr" not in options.runners:
+        if (
+            options.baseline
+            or not everything
+            and (options.company or options.quiet or options.memory)
+        ):
+            parser.error("--baseline, --company, --quiet and --memory need the runner ucr")
+        options.company = options.quiet = options.memory = []
+    if options.baseline is not None:
+        if not (options.table or options.sweep):
+            parser.error("--baseline applies to --table and --sweep")
+        revision, options.baseline = options.baseline, resolve_commit(options.baseline)
+        if options.baseline is None:
+            parser.error(f"--baseline takes a commit of this repository, not {revision!r}")
     if any(value is not None and not value > 0 for value in (options.rounds, options.seconds)):
         parser.error("--rounds and --seconds must be positive")
     if options.smoke:
@@ -75,6 +136,7 @@ def parse() -> argparse.Namespace:
         options.sizes = options.sizes or [8, 64 * KIB]
         if everything:
             options.table, options.sweep = SMOKE_ROWS, SMOKE_SERIES
+            options.company = options.company and ["all"]
     options.sizes = sorted(set(options.sizes or SWEEP_SIZES))
     if len(os.sched_getaffinity(0)) < 2:
         parser.error("two CPUs are needed")
@@ -89,6 +151,8 @@ def main() -> int:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             return compare(options, workspace)
         workspace.prepare(build_ucr="ucr" in options.runners)
+        if options.baseline:
+            workspace.prepare_baseline(options.baseline)
         # Every process in the pid namespace ends with the comparison, however that ends.
         unshare = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
         again = [str(VENV / "bin/python"), str(REPOSITORY / "tools/compare"), "--prepared"]
@@ -101,9 +165,15 @@ def main() -> int:
 
 
 def compare(options: argparse.Namespace, workspace: Workspace) -> int:
+    # Many ranks, and many workers in one process, need more descriptors than the usual soft limit.
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     first, second, *_ = sorted(os.sched_getaffinity(0))
-    available = all_runners(Machine(workspace, (first, second)))
-    runners = [runner for key, runner in available.items() if key in options.runners]
+    machine = Machine(workspace, (first, second))
+    runners = [runner for key, runner in all_runners(machine).items() if key in options.runners]
+    if options.baseline:
+        # Next to ucr, which is first, so that the two run moments apart.
+        runners.insert(1, Ucr(machine, BASELINE, options.baseline))
     directory = REPOSITORY / "docs" if options.docs else workspace.output
     page = directory / "performance.md"
     failures = 0
@@ -111,31 +181,76 @@ def compare(options: argparse.Namespace, workspace: Workspace) -> int:
         failures += run_table(options, runners, page)
     if options.sweep:
         failures += run_sweep(options, runners, page)
+    if options.company:
+        failures += run_company(options, machine, page)
+    if options.quiet:
+        failures += run_quiet(options, machine, page)
+    if options.memory:
+        failures += run_memory(options, machine, page)
     print(f"compare: wrote {page}; {failures} runs failed", file=sys.stderr)
     return 1 if failures else 0
+
+
+def only_baseline(runners: list[Runner]) -> bool:
+    """Whether no peer runs, so that the page must keep the tables and plots that show the peers."""
+    return [runner.name for runner in runners] == [UCR, BASELINE]
 
 
 def run_table(options: argparse.Namespace, runners: list[Runner], page: Path) -> int:
     cases = {key: (ROWS[key].setup, ROWS[key].size) for key in options.table}
     rounds, seconds = options.rounds or TABLE_ROUNDS, options.seconds or TABLE_SECONDS
     samples = measure(cases.values(), runners, rounds, seconds)
-    print(tables.detail(samples, cases, [runner.name for runner in runners]))
-    publish(page, "table", tables.targets(samples, options.table))
+    if not only_baseline(runners):
+        print(tables.detail(samples, cases, [runner.name for runner in runners]))
+        publish(page, "table", tables.targets(samples, options.table))
+    if options.baseline:
+        publish(page, "baseline table", baseline.table(samples, options.table, options.baseline))
     return samples.failures
 
 
 def run_sweep(options: argparse.Namespace, runners: list[Runner], page: Path) -> int:
     from . import plots  # matplotlib exists only in the virtual environment
 
-    series, sizes, names = options.sweep, options.sizes, [runner.name for runner in runners]
+    series, sizes = options.sweep, options.sizes
     work = [(SERIES[key], size) for key in series for size in sizes]
     rounds, seconds = options.rounds or SWEEP_ROUNDS, options.seconds or SWEEP_SECONDS
     samples = measure(work, runners, rounds, seconds)
-    for key in series:
-        cases = {f"{key} {size_name(size)}": (SERIES[key], size) for size in sizes}
-        print(tables.detail(samples, cases, names))
-    publish(page, "sweep", tables.sweep(samples, series, sizes))
-    plots.draw(samples, series, sizes, names, page.parent)
+    if not only_baseline(runners):
+        names = [runner.name for runner in runners if runner.name != BASELINE]
+        for key in series:
+            cases = {f"{key} {size_name(size)}": (SERIES[key], size) for size in sizes}
+            print(tables.detail(samples, cases, names))
+        publish(page, "sweep", tables.sweep(samples, series, sizes))
+        plots.draw(samples, series, sizes, names, page.parent)
+    if options.baseline:
+        publish(page, "baseline sweep", baseline.sweep(samples, series, sizes, options.baseline))
+    return samples.failures
+
+
+def run_company(options: argparse.Namespace, machine: Machine, page: Path) -> int:
+    runners: list[Runner] = [company.Alone(Ucr(machine)), Ucr(machine)]
+    if "ucx" in options.runners:
+        runners.append(company.UcxInCompany(machine))
+    work = [case for key in options.company for case in company.cases(key)]
+    rounds, seconds = options.rounds or COMPANY_ROUNDS, options.seconds or COMPANY_SECONDS
+    samples = measure(work, runners, rounds, seconds)
+    publish(page, "company", company.table(samples, options.company))
+    return samples.failures
+
+
+def run_quiet(options: argparse.Namespace, machine: Machine, page: Path) -> int:
+    rounds, count = (
+        options.rounds or QUIET_ROUNDS,
+        SMOKE_SAMPLES if options.smoke else QUIET_SAMPLES,
+    )
+    samples = Samples()
+    publish(page, "quiet", quiet.table(Ucr(machine), options.quiet, rounds, count, samples))
+    return samples.failures
+
+
+def run_memory(options: argparse.Namespace, machine: Machine, page: Path) -> int:
+    samples = Samples()
+    publish(page, "memory", footprint.table(Ucr(machine), options.memory, samples))
     return samples.failures
 
 

@@ -1,11 +1,11 @@
-"""ucr against its fastest peer, round by round."""
+"""ucr against another runner, round by round."""
 
 from dataclasses import dataclass
 from statistics import median
 
 from .cases import Setup
 from .rounds import Times
-from .runners import LIMITS, UCR
+from .runners import BASELINE, LIMITS, UCR
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,18 @@ class Ratio:
         return self.median >= target if self.of_speed else self.median <= target
 
 
+def against(other: str, times: Times, of_speed: bool = False) -> Ratio | None:
+    """Pairs the rounds in which both ran."""
+    own, theirs = times.get(UCR, {}), times.get(other, {})
+    pairs = [(own[turn], theirs[turn]) for turn in theirs if turn in own]
+    rounds = [their / our if of_speed else our / their for our, their in pairs]
+    return Ratio(other, rounds, of_speed) if rounds else None
+
+
 def against_fastest(setup: Setup, times: Times) -> Ratio | None:
     """The fastest peer is the one against which ucr's median ratio is worst."""
-    own, of_speed = times.get(UCR, {}), setup.test == "bw"
-    ratios = []
-    for peer, theirs in times.items():
-        pairs = [(own[turn], theirs[turn]) for turn in theirs if turn in own]
-        if pairs and peer not in (UCR, LIMITS):
-            rounds = [other / ours if of_speed else ours / other for ours, other in pairs]
-            ratios.append(Ratio(peer, rounds, of_speed))
+    of_speed = setup.test == "bw"
+    peers = (name for name in times if name not in (UCR, BASELINE, LIMITS))
+    ratios = filter(None, (against(peer, times, of_speed) for peer in peers))
     worst = min if of_speed else max
     return worst(ratios, key=lambda ratio: ratio.median, default=None)

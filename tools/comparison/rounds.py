@@ -21,6 +21,16 @@ class Samples:
     times: dict[Case, Times] = field(default_factory=lambda: defaultdict(lambda: defaultdict(dict)))
     failures: int = 0
 
+    def fail(self, what: str, error: RunError) -> None:
+        print(f"compare: {what} failed: {error}", file=sys.stderr)
+        self.failures += 1
+
+
+def each_round(rounds: int) -> Iterator[int]:
+    for turn in range(rounds):
+        print(f"compare: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
+        yield turn
+
 
 def batches(cases: Iterable[Case]) -> Iterator[tuple[Setup, list[int]]]:
     alike = defaultdict(list)
@@ -34,8 +44,7 @@ def batches(cases: Iterable[Case]) -> Iterator[tuple[Setup, list[int]]]:
 def measure(cases: Iterable[Case], runners: list[Runner], rounds: int, seconds: float) -> Samples:
     work = list(batches(cases))
     samples = Samples()
-    for turn in range(rounds):
-        print(f"compare: round {turn + 1} of {rounds}", file=sys.stderr, flush=True)
+    for turn in each_round(rounds):
         first = turn % len(runners)
         for (setup, sizes), runner in itertools.product(work, runners[first:] + runners[:first]):
             supported = [size for size in sizes if runner.supports(setup, size)]
@@ -44,8 +53,7 @@ def measure(cases: Iterable[Case], runners: list[Runner], rounds: int, seconds: 
                 if sorted(times) != supported or not all(time > 0 for time in times.values()):
                     raise RunError(f"it gave {times} for the sizes {supported}")
             except RunError as error:
-                print(f"compare: {runner.name} failed in {setup}: {error}", file=sys.stderr)
-                samples.failures += 1
+                samples.fail(f"{runner.name} in {setup}", error)
                 continue
             for size, time in times.items():
                 samples.times[setup, size][runner.name][turn] = time

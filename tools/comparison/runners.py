@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from .cases import KIB, Setup, window
+from .cases import KIB, STRETCHES, Place, Setup, window
 from .workspace import PEERS, Workspace
 
-UCR, LIMITS = "ucr", "No library"
+UCR, BASELINE, LIMITS = "ucr", "Baseline", "No library"
 TIMEOUT_SECONDS = 120
 
 # The comparison has a network namespace to itself, so every port is free.
@@ -46,11 +46,11 @@ class Machine:
     workspace: Workspace
     cpus: tuple[int, int]
 
-    def rank(self, setup: Setup, rank: int) -> Command:
+    def rank(self, place: Place, rank: int) -> Command:
         """What goes before a rank's command to put it in its place."""
-        pinned: Command = ["taskset", "-c", self.cpus[0 if setup.place == "one-cpu" else rank]]
+        pinned: Command = ["taskset", "-c", self.cpus[0 if place == "one-cpu" else rank]]
         contained: Command = [self.workspace.confine, "container", "--"]
-        return [*pinned, *(contained if setup.place == "containers" else [])]
+        return [*pinned, *(contained if place == "containers" else [])]
 
 
 @contextlib.contextmanager
@@ -98,30 +98,45 @@ def best_times(command: Command) -> dict[int, float]:
 class Ucr:
     machine: Machine
     name: str = UCR
+    commit: str | None = None
+    """Of an earlier ucr-bench to run in place of this checkout's."""
+
+    @property
+    def program(self) -> Path:
+        workspace = self.machine.workspace
+        return workspace.ucr_bench_of(self.commit) if self.commit else workspace.ucr_bench
 
     def supports(self, setup: Setup, size: int) -> bool:
         return True
 
     def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
-        command: Command = [
-            *(self.machine.workspace.ucr_bench, setup.test, "--format", "json", "-t", seconds),
+        company = setup.company
+        arguments: Command = [
+            *(setup.test, "-t", seconds),
             *("--sizes", ",".join(map(str, sizes)), "-W", window(sizes[0])),
             *("-b", "single" if setup.mode == "single" else "multiple"),
             *("--memory", "ucr" if setup.ucr_memory else "heap"),
             *(["--touch"] if setup.mode == "touch" else []),
+            *([*company.options(), f"--stretch={STRETCHES[setup.test]}"] if company else []),
         ]
+        results = self.results(arguments, setup.place)
+        if setup.test == "bw":
+            return {int(row["size"]): 1 / row["messages_per_s"] for row in results}
+        return {int(row["size"]): row["latency_us"] / 1e6 for row in results}
+
+    def results(self, arguments: Command, place: Place = "host") -> list[dict[str, float]]:
+        """Runs two ranks, and returns the rows that they report."""
+        command: Command = [self.program, *arguments, "--format", "json"]
         job = {"UCR_SIZE": "2", "UCR_ROOT": f"127.0.0.1:{next(PORTS)}", "UCR_TOKEN": "compare"}
-        if setup.place == "tcp":
+        if place == "tcp":
             job["UCR_TLS"] = "tcp"
         with (
-            started([*self.machine.rank(setup, 0), *command], UCR_RANK="0", **job) as first,
-            started([*self.machine.rank(setup, 1), *command], UCR_RANK="1", **job) as second,
+            started([*self.machine.rank(place, 0), *command], UCR_RANK="0", **job) as first,
+            started([*self.machine.rank(place, 1), *command], UCR_RANK="1", **job) as second,
         ):
-            results = json.loads(output(first))["results"]
+            rows: list[dict[str, float]] = json.loads(output(first))["results"]
             output(second)
-        if setup.test == "bw":
-            return {row["size"]: 1 / row["messages_per_s"] for row in results}
-        return {row["size"]: row["latency_us"] / 1e6 for row in results}
+        return rows
 
 
 @dataclass(frozen=True)
@@ -198,8 +213,8 @@ class UcxPerftest:
         port = next(PORTS)
         program: Command = [PEERS / "ompi/bin/ucx_perftest", "-p", port, "-b", batch]
         variables = {"UCX_TLS": "tcp"} if setup.place == "tcp" else {}
-        asking = [*self.machine.rank(setup, 0), *program, "-f", "-v", "127.0.0.1"]
-        with started([*self.machine.rank(setup, 1), *program], **variables) as server:
+        asking = [*self.machine.rank(setup.place, 0), *program, "-f", "-v", "127.0.0.1"]
+        with started([*self.machine.rank(setup.place, 1), *program], **variables) as server:
             await_listener(server, port)
             with started(asking, **variables) as client:
                 times = ucx_times(output(client))

@@ -2,21 +2,28 @@
 
 import unittest
 
-from .cases import BANDWIDTH, LATENCY
+from . import baseline, company
+from .cases import BANDWIDTH, LATENCY, ROWS
 from .ratios import Ratio, against_fastest
-from .runners import LIMITS, UCR, ucx_times
+from .rounds import Samples
+from .runners import BASELINE, LIMITS, UCR, ucx_times
 
 # The machine is four times slower in round 1, and MPICH failed in round 2.
 TIMES = {
     UCR: {0: 1.0, 1: 4.0, 2: 1.0},
     "UCX": {0: 4.0, 1: 16.0, 2: 0.5},
     "MPICH": {0: 2.0, 1: 8.0},
+    BASELINE: {0: 0.5, 1: 2.0, 2: 0.5},
     LIMITS: {0: 0.1, 1: 0.1, 2: 0.1},
 }
 
 
+def last_row(table: str) -> list[str]:
+    return [cell.strip() for cell in table.splitlines()[-1].strip("|").split("|")]
+
+
 class Ratios(unittest.TestCase):
-    def test_rounds_are_paired_with_the_fastest_peer_and_never_the_limit(self) -> None:
+    def test_rounds_are_paired_with_the_fastest_peer_and_never_a_reference(self) -> None:
         self.assertEqual(against_fastest(LATENCY, TIMES), Ratio("MPICH", [0.5, 0.5], False))
         self.assertEqual(against_fastest(BANDWIDTH, TIMES), Ratio("MPICH", [2, 2], True))
         self.assertIsNone(against_fastest(LATENCY, {UCR: {0: 1.0}}))
@@ -25,6 +32,22 @@ class Ratios(unittest.TestCase):
         for of_speed in (True, False):
             ratio = Ratio("UCX", [1, 2, 9], of_speed)
             self.assertEqual([ratio.reaches(1.5), ratio.reaches(2.5)], [of_speed, not of_speed])
+
+    def test_company_names_each_target_that_it_misses(self) -> None:
+        samples = Samples()
+        latency, rate = company.cases("held")
+        self.assertEqual(last_row(company.table(samples, ["held"]))[-1], "-")
+        for alone, ucx, missed in ((0.85, 1.3, "none"), (0.8, 1.2, "latency, rate, UCX")):
+            samples.times[latency] = {UCR: {0: 1.0}, company.ALONE: {0: alone}, "UCX": {0: ucx}}
+            samples.times[rate] = {UCR: {0: 1.0}, company.ALONE: {0: alone}}
+            self.assertEqual(last_row(company.table(samples, ["held"]))[-1], missed)
+
+    def test_a_baseline_allows_a_twentieth_more_time_for_latency_and_rate_alike(self) -> None:
+        for key in ("latency", "rate-8"):
+            for time, reached in ((0.5, "yes"), (1.04, "yes"), (1.06, "no")):
+                samples = Samples()
+                samples.times[ROWS[key].setup, 8] = {UCR: {0: time}, BASELINE: {0: 1.0}}
+                self.assertEqual(last_row(baseline.table(samples, [key], "old"))[-1], reached)
 
     def test_ucx_perftest_is_read_from_its_more_precise_column(self) -> None:
         printed = "test,iterations\n8,9,1,1,0.091,1,1,1,11000000\n64,   9,1,1,8100.0,1,1,1,123\n"

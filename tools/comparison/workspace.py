@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,20 @@ def target_directory() -> Path:
     return Path(json.loads(subprocess.check_output(command, cwd=REPOSITORY))["target_directory"])
 
 
+@cache
+def compiler() -> str:
+    """Its version. A baseline that another compiler built would not be a fair one."""
+    return subprocess.check_output(["rustc", "--version"], cwd=REPOSITORY, text=True).split()[1]
+
+
+def resolve_commit(revision: str) -> str | None:
+    """The short hash of the commit that `revision` names, if it names one."""
+    command = ["git", "rev-parse", "--quiet", "--short", "--verify", "--end-of-options"]
+    command.append(f"{revision}^{{commit}}")
+    found = subprocess.run(command, cwd=REPOSITORY, check=False, capture_output=True, text=True)
+    return found.stdout.strip() if found.returncode == 0 else None
+
+
 @dataclass(frozen=True)
 class Workspace:
     """Where the programs are once `prepare` has run."""
@@ -31,8 +46,15 @@ class Workspace:
         return target_directory() / "compare"
 
     @property
+    def profile(self) -> str:
+        return "release" if self.release else "debug"
+
+    @property
     def ucr_bench(self) -> Path:
-        return target_directory() / ("release" if self.release else "debug") / "ucr-bench"
+        return target_directory() / self.profile / "ucr-bench"
+
+    def ucr_bench_of(self, commit: str) -> Path:
+        return self.output / "baseline" / f"{commit}-{self.profile}-{compiler()}" / "ucr-bench"
 
     @property
     def confine(self) -> Path:
@@ -45,7 +67,7 @@ class Workspace:
         pip = (VENV / "bin/pip", "--quiet", "--disable-pip-version-check")
         run(*pip, "install", "--requirement", SOURCES / "requirements.txt")
         if build_ucr:
-            run("cargo", "build", "--bin", "ucr-bench", *(["--release"] if self.release else []))
+            self.build_ucr_bench()
         run("cargo", "build", "--quiet", "--package", "ucr-testkit", "--bin", "confine")
         self.output.mkdir(parents=True, exist_ok=True)
         # -O3 vectorizes the loop that reads touched buffers, as rustc does ucr-bench's.
@@ -55,6 +77,30 @@ class Workspace:
             mpi = (f"-I{PEERS / name / 'include'}", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lmpi")
             source = (SOURCES / "mpi_pt2pt.c", "-Wl,--allow-shlib-undefined")
             run("cc", "-O3", *source, *mpi, "-o", self.output / f"mpi_pt2pt-{name}")
+        lib = PEERS / "ompi/lib"
+        ucx = (f"-I{PEERS / 'ompi/include'}", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lucp", "-lucs")
+        source = (SOURCES / "ucx_company.c", "-Wl,--allow-shlib-undefined")
+        run("cc", "-O3", *source, *ucx, "-o", self.output / "ucx_company")
+
+    def build_ucr_bench(self, *options: str | Path) -> None:
+        release = ["--release"] if self.release else []
+        run("cargo", "build", "--bin", "ucr-bench", *release, *options)
+
+    def prepare_baseline(self, commit: str) -> None:
+        """Builds a commit's ucr-bench, unless an earlier run has."""
+        program = self.ucr_bench_of(commit)
+        if program.exists():
+            return
+        source, target = self.output / "baseline/source", self.output / "baseline/target"
+        shutil.rmtree(source, ignore_errors=True)
+        source.mkdir(parents=True)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=REPOSITORY)
+        # With the commit's own dates, cargo could take another commit's build to be current.
+        subprocess.run(["tar", "--extract", "--touch"], input=archive, cwd=source, check=True)
+        manifest = source / "Cargo.toml"
+        self.build_ucr_bench("--locked", "--manifest-path", manifest, "--target-dir", target)
+        program.parent.mkdir(exist_ok=True)
+        (target / self.profile / "ucr-bench").rename(program)
 
 
 def run(*command: str | Path) -> None:

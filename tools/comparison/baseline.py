@@ -1,0 +1,30 @@
+"""The tables of ucr's time against that of an earlier commit."""
+
+from .cases import BASELINE_REACH, ROWS, SERIES, size_name
+from .ratios import against
+from .rounds import Samples
+from .runners import BASELINE, UCR
+from .tables import figure, markdown, spread
+
+
+def table(samples: Samples, keys: list[str], commit: str) -> str:
+    rows = [["Measure", UCR, commit, f"Time against {commit} (range)", "Reached"]]
+    for row in (ROWS[key] for key in keys):
+        times = samples.times[row.setup, row.size]
+        ratio = against(BASELINE, times)
+        figures = (figure(row.setup, row.size, times.get(name)) for name in (UCR, BASELINE))
+        reached = "-" if ratio is None else "yes" if ratio.reaches(BASELINE_REACH) else "no"
+        rows.append([row.title, *figures, spread(ratio), reached])
+    return markdown(rows)
+
+
+def sweep(samples: Samples, series: list[str], sizes: list[int], commit: str) -> str:
+    """The ratio at each size; bold where it misses the target."""
+    rows = [[f"Time against {commit}", *series]]
+    for size in sizes:
+        ratios = (against(BASELINE, samples.times[SERIES[key], size]) for key in series)
+        cells = (
+            f"**{spread(r)}**" if r and not r.reaches(BASELINE_REACH) else spread(r) for r in ratios
+        )
+        rows.append([size_name(size), *cells])
+    return markdown(rows)

@@ -24,8 +24,12 @@ pub fn host_total() -> Result<u64> {
 
 /// `before` is [`host_total`] from before the job began.
 pub fn measure(run: &Run, size: usize, before: u64) -> Result<Footprint> {
-    exchange(run, size)?;
-    run.job.barrier()?;
+    // After only the exchange that connects them, pairs may not yet hold all that they will.
+    let (warmup, _) = run.options.iterations(size);
+    for round in 0..=warmup {
+        exchange(run, size, round)?;
+        run.job.barrier()?;
+    }
     let host = host_total()?.saturating_sub(before);
     let mut mapped = [0];
     let share = kibibytes("/proc/self/smaps_rollup", "Pss_Shmem:")?;
@@ -34,11 +38,11 @@ pub fn measure(run: &Run, size: usize, before: u64) -> Result<Footprint> {
 }
 
 /// Every rank sends to all others at once.
-fn exchange(run: &Run, size: usize) -> Result<()> {
+fn exchange(run: &Run, size: usize, round: u64) -> Result<()> {
     let (job, own) = (run.job, run.job.rank());
     let layout = Layout::new(size, job.size(), false);
     let (mut source, mut target) = (run.memory(layout.bytes())?, run.memory(size)?);
-    run.payload.produce(layout.buffers(&mut source), Stamp::new(own, 0));
+    run.payload.produce(layout.buffers(&mut source), Stamp::new(own, round));
     let others = (1..job.size()).map(|distance| (own + distance) % job.size());
     let peers = others.map(|rank| Ok((rank, job.endpoint(rank)?))).collect::<Result<Vec<_>>>()?;
     run.worker().scope(|scope| {
@@ -48,7 +52,7 @@ fn exchange(run: &Run, size: usize) -> Result<()> {
         for (rank, peer) in peers.iter().rev() {
             let received = run.worker().recv(Match::tag(tags::DATA).from(peer), &mut target)?;
             run.payload.expect_len(received.len, size);
-            run.payload.consume([&*target], Stamp { index: own, ..Stamp::new(*rank, 0) });
+            run.payload.consume([&*target], Stamp { index: own, ..Stamp::new(*rank, round) });
         }
         sends.into_iter().try_for_each(|request| request.wait().0)
     })?;

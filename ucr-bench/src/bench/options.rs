@@ -275,7 +275,7 @@ impl Options {
             Family::Collective if small => (100, 1000),
             Family::Collective => (10, 100),
             Family::Quiet => (16, 500),
-            Family::Memory => (0, 1),
+            Family::Memory => (1, 1),
         };
         // The trials that fit the iterations to a time are the rest of the warm-up.
         let warmup = if self.time.is_some() { 1 } else { warmup };

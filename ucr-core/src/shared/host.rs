@@ -1,4 +1,4 @@
-//! The progress thread's side: its queue, its loop, and the objects and requests that it holds.
+//! The progress thread's side: its loop, and the objects and requests that it holds.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -6,13 +6,11 @@ use std::collections::HashMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{self, Poll, Wake, Waker, ready};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crossbeam_queue::SegQueue;
-
+use super::queue::Id;
 use crate::api::giving_back::Ticket;
 use crate::{ErrorKind, Request, Result, Worker};
 
@@ -22,10 +20,6 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Host>>> = const { RefCell::new(None) };
 }
-
-/// Names an object or a request on one progress thread. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Id(u64);
 
 pub(super) enum Command {
     Run(Box<dyn FnOnce(&Host) + Send>),
@@ -38,38 +32,7 @@ pub(super) enum Command {
     Stop,
 }
 
-/// Commands on their way to the thread, which runs them in order.
-pub(super) struct Queue {
-    commands: SegQueue<Command>,
-    /// Set while the thread has been told to look; it spares all but the first sender a system call.
-    signalled: AtomicBool,
-    worker: Waker,
-    next_id: AtomicU64,
-}
-
-impl Queue {
-    pub(super) fn new_id(&self) -> Id {
-        Id(self.next_id.fetch_add(1, Ordering::Relaxed))
-    }
-
-    pub(super) fn push(&self, command: Command) {
-        self.commands.push(command);
-        self.signal();
-    }
-
-    fn signal(&self) {
-        // Release pairs with the swap in `Host::turn`, which then sees what was pushed.
-        if !self.signalled.swap(true, Ordering::Release) {
-            self.worker.wake_by_ref();
-        }
-    }
-}
-
-impl Wake for Queue {
-    fn wake(self: Arc<Self>) {
-        self.signal();
-    }
-}
+pub(super) type Queue = super::queue::Queue<Command>;
 
 struct RequestWaker(Arc<Queue>, Id);
 
@@ -117,12 +80,7 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn new(worker: Worker) -> Result<Self> {
-        let queue = Arc::new(Queue {
-            commands: SegQueue::new(),
-            signalled: AtomicBool::new(false),
-            worker: worker.waker()?,
-            next_id: AtomicU64::new(0),
-        });
+        let queue = Arc::new(Queue::new(worker.waker()?));
         Ok(Self {
             worker,
             queue,
@@ -154,27 +112,23 @@ impl Host {
         self.deferred.borrow_mut().push(Box::new(task));
     }
 
-    /// Progresses the worker until the queue is signalled, then runs what is in it.
+    /// Progresses the worker until the queue has work or the deadline passes, then runs the queue.
     pub(super) fn turn(&self, deadline: Option<Instant>) {
-        contain(|| {
-            // An enclosing turn has cleared the signal of the commands that it has yet to run.
-            let Queue { signalled, commands, .. } = &*self.queue;
-            let signalled = || signalled.load(Ordering::Relaxed) || !commands.is_empty();
-            // The first call keeps an unbroken run of commands from starving the lanes.
-            let progressed = self.worker.progress();
-            match progressed.and_then(|_| self.worker.progress_until(deadline, signalled)) {
-                Err(error) if error.kind() != ErrorKind::TimedOut => {
-                    tracing::error!("the progress thread cannot progress its worker: {error}");
-                    thread::sleep(PAUSE_AFTER_FAILURE);
-                }
-                _ => {}
+        let wait = || contain(|| self.progress(deadline));
+        self.queue.turn(wait, |command| contain(|| self.run(command)));
+    }
+
+    fn progress(&self, deadline: Option<Instant>) {
+        // The first call keeps an unbroken run of commands from starving the lanes.
+        let progressed = self.worker.progress();
+        match progressed
+            .and_then(|_| self.worker.progress_until(deadline, || self.queue.has_work()))
+        {
+            Err(error) if error.kind() != ErrorKind::TimedOut => {
+                tracing::error!("the progress thread cannot progress its worker: {error}");
+                thread::sleep(PAUSE_AFTER_FAILURE);
             }
-        });
-        // Acquire pairs with the swap in `Queue::signal`.
-        self.queue.signalled.swap(false, Ordering::Acquire);
-        for _ in 0..self.queue.commands.len() {
-            let Some(command) = self.queue.commands.pop() else { break };
-            contain(|| self.run(command));
+            _ => {}
         }
     }
 

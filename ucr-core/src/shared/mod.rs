@@ -9,6 +9,9 @@ mod endpoint;
 mod host;
 mod link;
 mod listener;
+#[cfg(all(test, loom))]
+mod models;
+mod queue;
 mod request;
 mod resident;
 #[cfg(feature = "tokio")]

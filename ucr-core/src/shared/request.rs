@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use futures_channel::oneshot;
 
-use super::host::{Command, Host, Id};
+use super::host::{Command, Host};
 use super::link::Link;
+use super::queue::Id;
 use crate::{Error, ErrorKind, Result};
 
 /// Makes the command that gives a result back, if its request is dropped without having seen it.

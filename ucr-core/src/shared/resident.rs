@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::host::{Command, Host, Id};
+use super::host::{Command, Host};
 use super::link::Link;
+use super::queue::Id;
 use super::request::{Reply, SharedRequest};
 use super::transfer::{Lent, SharedTransfer};
 use crate::api::giving_back::Ticket;

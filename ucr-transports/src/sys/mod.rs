@@ -5,6 +5,8 @@ pub mod clock;
 pub mod fork;
 pub mod interfaces;
 pub mod mapping;
+#[cfg(loom)]
+pub mod models;
 pub mod pidfd;
 pub mod poller;
 pub mod seccomp;

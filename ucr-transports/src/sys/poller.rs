@@ -3,9 +3,13 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+#[cfg(not(loom))]
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+#[cfg(loom)]
+use loom::sync::atomic::AtomicBool;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
@@ -67,41 +71,73 @@ impl AsFd for Poller {
     }
 }
 
+/// What an [`Alarm`] makes readable: an eventfd, or a stand-in for one under loom.
+pub trait Event {
+    /// Makes it readable.
+    fn raise(&self);
+    /// Makes it unreadable.
+    fn clear(&self);
+}
+
+/// A nonblocking eventfd.
+#[derive(Debug)]
+pub struct EventFd(OwnedFd);
+
+impl Event for EventFd {
+    fn raise(&self) {
+        // The only failure is a full counter, which is readable too.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    fn clear(&self) {
+        // The only failure is an empty counter, which is unreadable already.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
 /// Wakes a poller from any thread.
 #[derive(Debug)]
-pub struct Alarm {
-    event: OwnedFd,
+pub struct Alarm<E = EventFd> {
+    pub(super) event: E,
+    /// Set from a ring until the alarm is silenced. Only the ring that sets it makes a system call.
     rung: AtomicBool,
 }
 
 impl Alarm {
     /// A silent alarm.
     pub fn new() -> io::Result<Self> {
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { event, rung: AtomicBool::new(false) })
+        Ok(Self::with_event(EventFd(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
+    }
+}
+
+impl<E: Event> Alarm<E> {
+    /// A silent alarm on `event`, which must be unreadable.
+    pub fn with_event(event: E) -> Self {
+        Self { event, rung: AtomicBool::new(false) }
     }
 
     /// Makes the descriptor readable.
     pub fn ring(&self) {
-        // Release: pairs with the swap in `take`, so the woken thread sees what led to this.
+        // Release: pairs with the swap in `take`, so the woken thread sees what led to this ring.
+        // Acquire: pairs with that swap too, so the event is raised after `take` has cleared it.
         if !self.rung.swap(true, Ordering::AcqRel) {
-            // The only failure is a full counter, which is readable too.
-            let _ = rustix::io::write(&self.event, &1_u64.to_ne_bytes());
+            self.event.raise();
         }
     }
 
     /// Silences the alarm, and tells whether it had rung.
     pub fn take(&self) -> bool {
-        // Draining first means that a ring in between is either seen here or writes again.
-        let _ = rustix::io::read(&self.event, &mut [0; 8]);
-        // Acquire: pairs with the swap in `ring`.
+        // The event is cleared before the flag. In the other order, a ring in between would leave
+        // the flag set and the event unreadable, and no later ring would raise it.
+        self.event.clear();
+        // Acquire and Release: pair with the swap in `ring`.
         self.rung.swap(false, Ordering::AcqRel)
     }
 }
 
 impl AsFd for Alarm {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
+        self.event.0.as_fd()
     }
 }
 

@@ -1,4 +1,4 @@
-//! What each rank tells all the others when it joins.
+//! A rank's business card: its rank, machine and address, which all ranks exchange when they join.
 
 use std::collections::HashMap;
 
@@ -16,14 +16,14 @@ pub const MAX_RANKS: usize = 1 << 20;
 /// A card as it travels.
 pub type CardBytes = [u8; CARD_LEN];
 
-/// A rank's place in the job.
+/// A process's rank, and the size of its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct Membership {
     pub rank: usize,
     pub size: usize,
 }
 
-impl Seat {
+impl Membership {
     pub const ALONE: Self = Self { rank: 0, size: 1 };
 
     /// `source` says where the numbers came from.
@@ -57,8 +57,9 @@ impl Machine {
     }
 }
 
-/// Numbers the machines in order of appearance. Containers rename a host and clones share a name,
-/// so the boot id decides, and the name only places a rank that could not read it.
+/// Numbers the machines in order of appearance. The boot id identifies a machine, because
+/// containers rename a host and cloned machines share a name. The host name is used only for a rank
+/// that could not read its boot id.
 pub fn node_map(machines: &[Machine]) -> Vec<usize> {
     let booted = machines.iter().rev().filter(|machine| machine.boot_id != 0);
     let boot_by_name: HashMap<_, _> = booted.map(|it| (it.name_hash, it.boot_id)).collect();
@@ -76,7 +77,7 @@ pub fn node_map(machines: &[Machine]) -> Vec<usize> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card<'a> {
-    pub seat: Seat,
+    pub membership: Membership,
     /// Tells apart the jobs that one worker joins.
     pub serial: u32,
     pub machine: Machine,
@@ -86,8 +87,8 @@ pub struct Card<'a> {
 impl<'a> Card<'a> {
     pub fn encode(&self) -> Result<CardBytes> {
         let fields: [&[u8]; 7] = [
-            &(self.seat.rank as u32).to_le_bytes(),
-            &(self.seat.size as u32).to_le_bytes(),
+            &(self.membership.rank as u32).to_le_bytes(),
+            &(self.membership.size as u32).to_le_bytes(),
             &self.serial.to_le_bytes(),
             &self.machine.boot_id.to_le_bytes(),
             &self.machine.name_hash.to_le_bytes(),
@@ -109,8 +110,13 @@ impl<'a> Card<'a> {
         let boot_id = u128::from_le_bytes(take(&mut bytes)?);
         let name_hash = u64::from_le_bytes(take(&mut bytes)?);
         let len = u16::from_le_bytes(take(&mut bytes)?);
-        let (seat, machine) = (Seat { rank, size }, Machine { boot_id, name_hash });
-        (rank < size).then_some(Self { seat, serial, machine, address: bytes.get(..len.into())? })
+        let (membership, machine) = (Membership { rank, size }, Machine { boot_id, name_hash });
+        (rank < size).then_some(Self {
+            membership,
+            serial,
+            machine,
+            address: bytes.get(..len.into())?,
+        })
     }
 }
 
@@ -123,17 +129,17 @@ pub fn read_table<'a>(table: &'a [u8], mine: &Card<'_>) -> Result<Vec<Card<'a>>>
     let read = |(place, bytes)| {
         let card = Card::decode(bytes)
             .ok_or_else(|| job_error(format!("the exchange delivered nothing for rank {place}")))?;
-        if card.seat.size != mine.seat.size {
-            return Err(sizes_disagree(mine.seat, card.seat));
+        if card.membership.size != mine.membership.size {
+            return Err(sizes_disagree(mine.membership, card.membership));
         }
-        if card.seat.rank != place {
+        if card.membership.rank != place {
             return Err(job_error(format!(
                 "the exchange put rank {} in the place of rank {place}: either two processes \
                  have one rank, or it does not gather in rank order",
-                card.seat.rank
+                card.membership.rank
             )));
         }
-        if place == mine.seat.rank && card != *mine {
+        if place == mine.membership.rank && card != *mine {
             return Err(duplicate(place));
         }
         Ok(card)
@@ -152,7 +158,7 @@ pub fn duplicate(rank: usize) -> Error {
     ))
 }
 
-pub fn sizes_disagree(one: Seat, other: Seat) -> Error {
+pub fn sizes_disagree(one: Membership, other: Membership) -> Error {
     job_error(format!(
         "the job's sizes disagree: rank {} was given size {}, and rank {} size {}",
         one.rank, one.size, other.rank, other.size
@@ -199,7 +205,12 @@ mod tests {
     #[test]
     fn a_card_keeps_its_format() {
         let machine = Machine { boot_id: 4, name_hash: 5 };
-        let card = Card { seat: Seat { rank: 1, size: 2 }, serial: 3, machine, address: b"\xaa" };
+        let card = Card {
+            membership: Membership { rank: 1, size: 2 },
+            serial: 3,
+            machine,
+            address: b"\xaa",
+        };
         let bytes = card.encode().unwrap();
         let golden = "010000000200000003000000040000000000000000000000000000000500000000000000\
                       0100aa00";

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 pub use collective::{Max, Min, Product, Reduce, Sum};
 pub use launch::Launcher;
 
-use self::card::{CARD_LEN, Card, Machine, Seat, job_error};
+use self::card::{CARD_LEN, Card, Machine, Membership, job_error};
 use self::collective::Collectives;
 use self::launch::Launch;
 use self::roster::Roster;
@@ -76,9 +76,10 @@ impl Job {
     pub fn join(worker: &Worker) -> Result<Self> {
         let config = worker.context().config();
         let launch = Launch::from_env(config)?;
-        let (launcher, me) = (launch.launcher, Introduction::new(worker));
-        let (seat, table) = launch.gather(config, |seat| me.card(seat).encode())?;
-        Self::assemble(worker, launcher, &me.card(seat), &table)
+        let (launcher, me) = (launch.launcher, LocalInfo::new(worker));
+        let (membership, table) =
+            launch.gather(config, |membership| me.card(membership).encode())?;
+        Self::assemble(worker, launcher, &me.card(membership), &table)
     }
 
     /// Joins through an allgather that the caller supplies, such as MPI's or another job's.
@@ -105,8 +106,8 @@ impl Job {
         size: usize,
         allgather: impl FnOnce(&[u8], &mut [u8]) -> Result<(), E>,
     ) -> Result<Self> {
-        let me = Introduction::new(worker);
-        let card = me.card(Seat::new(rank, size, "Job::with_exchange")?);
+        let me = LocalInfo::new(worker);
+        let card = me.card(Membership::new(rank, size, "Job::with_exchange")?);
         let mut table = vec![0; size * CARD_LEN];
         allgather(&card.encode()?, &mut table)
             .map_err(|cause| job_error(format!("the caller's exchange failed: {cause}")))?;
@@ -115,20 +116,24 @@ impl Job {
 
     fn assemble(worker: &Worker, launcher: Launcher, me: &Card<'_>, table: &[u8]) -> Result<Self> {
         let cards = card::read_table(table, me)?;
-        let roster = Roster::new(worker, me.seat, &cards)?;
+        let roster = Roster::new(worker, me.membership, &cards)?;
         let collectives = RefCell::new(Collectives::new(table));
-        tracing::info!("joined as rank {} of {} (launcher: {launcher})", me.seat.rank, cards.len());
+        tracing::info!(
+            "joined as rank {} of {} (launcher: {launcher})",
+            me.membership.rank,
+            cards.len()
+        );
         Ok(Self { launcher, roster, collectives })
     }
 
     /// This process's number, below [`size`](Self::size).
     pub fn rank(&self) -> usize {
-        self.roster.seat.rank
+        self.roster.membership.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.roster.seat.size
+        self.roster.membership.size
     }
 
     /// How the ranks found each other.
@@ -194,14 +199,14 @@ impl fmt::Debug for Job {
     }
 }
 
-/// The part of a card that is known before the seat is.
-struct Introduction {
+/// The fields of this process's card that are known before the launcher has given its rank.
+struct LocalInfo {
     serial: u32,
     machine: Machine,
     address: Vec<u8>,
 }
 
-impl Introduction {
+impl LocalInfo {
     fn new(worker: &Worker) -> Self {
         static JOINS: AtomicU32 = AtomicU32::new(0);
         let facts = worker.context().basic_facts();
@@ -212,7 +217,7 @@ impl Introduction {
         }
     }
 
-    fn card(&self, seat: Seat) -> Card<'_> {
-        Card { seat, serial: self.serial, machine: self.machine, address: &self.address }
+    fn card(&self, membership: Membership) -> Card<'_> {
+        Card { membership, serial: self.serial, machine: self.machine, address: &self.address }
     }
 }

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::card::{Card, Seat, job_error, node_map};
+use super::card::{Card, Membership, job_error, node_map};
 use crate::state::peer::Ranks;
 use crate::{Address, Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 
 pub struct Roster {
     pub worker: Worker,
-    pub seat: Seat,
+    pub membership: Membership,
     pub nodes: Vec<usize>,
     members: Vec<Member>,
     ranks: Rc<Ranks>,
@@ -23,7 +23,7 @@ struct Member {
 }
 
 impl Roster {
-    pub fn new(worker: &Worker, seat: Seat, cards: &[Card<'_>]) -> Result<Self> {
+    pub fn new(worker: &Worker, membership: Membership, cards: &[Card<'_>]) -> Result<Self> {
         let mut members = Vec::with_capacity(cards.len());
         let mut ranks = HashMap::with_capacity(cards.len());
         for (rank, card) in cards.iter().enumerate() {
@@ -37,11 +37,11 @@ impl Roster {
         let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
         let ranks = Rc::new(ranks);
         worker.join_job(&ranks)?;
-        Ok(Self { worker: worker.clone(), seat, nodes, members, ranks })
+        Ok(Self { worker: worker.clone(), membership, nodes, members, ranks })
     }
 
     pub fn check(&self, rank: usize) -> Result<()> {
-        let size = self.seat.size;
+        let size = self.membership.size;
         if rank >= size {
             let text = format!("there is no rank {rank} in a job of size {size}");
             return Err(Error::new(ErrorKind::InvalidInput, text));
@@ -61,7 +61,7 @@ impl Roster {
 
     /// Tells every other rank that progresses within `UCR_CLOSE_TIMEOUT` that the job has ended.
     pub fn announce_abort(&self, code: u8) {
-        let others = (0..self.seat.size).filter(|&rank| rank != self.seat.rank);
+        let others = (0..self.membership.size).filter(|&rank| rank != self.membership.rank);
         let mut unheard: Vec<_> =
             others.filter_map(|rank| self.endpoint(rank).ok()?.abort_job(code).ok()).collect();
         let deadline = Instant::now().checked_add(self.worker.context().config().close_timeout);

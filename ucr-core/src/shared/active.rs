@@ -1,7 +1,7 @@
 //! An active message that may leave the progress thread.
 
-use super::host::Host;
-use super::resident::Resident;
+use super::executor::Executor;
+use super::proxy::Proxy;
 use super::{SharedEndpoint, SharedTransfer};
 use crate::{ActiveMessage, Received, RecvBuffer, Result};
 
@@ -24,7 +24,7 @@ use crate::{ActiveMessage, Received, RecvBuffer, Result};
 /// ```
 #[derive(Debug)]
 pub struct SharedActiveMessage {
-    message: Resident<ActiveMessage>,
+    message: Proxy<ActiveMessage>,
     endpoint: SharedEndpoint,
     header: Vec<u8>,
     payload: Option<Vec<u8>>,
@@ -32,13 +32,13 @@ pub struct SharedActiveMessage {
 }
 
 impl SharedActiveMessage {
-    pub(super) fn new(host: &Host, message: ActiveMessage) -> Result<Self> {
+    pub(super) fn new(executor: &Executor, message: ActiveMessage) -> Result<Self> {
         Ok(Self {
-            endpoint: SharedEndpoint::new(host, message.endpoint())?,
+            endpoint: SharedEndpoint::new(executor, message.endpoint())?,
             header: message.header().to_vec(),
             payload: message.payload().map(<[u8]>::to_vec),
             len: message.len(),
-            message: Resident::new(host, message)?,
+            message: Proxy::new(executor, message)?,
         })
     }
 
@@ -71,6 +71,8 @@ impl SharedActiveMessage {
     /// Like [`ActiveMessage::irecv`].
     pub fn recv<B: RecvBuffer + Send>(self, buffer: B) -> SharedTransfer<Received, B> {
         let take = self.message.taker();
-        SharedTransfer::submit(&self.message.link, buffer, |host, lent| take(host).irecv(lent))
+        SharedTransfer::submit(&self.message.thread, buffer, |executor, lent| {
+            take(executor).irecv(lent)
+        })
     }
 }

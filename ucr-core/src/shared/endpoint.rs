@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::host::Host;
-use super::resident::Resident;
+use super::executor::Executor;
+use super::proxy::Proxy;
 use super::{SharedRemoteWindow, SharedRequest, SharedTransfer};
 use crate::{Endpoint, Key, PeerId, Result, SendBuffer};
 
@@ -22,13 +22,13 @@ use crate::{Endpoint, Key, PeerId, Result, SendBuffer};
 /// ```
 #[derive(Clone, Debug)]
 pub struct SharedEndpoint {
-    pub(super) endpoint: Arc<Resident<Endpoint>>,
+    pub(super) endpoint: Arc<Proxy<Endpoint>>,
     id: PeerId,
 }
 
 impl SharedEndpoint {
-    pub(super) fn new(host: &Host, endpoint: Endpoint) -> Result<Self> {
-        Ok(Self { id: endpoint.id(), endpoint: Arc::new(Resident::new(host, endpoint)?) })
+    pub(super) fn new(executor: &Executor, endpoint: Endpoint) -> Result<Self> {
+        Ok(Self { id: endpoint.id(), endpoint: Arc::new(Proxy::new(executor, endpoint)?) })
     }
 
     /// Names the peer in a [`Match`](crate::Match) and in what is received.
@@ -73,7 +73,7 @@ impl SharedEndpoint {
         let key = key.clone();
         self.endpoint.request(
             move |endpoint| endpoint.iopen(&key),
-            |host, window, ()| SharedRemoteWindow::new(host, window),
+            |executor, window, ()| SharedRemoteWindow::new(executor, window),
         )
     }
 

@@ -1,9 +1,9 @@
-//! A listener of a progress thread, and the clients that knock on it.
+//! A listener of a progress thread, and the clients that connect to it.
 
 use std::net::SocketAddr;
 
-use super::host::Host;
-use super::resident::Resident;
+use super::executor::Executor;
+use super::proxy::Proxy;
 use super::{SharedEndpoint, SharedRequest};
 use crate::{Incoming, Listener, Result};
 
@@ -24,13 +24,13 @@ use crate::{Incoming, Listener, Result};
 /// ```
 #[derive(Debug)]
 pub struct SharedListener {
-    listener: Resident<Listener>,
+    listener: Proxy<Listener>,
     local_addr: SocketAddr,
 }
 
 impl SharedListener {
-    pub(super) fn new(host: &Host, listener: Listener) -> Result<Self> {
-        Ok(Self { local_addr: listener.local_addr(), listener: Resident::new(host, listener)? })
+    pub(super) fn new(executor: &Executor, listener: Listener) -> Result<Self> {
+        Ok(Self { local_addr: listener.local_addr(), listener: Proxy::new(executor, listener)? })
     }
 
     /// The address that it listens on, with the port that the system chose for port 0.
@@ -40,13 +40,13 @@ impl SharedListener {
 
     /// Like [`Listener::iaccept`].
     pub fn accept(&self) -> SharedRequest<SharedIncoming> {
-        self.listener.watch(Listener::iaccept, |host, incoming, (), _, reply| {
+        self.listener.watch(Listener::iaccept, |executor, incoming, (), _, reply| {
             let shared = incoming.and_then(|incoming| {
                 let client_addr = incoming.client_addr();
-                Ok(SharedIncoming { client_addr, incoming: Resident::new(host, incoming)? })
+                Ok(SharedIncoming { client_addr, incoming: Proxy::new(executor, incoming)? })
             });
-            reply.lend(host, shared, |host, shared| {
-                shared.into_iter().for_each(|shared| shared.incoming.taker()(host).give_back());
+            reply.lend(executor, shared, |executor, shared| {
+                shared.into_iter().for_each(|shared| shared.incoming.taker()(executor).give_back());
             });
         })
     }
@@ -55,7 +55,7 @@ impl SharedListener {
 /// An [`Incoming`] client of a [`SharedListener`]. Dropping it rejects the client.
 #[derive(Debug)]
 pub struct SharedIncoming {
-    incoming: Resident<Incoming>,
+    incoming: Proxy<Incoming>,
     client_addr: SocketAddr,
 }
 
@@ -67,7 +67,8 @@ impl SharedIncoming {
 
     /// Like [`Incoming::accept`].
     pub fn accept(self) -> SharedRequest<SharedEndpoint> {
-        self.incoming.consume(|host, incoming| SharedEndpoint::new(host, incoming.accept()?))
+        self.incoming
+            .consume(|executor, incoming| SharedEndpoint::new(executor, incoming.accept()?))
     }
 
     /// Like [`Incoming::reject`].

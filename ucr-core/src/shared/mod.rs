@@ -6,14 +6,14 @@
 
 mod active;
 mod endpoint;
-mod host;
-mod link;
+mod executor;
 mod listener;
 #[cfg(all(test, loom))]
 mod models;
+mod progress_thread;
+mod proxy;
 mod queue;
 mod request;
-mod resident;
 #[cfg(feature = "tokio")]
 mod stream;
 mod transfer;

@@ -53,12 +53,12 @@ impl Wake for Worker {
     }
 }
 
-struct ProgressThread {
+struct Model {
     worker: Arc<Worker>,
     queue: Arc<Queue<u8>>,
 }
 
-impl ProgressThread {
+impl Model {
     fn new() -> Self {
         let worker = Arc::new(Worker(Alarm::with_event(ModelEvent::default())));
         Self { queue: Arc::new(Queue::new(worker.clone().into())), worker }
@@ -89,34 +89,34 @@ impl ProgressThread {
     }
 }
 
-fn check(model: fn(ProgressThread)) {
-    explore(move || model(ProgressThread::new()));
+fn check(test: fn(Model)) {
+    explore(move || test(Model::new()));
 }
 
 #[test]
 fn commands_of_one_thread_all_run_in_order() {
-    check(|progress| {
-        progress.send(&[1, 2]);
-        assert_eq!(progress.serve(2), [1, 2]);
+    check(|model| {
+        model.send(&[1, 2]);
+        assert_eq!(model.serve(2), [1, 2]);
     });
 }
 
 #[test]
 fn commands_of_two_threads_both_run() {
-    check(|progress| {
-        progress.send(&[1]);
-        progress.send(&[2]);
-        assert_eq!(progress.serve(2).iter().sum::<u8>(), 3);
+    check(|model| {
+        model.send(&[1]);
+        model.send(&[2]);
+        assert_eq!(model.serve(2).iter().sum::<u8>(), 3);
     });
 }
 
 #[test]
 fn a_command_that_waits_for_the_next_one_gets_it() {
-    check(|progress| {
-        progress.send(&[1, 2]);
+    check(|model| {
+        model.send(&[1, 2]);
         let mut inner = Vec::new();
         while inner.is_empty() {
-            progress.turn(|_| inner = progress.serve(1));
+            model.turn(|_| inner = model.serve(1));
         }
         assert_eq!(inner, [2]);
     });
@@ -124,8 +124,8 @@ fn a_command_that_waits_for_the_next_one_gets_it() {
 
 #[test]
 fn a_future_that_becomes_ready_ends_the_sleep() {
-    check(|progress| {
-        let (ready, queue) = (Arc::new(AtomicBool::new(false)), progress.queue.clone());
+    check(|model| {
+        let (ready, queue) = (Arc::new(AtomicBool::new(false)), model.queue.clone());
         let set = ready.clone();
         thread::spawn(move || {
             // The command may leave the doorbell set, so that the wake-up skips the alarm.
@@ -134,7 +134,7 @@ fn a_future_that_becomes_ready_ends_the_sleep() {
             Waker::from(queue).wake();
         });
         while !ready.load(Relaxed) {
-            progress.turn(drop);
+            model.turn(drop);
         }
     });
 }

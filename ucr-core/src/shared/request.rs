@@ -9,12 +9,13 @@ use std::time::Instant;
 
 use futures_channel::oneshot;
 
-use super::host::{Command, Host};
-use super::link::Link;
+use super::executor::{Command, Executor};
+use super::progress_thread::ProgressThread;
 use super::queue::Id;
 use crate::{Error, ErrorKind, Result};
 
-/// Makes the command that gives a result back, if its request is dropped without having seen it.
+/// Makes the command that gives a result back, if its request is dropped before the program has
+/// seen it.
 type Undo<T> = Box<dyn FnOnce(Result<T>) -> Command + Send>;
 
 /// The progress thread's end of a request.
@@ -25,16 +26,17 @@ impl<T: Send + 'static> Reply<T> {
         drop(self.0.send((result, None)));
     }
 
-    /// Sends the result of a receive or an accept, which `give_back` gets if the program does not.
+    /// Sends the result of a receive or an accept, which goes to `give_back` if the program drops
+    /// the request without seeing it.
     pub(super) fn lend(
         self,
-        host: &Host,
+        executor: &Executor,
         result: Result<T>,
-        give_back: impl FnOnce(&Host, Result<T>) + Send + 'static,
+        give_back: impl FnOnce(&Executor, Result<T>) + Send + 'static,
     ) {
-        let undo = |result| Command::Run(Box::new(|host| give_back(host, result)));
+        let undo = |result| Command::Run(Box::new(|executor| give_back(executor, result)));
         if let Err((result, Some(undo))) = self.0.send((result, Some(Box::new(undo)))) {
-            host.run(undo(result));
+            executor.run(undo(result));
         }
     }
 }
@@ -59,21 +61,21 @@ impl<T: Send + 'static> Reply<T> {
 #[must_use = "only the request tells whether the operation succeeded"]
 pub struct SharedRequest<T> {
     reply: oneshot::Receiver<(Result<T>, Option<Undo<T>>)>,
-    link: Arc<Link>,
+    thread: Arc<ProgressThread>,
     id: Id,
     finished: bool,
 }
 
 impl<T: Send + 'static> SharedRequest<T> {
-    /// Queues `start`, which answers at once or has the host watch a request under the id.
+    /// Queues `start`, which answers at once or has the executor watch a request under the id.
     pub(super) fn submit(
-        link: &Arc<Link>,
-        start: impl FnOnce(&Host, Id, Reply<T>) + Send + 'static,
+        thread: &Arc<ProgressThread>,
+        start: impl FnOnce(&Executor, Id, Reply<T>) + Send + 'static,
     ) -> Self {
         let (sender, reply) = oneshot::channel();
-        let id = link.queue.new_id();
-        link.run(move |host| start(host, id, Reply(sender)));
-        Self { reply, link: link.clone(), id, finished: false }
+        let id = thread.queue.new_id();
+        thread.run(move |executor| start(executor, id, Reply(sender)));
+        Self { reply, thread: thread.clone(), id, finished: false }
     }
 }
 
@@ -91,7 +93,7 @@ impl<T> SharedRequest<T> {
     /// Asks the operation to stop, like [`Request::cancel`](crate::Request::cancel). The request
     /// then ends with [`ErrorKind::Cancelled`], or with its result if it was too late.
     pub fn cancel(&self) {
-        self.link.send(Command::Cancel(self.id));
+        self.thread.send(Command::Cancel(self.id));
     }
 }
 
@@ -99,7 +101,7 @@ impl<T> Future for SharedRequest<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<T>> {
-        self.link.check()?;
+        self.thread.check()?;
         let reply = ready!(Pin::new(&mut self.reply).poll(cx));
         self.finished = true;
         let result = reply.map(|(result, _)| result).unwrap_or_else(|oneshot::Canceled| {
@@ -111,16 +113,16 @@ impl<T> Future for SharedRequest<T> {
 
 impl<T> Drop for SharedRequest<T> {
     fn drop(&mut self) {
-        if self.finished || self.link.check().is_err() {
+        if self.finished || self.thread.check().is_err() {
             return;
         }
         // From here on the thread cannot send a result, so it is given back on exactly one side.
         // Either way that happens before the thread starts any operation that is called later.
         self.reply.close();
         match self.reply.try_recv() {
-            Ok(Some((result, Some(undo)))) => self.link.send(undo(result)),
+            Ok(Some((result, Some(undo)))) => self.thread.send(undo(result)),
             Ok(Some(_)) => {}
-            _ => self.link.send(Command::Abandon(self.id)),
+            _ => self.thread.send(Command::Abandon(self.id)),
         }
     }
 }
@@ -153,9 +155,9 @@ pub(super) fn block_until<F: Future + Unpin>(
     future: &mut F,
     deadline: Option<Instant>,
 ) -> Option<F::Output> {
-    let host = Host::current();
-    let waker = match &host {
-        Some(host) => Waker::from(host.queue.clone()),
+    let executor = Executor::current();
+    let waker = match &executor {
+        Some(executor) => Waker::from(executor.queue.clone()),
         None => Waker::from(Arc::new(Unpark(thread::current()))),
     };
     let output = loop {
@@ -164,17 +166,18 @@ pub(super) fn block_until<F: Future + Unpin>(
         {
             break Some(output);
         }
-        match (&host, deadline) {
+        match (&executor, deadline) {
             (_, Some(deadline)) if Instant::now() >= deadline => break None,
-            (Some(host), _) => host.turn(deadline),
+            (Some(executor), _) => executor.turn(deadline),
             (None, Some(deadline)) => {
                 thread::park_timeout(deadline.saturating_duration_since(Instant::now()))
             }
             (None, None) => thread::park(),
         }
     };
-    if host.is_some() {
-        // These turns may have used up a signal that was meant for an enclosing one.
+    if executor.is_some() {
+        // These turns may have cleared a doorbell that was rung for an enclosing turn, so it is
+        // rung again.
         waker.wake();
     }
     output

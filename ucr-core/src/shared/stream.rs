@@ -163,7 +163,7 @@ impl Reader {
 
 struct Writer {
     claim: Claim,
-    /// No write is taken until this has ended.
+    /// The request that makes this the endpoint's one stream. No write is accepted until it has ended.
     claiming: Option<SharedRequest<()>>,
     sending: VecDeque<SharedTransfer<(), Vec<u8>>>,
     next_tag: u64,

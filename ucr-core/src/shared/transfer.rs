@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::time::Instant;
 
-use super::host::Host;
-use super::link::Link;
+use super::executor::Executor;
+use super::progress_thread::ProgressThread;
 use super::request::{Reply, SharedRequest, block_on, block_until};
 use crate::api::giving_back::Ticket;
 use crate::{Match, Received, RecvBuffer, Request, Result, SendBuffer};
@@ -29,60 +29,65 @@ use crate::{Match, Received, RecvBuffer, Request, Result, SendBuffer};
 #[must_use = "only the transfer tells whether the operation succeeded, and returns the buffer"]
 pub struct SharedTransfer<T, B> {
     request: SharedRequest<T>,
-    pledge: Option<Arc<Pledge<B>>>,
+    cell: Option<Arc<BufferCell<B>>>,
 }
 
 /// A buffer that stays within reach of its owner while the thread uses it, because after a `fork`
 /// there is no thread to give it back.
-struct Pledge<B>(UnsafeCell<Option<B>>);
+struct BufferCell<B>(UnsafeCell<Option<B>>);
 
 // SAFETY: one side at a time reaches the buffer: the `Lent` until the request ends, then the transfer.
-unsafe impl<B: Send> Sync for Pledge<B> {}
+unsafe impl<B: Send> Sync for BufferCell<B> {}
 
-/// The worker's side of a pledge.
-pub(super) struct Lent<B>(Arc<Pledge<B>>);
+/// The worker's access to a [`BufferCell`], for as long as its request runs.
+pub(super) struct Lent<B>(Arc<BufferCell<B>>);
 
 /// Hands the result of a transfer to its owner.
-type Finish<T, B> = fn(&Host, Result<T>, Lent<B>, Option<Ticket>, Reply<T>);
+type Finish<T, B> = fn(&Executor, Result<T>, Lent<B>, Option<Ticket>, Reply<T>);
 
 impl<T: Send + 'static, B: Send + 'static> SharedTransfer<T, B> {
     pub(super) fn submit(
-        link: &Arc<Link>,
+        thread: &Arc<ProgressThread>,
         buffer: B,
-        start: impl FnOnce(&Host, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
+        start: impl FnOnce(&Executor, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
     ) -> Self {
-        Self::submit_with(link, buffer, start, |_, result, _, _, reply| reply.send(result))
+        Self::submit_with(thread, buffer, start, |_, result, _, _, reply| reply.send(result))
     }
 
     fn submit_with(
-        link: &Arc<Link>,
+        thread: &Arc<ProgressThread>,
         buffer: B,
-        start: impl FnOnce(&Host, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
+        start: impl FnOnce(&Executor, Lent<B>) -> Request<T, Lent<B>> + Send + 'static,
         finish: Finish<T, B>,
     ) -> Self {
-        let pledge = Arc::new(Pledge(UnsafeCell::new(Some(buffer))));
-        let own = Some(pledge.clone());
-        let request = SharedRequest::submit(link, move |host, id, reply| {
+        let cell = Arc::new(BufferCell(UnsafeCell::new(Some(buffer))));
+        let own = Some(cell.clone());
+        let request = SharedRequest::submit(thread, move |executor, id, reply| {
             // The reply stays outside the `Lent`, which is leaked if a method of the buffer panics.
-            host.watch(id, start(host, Lent(pledge)), move |host, result, lent, ticket| {
-                finish(host, result, lent, ticket, reply);
-            });
+            executor.watch(
+                id,
+                start(executor, Lent(cell)),
+                move |executor, result, lent, ticket| {
+                    finish(executor, result, lent, ticket, reply);
+                },
+            );
         });
-        Self { request, pledge: own }
+        Self { request, cell: own }
     }
 }
 
 impl<B: RecvBuffer + Send> SharedTransfer<Received, B> {
     /// Queues a receive, which gives its message back if it is dropped unseen.
-    pub(super) fn receive(link: &Arc<Link>, filter: Match, buffer: B) -> Self {
-        let start = move |host: &Host, lent| host.worker.irecv(filter, lent);
-        Self::submit_with(link, buffer, start, |host, result, mut lent, ticket, reply| match ticket
-        {
-            // A transfer that is dropped unseen has left the buffer in the pledge.
-            Some(ticket) => {
-                reply.lend(host, result, move |host, _| host.worker.redeem(ticket, &mut lent))
+    pub(super) fn receive(thread: &Arc<ProgressThread>, filter: Match, buffer: B) -> Self {
+        let start = move |executor: &Executor, lent| executor.worker.irecv(filter, lent);
+        Self::submit_with(thread, buffer, start, |executor, result, mut lent, ticket, reply| {
+            match ticket {
+                // A transfer that is dropped unseen has left the buffer in the cell.
+                Some(ticket) => reply.lend(executor, result, move |executor, _| {
+                    executor.worker.redeem(ticket, &mut lent)
+                }),
+                None => reply.send(result),
             }
-            None => reply.send(result),
         })
     }
 }
@@ -111,7 +116,7 @@ impl<T, B> Future for SharedTransfer<T, B> {
         let result = ready!(Pin::new(&mut self.request).poll(cx));
         // SAFETY: the worker is done with the buffer. It has given the `Lent` back, or a method of
         // the buffer has panicked before or after the operation, or this is the child of a fork.
-        let buffer = self.pledge.take().and_then(|pledge| unsafe { (*pledge.0.get()).take() });
+        let buffer = self.cell.take().and_then(|cell| unsafe { (*cell.0.get()).take() });
         Poll::Ready((result, buffer.expect("a transfer was polled after it ended")))
     }
 }
@@ -129,7 +134,7 @@ impl<B> Lent<B> {
     }
 
     fn buffer(&mut self) -> &mut B {
-        // SAFETY: until the request ends, the `Lent` alone reaches the pledge, and the buffer is in it.
+        // SAFETY: until the request ends, the `Lent` alone reaches the cell, and the buffer is in it.
         unsafe { (*self.0.0.get()).as_mut().unwrap_unchecked() }
     }
 }

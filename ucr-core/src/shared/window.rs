@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::host::Host;
-use super::resident::Resident;
+use super::executor::Executor;
+use super::proxy::Proxy;
 use super::{SharedRequest, SharedTransfer};
 use crate::{
     Access, Atomic, Block, Key, RecvBuffer, RemoteWindow, Result, SendBuffer, Window, Word,
@@ -25,13 +25,13 @@ use crate::{
 /// ```
 #[derive(Debug)]
 pub struct SharedWindow<B = ()> {
-    window: Resident<Window<B>>,
+    window: Proxy<Window<B>>,
     key: Key,
 }
 
 impl<B: Send + 'static> SharedWindow<B> {
-    pub(super) fn new(host: &Host, window: Window<B>) -> Result<Self> {
-        Ok(Self { key: window.key(), window: Resident::new(host, window)? })
+    pub(super) fn new(executor: &Executor, window: Window<B>) -> Result<Self> {
+        Ok(Self { key: window.key(), window: Proxy::new(executor, window)? })
     }
 
     /// What a peer needs to open the window.
@@ -58,15 +58,15 @@ impl<B: Send + 'static> SharedWindow<B> {
 /// example.
 #[derive(Clone, Debug)]
 pub struct SharedRemoteWindow {
-    window: Arc<Resident<RemoteWindow>>,
+    window: Arc<Proxy<RemoteWindow>>,
     len: usize,
     access: Access,
 }
 
 impl SharedRemoteWindow {
-    pub(super) fn new(host: &Host, window: RemoteWindow) -> Result<Self> {
+    pub(super) fn new(executor: &Executor, window: RemoteWindow) -> Result<Self> {
         let (len, access) = (window.len(), window.access());
-        Ok(Self { window: Arc::new(Resident::new(host, window)?), len, access })
+        Ok(Self { window: Arc::new(Proxy::new(executor, window)?), len, access })
     }
 
     /// The window's length in bytes.

@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::host::{Host, contain};
-use super::link::Link;
-use super::resident::Resident;
+use super::executor::{Executor, catch_panic};
+use super::progress_thread::ProgressThread;
+use super::proxy::Proxy;
 use super::{
     SharedActiveMessage, SharedEndpoint, SharedListener, SharedRequest, SharedTransfer,
     SharedWindow,
@@ -34,26 +34,27 @@ use crate::{Access, Address, Context, Match, PeerId, Plain, Received, RecvBuffer
 /// # Ok::<(), ucr::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct SharedWorker(Arc<Root>);
+pub struct SharedWorker(Arc<WorkerProxy>);
 
 #[derive(Debug)]
-struct Root(Resident<Worker>);
+struct WorkerProxy(Proxy<Worker>);
 
-impl Deref for Root {
-    type Target = Resident<Worker>;
+impl Deref for WorkerProxy {
+    type Target = Proxy<Worker>;
 
-    fn deref(&self) -> &Resident<Worker> {
+    fn deref(&self) -> &Proxy<Worker> {
         &self.0
     }
 }
 
-impl Drop for Root {
-    /// Outlasts the handles that running handlers and queued closures hold. If one of those were the
-    /// last, nobody would wait for the thread, and the process could exit with messages unsent.
+impl Drop for WorkerProxy {
+    /// Waits until running handlers and queued closures have dropped their handles. If one of those
+    /// handles were the last, nobody would wait for the thread, and the process could exit with
+    /// messages unsent.
     fn drop(&mut self) {
-        if Host::current().is_none() {
-            let settled = SharedRequest::submit(&self.link, |host, _, reply| {
-                host.defer(|_| reply.send(Ok(())))
+        if Executor::current().is_none() {
+            let settled = SharedRequest::submit(&self.thread, |executor, _, reply| {
+                executor.defer(|_| reply.send(Ok(())))
             });
             drop(settled.wait());
         }
@@ -63,41 +64,43 @@ impl Drop for Root {
 impl SharedWorker {
     /// Starts a progress thread with a new worker.
     pub fn spawn(context: &Context) -> Result<Self> {
-        let adopt = |host: &Host| Resident::new(host, host.worker.clone());
-        let link = Link::spawn(context)?;
-        let worker = SharedRequest::submit(&link, move |host, _, reply| reply.send(adopt(host)));
-        Ok(Self(Arc::new(Root(worker.wait()?))))
+        let adopt = |executor: &Executor| Proxy::new(executor, executor.worker.clone());
+        let thread = ProgressThread::spawn(context)?;
+        let worker =
+            SharedRequest::submit(&thread, move |executor, _, reply| reply.send(adopt(executor)));
+        Ok(Self(Arc::new(WorkerProxy(worker.wait()?))))
     }
 
     /// The context that the worker belongs to.
     pub fn context(&self) -> &Context {
-        &self.0.link.context
+        &self.0.thread.context
     }
 
     /// The address at which peers reach the worker.
     pub fn address(&self) -> &Address {
-        &self.0.link.address
+        &self.0.thread.address
     }
 
     /// Like [`Worker::connect`].
     pub fn connect(&self, address: &Address) -> SharedRequest<SharedEndpoint> {
         let address = address.clone();
-        self.0.call(move |host, worker| SharedEndpoint::new(host, worker.connect(&address)?))
+        self.0
+            .call(move |executor, worker| SharedEndpoint::new(executor, worker.connect(&address)?))
     }
 
     /// Like [`Worker::endpoint`].
     pub fn endpoint(&self, peer: PeerId) -> SharedRequest<SharedEndpoint> {
-        self.0.call(move |host, worker| SharedEndpoint::new(host, worker.endpoint(peer)?))
+        self.0.call(move |executor, worker| SharedEndpoint::new(executor, worker.endpoint(peer)?))
     }
 
     /// Like [`Worker::listen`].
     pub fn listen(&self, address: SocketAddr) -> SharedRequest<SharedListener> {
-        self.0.call(move |host, worker| SharedListener::new(host, worker.listen(address)?))
+        self.0.call(move |executor, worker| SharedListener::new(executor, worker.listen(address)?))
     }
 
     /// Like [`Worker::dial`].
     pub fn dial(&self, address: SocketAddr) -> SharedRequest<SharedEndpoint> {
-        self.0.call(move |host, worker| SharedEndpoint::new(host, worker.dial(address)?))
+        self.0.call(move |executor, worker| SharedEndpoint::new(executor, worker.dial(address)?))
     }
 
     /// Like [`Worker::irecv`].
@@ -106,24 +109,28 @@ impl SharedWorker {
         filter: Match,
         buffer: B,
     ) -> SharedTransfer<Received, B> {
-        SharedTransfer::receive(&self.0.link, filter, buffer)
+        SharedTransfer::receive(&self.0.thread, filter, buffer)
     }
 
     /// Like [`Worker::irecv_vec`].
     pub fn recv_vec<T: Plain + Send>(&self, filter: Match) -> SharedRequest<(Received, Vec<T>)> {
         let start = move |worker: &Worker| worker.irecv_vec(filter);
-        self.0.watch(start, |host, received, mut items, ticket, reply| match (received, ticket) {
-            (Ok(received), Some(ticket)) => {
-                reply.lend(host, Ok((received, items)), |host, result| {
-                    if let Ok((_, items)) = result {
-                        host.worker.redeem_vector(ticket, items);
-                    }
-                })
+        self.0.watch(start, |executor, received, mut items, ticket, reply| {
+            match (received, ticket) {
+                (Ok(received), Some(ticket)) => {
+                    reply.lend(executor, Ok((received, items)), |executor, result| {
+                        if let Ok((_, items)) = result {
+                            executor.worker.redeem_vector(ticket, items);
+                        }
+                    })
+                }
+                (Err(error), Some(ticket)) => {
+                    reply.lend(executor, Err(error), move |executor, _| {
+                        executor.worker.redeem(ticket, &mut items)
+                    });
+                }
+                (received, None) => reply.send(received.map(|received| (received, items))),
             }
-            (Err(error), Some(ticket)) => {
-                reply.lend(host, Err(error), move |host, _| host.worker.redeem(ticket, &mut items));
-            }
-            (received, None) => reply.send(received.map(|received| (received, items))),
         })
     }
 
@@ -135,13 +142,13 @@ impl SharedWorker {
         id: u16,
         mut handler: impl FnMut(SharedActiveMessage) + Send + 'static,
     ) {
-        self.0.link.run(move |host| {
-            host.worker.on_active_message(id, move |message| {
+        self.0.thread.run(move |executor| {
+            executor.worker.on_active_message(id, move |message| {
                 // This fails only while the thread ends, when nobody is left to want the message.
-                if let Some(host) = Host::current()
-                    && let Ok(message) = SharedActiveMessage::new(&host, message)
+                if let Some(executor) = Executor::current()
+                    && let Ok(message) = SharedActiveMessage::new(&executor, message)
                 {
-                    contain(|| handler(message));
+                    catch_panic(|| handler(message));
                 }
             });
         });
@@ -149,7 +156,8 @@ impl SharedWorker {
 
     /// Like [`Worker::window`].
     pub fn window(&self, len: usize, access: Access) -> SharedRequest<SharedWindow> {
-        self.0.call(move |host, worker| SharedWindow::new(host, worker.window(len, access)?))
+        self.0
+            .call(move |executor, worker| SharedWindow::new(executor, worker.window(len, access)?))
     }
 
     /// Like [`Worker::expose`].
@@ -158,7 +166,9 @@ impl SharedWorker {
         memory: B,
         access: Access,
     ) -> SharedRequest<SharedWindow<B>> {
-        self.0.call(move |host, worker| SharedWindow::new(host, worker.expose(memory, access)?))
+        self.0.call(move |executor, worker| {
+            SharedWindow::new(executor, worker.expose(memory, access)?)
+        })
     }
 
     /// Runs `call` on the progress thread, for whatever the shared handles do not offer. Other

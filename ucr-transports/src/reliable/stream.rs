@@ -9,7 +9,8 @@ use crate::frame::Header;
 
 /// The most payload in one frame, in bytes.
 pub const MAX_FRAME: usize = 128 << 10;
-/// No frame is added once this many bytes are unacknowledged. More than any window holds.
+/// No frame is added once this many bytes are unacknowledged. That is more than any window has in
+/// flight.
 const KEPT_LIMIT: usize = 512 << 10;
 /// No frame is added once this many bytes wait for their first transmission.
 const UNSENT_LIMIT: u64 = 64 << 10;

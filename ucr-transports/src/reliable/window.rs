@@ -11,7 +11,7 @@ pub const MAX_CREDITS: u32 = u32::BITS;
 /// Receives that a lossless path needs beyond the credits that it grants. Bare acknowledgements
 /// take no credit, and at most three are in flight: one for each half window, and one answer.
 pub const SPARE_RECEIVES: u32 = 3;
-/// How long an acknowledgement waits for a packet to ride on.
+/// How long an acknowledgement waits for an outgoing packet that can carry it.
 const ACK_DELAY: Duration = Duration::from_millis(1);
 /// The first retransmission timeout. It doubles up to the last while the peer is silent.
 const FIRST_TIMEOUT: Duration = Duration::from_millis(5);
@@ -19,10 +19,11 @@ const LAST_TIMEOUT: Duration = Duration::from_secs(1);
 /// A packet counts as lost once one that left this many transmissions later has arrived.
 const REORDERING: u64 = 3;
 
-/// What precedes the bytes of each packet.
+/// The header of a packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Packet {
-    /// Names the receiving end of the path, and proves that the sender was told it.
+    /// Names the receiving end of the path, and is hard to guess, so that only the peer can send to
+    /// that end.
     pub token: u64,
     /// Where in the stream the bytes belong.
     pub position: u64,
@@ -32,7 +33,7 @@ pub struct Packet {
     pub expected: u32,
     /// Bit `n` says that packet `expected + n` has arrived.
     pub beyond: u32,
-    /// The constants of this type.
+    /// Any of [`Self::NUMBERED`], [`Self::ASKS`] and [`Self::PADDED`].
     pub flags: u32,
 }
 
@@ -75,7 +76,8 @@ impl Packet {
 /// What one end of a path tells the other before either sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
-    /// What packets to this end carry. Its upper half is also their first sequence number.
+    /// The [`Packet::token`] that packets to this end must carry. Its upper half is also their
+    /// first sequence number.
     pub token: u64,
     /// How many numbered packets may be in flight to this end, up to [`MAX_CREDITS`].
     pub credits: u32,
@@ -153,19 +155,20 @@ impl Window {
         self.retransmit_at.into_iter().chain(self.acknowledge_at).min()
     }
 
-    /// Has a numbered packet with `flags` sent, whether or not there are bytes for it.
+    /// Makes [`Self::next`] send a numbered packet with `flags`, even if the stream has no bytes
+    /// for it.
     pub fn ping(&mut self, flags: u32) {
         self.ping = Some(self.ping.unwrap_or(0) | flags);
     }
 
-    /// Has the peer acknowledge at once, unless it was asked already.
+    /// Asks the peer to acknowledge at once, unless it was asked already.
     pub fn ask(&mut self) {
         if !self.in_flight.iter().any(|packet| packet.flags & Packet::ASKS != 0) {
             self.ping(Packet::ASKS);
         }
     }
 
-    /// Ends the back-off, because the peer is known to be running.
+    /// Retransmits now and resets the timeout, for when the peer is known to be running.
     pub fn hurry(&mut self, now: Instant) {
         self.timeout = FIRST_TIMEOUT;
         self.retransmit_at = self.retransmit_at.map(|_| now);
@@ -204,7 +207,8 @@ impl Window {
 
     fn first_lost(&mut self, now: Instant) -> Option<usize> {
         if self.retransmit_at.is_some_and(|due| due <= now) {
-            // The peer may only be busy, so one packet goes. Its answer shows what else is missing.
+            // The peer may only be busy, so just the oldest packet is sent again. Its answer shows
+            // what else is missing.
             self.timeout = (self.timeout * 2).min(LAST_TIMEOUT);
             self.retransmit_at = None;
             self.transmissions += REORDERING;

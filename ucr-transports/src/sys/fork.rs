@@ -1,4 +1,4 @@
-//! Noticing `fork` without a hook.
+//! Detects `fork` without a `pthread_atfork` handler.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use super::mapping::Mapping;
 pub struct ForkGuard {
     /// Holds 1 in the original process if the kernel wipes it in children, else 0 everywhere.
     page: Mapping,
-    /// Stands in for the page on kernels that cannot wipe it.
+    /// The original process's id, which is compared instead on kernels that cannot wipe the page.
     pid: Option<u32>,
 }
 

@@ -27,7 +27,7 @@ pub fn list() -> io::Result<Vec<Interface>> {
     Ok(all)
 }
 
-/// Container runtimes give these the same addresses on every host.
+/// Whether this is a container runtime's bridge, which has the same address on every host.
 fn is_host_bridge(name: &str) -> bool {
     ["docker", "br-", "virbr", "cni", "podman", "veth", "lxc"]
         .iter()

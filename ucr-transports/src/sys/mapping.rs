@@ -85,8 +85,8 @@ impl Mapping {
         Self::placed(address, true, len, None)
     }
 
-    /// Private memory at an address chosen by `place`, which a forked child does not have. Any other
-    /// process is all but sure to have nothing there.
+    /// Private memory at an address derived from the random number `place`, so that any other
+    /// process is all but sure to have nothing there. A forked child does not inherit it.
     pub fn at_random(place: u64, len: usize) -> io::Result<Self> {
         let usual = Self::private(0, 1)?.start().addr();
         let hint = usual - place as usize % (usual / 256).max(1);

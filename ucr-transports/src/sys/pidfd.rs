@@ -6,7 +6,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::seccomp;
 
-/// Not tried under a seccomp filter, which might kill for a call this new.
+/// Opens a pidfd. Under a seccomp filter this gives `None`, because the filter might kill the
+/// process for so new a system call.
 pub fn open(process: Pid) -> Option<OwnedFd> {
     if seccomp::filtered() {
         return None;

@@ -1,4 +1,4 @@
-//! One descriptor to sleep on.
+//! An epoll instance to sleep on, and the alarm and the timer that wake it.
 
 use std::io;
 use std::mem::MaybeUninit;

@@ -1,4 +1,4 @@
-//! Finding out whether a seccomp filter kills for a system call, and living to tell.
+//! Finds out, without being killed, whether a seccomp filter kills the caller of a system call.
 
 use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};

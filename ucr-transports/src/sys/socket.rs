@@ -14,13 +14,13 @@ use rustix::process::{Pid, geteuid, test_kill_process};
 pub use socket2::Socket;
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 
-/// The kernel lowers this to `somaxconn`.
+/// The length of a listener's queue. The kernel lowers it to `somaxconn`.
 const BACKLOG: i32 = 65535;
 /// Since Linux 6.5; the same number on x86-64 and AArch64.
 const SO_PEERPIDFD: i32 = 77;
 /// Since Linux 6.15.
 const TCP_RTO_MAX_MS: i32 = 44;
-/// Its default, and its greatest value.
+/// The default of `TCP_RTO_MAX_MS`, which is also its greatest value.
 const LONGEST_RETRANSMISSION_TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_OVERFLOW_UID: u32 = 65534;
 
@@ -157,7 +157,7 @@ pub fn is_silent(socket: &Socket, timeout: Duration) -> bool {
     info.is_some_and(|info| {
         // A retransmission counts once it has had time to be answered.
         let unanswered = (100..info.tcpi_last_ack_recv).contains(&info.tcpi_last_data_sent);
-        // Without a route none leaves, but one is overdue.
+        // Without a route no retransmission leaves, so one that is overdue counts too.
         let overdue = info.tcpi_last_ack_recv > info.tcpi_rto / 1000 + 1000;
         let resent = info.tcpi_retransmits > 0 && (unanswered || overdue);
         Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout
@@ -209,7 +209,7 @@ fn credentials(socket: &Socket) -> Option<libc::ucred> {
 
 /// A descriptor that becomes readable when the process at the other end of a unix socket ends.
 ///
-/// The socket alone does not tell while a forked child of that process holds it open.
+/// The socket itself does not show that end while a forked child of that process holds it open.
 pub fn peer_pidfd(socket: &Socket) -> Option<OwnedFd> {
     // SAFETY: the value is an int.
     if let Some(descriptor) = unsafe { option::<i32>(socket, libc::SOL_SOCKET, SO_PEERPIDFD) } {

@@ -1,4 +1,4 @@
-//! What two fabrics say to each other over their socket.
+//! The control messages that two fabrics exchange over their socket.
 
 use super::Transport;
 use super::fault::{Cause, Fault};
@@ -42,7 +42,7 @@ impl End {
 /// The leader numbers the attempts, and a link keeps the number of the attempt that made it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Control<'a> {
-    /// The first word of each side.
+    /// The first message of each side.
     Offer(Offer),
     /// From the leader: try this path, whose ends are named from the follower's side.
     Propose(u32, Path, End),
@@ -54,9 +54,9 @@ pub enum Control<'a> {
     Down(u32, Transport, Fault),
     /// From the leader: no path works, and it has stopped trying.
     Exhausted,
-    /// From either: the link is silent; are you running?
-    Poke(u32),
-    Poked(u32),
+    /// From either: asks whether the peer is running, because the link is silent.
+    Probe(u32),
+    ProbeReply(u32),
     /// A piece of the stream and its position, while there is no link.
     Data(u64, &'a [u8]),
     /// The stream has arrived up to this position.
@@ -166,7 +166,7 @@ impl Wire for String {
         put_list(self.as_bytes(), out);
     }
 
-    /// A peer's words reach logs and terminals, so control characters are dropped.
+    /// A peer's text reaches logs and terminals, so control characters are dropped.
     fn get(input: &mut &[u8]) -> Option<Self> {
         Some(Self::from_utf8_lossy(&Vec::get(input)?).replace(char::is_control, ""))
     }
@@ -185,8 +185,8 @@ impl<'a> Control<'a> {
             Self::Chosen(attempt) => put!(3u8, attempt),
             Self::Down(attempt, transport, fault) => put!(4u8, attempt, transport, fault),
             Self::Exhausted => put!(5u8),
-            Self::Poke(attempt) => put!(6u8, attempt),
-            Self::Poked(attempt) => put!(7u8, attempt),
+            Self::Probe(attempt) => put!(6u8, attempt),
+            Self::ProbeReply(attempt) => put!(7u8, attempt),
             Self::Received(position) => put!(8u8, position),
             Self::Data(position, bytes) => {
                 put!(9u8, position);
@@ -206,8 +206,8 @@ impl<'a> Control<'a> {
             3 => Self::Chosen(Wire::get(input)?),
             4 => Self::Down(Wire::get(input)?, Wire::get(input)?, Wire::get(input)?),
             5 => Self::Exhausted,
-            6 => Self::Poke(Wire::get(input)?),
-            7 => Self::Poked(Wire::get(input)?),
+            6 => Self::Probe(Wire::get(input)?),
+            7 => Self::ProbeReply(Wire::get(input)?),
             8 => Self::Received(Wire::get(input)?),
             9 => Self::Data(Wire::get(input)?, bytes),
             _ => return None,
@@ -250,8 +250,8 @@ mod tests {
             Control::Chosen(3),
             Control::Down(4, transport, fault),
             Control::Exhausted,
-            Control::Poke(5),
-            Control::Poked(6),
+            Control::Probe(5),
+            Control::ProbeReply(6),
             Control::Received(7),
             Control::Data(8, &[]),
         ] {

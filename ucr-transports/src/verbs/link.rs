@@ -1,4 +1,5 @@
-//! One path to one peer: its queues, its window, its proof and its watchdog.
+//! One path to one peer: its queues, its window and its watchdog. A new link passes its trial once
+//! a test packet of full size has gone each way.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,15 +11,16 @@ use super::fault::{Cause, Fault, unguessable};
 use super::objects::{Connection, Destination};
 use super::paths::{self, Gid, Path};
 use super::port::{Connected, Port};
-use super::queues::{Aftermath, Counters, Label, Local, ReceiveBuffers, Work};
+use super::queues::{Counters, Label, Local, OnCompletion, ReceiveBuffers, Work};
 use super::rdma::{Ending, Limits, Transfers};
 use crate::reliable::{Outbound, Packet, Terms, Violation, Window};
 
-/// How often a link that waits in vain is looked at.
+/// How often the watchdog checks a link whose packets are not acknowledged.
 const TICK: Duration = Duration::from_millis(250);
-/// A link is dead once its peer has answered so many pokes on the socket but nothing on the link.
-/// On rc the device reports a dead path sooner, and a long RDMA request may delay an answer.
-const STRIKES: [u32; 2] = [40, 12];
+/// A link is dead once its peer has answered this many probes on the socket but nothing on the
+/// link, for rc and for ud. The limit is higher on rc, where the device reports a dead path sooner,
+/// and a long RDMA request may delay an answer.
+const PROBE_LIMITS: [u32; 2] = [40, 12];
 /// RDMA reads in flight on one link.
 const MAX_READS: u32 = 16;
 
@@ -33,8 +35,8 @@ enum Queues {
 struct Watchdog {
     due: Option<Instant>,
     ticks: u32,
-    strikes: u32,
-    poking: bool,
+    answered_probes: u32,
+    probing: bool,
 }
 
 pub struct Link {
@@ -48,14 +50,14 @@ pub struct Link {
     /// Declared before `transfers`, so that the queue pair ends before their memory is given up.
     queues: Queues,
     pub transfers: Transfers,
-    /// Both are there from [`Self::connect`] on.
+    /// This and `window` are set by [`Self::connect`].
     pub remote: Option<End>,
     window: Option<Window>,
     watchdog: Watchdog,
-    heard_proof: bool,
+    received_test: bool,
     /// Whether the peer has sent bytes of its stream, and so has chosen this link.
-    pub heard_stream: bool,
-    proof_acknowledged: bool,
+    pub received_stream: bool,
+    test_acknowledged: bool,
     /// How far the stream was posted, and how far the device says that it arrived.
     posted: u64,
     pub delivered: u64,
@@ -117,9 +119,9 @@ impl Link {
             remote: None,
             window: None,
             watchdog: Watchdog::default(),
-            heard_proof: false,
-            heard_stream: false,
-            proof_acknowledged: false,
+            received_test: false,
+            received_stream: false,
+            test_acknowledged: false,
             posted: 0,
             delivered: 0,
         })
@@ -132,15 +134,15 @@ impl Link {
         }
     }
 
-    /// Aims the link at the other end. The side that `leads` sends its proof first, because the
-    /// other side is ready by then.
+    /// Connects the link to the other end. The side that `leads` sends its test packet first,
+    /// because the other side is ready by then.
     pub fn connect(&mut self, port: &Port, remote: End, leads: bool) -> Result<(), Fault> {
         let (local, header) = (self.local, self.local.needs_header || remote.needs_header);
         let route = paths::route(port.name.number, self.source, remote.gid, remote.lid, header);
         match &mut self.queues {
             Queues::Own(own) => own.queue.qp.connect(&Connection {
                 route,
-                // No larger than a packet, so that the proof tests it.
+                // The MTU is no larger than a packet, so that the test packet shows whether it works.
                 mtu: local.mtu.min(remote.mtu).min(local.packet).min(remote.packet),
                 remote_number: remote.queue_pair,
                 first_sent: (remote.terms.token >> 32) as u32,
@@ -163,8 +165,8 @@ impl Link {
     }
 
     /// Whether a packet of full size has gone each way.
-    pub fn is_proved(&self) -> bool {
-        self.heard_proof && self.proof_acknowledged
+    pub fn has_passed_trial(&self) -> bool {
+        self.received_test && self.test_acknowledged
     }
 
     /// Whether there is work that only lacks room in a queue that other peers share.
@@ -188,9 +190,10 @@ impl Link {
             return Err(Violation("it sent a packet before the link was ready"));
         };
         if window.receive(packet, stream, now)? {
-            (self.proof_acknowledged, self.watchdog) = (true, Watchdog::default());
+            (self.test_acknowledged, self.watchdog) = (true, Watchdog::default());
         }
-        if packet.has(Packet::PADDED) && !std::mem::replace(&mut self.heard_proof, true) && !leads {
+        if packet.has(Packet::PADDED) && !std::mem::replace(&mut self.received_test, true) && !leads
+        {
             window.ping(Packet::PADDED | Packet::ASKS);
         }
         Ok(())
@@ -205,16 +208,17 @@ impl Link {
     /// Retires requests up to the one in `slot`, and reports each transfer that this ends.
     pub fn complete(&mut self, slot: usize, mut transferred: impl FnMut(u64)) {
         let Queues::Own(own) = &mut self.queues else { return };
-        own.queue.retire(slot, |aftermath| {
-            self.delivered = self.delivered.max(aftermath.position);
-            if let Some(last) = aftermath.piece {
+        own.queue.retire(slot, |on_completion| {
+            self.delivered = self.delivered.max(on_completion.position);
+            if let Some(last) = on_completion.piece {
                 self.watchdog = Watchdog::default();
                 self.transfers.complete(last).into_iter().for_each(&mut transferred);
             }
         });
     }
 
-    /// Has the arrival of all that was posted confirmed soon: on rc by the device alone.
+    /// Asks for early confirmation that all posted packets have arrived. On rc the device gives it,
+    /// without the peer's software.
     pub fn confirm(&mut self) {
         let Some(window) = &mut self.window else { return };
         match &self.queues {
@@ -224,24 +228,24 @@ impl Link {
         }
     }
 
-    /// The peer has answered a poke.
-    pub fn poked(&mut self, now: Instant) {
-        if let (true, Some(window)) = (std::mem::take(&mut self.watchdog.poking), &mut self.window)
+    /// The peer has answered a probe.
+    pub fn on_probe_reply(&mut self, now: Instant) {
+        if let (true, Some(window)) = (std::mem::take(&mut self.watchdog.probing), &mut self.window)
         {
-            self.watchdog.strikes += 1;
+            self.watchdog.answered_probes += 1;
             window.hurry(now);
         }
-        if self.watchdog.strikes >= STRIKES[self.path.transport as usize] {
+        if self.watchdog.answered_probes >= PROBE_LIMITS[self.path.transport as usize] {
             let reason = "the peer answers on its socket, but packets do not get through";
             self.note(Err(Fault::new(Cause::Failed, reason)));
         }
     }
 
-    /// Runs the watchdog. If it ticks, says whether the peer has to be poked.
+    /// Runs the watchdog. If it ticks, says whether the peer has to be probed on the socket.
     pub fn watch(&mut self, port: &mut Port, leads: bool, now: Instant) -> Option<bool> {
         let (window, watchdog) = (self.window.as_mut()?, &mut self.watchdog);
-        let awaits_proof = leads && !self.heard_proof;
-        if !window.is_waiting() && self.transfers.is_empty() && !awaits_proof {
+        let awaits_test = leads && !self.received_test;
+        if !window.is_waiting() && self.transfers.is_empty() && !awaits_test {
             *watchdog = Watchdog::default();
             return None;
         }
@@ -256,10 +260,10 @@ impl Link {
             return Some(false);
         }
         port.check();
-        Some(!std::mem::replace(&mut watchdog.poking, true))
+        Some(!std::mem::replace(&mut watchdog.probing, true))
     }
 
-    /// Posts all that the window and the queue have room for, with one doorbell. A link on trial
+    /// Posts all that the window and the queue have room for, with one call. A link on trial
     /// does not carry the stream.
     pub fn pump(
         &mut self,
@@ -276,7 +280,8 @@ impl Link {
         };
         let (queue, destination) = match &mut self.queues {
             Queues::Own(own) => {
-                // Before any packet tells the peer that it has these credits again.
+                // Receives are posted again before any packet tells the peer that it has these
+                // credits again.
                 own.buffers.as_mut().map_or(Ok(()), |b| b.post(&own.queue.qp, counters))?;
                 (&mut own.queue, None)
             }
@@ -296,14 +301,15 @@ impl Link {
             body[len..].fill(0);
             let position = if len > 0 { range.end } else { 0 };
             self.posted = self.posted.max(position);
-            // Without a credit no later packet can ask for the completion that `confirm` needs.
+            // The packet that takes the last credit asks for a completion too, because no later one
+            // could ask for the completion that `confirm` needs.
             let confirms = packet.has(Packet::NUMBERED) && (len == 0 || !window.has_credit());
             let work = Work {
                 opcode: IBV_WR_SEND,
                 local: Local::Slot(size),
                 remote: rdma_t::default(),
                 signal: confirms && destination.is_none(),
-                aftermath: Aftermath {
+                on_completion: OnCompletion {
                     position,
                     destination: destination.cloned(),
                     ..Default::default()
@@ -313,7 +319,7 @@ impl Link {
             unsafe { queue.push(work, counters) };
         }
         self.transfers.pump(queue, limits, counters);
-        let result = queue.ring(counters);
+        let result = queue.post(counters);
         if let (Err(fault), Some(_)) = (&result, destination) {
             let label = queue.label;
             port.fail_datagrams(label, fault.clone());

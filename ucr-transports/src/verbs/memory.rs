@@ -32,12 +32,13 @@ impl Registration {
         Ok(Self { region, _device: device.clone() })
     }
 
-    /// Like [`Self::new`], but peers know the memory by the random address that this returns. Keys
-    /// are short and get reused, so only that keeps a stale or guessed one from reaching it.
+    /// Like [`Self::new`], but peers know the memory by the random address that this returns.
+    /// Remote keys are short and get reused, so only this address keeps a stale or guessed key from
+    /// reaching the memory.
     ///
     /// # Safety
     /// As for [`Self::new`].
-    pub(super) unsafe fn disguised(
+    pub(super) unsafe fn at_random_address(
         device: &Arc<Device>,
         start: *mut u8,
         len: usize,

@@ -240,7 +240,8 @@ impl Qp {
             // Seven tries of 67 ms. Soft-RoCE takes a count of 7 to mean for ever.
             timeout: 14,
             retry_cnt: 6,
-            // Credits keep receives posted. Should one ever lack, waiting beats a broken link.
+            // Credits keep receives posted. Should none be posted after all, waiting beats a broken
+            // link.
             min_rnr_timer: 12,
             rnr_retry: 7,
             ..Default::default()
@@ -252,7 +253,7 @@ impl Qp {
         self.enter(IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, attributes)
     }
 
-    /// Ends all work on the pair. That fails only if the device is gone, which ends it too.
+    /// Ends all work on the pair. The call fails only if the device is gone, which ends the work too.
     pub fn halt(&self) {
         let _ = self.enter(IBV_QPS_ERR, 0, ibv_qp_attr::default());
     }

@@ -19,11 +19,11 @@ use crate::reliable::{MAX_CREDITS, SPARE_RECEIVES};
 pub const ROUTING_HEADER: usize = 40;
 /// A process that cannot lock this many bytes gets the [`TIGHT`] buffers.
 const ROOMY_MEMLOCK: usize = 4 << 20;
-/// So many rc links on a port get the full window, and later ones a quarter of it.
+/// This many rc links on a port get the full window, and later ones a quarter of it.
 const WIDE_LINKS: usize = 8;
 /// How long a halted queue pair is kept. Destroying it sooner could discard completions, and with
 /// them slots of the shared receive queue.
-const RETIREMENT: Duration = Duration::from_millis(50);
+const DESTROY_DELAY: Duration = Duration::from_millis(50);
 
 /// The sizes of a port's buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,7 +125,8 @@ fn completions(credits: u32) -> u32 {
 
 pub struct Port {
     pub name: PortName,
-    /// Tells this opening of the port from others. Memory keys are valid for one only.
+    /// Identifies the port's protection domain, which is new each time that the port is opened. A
+    /// memory key is valid in one domain only.
     pub domain: u32,
     pub profile: Profile,
     pub budget: Budget,
@@ -134,7 +135,8 @@ pub struct Port {
     pub rc_links: usize,
     free_completions: u32,
     retired: Vec<(Instant, Qp)>,
-    /// One that has failed leaves its fault in its place, for the links that used it.
+    /// The datagram queue pairs. One that has failed is replaced by its fault, for the links that
+    /// used it to find.
     datagrams: Vec<Result<Datagrams, Fault>>,
     shared: Option<SharedReceives>,
     pub cq: Arc<Cq>,
@@ -189,7 +191,7 @@ impl Port {
         }
     }
 
-    /// Looks whether the port is still there and active. A device can vanish without an event.
+    /// Checks whether the port is still there and active. A device can vanish without an event.
     pub fn check(&mut self) {
         self.note(self.device().active_port(self.name.number).map(drop));
     }
@@ -307,9 +309,10 @@ impl Port {
         }
     }
 
-    /// Destroys the halted queue pairs whose time is up. The completion queue has just been emptied.
-    pub fn bury(&mut self, now: Instant) {
-        self.retired.retain(|(since, _)| now < *since + RETIREMENT);
+    /// Destroys the halted queue pairs whose time is up. Call it just after emptying the completion
+    /// queue.
+    pub fn destroy_retired(&mut self, now: Instant) {
+        self.retired.retain(|(since, _)| now < *since + DESTROY_DELAY);
     }
 
     /// Handles a completion of one of the port's own queues, and gives the packet if it has one.

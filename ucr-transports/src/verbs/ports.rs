@@ -16,7 +16,7 @@ use super::queues::Label;
 use super::survey::{PortReport, lack, survey_with};
 use super::{Settings, Transport};
 
-/// How long a port that was down or absent is taken to stay so.
+/// A survey that found a port down or absent is repeated after this long.
 const SURVEY_AGE: Duration = Duration::from_secs(2);
 
 pub struct Ports {
@@ -24,9 +24,10 @@ pub struct Ports {
     pub settings: Settings,
     library: Result<&'static Library, Fault>,
     surveyed: Option<(Instant, Vec<PortReport>)>,
-    /// Numbers ports and links, so that nothing is taken for its successor.
+    /// Numbers ports and links, so that a late completion or key of a closed one never matches a
+    /// new one.
     serial: u32,
-    /// There from the first survey that finds a usable port.
+    /// Made at the first survey that finds a usable port.
     epoll: Option<OwnedFd>,
 }
 
@@ -71,7 +72,7 @@ impl Ports {
         self.open.iter_mut().find(|port| port.domain == domain)
     }
 
-    /// Looks whether each port is still there and active.
+    /// Checks whether each port is still there and active.
     pub fn check(&mut self) {
         self.open.iter_mut().for_each(Port::check);
     }

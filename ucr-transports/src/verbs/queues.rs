@@ -62,14 +62,14 @@ impl Label {
 
 /// What has to happen once a request is complete.
 #[derive(Default)]
-pub struct Aftermath {
-    /// The stream is in the peer's memory up to here.
+pub struct OnCompletion {
+    /// The position up to which the stream is then in the peer's memory.
     pub position: u64,
-    /// The slot's bytes belong there.
+    /// For a read through a bounce buffer: where to copy the slot's bytes.
     pub copy_to: Option<*mut [u8]>,
-    /// It was a piece of an RDMA transfer, and if `true` the last.
+    /// Set if the request is part of an RDMA transfer: `true` for its last part.
     pub piece: Option<bool>,
-    /// Kept alive for the device.
+    /// The address handle of a datagram, which must live until the device is done with it.
     pub destination: Option<Arc<Destination>>,
 }
 
@@ -80,7 +80,7 @@ pub struct Work {
     pub remote: rdma_t,
     /// Asks for a completion even if the queue needs none yet.
     pub signal: bool,
-    pub aftermath: Aftermath,
+    pub on_completion: OnCompletion,
 }
 
 /// The local side of a request.
@@ -96,7 +96,7 @@ pub struct SendQueue {
     slots: Slots,
     pub label: Label,
     /// Requests not known to be complete. The first one has slot `oldest`.
-    pending: VecDeque<Aftermath>,
+    pending: VecDeque<OnCompletion>,
     oldest: usize,
     unsignalled: usize,
     batch: Vec<(ibv_send_wr, ibv_sge)>,
@@ -135,7 +135,7 @@ impl SendQueue {
         unsafe { &mut *self.slots.bytes(self.next_index(), len) }
     }
 
-    /// Adds a request to the batch for [`Self::ring`]. The queue must not be full.
+    /// Adds a request to the batch for [`Self::post`]. The queue must not be full.
     ///
     /// # Safety
     /// Registered memory and `copy_to` stay valid until the request is retired or the pair halted.
@@ -158,14 +158,14 @@ impl SendQueue {
             opcode: work.opcode,
             send_flags: (u32::from(signal) * IBV_SEND_SIGNALED)
                 | (u32::from(inline) * IBV_SEND_INLINE),
-            wr: match &work.aftermath.destination {
+            wr: match &work.on_completion.destination {
                 Some(destination) => wr_t { ud: destination.for_request() },
                 None => wr_t { rdma: work.remote },
             },
             ..Default::default()
         };
         self.batch.push((request, entry));
-        self.pending.push_back(work.aftermath);
+        self.pending.push_back(work.on_completion);
     }
 
     /// Whether the last request will give a completion.
@@ -173,8 +173,8 @@ impl SendQueue {
         self.unsignalled == 0
     }
 
-    /// Posts the batch with one doorbell.
-    pub fn ring(&mut self, counters: &mut Counters) -> Result<(), Fault> {
+    /// Posts the batch with one call.
+    pub fn post(&mut self, counters: &mut Counters) -> Result<(), Fault> {
         if self.batch.is_empty() {
             return Ok(());
         }
@@ -192,18 +192,18 @@ impl SendQueue {
     }
 
     /// Retires the request in `slot`, which has completed, and all before it.
-    pub fn retire(&mut self, slot: usize, mut each: impl FnMut(Aftermath)) {
-        while let Some(aftermath) = self.pending.pop_front() {
+    pub fn retire(&mut self, slot: usize, mut each: impl FnMut(OnCompletion)) {
+        while let Some(on_completion) = self.pending.pop_front() {
             let retired = self.oldest;
             self.oldest = (retired + 1) % self.depth();
-            if let Some(target) = aftermath.copy_to {
+            if let Some(target) = on_completion.copy_to {
                 let source = self.slots.bytes(retired, target.len());
                 // SAFETY: the device has filled the slot, and `push` was promised the target.
                 unsafe {
                     ptr::copy_nonoverlapping(source.cast::<u8>(), target.cast(), target.len())
                 };
             }
-            each(aftermath);
+            each(on_completion);
             if retired == slot {
                 break;
             }

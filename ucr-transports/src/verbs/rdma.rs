@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::abi::*;
 use super::memory::Registration;
-use super::queues::{Aftermath, Counters, Local, SendQueue, Work};
+use super::queues::{Counters, Local, OnCompletion, SendQueue, Work};
 
 /// The most bytes in one request, so that packets of the stream do not wait long behind it.
 const MAX_REQUEST: usize = 1 << 20;
@@ -31,7 +31,7 @@ pub struct Limits {
 pub struct RemoteMemory {
     pub(super) address: u64,
     pub(super) key: u32,
-    /// The opening of the peer's port for which `key` holds.
+    /// The peer's protection domain in which `key` is valid.
     pub(super) domain: u32,
 }
 
@@ -143,12 +143,12 @@ impl Transfers {
             transfer.pieces.pop_front_if(|piece| piece.len == 0);
             let last = transfer.pieces.is_empty();
 
-            let mut aftermath = Aftermath { piece: Some(last), ..Aftermath::default() };
+            let mut on_completion = OnCompletion { piece: Some(last), ..OnCompletion::default() };
             let local = if let Some(registration) = registration {
                 let (addr, lkey) = (start.expose_provenance() as u64, registration.local_key());
                 Local::Registered(ibv_sge { addr, length: len as u32, lkey })
             } else if reads {
-                aftermath.copy_to = Some(ptr::slice_from_raw_parts_mut(start, len));
+                on_completion.copy_to = Some(ptr::slice_from_raw_parts_mut(start, len));
                 Local::Slot(len)
             } else {
                 // SAFETY: `add` was promised that the piece is valid, and the slot is ours.
@@ -157,7 +157,7 @@ impl Transfers {
             };
             let opcode = if reads { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
             let remote = rdma_t { remote_addr, rkey: transfer.remote.key };
-            let work = Work { opcode, local, remote, signal: last || alone, aftermath };
+            let work = Work { opcode, local, remote, signal: last || alone, on_completion };
             // SAFETY: the transfer stays in `self.queue` until this request is retired or halted.
             unsafe { queue.push(work, counters) };
             self.requests += 1;

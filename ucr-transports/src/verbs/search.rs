@@ -1,4 +1,4 @@
-//! The leader's way through a peer's ranked paths: which to try next, and when. No I/O.
+//! The leader's search through a peer's ranked paths: which to try next, and when. No I/O.
 
 use std::time::{Duration, Instant};
 
@@ -7,15 +7,16 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LAST_PAUSE: Duration = Duration::from_secs(4);
 
 /// The follower's limit on proposals. Each can block in the kernel for a second, while an address
-/// is resolved, so a leader gets one round of them and then has to pause as a correct one does.
+/// is resolved, so the follower accepts one round of proposals and then demands the pause that a
+/// correct leader makes.
 #[derive(Default)]
-pub struct Allowance {
+pub struct RateLimit {
     used: usize,
     last: Option<Instant>,
 }
 
-impl Allowance {
-    /// Whether a proposal may be obeyed, if a round has `paths` of them.
+impl RateLimit {
+    /// Whether a proposal may be acted on, if a round has `paths` of them.
     pub fn take(&mut self, paths: usize, now: Instant) -> bool {
         if self.last.take_if(|last| now >= *last + FIRST_PAUSE).is_some() {
             self.used = 0;
@@ -26,22 +27,22 @@ impl Allowance {
     }
 
     /// The device has finished with a proposal.
-    pub fn obeyed(&mut self, now: Instant) {
+    pub fn finished(&mut self, now: Instant) {
         self.last = Some(now);
     }
 }
 
 #[derive(Default)]
 pub struct Search {
-    /// When to go on. `None` during a trial, and when there is nothing to gain.
+    /// When to try the next path. `None` during a trial, and when there is nothing to gain.
     pub due: Option<Instant>,
     attempts: u32,
     /// The rank of the next path to try.
     next: usize,
-    /// The best rank that ever passed. Only getting back to that is worth trying again and again.
+    /// The best rank that ever passed. The search repeats only until it is back at that rank.
     best: Option<usize>,
     pause: Duration,
-    laneless_since: Option<Instant>,
+    down_since: Option<Instant>,
 }
 
 impl Search {
@@ -56,24 +57,24 @@ impl Search {
     pub fn passed(&mut self, now: Instant) {
         let rank = self.next - 1;
         let best = self.best.map_or(rank, |best| best.min(rank));
-        (self.best, self.laneless_since) = (Some(best), None);
-        self.rest(now);
+        (self.best, self.down_since) = (Some(best), None);
+        self.end_round(now);
         self.due = self.due.filter(|_| rank > best);
     }
 
     /// The link in use has failed.
     pub fn lost(&mut self, now: Instant) {
-        (self.pause, self.laneless_since) = (Duration::ZERO, Some(now));
+        (self.pause, self.down_since) = (Duration::ZERO, Some(now));
     }
 
     /// Ends a round.
-    pub fn rest(&mut self, now: Instant) {
+    pub fn end_round(&mut self, now: Instant) {
         self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE);
         (self.next, self.due) = (0, Some(now + self.pause));
     }
 
-    /// Whether there has been no link for `patience`.
-    pub fn is_overdue(&self, patience: Duration, now: Instant) -> bool {
-        self.laneless_since.is_some_and(|since| now - since >= patience)
+    /// Whether there has been no link for `timeout`.
+    pub fn is_overdue(&self, timeout: Duration, now: Instant) -> bool {
+        self.down_since.is_some_and(|since| now - since >= timeout)
     }
 }

@@ -14,13 +14,13 @@ use super::paths::{self, Path};
 use super::ports::Ports;
 use super::queues::Counters;
 use super::rdma::Ending;
-use super::search::{Allowance, Search};
+use super::search::{RateLimit, Search};
 use crate::reliable::{Frames, Inbound, Outbound, Packet, Violation};
 
 /// Bytes of the stream in one control message, and between acknowledgements on the socket.
 const SOCKET_PIECE: usize = 32 << 10;
-/// Messages that wait for the socket. A correct peer never causes so many.
-const MOST_UNSAID: usize = 1 << 16;
+/// The most control messages that may wait for the socket. A correct peer never causes so many.
+const MAX_QUEUED_CONTROL: usize = 1 << 16;
 
 /// This side's part towards one peer.
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +82,7 @@ pub struct Session {
     offer: Offer,
     paths: Vec<Path>,
     search: Search,
-    allowance: Allowance,
+    proposals: RateLimit,
     pub active: Option<Link>,
     trial: Option<Link>,
     /// The token of the link before `active`. The device may have acknowledged packets on it that
@@ -96,7 +96,7 @@ pub struct Session {
     reported: u64,
     violation: Option<Violation>,
     /// Messages for the socket, and whether the worker was told of them.
-    unsaid: VecDeque<Vec<u8>>,
+    control_queue: VecDeque<Vec<u8>>,
     announced: bool,
     /// Where the stream stood when the worker began to wait for it.
     awaited: Option<[u64; 3]>,
@@ -115,7 +115,7 @@ impl Session {
             offer,
             paths: Vec::new(),
             search: Search::default(),
-            allowance: Allowance::default(),
+            proposals: RateLimit::default(),
             active: None,
             trial: None,
             former_token: None,
@@ -123,22 +123,22 @@ impl Session {
             inbound: Inbound::default(),
             reported: 0,
             violation: None,
-            unsaid: VecDeque::new(),
+            control_queue: VecDeque::new(),
             announced: false,
             awaited: None,
             listed: false,
         };
-        session.say(&Control::Offer(session.offer.clone()), shared);
+        session.send_control(&Control::Offer(session.offer.clone()), shared);
         if session.offer.ports.is_empty() {
             session.end(Event::Refused, shared);
         }
         session
     }
 
-    fn say(&mut self, message: &Control, shared: &mut Shared) {
-        self.unsaid.push_back(message.encode());
+    fn send_control(&mut self, message: &Control, shared: &mut Shared) {
+        self.control_queue.push_back(message.encode());
         self.announce(shared);
-        if self.unsaid.len() > MOST_UNSAID {
+        if self.control_queue.len() > MAX_QUEUED_CONTROL {
             self.violation = Some(Violation("it keeps asking and never reads the answers"));
         }
     }
@@ -149,9 +149,10 @@ impl Session {
         }
     }
 
-    /// The next message for the socket. The stream is cut only now, so that a full socket holds it back.
+    /// The next message for the socket. Pieces of the stream are taken only here, and not queued,
+    /// so that a full socket stops the sender.
     pub fn next_control(&mut self) -> Option<Vec<u8>> {
-        let message = self.unsaid.pop_front().or_else(|| {
+        let message = self.control_queue.pop_front().or_else(|| {
             let range = (self.is_on_socket() && self.outbound.unsent() > 0)
                 .then(|| self.outbound.take(SOCKET_PIECE))?;
             let mut message = Control::Data(range.start, &[]).encode();
@@ -194,7 +195,7 @@ impl Session {
         [self.outbound.unsent(), self.outbound.acknowledged(), delivered]
     }
 
-    /// Has [`Event::Moved`] follow the stream's next step.
+    /// Asks for an [`Event::Moved`] when the stream next advances.
     pub fn await_move(&mut self) {
         self.awaited.get_or_insert(self.progress());
     }
@@ -204,13 +205,14 @@ impl Session {
         self.phase == Phase::Running && self.active.is_none() && self.role.socket_carries
     }
 
-    /// Only takes note, so that the links stay in place while their buffers are read.
+    /// Records a packet. Acting on it is left to [`Self::serve`], because no link may be closed
+    /// while its buffers are being read.
     pub fn on_packet(&mut self, packet: &Packet, bytes: &[u8], now: Instant) {
         let bytes = if packet.has(Packet::PADDED) { &[] } else { bytes };
         let mut links = self.active.iter_mut().chain(&mut self.trial);
         let result = match links.find(|link| link.local.terms.token == packet.token) {
             Some(link) => {
-                link.heard_stream |= !bytes.is_empty();
+                link.received_stream |= !bytes.is_empty();
                 link.receive(packet, &mut self.outbound, self.role.leads, now)
             }
             None if self.former_token == Some(packet.token) => Ok(()),
@@ -225,12 +227,12 @@ impl Session {
             return;
         }
         let message = Control::decode(bytes).ok_or(Violation("it sent a malformed verbs message"));
-        if let Err(violation) = message.and_then(|message| self.obey(message, shared)) {
+        if let Err(violation) = message.and_then(|message| self.handle_control(message, shared)) {
             self.end(Event::Violated(violation), shared);
         }
     }
 
-    fn obey(&mut self, message: Control, shared: &mut Shared) -> Result<(), Violation> {
+    fn handle_control(&mut self, message: Control, shared: &mut Shared) -> Result<(), Violation> {
         let on_trial =
             |session: &Self, attempt| session.trial.as_ref().is_some_and(|l| l.attempt == attempt);
         match (message, self.phase, self.role.leads) {
@@ -244,15 +246,15 @@ impl Session {
                 if !self.offer.ports.iter().any(offered) {
                     return Err(Violation("it proposed a port that was not offered"));
                 }
-                if !self.allowance.take(self.paths.len(), shared.now) {
+                if !self.proposals.take(self.paths.len(), shared.now) {
                     let fault = Fault::new(Cause::Failed, "paths were proposed too often");
-                    self.say(&Control::Down(attempt, path.transport, fault), shared);
+                    self.send_control(&Control::Down(attempt, path.transport, fault), shared);
                     return Ok(());
                 }
                 if self.begin_trial(path, attempt, shared).is_some() {
                     self.connect_trial(end, shared);
                 }
-                self.allowance.obeyed(Instant::now());
+                self.proposals.finished(Instant::now());
             }
             (Control::Accept(attempt, end), _, true) if on_trial(self, attempt) => {
                 self.connect_trial(end, shared);
@@ -266,20 +268,20 @@ impl Session {
                 self.lose(attempt, transport, fault.at("on the peer"), shared);
             }
             (Control::Exhausted, _, false) => self.give_up(shared),
-            (Control::Poke(attempt), ..) => {
+            (Control::Probe(attempt), ..) => {
                 shared.ports.check();
-                self.say(&Control::Poked(attempt), shared);
+                self.send_control(&Control::ProbeReply(attempt), shared);
             }
-            (Control::Poked(attempt), ..) => {
+            (Control::ProbeReply(attempt), ..) => {
                 self.links()
                     .filter(|link| link.attempt == attempt)
-                    .for_each(|l| l.poked(shared.now));
+                    .for_each(|l| l.on_probe_reply(shared.now));
             }
             (Control::Data(position, bytes), Phase::Running, _) => {
                 self.inbound.accept(position, bytes)?;
                 if self.inbound.received() - self.reported >= SOCKET_PIECE as u64 {
                     self.reported = self.inbound.received();
-                    self.say(&Control::Received(self.reported), shared);
+                    self.send_control(&Control::Received(self.reported), shared);
                 }
             }
             (Control::Received(position), ..) => self.outbound.acknowledge(position)?,
@@ -312,8 +314,8 @@ impl Session {
         match shared.ports.link(path, attempt, self.index, self.role.trusts) {
             Ok(link) => Some(self.trial.insert(link).local),
             Err(fault) => {
-                self.say(&Control::Down(attempt, transport, fault.clone()), shared);
-                self.blame(transport, fault);
+                self.send_control(&Control::Down(attempt, transport, fault.clone()), shared);
+                self.record_fault(transport, fault);
                 None
             }
         }
@@ -326,7 +328,7 @@ impl Session {
         link.note(result);
         if let (None, false) = (&link.fault, self.role.leads) {
             let accept = Control::Accept(link.attempt, link.local);
-            self.say(&accept, shared);
+            self.send_control(&accept, shared);
         }
     }
 
@@ -334,7 +336,7 @@ impl Session {
         let Some(link) = self.trial.take() else { return };
         self.faults[link.path.transport as usize] = None;
         if self.role.leads {
-            self.say(&Control::Chosen(link.attempt), shared);
+            self.send_control(&Control::Chosen(link.attempt), shared);
             self.search.passed(shared.now);
         }
         self.switch(Some(link), shared);
@@ -351,7 +353,7 @@ impl Session {
         self.phase = Phase::Running;
     }
 
-    fn blame(&mut self, transport: Transport, fault: Fault) {
+    fn record_fault(&mut self, transport: Transport, fault: Fault) {
         if self.active.as_ref().is_none_or(|link| link.path.transport != transport) {
             self.faults[transport as usize] = Some(fault);
         }
@@ -366,7 +368,7 @@ impl Session {
             self.search.lost(shared.now);
             search_on = self.trial.is_none();
         }
-        self.blame(transport, fault);
+        self.record_fault(transport, fault);
         if search_on && self.role.leads {
             self.search.due = Some(shared.now);
         }
@@ -380,15 +382,15 @@ impl Session {
             let path = self.paths[rank].clone();
             if let Some(end) = self.begin_trial(path.clone(), attempt, shared) {
                 let path = Path { local: path.remote, remote: path.local, ..path };
-                return self.say(&Control::Propose(attempt, path, end), shared);
+                return self.send_control(&Control::Propose(attempt, path, end), shared);
             }
         }
         let overdue = self.search.is_overdue(shared.ports.settings.peer_timeout, shared.now);
         if self.phase == Phase::Choosing || overdue && !self.role.socket_carries {
-            self.say(&Control::Exhausted, shared);
+            self.send_control(&Control::Exhausted, shared);
             return self.give_up(shared);
         }
-        self.search.rest(shared.now);
+        self.search.end_round(shared.now);
     }
 
     fn give_up(&mut self, shared: &mut Shared) {
@@ -408,13 +410,16 @@ impl Session {
         links.filter_map(Link::deadline).chain(self.search.due).min()
     }
 
-    /// Does all that can be done now. True if it has to be called again without further cause.
+    /// Does all that can be done now. True if it has to be called again even if no event or timer
+    /// asks for that.
     pub fn serve(&mut self, shared: &mut Shared) -> bool {
         if self.phase == Phase::Over {
             return false;
         }
-        // The leader's stream can overtake its word on the socket that the trial has passed.
-        let passed = |link: &Link| link.heard_stream || self.role.leads && link.is_proved();
+        // The leader's stream can arrive before its `Chosen` message on the socket, and proves just
+        // as well that the trial has passed.
+        let passed =
+            |link: &Link| link.received_stream || self.role.leads && link.has_passed_trial();
         if self.trial.as_ref().is_some_and(passed) {
             self.promote(shared);
         }
@@ -443,11 +448,11 @@ impl Session {
         };
         let Some(port) = shared.ports.find(link.local.domain) else { return false };
         let (attempt, now) = (link.attempt, shared.now);
-        let mut poke = false;
+        let mut probe = false;
         if link.fault.is_none() && port.fault.is_none() {
             let mut result = link.pump(port, &mut self.outbound, active, now, &mut shared.counters);
             if let Some(wanted) = link.watch(port, self.role.leads, now) {
-                poke = wanted;
+                probe = wanted;
                 result = result.and(link.pump(
                     port,
                     &mut self.outbound,
@@ -465,10 +470,10 @@ impl Session {
         let crowded_out = link.is_crowded_out(port);
         if let Some(fault) = port.fault.as_ref().or(link.fault.as_ref()).cloned() {
             let transport = link.path.transport;
-            self.say(&Control::Down(attempt, transport, fault.clone()), shared);
+            self.send_control(&Control::Down(attempt, transport, fault.clone()), shared);
             self.lose(attempt, transport, fault, shared);
-        } else if poke {
-            self.say(&Control::Poke(attempt), shared);
+        } else if probe {
+            self.send_control(&Control::Probe(attempt), shared);
         }
         crowded_out
     }

@@ -13,7 +13,8 @@ use super::port::{Port, TIGHT};
 use super::queues::Label;
 use super::{Settings, Transport};
 
-/// A port; or, where no port could be looked at, a device or the lack of any.
+/// The report on one port. Where no port could be examined, it is about a device, or says that
+/// there is none.
 #[derive(Clone, Debug)]
 pub struct PortReport {
     /// `mlx5_0:1`, `mlx5_0` or `none`.
@@ -144,7 +145,7 @@ fn describe(port: &Port) -> Vec<(&'static str, String)> {
     ]
 }
 
-/// Why no port offers `transport`, if none does: the cause that says most.
+/// Why no port offers `transport`, if none does: the most informative of the ports' faults.
 pub fn lack(reports: &[PortReport], settings: &Settings, transport: Transport) -> Option<Fault> {
     if !settings.transports[transport as usize] {
         return Some(Fault::new(Cause::Disabled, "UCR_TLS excludes it"));

@@ -1,21 +1,21 @@
-//! Naming the rank that failed first, and telling the others.
+//! Names the rank that failed first, and tells the others.
 //!
 //! A rank whose collective fails reports that to its partners. Every wait looks for such reports,
-//! and fails in turn, so that the news reaches ranks that only wait for the living. Nobody watches
-//! a rank that it does not wait for: leaving early is no failure.
+//! and fails in turn, so that the news reaches ranks that wait only for living ranks. No rank
+//! watches one that it does not wait for, because a rank may exit once its own call has returned.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use super::link::Link;
+use super::communicator::Execution;
 use super::watch::GRACE;
 use super::wire::{Report, Topic};
 use super::{distances, reduce};
 use crate::state::id::Space;
 use crate::{Error, ErrorKind};
 
-impl Link<'_> {
-    /// The error for a message that no equal call sends.
+impl Execution<'_> {
+    /// The error for a message that a rank in the same call would not send.
     #[cold]
     pub fn malformed(&self, rank: usize) -> Error {
         let name = self.call.name();
@@ -44,10 +44,10 @@ impl Link<'_> {
     pub fn reported_cause(&self) -> Option<Error> {
         let deadline = Instant::now() + GRACE;
         loop {
-            if let Err(cause) = self.look() {
+            if let Err(cause) = self.check_for_failure() {
                 return Some(cause);
             } else if !self.take_report(deadline) {
-                return self.look().err();
+                return self.check_for_failure().err();
             }
         }
     }
@@ -58,7 +58,8 @@ impl Link<'_> {
     /// never do again, so this waits for it as long as closing would.
     #[cold]
     pub fn announce(&self, topic: Topic, error: &Error) {
-        let (tag, mut buffer) = (self.links.tags.report(self.number), [0; Report::MAX_BYTES]);
+        let (tag, mut buffer) =
+            (self.communicator.tags.report(self.number), [0; Report::MAX_BYTES]);
         let report = Report::encode(self.call, topic, &error.to_string(), &mut buffer);
         let tell = |rank| {
             let peer = self.roster.endpoint(rank).ok()?.in_space(Space::Collective);
@@ -78,8 +79,8 @@ impl Link<'_> {
     fn partners(&self) -> BTreeSet<usize> {
         let around = distances(self.size).flat_map(|it| [self.above(it), self.below(it)]);
         let in_trees = [0, self.call.root()].map(|root| reduce::partners(self, root));
-        let known = (0..self.size).filter(|&rank| self.links.peers[rank].get().is_some());
-        let reports = self.links.reports.borrow();
+        let known = (0..self.size).filter(|&rank| self.communicator.peers[rank].get().is_some());
+        let reports = self.communicator.reports.borrow();
         let reporting = reports.iter().map(|report| report.rank);
         around.chain(in_trees.into_iter().flatten()).chain(known).chain(reporting).collect()
     }

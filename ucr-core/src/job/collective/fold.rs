@@ -8,9 +8,10 @@ use super::operation::{Operation, Reduce};
 use crate::Plain;
 use crate::api::buffer::Scalar;
 
-/// Enough to make up for a call, and little enough that halving can share out a vector evenly.
+/// Bytes in a block: enough to outweigh a function call, and few enough that recursive halving can
+/// split a vector evenly.
 const BLOCK_BYTES: usize = 512;
-/// From this many bytes, wider vector instructions make up for the call that reaches them.
+/// From this many bytes, wider vector instructions save more than the extra function call costs.
 #[cfg(target_arch = "x86_64")]
 const WIDE_BYTES: usize = 256;
 

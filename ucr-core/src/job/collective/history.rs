@@ -1,4 +1,4 @@
-//! This rank's recent calls, and the words for how another rank's differ.
+//! This rank's recent calls, and the error that says how another rank's differ.
 
 use std::cell::{Cell, RefCell};
 

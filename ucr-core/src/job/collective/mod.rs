@@ -1,12 +1,12 @@
-//! The collectives' entry points: they check the arguments, and hand an algorithm its [`Link`].
+//! The collectives' entry points: they check the arguments, and give an algorithm its [`Execution`].
 
 mod alltoall;
 mod blame;
 mod call;
+mod communicator;
 mod fold;
 mod handover;
 mod history;
-mod link;
 mod operation;
 mod reduce;
 mod spread;
@@ -20,14 +20,14 @@ use std::cell::RefCell;
 pub use operation::{Max, Min, Product, Reduce, Sum};
 
 use self::call::{Call, Collective};
-use self::link::{Link, Links};
+use self::communicator::{Communicator, Execution};
 use self::operation::Operation;
 use super::Job;
 use crate::{Error, ErrorKind, Plain, Result};
 
 /// What a job keeps between collectives, so that they need not allocate.
 pub struct Collectives {
-    links: Links,
+    communicator: Communicator,
     /// Borrowed for as long as a collective runs.
     scratch: RefCell<Scratch>,
 }
@@ -35,7 +35,7 @@ pub struct Collectives {
 impl Collectives {
     /// `table` is the gathered cards, which are the same on all ranks and differ between jobs.
     pub(super) fn new(table: &[u8]) -> Self {
-        Self { links: Links::new(table), scratch: RefCell::new(Scratch(Vec::new())) }
+        Self { communicator: Communicator::new(table), scratch: RefCell::new(Scratch(Vec::new())) }
     }
 }
 
@@ -62,18 +62,19 @@ impl Job {
     /// # Errors
     /// See [Collectives](Job#collectives), for this and the other collectives.
     pub fn barrier(&self) -> Result<()> {
-        self.run(Call::BARRIER, |link, _| spread::barrier(link))
+        self.run(Call::BARRIER, |execution, _| spread::barrier(execution))
     }
 
     /// Copies `root`'s `data` into every other rank's.
     pub fn broadcast<T: Plain>(&self, root: usize, data: &mut [T]) -> Result<()> {
         self.check_root("broadcast", root)?;
         let call = Call::new::<T>(Collective::Broadcast, data.len()).with_root(root);
-        self.run(call, |link, _| spread::broadcast(link, root, data))
+        self.run(call, |execution, _| spread::broadcast(execution, root, data))
     }
 
     /// Like [`allreduce`](Self::allreduce), with the same bits, but only `root` gets the result,
-    /// or an [`Overflow`](ErrorKind::Overflow). The other ranks' `output` is not used, and may be empty.
+    /// or an [`Overflow`](ErrorKind::Overflow). The other ranks' `output` is not used, and may be
+    /// empty.
     pub fn reduce<T: Plain>(
         &self,
         root: usize,
@@ -86,8 +87,8 @@ impl Job {
             self.check_output("reduce", output.len(), input.len(), "as many as the input")?;
         }
         let call = reduction(Collective::Reduce, input, &operation).with_root(root);
-        self.run(call, |link, scratch| {
-            reduce::reduce(link, scratch, root, input, output, &operation)
+        self.run(call, |execution, scratch| {
+            reduce::reduce(execution, scratch, root, input, output, &operation)
         })
     }
 
@@ -114,8 +115,8 @@ impl Job {
         operation: impl Reduce<T>,
     ) -> Result<()> {
         self.check_output("allreduce", output.len(), input.len(), "as many as the input")?;
-        self.run(reduction(Collective::Allreduce, input, &operation), |link, scratch| {
-            reduce::allreduce(link, scratch, input, output, &operation)
+        self.run(reduction(Collective::Allreduce, input, &operation), |execution, scratch| {
+            reduce::allreduce(execution, scratch, input, output, &operation)
         })
     }
 
@@ -124,7 +125,7 @@ impl Job {
         let needed = input.len().saturating_mul(self.size());
         self.check_output("allgather", output.len(), needed, "one input per rank")?;
         let call = Call::new::<T>(Collective::Allgather, input.len());
-        self.run(call, |link, _| spread::allgather(link, input, output))
+        self.run(call, |execution, _| spread::allgather(execution, input, output))
     }
 
     /// Cuts `input` into one equal block per rank, and sends block `r` to rank `r`. Block `r` of
@@ -136,8 +137,8 @@ impl Job {
             return Err(self.refuse("alltoall", &text));
         }
         self.check_output("alltoall", output.len(), len, "as many as the input")?;
-        self.run(Call::new::<T>(Collective::Alltoall, len / size), |link, scratch| {
-            alltoall::alltoall(link, scratch, input, output)
+        self.run(Call::new::<T>(Collective::Alltoall, len / size), |execution, scratch| {
+            alltoall::alltoall(execution, scratch, input, output)
         })
     }
 
@@ -145,13 +146,15 @@ impl Job {
     fn run(
         &self,
         call: Call,
-        algorithm: impl FnOnce(&Link<'_>, &mut Scratch) -> Result<()>,
+        algorithm: impl FnOnce(&Execution<'_>, &mut Scratch) -> Result<()>,
     ) -> Result<()> {
         let collectives = self.collectives.borrow();
         let Ok(mut scratch) = collectives.scratch.try_borrow_mut() else {
             return Err(self.refuse(call.name(), "it was called from inside another collective"));
         };
-        collectives.links.run(&self.roster, call, |link| algorithm(link, &mut scratch))
+        collectives
+            .communicator
+            .run(&self.roster, call, |execution| algorithm(execution, &mut scratch))
     }
 
     #[inline]
@@ -174,9 +177,9 @@ impl Job {
         let error = Error::new(ErrorKind::InvalidInput, format!("{name}: {reason}"));
         let collectives = self.collectives.borrow();
         match collectives.scratch.try_borrow_mut() {
-            Ok(_running) => collectives.links.refuse(&self.roster, &error),
-            // The messages are the running collective's to send and receive.
-            Err(_) => _ = collectives.links.history.record_refusal(&error),
+            Ok(_running) => collectives.communicator.refuse(&self.roster, &error),
+            // Another collective is running and owns the messages, so this one is only recorded.
+            Err(_) => _ = collectives.communicator.history.record_refusal(&error),
         }
         error
     }

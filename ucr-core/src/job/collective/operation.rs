@@ -95,8 +95,8 @@ macro_rules! floats {
 }
 floats!(f32 f64);
 
-/// An operation, as far as ranks can compare it. Closures have no identity outside one program,
-/// and one closure that is written twice has two.
+/// An operation, as far as ranks can compare it. All closures count as equal, because a closure's
+/// type means nothing in another program, and the same closure written twice has two types.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
     Sum,
@@ -107,8 +107,9 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Goes by the type's name, which never leaves this process. So it also knows a `Sum` that the
-    /// application has implemented for a type of its own, and `R` need not be `'static`.
+    /// Recognizes the operation by its type's name, which never leaves this process. That also
+    /// finds a `Sum` that the application has implemented for a type of its own, and `R` need not
+    /// be `'static`.
     #[inline(always)]
     pub fn of<R>() -> Self {
         match type_name::<R>() {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::link::Link;
+use super::communicator::Execution;
 use super::operation::Reduce;
 use super::{Scratch, distances, fold};
 use crate::{Plain, Result};
@@ -22,7 +22,8 @@ const SEGMENT_BYTES: usize = 512 << 10;
 struct Tree {
     leaves: usize,
     pairs: usize,
-    /// Speaks for its pair, if it is in one; any other pair has its lower rank do so.
+    /// The root represents its pair in the tree, if it is in one. Every other pair is represented
+    /// by its lower rank.
     root: usize,
 }
 
@@ -54,16 +55,16 @@ impl Tree {
 }
 
 /// The ranks that this one may exchange with in a reduction to `root`, which is 0 in allreduce.
-pub fn partners(link: &Link<'_>, root: usize) -> impl Iterator<Item = usize> + use<> {
-    let tree = Tree::new(link.size, root);
-    let leaf = tree.leaf_of(link.rank);
-    distances(tree.leaves).map(move |bit| tree.speaker(leaf ^ bit)).chain(tree.mate(link.rank))
+pub fn partners(execution: &Execution<'_>, root: usize) -> impl Iterator<Item = usize> + use<> {
+    let tree = Tree::new(execution.size, root);
+    let leaf = tree.leaf_of(execution.rank);
+    distances(tree.leaves).map(move |bit| tree.speaker(leaf ^ bit)).chain(tree.mate(execution.rank))
 }
 
 /// A rank's running result. It starts as the input and moves to `output` with the first operand,
 /// which is received there if it can be: that saves a copy, and two ranks need no scratch memory.
 struct Partial<'a, T, R> {
-    link: &'a Link<'a>,
+    execution: &'a Execution<'a>,
     operation: &'a R,
     input: Option<&'a [T]>,
     output: &'a mut [T],
@@ -84,12 +85,12 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
         give: Option<Range<usize>>,
         spare: &mut [T],
     ) -> Result<()> {
-        let (link, operation) = (self.link, self.operation);
+        let (execution, operation) = (self.execution, self.operation);
         let trade = |outgoing: &[T], incoming: &mut [T]| match give {
-            Some(give) => link.exchange(peer, &outgoing[give], peer, incoming),
-            None => link.recv(peer, incoming),
+            Some(give) => execution.exchange(peer, &outgoing[give], peer, incoming),
+            None => execution.recv(peer, incoming),
         };
-        let (is_lower, is_built_in) = (link.rank < peer, fold::is_built_in::<T, R>());
+        let (is_lower, is_built_in) = (execution.rank < peer, fold::is_built_in::<T, R>());
         let overflowed = match self.input.take() {
             Some(input) if is_built_in || !is_lower => {
                 let kept = &mut self.output[keep.clone()];
@@ -119,7 +120,7 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
             }
         };
         if overflowed {
-            link.mark_overflow();
+            execution.mark_overflow();
         }
         Ok(())
     }
@@ -156,7 +157,7 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
         self.halve((tree, leaf), 2 * distance, keep, spare)?;
         let (low, high) = self.output[range.clone()].split_at_mut(middle - range.start);
         let (kept, given) = if keeps_low { (low, high) } else { (high, low) };
-        self.link.exchange(peer, kept, peer, given)
+        self.execution.exchange(peer, kept, peer, given)
     }
 }
 
@@ -173,33 +174,33 @@ fn segments<T: Plain, R>(len: usize) -> impl Iterator<Item = Range<usize>> {
 
 #[inline(always)]
 pub fn allreduce<T: Plain, R: Reduce<T>>(
-    link: &Link<'_>,
+    execution: &Execution<'_>,
     scratch: &mut Scratch,
     input: &[T],
     output: &mut [T],
     operation: &R,
 ) -> Result<()> {
     let doubles = size_of_val(input) <= DOUBLING_BYTES && fold::is_reproducible::<T, R>();
-    if link.size == 2 && doubles && fold::is_built_in::<T, R>() {
+    if execution.size == 2 && doubles && fold::is_built_in::<T, R>() {
         // With a single step, working out the tree would be a good part of the time.
-        let mut partial = Partial { link, operation, input: Some(input), output };
-        return partial.absorb(link.rank ^ 1, 0..input.len(), Some(0..input.len()), &mut []);
-    } else if link.size == 1 {
+        let mut partial = Partial { execution, operation, input: Some(input), output };
+        return partial.absorb(execution.rank ^ 1, 0..input.len(), Some(0..input.len()), &mut []);
+    } else if execution.size == 1 {
         output.copy_from_slice(input);
         return Ok(());
     }
-    let needs_spare = link.size > 2 || !fold::is_built_in::<T, R>();
+    let needs_spare = execution.size > 2 || !fold::is_built_in::<T, R>();
     let spare =
         if needs_spare { scratch.take(input.len().min(segment_len::<T, R>())) } else { &mut [] };
     if doubles {
-        return allreduce_segment::<T, R, true>(link, input, output, spare, operation);
+        return allreduce_segment::<T, R, true>(execution, input, output, spare, operation);
     }
-    allreduce_by_halving(link, input, output, spare, operation)
+    allreduce_by_halving(execution, input, output, spare, operation)
 }
 
 #[inline(never)]
 fn allreduce_by_halving<T: Plain, R: Reduce<T>>(
-    link: &Link<'_>,
+    execution: &Execution<'_>,
     input: &[T],
     output: &mut [T],
     spare: &mut [T],
@@ -207,25 +208,25 @@ fn allreduce_by_halving<T: Plain, R: Reduce<T>>(
 ) -> Result<()> {
     segments::<T, R>(input.len()).try_for_each(|segment| {
         let (input, output) = (&input[segment.clone()], &mut output[segment]);
-        allreduce_segment::<T, R, false>(link, input, output, spare, operation)
+        allreduce_segment::<T, R, false>(execution, input, output, spare, operation)
     })
 }
 
 #[inline(always)]
 fn allreduce_segment<T: Plain, R: Reduce<T>, const DOUBLING: bool>(
-    link: &Link<'_>,
+    execution: &Execution<'_>,
     input: &[T],
     output: &mut [T],
     spare: &mut [T],
     operation: &R,
 ) -> Result<()> {
-    let tree = Tree::new(link.size, 0);
-    let (leaf, mate) = (tree.leaf_of(link.rank), tree.mate(link.rank));
+    let tree = Tree::new(execution.size, 0);
+    let (leaf, mate) = (tree.leaf_of(execution.rank), tree.mate(execution.rank));
     if let Some(mate) = mate.filter(|&mate| mate == tree.speaker(leaf)) {
-        link.send(mate, input)?;
-        return link.recv(mate, output);
+        execution.send(mate, input)?;
+        return execution.recv(mate, output);
     }
-    let mut partial = Partial { link, operation, input: Some(input), output };
+    let mut partial = Partial { execution, operation, input: Some(input), output };
     if let Some(mate) = mate {
         partial.absorb(mate, 0..input.len(), None, spare)?;
     }
@@ -234,36 +235,37 @@ fn allreduce_segment<T: Plain, R: Reduce<T>, const DOUBLING: bool>(
     } else {
         partial.halve((tree, leaf), 1, 0..input.len(), spare)?;
     }
-    mate.map_or(Ok(()), |mate| link.send(mate, partial.value()))
+    mate.map_or(Ok(()), |mate| execution.send(mate, partial.value()))
 }
 
 /// A binomial tree. Segments follow each other up it, so its levels work at the same time.
 pub fn reduce<T: Plain, R: Reduce<T>>(
-    link: &Link<'_>,
+    execution: &Execution<'_>,
     scratch: &mut Scratch,
     root: usize,
     input: &[T],
     output: &mut [T],
     operation: &R,
 ) -> Result<()> {
-    if link.size == 1 {
+    if execution.size == 1 {
         output.copy_from_slice(input);
         return Ok(());
     }
-    let tree = Tree::new(link.size, root);
-    let (leaf, root_leaf) = (tree.leaf_of(link.rank), tree.leaf_of(root));
+    let tree = Tree::new(execution.size, root);
+    let (leaf, root_leaf) = (tree.leaf_of(execution.rank), tree.leaf_of(root));
     // At each level, the partner whose bit agrees with the root's goes on.
-    let mate = tree.mate(link.rank).map(|mate| (mate, tree.speaker(leaf) == link.rank));
+    let mate = tree.mate(execution.rank).map(|mate| (mate, tree.speaker(leaf) == execution.rank));
     let level = |bit| (tree.speaker(leaf ^ bit), (leaf ^ root_leaf) & bit == 0);
     let longest = segment_len::<T, R>().min(input.len());
     let (spare, own) = scratch.take(2 * longest).split_at_mut(longest);
     for segment in segments::<T, R>(input.len()) {
         let input = &input[segment.clone()];
-        let output = if link.rank == root { &mut output[segment] } else { &mut own[..input.len()] };
-        let mut partial = Partial { link, operation, input: Some(input), output };
+        let output =
+            if execution.rank == root { &mut output[segment] } else { &mut own[..input.len()] };
+        let mut partial = Partial { execution, operation, input: Some(input), output };
         for (peer, goes_on) in mate.into_iter().chain(distances(tree.leaves).map(level)) {
             if !goes_on {
-                link.send(peer, partial.value())?;
+                execution.send(peer, partial.value())?;
                 break;
             }
             partial.absorb(peer, 0..input.len(), None, spare)?;

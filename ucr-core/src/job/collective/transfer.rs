@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use ucr_transports::copy::copy;
 
 use super::call::Call;
-use super::link::Link;
+use super::communicator::Execution;
 use super::wait::Wait;
 use super::wire::{OVERFLOWED, Topic};
 use crate::api::buffer::as_bytes;
@@ -18,7 +18,8 @@ use crate::{
     Endpoint, Error, ErrorKind, Lane, Match, Plain, Received, Request, Result, Scope, Worker,
 };
 
-/// A blocking receive is the quickest, but one that times out halfway moves to a copy of its buffer.
+/// Up to this many bytes are received by a blocking call, which is the quickest. Longer data is
+/// not, because such a call has to copy its buffer if it times out halfway.
 const SHORT_BYTES: usize = 16 << 10;
 /// Up to this many bytes, copying data behind its call costs less than a second message does.
 const JOINED_BYTES_IN_MEMORY: usize = 512;
@@ -27,8 +28,8 @@ const STAGING_BYTES: usize = Call::BYTES + JOINED_BYTES_ON_NETWORK;
 
 pub struct Peer {
     pub endpoint: Endpoint,
-    /// Other lanes may keep the end of what `try_send` took until the worker next progresses, which
-    /// may be long after the collective has returned.
+    /// `try_send` is used only if this is set. Other lanes may hold back the end of a message until
+    /// the worker next progresses, which may be long after the collective has returned.
     shares_memory: bool,
     joined_bytes: usize,
     /// The numbers of the latest calls in which this rank sent to it, and received from it.
@@ -48,7 +49,7 @@ impl Default for Staging {
     }
 }
 
-impl Link<'_> {
+impl Execution<'_> {
     #[inline]
     pub fn send<T: Plain>(&self, to: usize, data: &[T]) -> Result<()> {
         self.send_bytes(to, as_bytes(data))
@@ -71,7 +72,8 @@ impl Link<'_> {
         self.exchange_bytes(to, as_bytes(outgoing), from, as_bytes_mut(incoming))
     }
 
-    // The functions on bytes hold the engine's inlined fast paths, and so are not compiled for each type.
+    // The functions on bytes hold the engine's inlined fast paths, and so are not compiled for each
+    // type.
     fn send_bytes(&self, to: usize, data: &[u8]) -> Result<()> {
         self.send_during(to, data, || Ok(()))
     }
@@ -102,7 +104,7 @@ impl Link<'_> {
         if data.len() > peer.joined_bytes {
             return self.send_messages(to, peer, &[&self.call.to_bytes(), data], &mut meanwhile);
         }
-        let mut staging = self.links.staging.outgoing.borrow_mut();
+        let mut staging = self.communicator.staging.outgoing.borrow_mut();
         let message = &mut staging[..Call::BYTES + data.len()];
         message[..Call::BYTES].copy_from_slice(&self.call.to_bytes());
         copy_short(data, &mut message[Call::BYTES..]);
@@ -151,7 +153,7 @@ impl Link<'_> {
         }
         self.has_received.set(true);
         self.note_lane(from, peer);
-        let mut staging = self.links.staging.incoming.borrow_mut();
+        let mut staging = self.communicator.staging.incoming.borrow_mut();
         let received = self.receive_short(from, peer, &mut *staging)?;
         let call = Call::from_bytes(std::array::from_fn(|index| staging[index]));
         if !self.accept_tag(received.tag) || call != self.call {
@@ -185,7 +187,7 @@ impl Link<'_> {
 
     #[inline(always)]
     fn receive_short(&self, from: usize, peer: &Peer, buffer: &mut [u8]) -> Result<Received> {
-        let deadline = self.links.next_look.get();
+        let deadline = self.communicator.next_check.get();
         match peer.endpoint.worker().recv_until(self.next_from(peer), buffer, deadline) {
             Ok(received) => Ok(received),
             Err(error) => self.keep_receiving(from, peer, buffer, error),
@@ -202,11 +204,13 @@ impl Link<'_> {
     ) -> Result<Received> {
         let mut wait = Wait::new(self, Some((&peer.endpoint, Topic::Receiving)));
         let mut was_alive = true;
-        // A peer's own error may be a timeout too. One that has ended since may have left what is due.
+        // `TimedOut` may be the deadline's error or a dead peer's, so the peer's status ends the
+        // loop. A dead peer gets one more receive, since it may have sent the message before it
+        // ended.
         while error.kind() == ErrorKind::TimedOut && was_alive {
-            wait.look()?;
+            wait.check_for_failure()?;
             was_alive = peer.endpoint.status().is_ok();
-            let deadline = self.links.next_look.get();
+            let deadline = self.communicator.next_check.get();
             match peer.endpoint.worker().recv_until(self.next_from(peer), buffer, deadline) {
                 Ok(received) => return Ok(received),
                 Err(next) => error = next,
@@ -218,7 +222,7 @@ impl Link<'_> {
     #[inline(always)]
     fn note_lane(&self, rank: usize, peer: &Peer) {
         if !peer.shares_memory {
-            self.links.on_network.borrow_mut().push(rank);
+            self.communicator.on_network.borrow_mut().push(rank);
         }
     }
 
@@ -232,22 +236,23 @@ impl Link<'_> {
 
     #[inline(always)]
     fn next_from(&self, peer: &Peer) -> Match {
-        self.links.tags.any_data().from(&peer.endpoint)
+        self.communicator.tags.any_data().from(&peer.endpoint)
     }
 
     #[inline(always)]
     fn peer(&self, rank: usize) -> Result<&Peer> {
-        self.links.peers[rank].get().map_or_else(|| self.connect(rank), Ok)
+        self.communicator.peers[rank].get().map_or_else(|| self.connect(rank), Ok)
     }
 
     /// Waits for the connection, so that a rank which sends and exits leaves nothing in a queue.
     #[cold]
     fn connect(&self, rank: usize) -> Result<&Peer> {
         let peer = self.roster.endpoint(rank).map_err(|error| self.blame(rank, &error))?;
-        // A peer that has already gone may have left what is due. If not, the transfer will tell.
+        // A peer that has already gone may have sent its messages first, so a failure is left to
+        // the transfer to report.
         let _ = Wait::new(self, None).outcome(peer.connected())?;
         let shares_memory = peer.lanes().message == Some(Lane::Mm);
-        self.links.uses_network.update(|before| before || !shares_memory);
+        self.communicator.uses_network.update(|before| before || !shares_memory);
         let peer = Peer {
             endpoint: peer.in_space(Space::Collective),
             shares_memory,
@@ -259,7 +264,7 @@ impl Link<'_> {
             sent_in: Cell::new(0),
             received_in: Cell::new(0),
         };
-        Ok(self.links.peers[rank].get_or_init(|| peer))
+        Ok(self.communicator.peers[rank].get_or_init(|| peer))
     }
 
     fn wait<T, B>(&self, rank: usize, topic: Topic, request: Request<T, B>) -> Result<T> {
@@ -269,7 +274,7 @@ impl Link<'_> {
     }
 }
 
-/// Every scope of a collective. If `body` fails, what it has left unfinished is cancelled, because
+/// Runs `body` in a scope. If `body` fails, what it has left unfinished is cancelled, because
 /// the peer may never take it.
 #[inline]
 fn scoped<'env, R>(

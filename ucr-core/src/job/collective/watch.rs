@@ -1,4 +1,4 @@
-//! Finding out that ranks disagree, or that another has failed.
+//! Finds out that ranks disagree, or that another has failed.
 //!
 //! A disagreement shows in one of three ways. The message that a rank receives is not the one that
 //! is due. A message is left over after its call. Or no message moves at all: so a rank that has
@@ -7,8 +7,8 @@
 use std::time::{Duration, Instant};
 
 use super::call::Call;
+use super::communicator::Execution;
 use super::history::{describe_refusal, disagreement};
-use super::link::Link;
 use super::wire::{self, Report, Topic};
 use crate::state::id::Space;
 use crate::{Error, ErrorKind, Received, Result, Worker};
@@ -24,32 +24,32 @@ enum Stage {
     Finished,
 }
 
-impl Link<'_> {
+impl Execution<'_> {
     /// Fails if anything that has arrived shows that the job's collectives cannot go on.
     #[cold]
-    pub fn look(&self) -> Result<()> {
+    pub fn check_for_failure(&self) -> Result<()> {
         self.check_arrivals(Stage::Running)
     }
 
-    /// The look at the end of a call, when all of its messages must have been received.
+    /// The check at the end of a call, when all of its messages must have been received.
     pub fn check_leftovers(&self) -> Result<()> {
         self.check_arrivals(Stage::Finished)
     }
 
     /// A cheaper check, which sees only the oldest message and no new reports.
     pub fn check_oldest_message(&self) -> Result<()> {
-        match self.worker().probe(self.links.tags.any_data())? {
+        match self.worker().probe(self.communicator.tags.any_data())? {
             Some(oldest) if self.number_in(oldest.tag) <= self.number => self.check_leftovers(),
             _ => self.judge_reports(Stage::Finished),
         }
     }
 
     fn check_arrivals(&self, stage: Stage) -> Result<()> {
-        let (worker, tags) = (self.worker(), self.links.tags);
+        let (worker, tags) = (self.worker(), self.communicator.tags);
         while worker.probe(tags.any_report())?.is_some() && self.take_report(Instant::now()) {}
         let Some(oldest) = worker.probe(tags.any_data())? else { return self.judge_reports(stage) };
         // The oldest may come from a rank that is ahead, and hide what another has left over.
-        let peers = self.links.peers.iter().filter_map(|peer| peer.get());
+        let peers = self.communicator.peers.iter().filter_map(|peer| peer.get());
         let others = peers.filter(|peer| peer.endpoint.id() != oldest.source);
         let oldest_of_others =
             others.filter_map(|peer| worker.probe(tags.any_data().from(&peer.endpoint)).ok()?);
@@ -64,21 +64,22 @@ impl Link<'_> {
     /// Receives a report, if one arrives by `deadline`.
     pub fn take_report(&self, deadline: Instant) -> bool {
         let mut bytes = [0; Report::MAX_BYTES];
-        let reports = self.links.tags.any_report();
+        let reports = self.communicator.tags.any_report();
         let Ok(received) = self.worker().recv_until(reports, &mut bytes, deadline) else {
             return false;
         };
         let report = self.roster.rank_of(received.source).and_then(|rank| {
             Report::decode(rank, self.number_in(received.tag), &bytes[..received.len])
         });
-        self.links.reports.borrow_mut().extend(report);
+        self.communicator.reports.borrow_mut().extend(report);
         true
     }
 
     /// Judges the reports on calls that this rank has reached, and keeps the others.
     fn judge_reports(&self, stage: Stage) -> Result<()> {
-        let reports = &mut *self.links.reports.borrow_mut();
-        // A failure in a later call ends a wait, which may be for that rank, but spoils no result.
+        let reports = &mut *self.communicator.reports.borrow_mut();
+        // A report of a failure in a later call ends a running call, which may be waiting for that
+        // rank. It does not fail a call that has finished.
         let applies = |report: &Report| {
             report.number <= self.number
                 || stage == Stage::Running && matches!(report.topic, Topic::Failed(_))
@@ -90,16 +91,21 @@ impl Link<'_> {
 
     fn judge(&self, report: &Report) -> Result<()> {
         let &Report { rank, number, call, topic, ref text } = report;
-        let own =
-            if number == self.number { Some(self.call) } else { self.links.history.call(number) };
+        let own = if number == self.number {
+            Some(self.call)
+        } else {
+            self.communicator.history.call(number)
+        };
         let differs = match (topic, own) {
             (Topic::Failed(kind), _) => return Err(Error::new(kind, text)),
             (_, Some(own)) => own != call,
-            // The call is forgotten, but had it been the same, it would have sent to that rank.
+            // This rank's call has left the history. Had it been the same call, it would have sent
+            // to the waiting rank.
             (Topic::Receiving, None) => {
-                self.links.peers[rank].get().is_none_or(|peer| peer.sent_in.get() < number)
+                self.communicator.peers[rank].get().is_none_or(|peer| peer.sent_in.get() < number)
             }
-            // Had the calls differed, a message would be left over, or a rank would wait for one.
+            // This report can be ignored: had the calls differed, a leftover message or a waiting
+            // rank would show it.
             (Topic::Sending | Topic::Refused, None) => false,
         };
         match topic {
@@ -109,10 +115,11 @@ impl Link<'_> {
         }
     }
 
-    /// The oldest message that a rank has sent in a call starts with that call.
+    /// The error for a message that no call received. A rank's first message in a call starts with
+    /// its [`Call`], which the error quotes.
     #[cold]
     fn explain_leftover(&self, message: Received) -> Error {
-        let filter = self.links.tags.any_data().from(message.source);
+        let filter = self.communicator.tags.any_data().from(message.source);
         let mut call = [0; Call::BYTES];
         let outcome = self.worker().recv_until(filter, &mut call, Instant::now() + GRACE);
         let Some(rank) = self.roster.rank_of(message.source) else {
@@ -146,7 +153,7 @@ impl Link<'_> {
         let own = if number == self.number && self.call != Call::REFUSED {
             self.call.to_string()
         } else {
-            self.links.history.describe(number)
+            self.communicator.history.describe(number)
         };
         disagreement(number, [(self.rank, own), (rank, call)])
     }

@@ -5,7 +5,8 @@ use crate::{ErrorKind, Match};
 
 // From the highest bits, a tag holds the job's id, two flags and the low bits of the call's number.
 const REPORT: u64 = 1 << 31;
-/// On data that an integer overflow has spoilt, at the sender or at a rank that it has heard from.
+/// Marks data that is wrong because of an integer overflow, at the sender or at a rank that it has
+/// heard from.
 pub const OVERFLOWED: u64 = 1 << 30;
 const NUMBER: u64 = OVERFLOWED - 1;
 const JOB: u64 = !(REPORT | OVERFLOWED | NUMBER);

@@ -1,16 +1,17 @@
-//! Turns the settings and the launchers' variables into a seat and a channel.
+//! Turns the settings and the launchers' variables into a rank, a size and a way to reach the other
+//! ranks.
 
 use super::meeting::Place;
 use super::nesting::{self, Ancestry, RUN_ALONE};
-use super::sighting::{Convention, Env};
+use super::variables::{Convention, Env};
 use super::{Channel, Launch, Launcher, hostlist};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::job::card::{Seat, job_error};
+use crate::job::card::{Membership, job_error};
 
 pub fn detect(config: &Config, env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Launch> {
-    let seat = match (config.rank, config.size) {
-        (Some(rank), Some(size)) => Seat::new(rank, size, "UCR_RANK and UCR_SIZE")?,
+    let membership = match (config.rank, config.size) {
+        (Some(rank), Some(size)) => Membership::new(rank, size, "UCR_RANK and UCR_SIZE")?,
         (Some(_), None) => return Err(incomplete("UCR_RANK", "UCR_SIZE")),
         (None, size) => {
             let innermost = nesting::innermost(env, ancestry)?;
@@ -19,15 +20,18 @@ pub fn detect(config: &Config, env: Env<'_>, ancestry: Ancestry<'_>) -> Result<L
             }
             let set = if size.is_some() { "UCR_SIZE" } else { "UCR_ROOT" };
             let convention = innermost.or_else(|| size.and(env.task_starter()));
-            seat_under(env, convention.ok_or_else(|| incomplete(set, "UCR_RANK"))?, size)?
+            membership_under(env, convention.ok_or_else(|| incomplete(set, "UCR_RANK"))?, size)?
         }
     };
     let channel = match &config.root {
         Some(root) => {
-            let id = launch_id(env, seat);
-            Channel::Meeting(seat, Place::given(root, seat.rank == 0)?.of_launch(id.as_deref()))
+            let id = launch_id(env, membership);
+            Channel::Meeting(
+                membership,
+                Place::given(root, membership.rank == 0)?.of_launch(id.as_deref()),
+            )
         }
-        None if seat == Seat::ALONE => Channel::Alone,
+        None if membership == Membership::ALONE => Channel::Alone,
         None => return Err(incomplete("UCR_SIZE", "UCR_ROOT")),
     };
     Ok(Launch { launcher: Launcher::Manual, channel, step: None })
@@ -59,7 +63,7 @@ fn by_launcher(
     let channel = match launcher {
         Launcher::Pmi => {
             let descriptor = env.number("PMI_FD")?;
-            Channel::Pmi(seat_under(env, convention, None)?, descriptor)
+            Channel::Pmi(membership_under(env, convention, None)?, descriptor)
         }
         Launcher::Pmix => {
             env.text("PMIX_NAMESPACE")?;
@@ -67,16 +71,17 @@ fn by_launcher(
                 env.size(it).is_some_and(|size| size > 1)
                     || env.number(it.rank).is_ok_and(|rank: usize| rank > 0)
             };
-            let rival = env.sightings().into_iter().find(is_several);
+            let rival = env.visible_launchers().into_iter().find(is_several);
             let rival = rival.filter(|_| convention.size.is_none()).map(|it| env.quote(it));
             Channel::Pmix { rank: env.number("PMIX_RANK")?, rival }
         }
-        _ => match seat_under(env, convention, None)? {
-            Seat::ALONE => Channel::Alone,
-            seat if launcher == Launcher::Slurm => {
-                Channel::Meeting(seat, slurm_place(env)?.of_launch(env.id(convention).as_deref()))
-            }
-            seat => Channel::Meeting(seat, torch_place(env, seat)?),
+        _ => match membership_under(env, convention, None)? {
+            Membership::ALONE => Channel::Alone,
+            membership if launcher == Launcher::Slurm => Channel::Meeting(
+                membership,
+                slurm_place(env)?.of_launch(env.id(convention).as_deref()),
+            ),
+            membership => Channel::Meeting(membership, torch_place(env, membership)?),
         },
     };
     let step = match launcher {
@@ -103,7 +108,11 @@ fn no_channel(env: Env<'_>, convention: &Convention) -> Error {
 }
 
 /// `given_size` is `UCR_SIZE`, which serves launchers that tell no size.
-fn seat_under(env: Env<'_>, convention: &Convention, given_size: Option<usize>) -> Result<Seat> {
+fn membership_under(
+    env: Env<'_>,
+    convention: &Convention,
+    given_size: Option<usize>,
+) -> Result<Membership> {
     let (size_name, size) = match (convention.size, given_size) {
         (Some(name), None) if convention.launcher.is_some() => (name, env.number(name)?),
         (Some(name), _) if env.size(convention).is_some() => (name, env.number(name)?),
@@ -117,16 +126,17 @@ fn seat_under(env: Env<'_>, convention: &Convention, given_size: Option<usize>) 
         )));
     }
     let rank = env.number::<usize>(convention.rank)?.saturating_sub(convention.first_rank);
-    Seat::new(rank, size, &format!("{} and {size_name}", convention.rank))
+    Membership::new(rank, size, &format!("{} and {size_name}", convention.rank))
 }
 
 /// The id of the launch that has started all of this job's ranks, if one has. A launch of another
-/// size may hold only some of them, so its id need not be the same on all.
-fn launch_id(env: Env<'_>, seat: Seat) -> Option<String> {
-    let seen = env.sightings();
-    // Scripts and torchrun name no launch, so the launcher around them does.
+/// size is ignored: it may have started only some of the ranks, which would then disagree on the
+/// id.
+fn launch_id(env: Env<'_>, membership: Membership) -> Option<String> {
+    let seen = env.visible_launchers();
+    // Scripts and torchrun give their launch no id, so that of the enclosing launcher is used.
     let mut launchers = seen.into_iter().filter(|it| !it.id.is_empty());
-    env.id(launchers.find(|it| env.size(it) == Some(seat.size))?)
+    env.id(launchers.find(|it| env.size(it) == Some(membership.size))?)
 }
 
 /// The first task on the step's first node listens. With `-m arbitrary` that is not rank 0.
@@ -150,16 +160,17 @@ fn slurm_step(env: Env<'_>) -> Result<String> {
     Ok(format!("{}.{}", env.text("SLURM_JOB_ID")?, env.text("SLURM_STEP_ID")?))
 }
 
-fn torch_place(env: Env<'_>, seat: Seat) -> Result<Place> {
+fn torch_place(env: Env<'_>, membership: Membership) -> Result<Place> {
     let host = env.text("MASTER_ADDR")?;
-    let one_node = env.number("LOCAL_WORLD_SIZE").is_ok_and(|local: usize| local == seat.size);
+    let one_node =
+        env.number("LOCAL_WORLD_SIZE").is_ok_and(|local: usize| local == membership.size);
     let [port, run, restarts] =
         ["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]
             .map(|name| env.get(name).unwrap_or_default());
-    // Each node's agent counts restarts by itself, so the counts of several may differ.
+    // The restart count is part of the name only on one node, since each node's agent keeps its own.
     let name = format!("torchrun {port} {run} {}", if one_node { &restarts } else { "" });
-    let place = Place::derived(&name, (!one_node).then_some(host), seat.rank == 0);
-    Ok(place.of_launch(launch_id(env, seat).as_deref()))
+    let place = Place::derived(&name, (!one_node).then_some(host), membership.rank == 0);
+    Ok(place.of_launch(launch_id(env, membership).as_deref()))
 }
 
 #[cfg(test)]
@@ -211,7 +222,7 @@ mod tests {
         ] {
             let place = Place::derived("slurm 7.0", Some("n3".to_owned()), listens);
             let expected =
-                Channel::Meeting(Seat { rank: 1, size: 4 }, place.of_launch(Some("7.0.")));
+                Channel::Meeting(Membership { rank: 1, size: 4 }, place.of_launch(Some("7.0.")));
             assert_eq!(under(&[node, STEP]).unwrap().channel, expected, "{node}");
         }
     }
@@ -220,7 +231,7 @@ mod tests {
     fn a_root_replaces_the_launchers_channel() {
         let launch = under(&["PMI_RANK=2 PMI_SIZE=3 UCR_ROOT=a:1"]).unwrap();
         let place = Place::given("a:1", false).unwrap();
-        assert_eq!(launch.channel, Channel::Meeting(Seat { rank: 2, size: 3 }, place));
+        assert_eq!(launch.channel, Channel::Meeting(Membership { rank: 2, size: 3 }, place));
     }
 
     #[test]

@@ -3,13 +3,13 @@
 mod ancestry;
 mod detect;
 mod hostlist;
-mod lifeline;
 mod meeting;
 mod nesting;
 mod pmi;
 mod pmix;
 mod scancel;
-mod sighting;
+mod termination;
+mod variables;
 mod watcher;
 
 use std::os::fd::RawFd;
@@ -17,10 +17,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-pub use lifeline::{abort, can_end_job};
+pub use termination::{abort, can_end_job};
 
-use self::sighting::Env;
-use super::card::{CardBytes, Seat, job_error};
+use self::variables::Env;
+use super::card::{CardBytes, Membership, job_error};
 use crate::config::Config;
 use crate::error::Result;
 
@@ -88,12 +88,12 @@ pub struct Launch {
 #[derive(Debug, PartialEq)]
 enum Channel {
     Alone,
-    Meeting(Seat, meeting::Place),
-    Pmi(Seat, RawFd),
+    Meeting(Membership, meeting::Place),
+    Pmi(Membership, RawFd),
     /// Only the server knows the size for certain.
     Pmix {
         rank: usize,
-        /// Another launcher that shows, and has started several ranks.
+        /// Another launcher whose variables are set too, and which has started several ranks.
         rival: Option<String>,
     },
 }
@@ -106,46 +106,51 @@ impl Launch {
         detect::detect(config, Env(&|name| std::env::var(name).ok()), &ancestry::ancestors)
     }
 
-    /// Gives the card that `introduce` makes to all ranks, and returns theirs in rank order.
+    /// Gives the card that `make_card` makes to all ranks, and returns theirs in rank order.
     pub fn gather(
         self,
         config: &Config,
-        introduce: impl FnOnce(Seat) -> Result<CardBytes>,
-    ) -> Result<(Seat, Vec<u8>)> {
+        make_card: impl FnOnce(Membership) -> Result<CardBytes>,
+    ) -> Result<(Membership, Vec<u8>)> {
         // A year stands in for `inf`, so that sums with the deadline cannot overflow.
         let deadline = Instant::now() + config.join_timeout.min(Duration::from_secs(365 * 86_400));
         match self.channel {
-            Channel::Alone => Ok((Seat::ALONE, introduce(Seat::ALONE)?.to_vec())),
-            Channel::Meeting(seat, place) => {
+            Channel::Alone => Ok((Membership::ALONE, make_card(Membership::ALONE)?.to_vec())),
+            Channel::Meeting(membership, place) => {
                 let token = config.token.as_deref();
-                let table = meeting::gather(&place, token, seat, &introduce(seat)?, deadline)?;
-                self.step.inspect(|step| lifeline::keep_step(step));
-                Ok((seat, table))
+                let table =
+                    meeting::gather(&place, token, membership, &make_card(membership)?, deadline)?;
+                self.step.inspect(|step| termination::keep_step(step));
+                Ok((membership, table))
             }
-            Channel::Pmi(seat, descriptor) => {
+            Channel::Pmi(membership, descriptor) => {
                 claim_channel()?;
-                Ok((seat, pmi::gather(descriptor, seat, &introduce(seat)?, deadline)?))
+                Ok((
+                    membership,
+                    pmi::gather(descriptor, membership, &make_card(membership)?, deadline)?,
+                ))
             }
             Channel::Pmix { rank, rival } => {
                 claim_channel()?;
                 let client = pmix::Client::connect(rank)?;
-                let seat = client.seat()?;
-                if let Some(rival) = rival.filter(|_| seat.size == 1) {
+                let membership = client.membership()?;
+                if let Some(rival) = rival.filter(|_| membership.size == 1) {
                     return Err(job_error(format!(
                         "PMIx offers a job of one, but {rival} shows too. Unset the outer \
                          launcher's variables; {}",
                         nesting::RUN_ALONE
                     )));
                 }
-                let table = client.gather(seat, &introduce(seat)?, deadline)?;
-                lifeline::keep_pmix(rank, seat.size, self.step.as_deref());
-                Ok((seat, table))
+                let table = client.gather(membership, &make_card(membership)?, deadline)?;
+                termination::keep_pmix(rank, membership.size, self.step.as_deref());
+                Ok((membership, table))
             }
         }
     }
 }
 
-/// A launcher takes a client's goodbye as final.
+/// Fails from the second call on, because a PMI or PMIx server does not serve a client again after
+/// it has finalized.
 fn claim_channel() -> Result<()> {
     static USED: AtomicBool = AtomicBool::new(false);
     if USED.swap(true, Ordering::Relaxed) {

@@ -1,11 +1,11 @@
-//! Decides which of the launchers that show has started this process.
+//! Decides which of the launchers whose variables are set has started this process.
 
 use super::ancestry::Ancestor;
-use super::sighting::{Convention, Env, OPEN_MPI, PMI};
+use super::variables::{Convention, Env, OPEN_MPI, PMI};
 use crate::error::Result;
 use crate::job::card::job_error;
 
-/// The remedy for a process that is not a rank, although a launcher shows.
+/// The remedy for a process that is not a rank, although a launcher's variables are set.
 pub const RUN_ALONE: &str = "to run this process alone, set UCR_RANK=0 and UCR_SIZE=1";
 
 /// Reads the ancestors, which is needed only where the variables leave a doubt.
@@ -13,7 +13,7 @@ pub type Ancestry<'a> = &'a dyn Fn() -> Vec<Ancestor>;
 
 /// The launcher whose job this process belongs to.
 pub fn innermost(env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Option<&'static Convention>> {
-    let seen = env.sightings();
+    let seen = env.visible_launchers();
     let Some(&usual) = seen.first() else { return Ok(None) };
     if seen.iter().all(|it| env.size(it) == env.size(usual)) {
         return Ok(Some(usual));
@@ -33,9 +33,11 @@ pub fn innermost(env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Option<&'static
             _ => return Ok(Some(usual)),
         },
     };
-    // Where variables arrived together, those that say "one" were passed on from further out.
+    // If one ancestor set the variables of several launchers, those with a size of 1 were inherited
+    // from an outer launch.
     let inner = nearest.iter().copied().find(|it| !is_single(it)).unwrap_or(nearest[0]);
-    // One launcher may show in several ways, and scripts copy its numbers into other variables.
+    // One launcher may set several families of variables, and scripts copy its numbers into other
+    // variables.
     let is_alias = |it: &&Convention| match (env.size(it), env.size(inner)) {
         (Some(one), Some(other)) => one == other,
         _ => env.get(it.rank) == env.get(inner.rank) && inner.launcher.is_none() && !is_single(it),
@@ -64,7 +66,8 @@ fn nearest(
             return Some(new);
         }
     }
-    // Closed ancestors show by their names that none is a launcher's. The topmost does not count,
+    // An ancestor whose variables cannot be read is no launcher's daemon, or its name would have
+    // matched above, so it is taken to have passed all of `seen` on. The topmost does not count,
     // because a container's first process hides all that lies above it.
     let (_, below_top) = ancestors.split_last()?;
     below_top.iter().any(|it| it.variables.is_none()).then(|| seen.to_vec())
@@ -76,7 +79,7 @@ pub fn check_nothing_was_dropped(ancestors: &[Ancestor]) -> Result<()> {
         let name = ancestor.name.as_str();
         let lookup = |name: &str| ancestor.variables.as_ref()?.get(name).cloned();
         let theirs = Env(&lookup);
-        let seen = theirs.sightings();
+        let seen = theirs.visible_launchers();
         let launcher = if [OPEN_MPI, PMI].iter().any(|it| it.daemons.contains(&name)) {
             "an MPI launcher".to_owned()
         } else if let Some(several) = seen.iter().find(|it| theirs.size(it) != Some(1)) {

@@ -9,21 +9,27 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd, read, retry_on_intr};
 use rustix::net::{SendFlags, send};
 
-use super::{MEET_INSTEAD, is_transient, lifeline, time_left};
+use super::{MEET_INSTEAD, is_transient, termination, time_left};
 use crate::error::Result;
-use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error, missing};
+use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error, missing};
 
 /// How long the launcher may take over a request that waits for no other rank.
 const REPLY_TIME: Duration = Duration::from_secs(60);
-/// A rank that has waited this long at the barrier signs the roll.
-const SIGN_AFTER: Duration = Duration::from_secs(5);
-/// How long reading the roll may delay the timeout.
-const ROLL_TIME: Duration = Duration::from_secs(5);
-/// How long the launcher may take to end the job before this rank goes by itself.
+/// A rank that has waited this long at the barrier publishes its arrival, so that a timeout can
+/// name the missing ranks.
+const PUBLISH_AFTER: Duration = Duration::from_secs(5);
+/// How long looking up who has arrived may delay the timeout's error.
+const LOOKUP_TIME: Duration = Duration::from_secs(5);
+/// How long the launcher may take to end the job before this rank exits by itself.
 const ABORT_TIME: Duration = Duration::from_secs(2);
 const MAX_LINE: usize = 4096;
 
-pub fn gather(fd: RawFd, seat: Seat, card: &CardBytes, deadline: Instant) -> Result<Vec<u8>> {
+pub fn gather(
+    fd: RawFd,
+    membership: Membership,
+    card: &CardBytes,
+    deadline: Instant,
+) -> Result<Vec<u8>> {
     let broken = |cause: io::Error| {
         job_error(format!(
             "the launcher's PMI channel (PMI_FD={fd}) does not work: {cause}. It serves one \
@@ -31,22 +37,22 @@ pub fn gather(fd: RawFd, seat: Seat, card: &CardBytes, deadline: Instant) -> Res
         ))
     };
     let mut client = Client::open(fd).map_err(broken)?;
-    client.put(seat.rank, card).map_err(broken)?;
-    if !client.barrier(seat.rank, deadline).map_err(broken)? {
-        return Err(missing(client.absent(seat.size).into_iter(), seat.size, ""));
+    client.put(membership.rank, card).map_err(broken)?;
+    if !client.barrier(membership.rank, deadline).map_err(broken)? {
+        return Err(missing(client.absent(membership.size).into_iter(), membership.size, ""));
     }
-    let table = client.collect(seat.size).map_err(broken)?;
-    lifeline::keep_pmi(client.stream.into_inner(), seat.rank, seat.size);
+    let table = client.collect(membership.size).map_err(broken)?;
+    termination::keep_pmi(client.stream.into_inner(), membership.rank, membership.size);
     Ok(table)
 }
 
-/// Says goodbye. The watcher calls this, so it keeps to the watcher's rules.
+/// Ends the session. The watcher calls this, so it must not allocate or lock.
 pub fn finalize(channel: &UnixStream) {
     // Hydra ends the job if it cannot deliver its reply.
     send_last(channel, b"cmd=finalize\n", REPLY_TIME);
 }
 
-/// Has the launcher end the job. The watcher calls this, so it keeps to the watcher's rules.
+/// Has the launcher end the job. The watcher calls this, so it must not allocate or lock.
 pub fn abort(channel: &UnixStream, code: i32) {
     let mut request = io::Cursor::new([0; 64]);
     // The longest request fits.
@@ -112,10 +118,10 @@ impl Client {
     }
 
     /// Whether all ranks came in time. Nobody sees a `put` before the barrier ends, so ranks that
-    /// wait long sign a roll in the launcher's name service, which shows at once.
+    /// wait long publish their arrival in the launcher's name service, where others see it at once.
     fn barrier(&mut self, rank: usize, deadline: Instant) -> io::Result<bool> {
         self.send("barrier_in")?;
-        self.await_barrier(Instant::now() + SIGN_AFTER.min(time_left(deadline) / 4))?;
+        self.await_barrier(Instant::now() + PUBLISH_AFTER.min(time_left(deadline) / 4))?;
         if !self.barrier_passed {
             let request = format!("publish_name service=ucr-{}-{rank} port=here", self.space);
             self.ask(&request, Instant::now() + REPLY_TIME)?;
@@ -134,16 +140,16 @@ impl Client {
         Ok(())
     }
 
-    /// The ranks that are not on the roll, as far as the launcher tells in time.
+    /// The ranks that have not published their arrival, as far as the launcher tells in time.
     fn absent(&mut self, size: usize) -> Vec<usize> {
-        let deadline = Instant::now() + ROLL_TIME;
+        let deadline = Instant::now() + LOOKUP_TIME;
         let look_up = |rank| {
             let request = format!("lookup_name service=ucr-{}-{rank}", self.space);
             Some((rank, field(&self.ask(&request, deadline).ok()?, "port") == Some("here")))
         };
-        let roll = (0..size).map_while(look_up);
-        let absent: Vec<_> = roll.filter(|(_, here)| !here).map(|(rank, _)| rank).collect();
-        // Not even this rank is on it: the launcher keeps no names.
+        let arrivals = (0..size).map_while(look_up);
+        let absent: Vec<_> = arrivals.filter(|(_, here)| !here).map(|(rank, _)| rank).collect();
+        // If even this rank is not found, the launcher has no name service.
         if absent.len() == size { Vec::new() } else { absent }
     }
 

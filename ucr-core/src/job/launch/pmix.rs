@@ -10,13 +10,13 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::{MEET_INSTEAD, time_left};
 use crate::error::Result;
-use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error, missing};
+use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error, missing};
 
 const LIBRARY: &str = "libpmix.so.2";
 const CARD_KEY: &CStr = c"ucr.card";
 /// How long the other ranks' servers get to say who has joined, after a timeout.
-const ROLL_TIME: Duration = Duration::from_secs(3);
-/// How long the server may take to accept an abort before this rank goes by itself.
+const LOOKUP_TIME: Duration = Duration::from_secs(3);
+/// How long the server may take to accept an abort before this rank exits by itself.
 const ABORT_TIME: Duration = Duration::from_secs(5);
 
 // The values and layouts of pmix_common.h.
@@ -118,7 +118,7 @@ struct Pending {
 unsafe extern "C" fn on_fence(status: c_int, pending: *mut c_void) {
     // SAFETY: libpmix calls back once, with the box that the call was given.
     let pending = unsafe { Box::from_raw(pending.cast::<Pending>()) };
-    // Nobody listens after a timeout.
+    // After a timeout the receiver is gone, and the status is not needed.
     let _ = pending.done.send((pending.about.rank, status));
 }
 
@@ -127,7 +127,7 @@ unsafe extern "C" fn on_value(status: c_int, _: *mut Value, pending: *mut c_void
     unsafe { on_fence(status, pending) }
 }
 
-/// Has the launcher end the job. Joining has said goodbye, so this connects anew.
+/// Has the launcher end the job. Joining has finalized the first connection, so this makes another.
 pub fn abort(rank: usize, code: c_int) {
     let (done, outcome) = channel();
     let request = move || {
@@ -168,13 +168,18 @@ impl Client {
         Ok(client)
     }
 
-    pub fn seat(&self) -> Result<Seat> {
+    pub fn membership(&self) -> Result<Membership> {
         let size = self.get(RANK_WILDCARD, c"pmix.job.size", TYPE_UINT32)?;
         // SAFETY: `get` checked the type.
-        Seat::new(self.me.rank as usize, unsafe { size.uint32 } as usize, "PMIx")
+        Membership::new(self.me.rank as usize, unsafe { size.uint32 } as usize, "PMIx")
     }
 
-    pub fn gather(self, seat: Seat, card: &CardBytes, deadline: Instant) -> Result<Vec<u8>> {
+    pub fn gather(
+        self,
+        membership: Membership,
+        card: &CardBytes,
+        deadline: Instant,
+    ) -> Result<Vec<u8>> {
         let bytes = ByteObject { start: card.as_ptr(), len: card.len() };
         let mut value = Value { kind: TYPE_BYTE_OBJECT, data: Data { bytes } };
         // SAFETY: the key and the value are valid for the call, which copies both.
@@ -184,9 +189,9 @@ impl Client {
         self.check("PMIx_Commit", unsafe { (self.call.commit)() })?;
         match self.fence(deadline) {
             Some(status) => self.check("PMIx_Fence", status)?,
-            None => return Err(missing(self.absent(seat).into_iter(), seat.size, "")),
+            None => return Err(missing(self.absent(membership).into_iter(), membership.size, "")),
         }
-        let mut table = vec![0; seat.size * CARD_LEN];
+        let mut table = vec![0; membership.size * CARD_LEN];
         for (rank, card) in (0..).zip(table.chunks_mut(CARD_LEN)) {
             let data = self.get(rank, CARD_KEY, TYPE_BYTE_OBJECT)?;
             // SAFETY: `get` checked the type, and the caller of PMIx_Get owns the malloc'ed bytes.
@@ -223,9 +228,9 @@ impl Client {
     }
 
     /// The ranks whose cards cannot be had even by asking their servers directly.
-    fn absent(&self, seat: Seat) -> Vec<usize> {
+    fn absent(&self, membership: Membership) -> Vec<usize> {
         let (done, outcomes) = channel();
-        let others = || (0..seat.size).filter(|&rank| rank != seat.rank);
+        let others = || (0..membership.size).filter(|&rank| rank != membership.rank);
         for rank in others() {
             let pending = Pending { about: self.proc(rank as u32), info: None, done: done.clone() };
             let pending = Box::into_raw(Box::new(pending));
@@ -236,8 +241,8 @@ impl Client {
             }
         }
         drop(done);
-        let deadline = Instant::now() + ROLL_TIME;
-        let mut here = vec![false; seat.size];
+        let deadline = Instant::now() + LOOKUP_TIME;
+        let mut here = vec![false; membership.size];
         while let Ok((rank, status)) = outcomes.recv_timeout(time_left(deadline)) {
             here[rank as usize] = status == SUCCESS;
         }

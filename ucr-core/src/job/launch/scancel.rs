@@ -17,7 +17,8 @@ pub struct Scancel {
 impl Scancel {
     /// `step` is `job.step`. `None` if the program is not on the path.
     pub fn find(step: &str) -> Option<Self> {
-        // Anything else might name a whole job, or be taken for an option.
+        // Only `number.number` is accepted. Anything else might name a whole job, or be taken for
+        // an option.
         let (job, number) = step.split_once('.')?;
         job.parse::<u32>().and(number.parse::<u32>()).ok()?;
         let path = env::var_os("PATH")?;
@@ -26,7 +27,8 @@ impl Scancel {
         let program = CString::new(program.into_os_string().into_vec()).ok()?;
         let entry = |(name, value)| CString::new(format!("{name}={value}")).ok();
         Some(Self {
-            // Given a signal, it would call each node by itself, and might be killed before the last.
+            // No `--signal`: with one, scancel contacts each node itself, and might be killed
+            // before it reaches the last.
             command: [program, CString::new(step).ok()?],
             variables: variables().filter_map(entry).collect(),
         })
@@ -39,7 +41,7 @@ impl Scancel {
         let _ = Command::new(program).arg(step).env_clear().envs(variables()).status();
     }
 
-    /// Replaces the watcher.
+    /// Replaces the calling process, which is the watcher, by `scancel`. Returns only on failure.
     pub fn exec(&self) {
         let (command, variables) = (pointers(&self.command), pointers(&self.variables));
         // SAFETY: both lists end in null, and their strings live as long as `self`. A failure

@@ -1,8 +1,9 @@
 //! A helper process that tells the launcher how this rank ended.
 //!
-//! Hydra and Slurm ignore the exit code of a rank that has said goodbye to them, and may end the
-//! job for a rank that exits without a goodbye, even with code 0. Which of the two is right shows
-//! only after `main` has returned, so a process that outlives the rank decides.
+//! Hydra and Slurm ignore the exit code of a rank that has finalized its PMI or PMIx connection,
+//! and may end the job for a rank that exits without finalizing, even with code 0. Whether to
+//! finalize is therefore known only after `main` has returned, so a process that outlives the rank
+//! decides.
 //!
 //! The watcher shares the rank's memory, so that starting it copies nothing and leaves pinned pages
 //! alone. It therefore must not allocate, lock or use thread-local storage: it makes its system
@@ -22,10 +23,11 @@ use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
 use ucr_transports::sys::pidfd;
 
-use super::lifeline::{self, Lifeline};
+use super::termination::{self, Termination};
 
 const STACK_BYTES: usize = 256 << 10;
-/// The kernel sends it when the rank has ended. Any would do, because all are blocked.
+/// The kernel sends it when the rank has ended. Any signal would do, because the watcher blocks
+/// them all.
 const WAKE_UP: Signal = Signal::USR1;
 /// How many ranks of a node may hold an inotify instance: half of a user's default limit.
 const INOTIFY_SHARE: usize = 64;
@@ -33,9 +35,9 @@ const OWN_STAT: &CStr = c"/proc/self/stat";
 /// The place of the wait status in `/proc/PID/stat`, among the fields after the name.
 const STATUS_FIELD: usize = 49;
 
-/// What the watcher is given. It is never freed, but only the watcher keeps the descriptors.
-struct Brief {
-    lifeline: &'static Lifeline,
+/// The watcher's state. It is never freed, and the rank closes its own copies of `descriptors`.
+struct Watcher {
+    termination: &'static Termination,
     rank: usize,
     process: Pid,
     /// The rank's end of the socket, on which it holds a lock. Neither process closes it.
@@ -58,28 +60,28 @@ impl Descriptors {
 }
 
 /// Returns once the watcher is in place.
-pub fn start(lifeline: &'static Lifeline, rank: usize) -> io::Result<()> {
+pub fn start(termination: &'static Termination, rank: usize) -> io::Result<()> {
     let (report, ready) = UnixStream::pair()?;
-    // Without the lock, the watcher only wakes later.
+    // A failure is harmless: without the lock the watcher wakes later, on its signal.
     let _ = fcntl_lock(&report, FlockOperation::NonBlockingLockExclusive);
     let stat = open(OWN_STAT, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
     let process = getpid();
     // Valgrind would warn of a system call that it does not know.
     let pidfd = if is_under_valgrind() { None } else { pidfd::open(process) };
     let descriptors = Descriptors { signals: signals()?, stat, pidfd, ready };
-    let brief = Box::leak(Box::new(Brief { lifeline, rank, process, report, descriptors }));
-    let watcher = spawn(brief);
-    for number in brief.descriptors.numbers() {
+    let state = Box::leak(Box::new(Watcher { termination, rank, process, report, descriptors }));
+    let pid = spawn(state);
+    for number in state.descriptors.numbers() {
         // SAFETY: this process never uses or drops them again, and the watcher has its own copies.
         unsafe { rustix::io::close(number) };
     }
-    let watcher = watcher?;
-    if let Err(error) = (&brief.report).read_exact(&mut [0]) {
+    let pid = pid?;
+    if let Err(error) = (&state.report).read_exact(&mut [0]) {
         // SAFETY: this takes no pointer. The child has closed its socket, so it is ending.
-        unsafe { libc::waitpid(watcher, null_mut(), libc::__WCLONE) };
+        unsafe { libc::waitpid(pid, null_mut(), libc::__WCLONE) };
         return Err(error);
     }
-    // Without it, the watcher only has less time.
+    // A failure only leaves the watcher less time to read the exit status.
     let _ = slow_down_exit();
     Ok(())
 }
@@ -122,38 +124,38 @@ fn signals() -> io::Result<OwnedFd> {
 }
 
 /// The child sends no SIGCHLD, and is invisible to a plain `wait` and to debuggers.
-fn spawn(brief: &'static Brief) -> io::Result<libc::pid_t> {
+fn spawn(state: &'static Watcher) -> io::Result<libc::pid_t> {
     // Valgrind ends a program that shares its memory with another process, so it gets a copy.
     let flags = if is_under_valgrind() { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>()));
-    let (top, brief) = (stack.as_mut_ptr_range().end.cast(), (&raw const *brief).cast_mut().cast());
+    let (top, state) = (stack.as_mut_ptr_range().end.cast(), (&raw const *state).cast_mut().cast());
     let mut before = all_signals();
-    // SAFETY: the stack is aligned, and it and the brief are never freed. The child keeps to the
-    // rules at the top of this file, and with every signal blocked it runs no handler.
+    // SAFETY: the stack is aligned, and it and the watcher's state are never freed. The child keeps
+    // to the rules at the top of this file, and with every signal blocked it runs no handler.
     unsafe {
         libc::pthread_sigmask(libc::SIG_SETMASK, &all_signals(), &mut before);
-        let child = libc::clone(run, top, flags, brief);
+        let child = libc::clone(run, top, flags, state);
         let outcome = if child == -1 { Err(io::Error::last_os_error()) } else { Ok(child) };
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
         outcome
     }
 }
 
-extern "C" fn run(brief: *mut c_void) -> c_int {
-    // SAFETY: `spawn` passes a `&'static Brief`.
-    unsafe { &*brief.cast::<Brief>() }.watch().is_err().into()
+extern "C" fn run(state: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes a `&'static Watcher`.
+    unsafe { &*state.cast::<Watcher>() }.watch().is_err().into()
 }
 
-impl Brief {
+impl Watcher {
     fn watch(&self) -> Result<(), Errno> {
-        // The name is only a courtesy.
+        // The name only helps a reader of `ps`, so a failure is ignored.
         let _ = rustix::thread::set_name(c"ucr-watcher");
         set_parent_process_death_signal(Some(WAKE_UP))?;
         self.close_other_descriptors()?;
         write(&self.descriptors.ready, &[0])?;
-        // If the status is lost, a job that may be sound is left running.
+        // An exit status that cannot be read counts as success, so that no healthy job is ended.
         match self.wait_for_status() {
-            None | Some(0) => self.lifeline.say_goodbye(),
+            None | Some(0) => self.termination.finalize(),
             Some(status) if libc::WIFSIGNALED(status) => {
                 let signal = libc::WTERMSIG(status);
                 self.end_job("was killed by signal", signal, 128 + signal);
@@ -182,7 +184,7 @@ impl Brief {
     fn close_other_descriptors(&self) -> Result<(), Errno> {
         let listing = open(c"/proc/self/fd", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
         let kept = || {
-            let others = self.lifeline.descriptor().into_iter().chain(lifeline::outputs());
+            let others = self.termination.descriptor().into_iter().chain(termination::outputs());
             self.descriptors.numbers().chain(
                 others.chain([listing.as_fd(), self.report.as_fd()]).map(|it| it.as_raw_fd()),
             )
@@ -206,7 +208,7 @@ impl Brief {
         str::from_utf8(fields).ok()?.split_whitespace().nth(STATUS_FIELD)?.parse().ok()
     }
 
-    /// Linux keeps it for a pidfd since 6.15.
+    /// The exit status from the pidfd, where Linux keeps it since 6.15.
     fn status_after_reaping(&self) -> Option<c_int> {
         let wanted = u64::from(libc::PIDFD_INFO_EXIT);
         // SAFETY: the structure holds only integers, and is the one that this request updates.
@@ -224,10 +226,12 @@ impl Brief {
         let mut line = io::Cursor::new([0; 128]);
         // The longest line fits.
         let _ = writeln!(line, "ucr: rank {} {fate} {number}; ending the job", self.rank);
-        if let Some(stderr) = lifeline::outputs().find(|it| it.as_raw_fd() == libc::STDERR_FILENO) {
+        if let Some(stderr) =
+            termination::outputs().find(|it| it.as_raw_fd() == libc::STDERR_FILENO)
+        {
             let _ = write(stderr, &line.get_ref()[..line.position() as usize]);
         }
-        self.lifeline.end_job_from_watcher(code);
+        self.termination.end_job_from_watcher(code);
     }
 }
 

@@ -21,7 +21,7 @@ use super::{Settings, Transport};
 use crate::frame::{Header, Sent};
 use crate::reliable::{Frames, Packet};
 
-/// How often a worker that is awake looks whether its devices are still there.
+/// How often a worker that is awake checks whether its devices are still there.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Completions taken with one call.
 const BATCH: usize = 32;
@@ -128,7 +128,7 @@ impl Fabric {
 
     /// Takes a message that the peer's fabric sent over the socket.
     pub fn on_control(&mut self, peer: usize, message: &[u8]) {
-        // What has arrived on a link counts, even if the message is about to close that link.
+        // Packets that have arrived are taken first, because the message may close their link.
         self.poll();
         self.sessions[peer].on_control(message, &mut self.shared);
         self.serve(peer);
@@ -153,7 +153,8 @@ impl Fabric {
         (session.outbound.unsent() > 0).then(|| session.await_move()).is_some()
     }
 
-    /// Whether every frame is in the peer's memory or with the socket. If not, hastens that.
+    /// Whether every frame is in the peer's memory or with the socket. If not, asks the peer to
+    /// confirm early.
     pub fn flush(&mut self, peer: usize) -> bool {
         let session = &mut self.sessions[peer];
         let (on_socket, stream) = (session.is_on_socket(), &session.outbound);
@@ -223,7 +224,7 @@ impl Fabric {
         }
     }
 
-    /// Empties a port's completion queue. That ends, because no receive is posted meanwhile.
+    /// Empties a port's completion queue. The loop ends, because no receive is posted meanwhile.
     fn drain(&mut self, port: usize) -> bool {
         let mut any = false;
         loop {
@@ -239,7 +240,7 @@ impl Fabric {
                 break;
             }
         }
-        self.shared.ports.open[port].bury(self.shared.now);
+        self.shared.ports.open[port].destroy_retired(self.shared.now);
         if any {
             self.shared.ports.open[port].repost(&mut self.shared.counters);
         }
@@ -280,7 +281,7 @@ impl Fabric {
         self.list(peer);
     }
 
-    /// Becomes readable when [`Self::on_readable`] has work. There from the first [`Self::attach`]
+    /// Becomes readable when [`Self::on_readable`] has work. It exists from the first [`Self::attach`]
     /// that finds a usable port.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.shared.ports.descriptor()

@@ -14,7 +14,7 @@ use crate::verbs::session::Event;
 
 /// Transfers up to this many bytes are copied through the send queue, which beats registering.
 const BOUNCE_LIMIT: usize = 32 << 10;
-/// So are scattered ones that cover less than one part in this many of the range to register.
+/// A scattered transfer is copied too if the range to register is at least this many times as long.
 const SPARSENESS: usize = 16;
 
 impl Fabric {
@@ -40,7 +40,7 @@ impl Fabric {
         let device = self.device_for_pages(domain)?;
         // SAFETY: the caller's promise.
         let (registration, address) =
-            unsafe { Registration::disguised(device, start, len, access) }?;
+            unsafe { Registration::at_random_address(device, start, len, access) }?;
         let key = registration.remote_key();
         Ok(Some((registration, RemoteMemory { address, key, domain })))
     }

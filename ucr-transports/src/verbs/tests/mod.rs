@@ -230,7 +230,7 @@ fn a_small_message_costs_one_request_and_few_completions() {
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/verbs"]
-fn a_large_frame_takes_one_doorbell() {
+fn a_large_frame_takes_one_post() {
     let side = &mut Pair::new(only(Transport::Rc)).0[0];
     let before = side.fabric.counters();
     side.send(Header::new(1, 0), &[0; 64 << 10]);
@@ -446,7 +446,7 @@ fn where_fork_would_break_nothing_calls_fork_init_or_registers_the_applications_
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/verbs"]
-fn on_other_devices_a_large_read_takes_one_doorbell_and_one_completion() {
+fn on_other_devices_a_large_read_takes_one_post_and_one_completion() {
     unsafe extern "C" fn disguise(device: *mut ibv_context, to: *mut ibv_device_attr) -> i32 {
         // SAFETY: the arguments are those of a real call.
         unsafe {

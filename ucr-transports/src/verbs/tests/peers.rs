@@ -1,4 +1,4 @@
-//! What one peer's bad luck or bad manners may cost.
+//! A peer that fails or misbehaves must not harm the worker or its other peers.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

@@ -1,7 +1,7 @@
 //! Authenticated encryption under the job's token, because cards hold the workers' secrets.
 //!
-//! HKDF-SHA-256 derives the keys from the token and the host's salt, and XChaCha20-Poly1305
-//! encrypts. All guests of a meeting share one key, so they cannot number their messages. A
+//! HKDF-SHA-256 derives the keys from the token and the server's salt, and XChaCha20-Poly1305
+//! encrypts. All clients of a meeting share one key, so they cannot number their messages. A
 //! message's nonce is the HMAC of its plain text instead, which differs whenever the text does.
 
 use chacha20poly1305::aead::Aead;
@@ -10,7 +10,7 @@ use hkdf::Hkdf;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-/// Random bytes from the host, which make the keys of one meeting useless at any other.
+/// Random bytes from the server, which make the keys of one meeting useless at any other.
 pub type Salt = [u8; 16];
 
 const KEY_LEN: usize = 32;
@@ -26,7 +26,7 @@ pub struct Cipher {
 }
 
 impl Cipher {
-    /// The ciphers of the guests' hellos and of the host's answer.
+    /// The ciphers of the clients' hellos and of the server's answer.
     pub fn pair(token: &str, name: u64, salt: &Salt) -> (Self, Self) {
         let master = Hkdf::<Sha256>::new(Some(salt), token.as_bytes());
         let cipher = |label: &[u8]| {

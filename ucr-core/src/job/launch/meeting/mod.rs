@@ -1,22 +1,22 @@
-//! The exchange for launchers that have none: one rank hosts a TCP port, and the others visit it.
+//! The exchange for launchers that have none: one rank is a TCP server, and the rest are clients.
 //!
-//! 1. The host greets: [`MAGIC`], [`VERSION`], the job's public name, and a salt.
-//! 2. The guest sends an encrypted hello: how many milliseconds it will wait, and its card.
-//! 3. The host replies at once with [`NOTED`], or with [`REFUSED`] if it cannot decrypt the hello.
-//! 4. When all have come, the host sends a length and an encrypted answer: the cards, or an error.
+//! 1. The server greets: [`MAGIC`], [`VERSION`], the job's public name, and a salt.
+//! 2. The client sends an encrypted hello: how many milliseconds it will wait, and its card.
+//! 3. The server replies at once with [`REGISTERED`], or with [`REFUSED`] if it cannot decrypt it.
+//! 4. When all have come, the server sends a length and an encrypted answer: the cards or an error.
 //!
-//! The keys derive from the token, or else from the user's [`secret`]. A host without a token also
-//! listens on a unix socket that is named after the salt. A guest that finds its own user there
-//! goes on from step 2 on that socket, where the kernel's word for each side replaces the secret.
+//! The keys derive from the token, or else from the user's [`secret`]. A server without a token
+//! also listens on a unix socket that is named after the salt. A client that finds its own user
+//! there goes on from step 2 on that socket, where the kernel's credentials replace the secret.
 //!
-//! A host short of descriptors hangs up on guests that it has noted, and they come back.
+//! A server that is short of descriptors disconnects registered clients, and they connect again.
 
 mod cipher;
-mod guest;
-mod host;
+mod client;
 mod port;
-mod roll;
+mod registry;
 mod secret;
+mod server;
 #[cfg(test)]
 mod tests;
 
@@ -28,17 +28,17 @@ use siphasher::sip::SipHasher24;
 use socket2::Socket;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::card::{CARD_LEN, CardBytes, Seat, job_error};
+use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error};
 
 const MAGIC: &[u8; 7] = b"ucr-job";
 const VERSION: u8 = 3;
-/// The greeting has one layout in every version, so that a guest can name the host's version.
+/// The greeting has one layout in every version, so that a client can name the server's version.
 const GREETING_LEN: usize = MAGIC.len() + 1 + size_of::<u64>() + size_of::<cipher::Salt>();
 const HELLO_LEN: usize = cipher::OVERHEAD + size_of::<u64>() + CARD_LEN;
 
 // The replies to a hello.
 const REFUSED: u32 = 0;
-const NOTED: u32 = 1;
+const REGISTERED: u32 = 1;
 
 // The first byte of an answer.
 const CARDS: u8 = 0;
@@ -49,23 +49,23 @@ const FAILED: u8 = 2;
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..29_000;
 /// How long a name may take to appear in DNS, as a starting pod's does.
 const RESOLVE_TIME: Duration = Duration::from_secs(10);
-/// The longest that a guest rests between calls.
+/// The longest that a client waits between attempts to connect.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// Where two jobs may share a name, the host waits this long after the last rank has come. Every
-/// other process that is waiting to join calls meanwhile, and shows as a duplicate.
+/// Where two jobs may share a name, the server waits this long after the last rank has come. Any
+/// other process that is waiting to join connects meanwhile, and is reported as a duplicate.
 const SETTLE_TIME: Duration = LONGEST_PAUSE.saturating_mul(2);
 
 /// Where the ranks meet.
 #[derive(Debug, PartialEq)]
 pub struct Place {
     host: String,
-    /// The host takes the first that is free, and the guests try them all.
+    /// The server takes the first that is free, and the clients try them all.
     ports: Vec<u16>,
     /// Tells jobs apart that try the same port.
     name: u64,
     /// Whether the name holds a launcher's id, so that no other job has it.
     is_unique: bool,
-    /// Whether this process is the host.
+    /// Whether this process is the server.
     listens: bool,
     /// Whether other machines must get in, even if this one calls its own name loopback.
     spans_machines: bool,
@@ -113,7 +113,7 @@ impl Place {
         Self { name, is_unique: true, ..self }
     }
 
-    /// The host's addresses, with port 0. There is at least one.
+    /// The server's addresses, with port 0. There is at least one.
     fn resolve(&self, deadline: Instant) -> Result<Vec<SocketAddr>> {
         let deadline = deadline.min(Instant::now() + RESOLVE_TIME);
         loop {
@@ -141,11 +141,11 @@ impl fmt::Display for Place {
     }
 }
 
-/// What a process brings to the meeting.
-struct Member<'a> {
+/// This process's part in the meeting.
+struct Participant<'a> {
     place: &'a Place,
     token: Option<&'a str>,
-    seat: Seat,
+    membership: Membership,
     card: &'a CardBytes,
     deadline: Instant,
 }
@@ -153,29 +153,29 @@ struct Member<'a> {
 pub fn gather(
     place: &Place,
     token: Option<&str>,
-    seat: Seat,
+    membership: Membership,
     card: &CardBytes,
     deadline: Instant,
 ) -> Result<Vec<u8>> {
-    if seat == Seat::ALONE {
+    if membership == Membership::ALONE {
         return Ok(card.to_vec());
     }
-    let me = Member { place, token, seat, card, deadline };
+    let me = Participant { place, token, membership, card, deadline };
     if !place.listens {
-        return guest::visit(&me);
+        return client::join(&me);
     }
     match port::claim(&me)? {
-        port::Claim::Listener(listener) => host::serve(&me, listener),
+        port::Claim::Listener(listener) => server::serve(&me, listener),
         port::Claim::Cards(cards) => Ok(cards),
     }
 }
 
-/// The host's abstract unix socket. Nobody can take the name first, because the salt is random.
+/// The server's abstract unix socket. Nobody can take the name first, because the salt is random.
 fn local_name(salt: &cipher::Salt) -> String {
     format!("ucr-job-{}", hex::encode(salt))
 }
 
-/// Writes without SIGPIPE, by which a caller that hangs up could otherwise kill the process.
+/// Writes without SIGPIPE, by which a peer that disconnects could otherwise kill the process.
 fn send(socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
     socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)
 }

@@ -1,4 +1,4 @@
-//! Takes the port on which the host listens, unless another process hosts the job already.
+//! Takes the port on which the server listens, unless another process hosts the job already.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 use ucr_transports::sys::socket::listen_tcp;
 
-use super::guest::Guest;
-use super::{Member, Place};
+use super::client::Client;
+use super::{Participant, Place};
 use crate::error::Result;
 use crate::job::card::job_error;
 
@@ -23,20 +23,21 @@ pub enum Claim {
     Cards(Vec<u8>),
 }
 
-/// Visits the holder of every taken port first. Two hosts of one name on different ports would
-/// share out the guests of two jobs by chance, whereas a visit tells both of the duplicate.
-pub fn claim(me: &Member<'_>) -> Result<Claim> {
+/// First connects, as a client, to whatever holds each taken port. If that is a server of the same
+/// name, both learn of the duplicate. Listening on another port instead would split the clients of
+/// two jobs between the servers by chance.
+pub fn claim(me: &Participant<'_>) -> Result<Claim> {
     let place = me.place;
     let addresses = addresses(place, me.deadline)?;
-    let patience = Instant::now() + OCCUPANT_TIME;
+    let give_up_at = Instant::now() + OCCUPANT_TIME;
     loop {
         let mut free = None;
         let mut cause = String::new();
-        let mut guest = Guest::new(me, OCCUPANT_TIME);
+        let mut client = Client::new(me, OCCUPANT_TIME);
         for &port in &place.ports {
             match bind(&addresses, port) {
                 Ok(listener) => drop(free.get_or_insert(listener)),
-                Err((error, Some(occupant))) => match guest.call(occupant) {
+                Err((error, Some(occupant))) => match client.try_join(occupant) {
                     Ok(Ok(cards)) => return Ok(Claim::Cards(cards)),
                     Ok(Err(error)) => {
                         let text = format!("another process already listens on {place}: {error}");
@@ -47,17 +48,17 @@ pub fn claim(me: &Member<'_>) -> Result<Claim> {
                 Err((error, None)) => cause = error.to_string(),
             }
         }
-        let late = Instant::now() >= patience;
+        let late = Instant::now() >= give_up_at;
         match free {
-            // A host of this name that hung up is about to finish, or is short of room.
-            Some(listener) if late || !guest.has_met_host() => {
+            // A server of this name that disconnected is about to finish, or is short of room.
+            Some(listener) if late || !client.has_reached_server() => {
                 return Ok(Claim::Listener(listener));
             }
             None if late => {
                 return Err(job_error(format!(
                     "rank {} cannot listen on {place}: {cause}. Set UCR_ROOT=host:port to an \
                      address of rank 0's host and a free port",
-                    me.seat.rank
+                    me.membership.rank
                 )));
             }
             _ => drop(free),
@@ -78,14 +79,15 @@ fn addresses(place: &Place, deadline: Instant) -> Result<Vec<SocketAddr>> {
     Ok(everywhere.map(|ip| SocketAddr::new(ip, 0)).to_vec())
 }
 
-/// If the port is taken, the error comes with the address at which to call its holder.
+/// If the port is taken, the error comes with the address at which to reach its holder.
 fn bind(addresses: &[SocketAddr], port: u16) -> Result<Socket, (io::Error, Option<SocketAddr>)> {
     let mut cause = io::ErrorKind::AddrNotAvailable.into();
     for mut address in addresses.iter().copied() {
         address.set_port(port);
         match listen_tcp(address) {
             Ok(listener) => return Ok(listener),
-            // Another family's address would hide a second host from the first.
+            // The next address is not tried: on it, this server and the port's holder would not
+            // notice each other.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 if address.ip().is_unspecified() {
                     address.set_ip(Ipv4Addr::LOCALHOST.into());

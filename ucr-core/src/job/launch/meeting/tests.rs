@@ -15,29 +15,31 @@ type Outcome = JoinHandle<Result<Vec<u8>>>;
 
 #[derive(Clone, Copy)]
 struct Rank {
-    seat: Seat,
+    membership: Membership,
     serial: u32,
     token: &'static str,
-    patience: Duration,
+    timeout: Duration,
 }
 
 fn rank(rank: usize, size: usize) -> Rank {
-    Rank { seat: Seat { rank, size }, serial: 0, token: "sesame", patience: LONG }
+    Rank { membership: Membership { rank, size }, serial: 0, token: "sesame", timeout: LONG }
 }
 
 impl Rank {
     fn card(self) -> CardBytes {
-        let (Self { seat, serial, .. }, machine) = (self, Machine::new(None, None));
-        Card { seat, serial, machine, address: SECRET }.encode().unwrap()
+        let (Self { membership, serial, .. }, machine) = (self, Machine::new(None, None));
+        Card { membership, serial, machine, address: SECRET }.encode().unwrap()
     }
 
     fn start_at(self, place: Place) -> Outcome {
-        let deadline = Instant::now() + self.patience;
-        thread::spawn(move || gather(&place, Some(self.token), self.seat, &self.card(), deadline))
+        let deadline = Instant::now() + self.timeout;
+        thread::spawn(move || {
+            gather(&place, Some(self.token), self.membership, &self.card(), deadline)
+        })
     }
 
     fn start(self, root: &str) -> Outcome {
-        self.start_at(Place::given(root, self.seat.rank == 0).unwrap())
+        self.start_at(Place::given(root, self.membership.rank == 0).unwrap())
     }
 }
 
@@ -51,7 +53,7 @@ fn free_root() -> String {
     occupied_root().1
 }
 
-fn knock(root: &str) -> TcpStream {
+fn connect(root: &str) -> TcpStream {
     let deadline = Instant::now() + LONG;
     loop {
         match TcpStream::connect(root) {
@@ -77,7 +79,7 @@ fn all_fail(outcomes: impl IntoIterator<Item = Outcome>, kind: ErrorKind, text: 
 }
 
 #[test]
-fn ranks_meet_when_the_host_comes_last() {
+fn ranks_meet_when_the_server_comes_last() {
     let root = free_root();
     all_succeed((0..9).rev().map(|index| rank(index, 9).start(&root)), 9);
 }
@@ -86,10 +88,10 @@ fn ranks_meet_when_the_host_comes_last() {
 fn junk_silence_and_a_wrong_token_learn_nothing_and_stop_nobody() {
     let root = free_root();
     let early = [rank(0, 3).start(&root), rank(1, 3).start(&root)];
-    let mut silent = knock(&root);
-    let mut junk = knock(&root);
+    let mut silent = connect(&root);
+    let mut junk = connect(&root);
     junk.write_all(&[7; HELLO_LEN]).unwrap();
-    knock(&root).write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    connect(&root).write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     all_fail([Rank { token: "barley", ..rank(2, 3) }.start(&root)], ErrorKind::Job, "wrong token");
     all_succeed(early.into_iter().chain([rank(2, 3).start(&root)]), 3);
     for (stream, len) in [(&mut silent, GREETING_LEN), (&mut junk, GREETING_LEN + 4)] {
@@ -98,9 +100,9 @@ fn junk_silence_and_a_wrong_token_learn_nothing_and_stop_nobody() {
 }
 
 #[test]
-fn a_host_without_the_token_sees_no_secret_and_is_not_believed() {
+fn a_server_without_the_token_sees_no_secret_and_is_not_believed() {
     let (impostor, root) = occupied_root();
-    let guest = rank(1, 2).start(&root);
+    let client = rank(1, 2).start(&root);
     let (mut stream, _) = impostor.accept().unwrap();
     stream.write_all(&[&MAGIC[..], &[VERSION], &[0; 24]].concat()).unwrap();
     let mut hello = [0; HELLO_LEN];
@@ -109,13 +111,13 @@ fn a_host_without_the_token_sees_no_secret_and_is_not_believed() {
         assert!(!hello.windows(secret.len()).any(|window| window == secret));
     }
     let forged = Cipher::pair("barley", 0, &[0; 16]).1.encrypt(&[CARDS; 1 + 2 * CARD_LEN]);
-    let words = [NOTED, forged.len() as u32].map(u32::to_le_bytes);
+    let words = [REGISTERED, forged.len() as u32].map(u32::to_le_bytes);
     stream.write_all(&[words.as_flattened(), &forged].concat()).unwrap();
     drop((impostor, stream));
-    // The guest calls again, and cannot tell this host from that of a job which was started anew.
-    let host = Rank { patience: Duration::from_secs(2), ..rank(0, 2) }.start(&root);
-    all_fail([guest], ErrorKind::Job, "start all ranks again");
-    all_fail([host], ErrorKind::TimedOut, "rank 1 did not");
+    // The client connects again, and cannot tell this server from that of a restarted job.
+    let server = Rank { timeout: Duration::from_secs(2), ..rank(0, 2) }.start(&root);
+    all_fail([client], ErrorKind::Job, "start all ranks again");
+    all_fail([server], ErrorKind::TimedOut, "rank 1 did not");
 }
 
 #[test]
@@ -145,25 +147,25 @@ fn two_hellos_of_one_meeting_share_no_key_stream() {
 }
 
 #[test]
-fn a_host_of_another_version_is_an_error_that_names_both() {
+fn a_server_of_another_version_is_an_error_that_names_both() {
     let (older, root) = occupied_root();
-    let guest = rank(1, 2).start(&root);
+    let client = rank(1, 2).start(&root);
     let (mut stream, _) = older.accept().unwrap();
     stream.write_all(&[&b"ucr-job\x02"[..], &[0; 24]].concat()).unwrap();
     let text = format!("version 2 of the protocol, and this one by version {VERSION}");
-    all_fail([guest], ErrorKind::Job, &text);
+    all_fail([client], ErrorKind::Job, &text);
 }
 
 #[test]
 fn the_first_rank_to_time_out_has_the_missing_ones_named_to_all() {
     let root = free_root();
-    let hasty = Rank { patience: Duration::from_secs(2), ..rank(2, 4) };
+    let hasty = Rank { timeout: Duration::from_secs(2), ..rank(2, 4) };
     all_fail([rank(0, 4).start(&root), hasty.start(&root)], ErrorKind::TimedOut, "ranks 1, 3 did");
 }
 
 #[test]
-fn a_missing_host_is_named() {
-    let hasty = Rank { patience: Duration::from_millis(50), ..rank(1, 2) };
+fn a_missing_server_is_named() {
+    let hasty = Rank { timeout: Duration::from_millis(50), ..rank(1, 2) };
     all_fail([hasty.start(&free_root())], ErrorKind::TimedOut, "rank 0 did not");
 }
 
@@ -171,11 +173,11 @@ fn a_missing_host_is_named() {
 fn a_duplicate_rank_fails_everyone() {
     for twice in [0, 1] {
         let root = free_root();
-        let host = rank(0, 3).start(&root);
-        drop(knock(&root));
+        let server = rank(0, 3).start(&root);
+        drop(connect(&root));
         let others = [rank(1, 3), Rank { serial: 1, ..rank(twice, 3) }].map(|it| it.start(&root));
         let text = format!("two processes joined as rank {twice}");
-        all_fail(others.into_iter().chain([host]), ErrorKind::Job, &text);
+        all_fail(others.into_iter().chain([server]), ErrorKind::Job, &text);
     }
 }
 
@@ -201,7 +203,7 @@ fn two_jobs_that_derive_the_same_ports_stay_apart() {
         rank(index, size).start_at(place)
     };
     let first = start("first", 0, 2);
-    drop(knock(&format!("127.0.0.1:{}", ports[0])));
+    drop(connect(&format!("127.0.0.1:{}", ports[0])));
     all_succeed((0..3).map(|index| start("second", index, 3)), 3);
     all_succeed([first, start("first", 1, 2)], 2);
 }

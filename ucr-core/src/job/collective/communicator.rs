@@ -1,4 +1,4 @@
-//! A job's connections for collectives, and the course of one call over them.
+//! The state that a job's collectives share, and the execution of one call.
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
@@ -15,12 +15,12 @@ use crate::job::card::{CARD_LEN, job_error};
 use crate::job::roster::Roster;
 use crate::{Error, ErrorKind, Result};
 
-/// Even a rank that never waits long checks for leftovers and reports once in this many calls.
-/// Reports that lay unread would keep its receives off the engine's fast path.
+/// A rank checks for leftover messages and for reports at least once in this many calls, even if it
+/// never waits long. Otherwise unread reports would pile up in its worker.
 const CALLS_PER_CHECK: u64 = 256;
 
 /// What a job's collectives keep from call to call.
-pub struct Links {
+pub struct Communicator {
     pub tags: Tags,
     /// By rank. An endpoint is here once it is connected.
     pub peers: Vec<OnceCell<Peer>>,
@@ -31,22 +31,24 @@ pub struct Links {
     pub history: History,
     /// Other ranks' reports, kept until this one has reached the calls that they are about.
     pub reports: RefCell<Vec<Report>>,
-    /// Kept between waits, so that a quick one never reads the clock.
-    pub next_look: Cell<Instant>,
-    /// What the previous call left open.
-    doubt: Cell<Doubt>,
+    /// When a wait next checks for failures. It is kept between waits, so that a quick wait never
+    /// reads the clock.
+    pub next_check: Cell<Instant>,
+    /// What the previous call could not verify.
+    unverified: Cell<Unverified>,
     failure: OnceCell<Error>,
 }
 
-/// How far a call's success falls short of showing that all ranks made the same call.
+/// Whether a call that succeeded may still have differed from another rank's. A broadcast or a
+/// reduce may, because a rank finishes those without hearing from every other.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Doubt {
+enum Unverified {
     None,
     HeardFromSome,
     HeardFromNobody,
 }
 
-impl Links {
+impl Communicator {
     pub fn new(table: &[u8]) -> Self {
         Self {
             tags: Tags::new(SipHasher13::new().hash(table)),
@@ -56,8 +58,8 @@ impl Links {
             staging: Box::default(),
             history: History::new(),
             reports: RefCell::default(),
-            next_look: Cell::new(Instant::now()),
-            doubt: Cell::new(Doubt::None),
+            next_check: Cell::new(Instant::now()),
+            unverified: Cell::new(Unverified::None),
             failure: OnceCell::new(),
         }
     }
@@ -67,18 +69,20 @@ impl Links {
         &self,
         roster: &Roster,
         call: Call,
-        algorithm: impl FnOnce(&Link<'_>) -> Result<()>,
+        algorithm: impl FnOnce(&Execution<'_>) -> Result<()>,
     ) -> Result<()> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let link = self.link(roster, self.history.record(call), call);
+        let execution = self.execution(roster, self.history.record(call), call);
         // A panic leaves messages half exchanged, and other ranks waiting for the rest.
-        match panic::catch_unwind(AssertUnwindSafe(|| algorithm(&link).and_then(|()| link.end()))) {
-            Ok(Ok(())) if link.has_overflowed() => link.overflow_verdict(),
+        match panic::catch_unwind(AssertUnwindSafe(|| {
+            algorithm(&execution).and_then(|()| execution.end())
+        })) {
+            Ok(Ok(())) if execution.has_overflowed() => execution.overflow_verdict(),
             Ok(Ok(())) => Ok(()),
-            Ok(Err(failure)) => Err(link.fail(failure)),
-            Err(payload) => link.fail_in_panic(payload),
+            Ok(Err(failure)) => Err(execution.fail(failure)),
+            Err(payload) => execution.fail_in_panic(payload),
         }
     }
 
@@ -88,43 +92,43 @@ impl Links {
         if self.failure.get().is_some() {
             return;
         }
-        let link = self.link(roster, self.history.record_refusal(error), Call::REFUSED);
-        self.doubt.set(Doubt::HeardFromNobody);
-        match link.look() {
-            Ok(()) => link.announce(Topic::Refused, error),
-            Err(failure) => _ = link.fail(failure),
+        let execution = self.execution(roster, self.history.record_refusal(error), Call::REFUSED);
+        self.unverified.set(Unverified::HeardFromNobody);
+        match execution.check_for_failure() {
+            Ok(()) => execution.announce(Topic::Refused, error),
+            Err(failure) => _ = execution.fail(failure),
         }
     }
 
     #[inline(always)]
-    fn link<'a>(&'a self, roster: &'a Roster, number: u64, call: Call) -> Link<'a> {
-        Link {
-            rank: roster.seat.rank,
-            size: roster.seat.size,
+    fn execution<'a>(&'a self, roster: &'a Roster, number: u64, call: Call) -> Execution<'a> {
+        Execution {
+            rank: roster.membership.rank,
+            size: roster.membership.size,
             number,
             call,
             tag: Cell::new(self.tags.data(number)),
             has_received: Cell::new(false),
-            links: self,
+            communicator: self,
             roster,
         }
     }
 }
 
-/// One rank's view of one collective.
-pub struct Link<'a> {
+/// One rank's execution of one collective call.
+pub struct Execution<'a> {
     pub rank: usize,
     pub size: usize,
     pub number: u64,
     pub call: Call,
-    /// What this rank's data goes with. [`OVERFLOWED`] stays in it once it is set.
+    /// The tag of the data that this rank sends. [`OVERFLOWED`] stays in it once it is set.
     pub tag: Cell<u64>,
     pub has_received: Cell<bool>,
-    pub links: &'a Links,
+    pub communicator: &'a Communicator,
     pub roster: &'a Roster,
 }
 
-impl Link<'_> {
+impl Execution<'_> {
     /// The rank `distance` above this one, around the ring. `distance` is at most the size.
     #[inline]
     pub fn above(&self, distance: usize) -> usize {
@@ -137,7 +141,8 @@ impl Link<'_> {
         self.above(self.size - distance)
     }
 
-    /// The mark travels with all later data, so it reaches every rank that the spoilt value does.
+    /// Flags all data that this rank sends from now on, so that every rank which gets the
+    /// overflowed value learns of the overflow.
     #[inline]
     pub fn mark_overflow(&self) {
         self.tag.set(self.tag.get() | OVERFLOWED);
@@ -163,14 +168,14 @@ impl Link<'_> {
     /// The last step of a call whose transfers have all succeeded.
     #[inline(always)]
     fn end(&self) -> Result<()> {
-        if self.links.uses_network.get() {
-            self.hand_over()?;
+        if self.communicator.uses_network.get() {
+            self.await_delivery()?;
         }
         if self.call.has_root()
-            || self.links.doubt.get() != Doubt::None
+            || self.communicator.unverified.get() != Unverified::None
             || self.number.is_multiple_of(CALLS_PER_CHECK)
         {
-            return self.settle_doubt();
+            return self.check_agreement();
         }
         Ok(())
     }
@@ -178,29 +183,32 @@ impl Link<'_> {
     /// Checks for messages that a call with a root, this one or the previous, did not expect.
     ///
     /// A rank that receives in one such call after another checks only as often as a wait would.
-    /// Its senders may be far ahead, and a check moves their messages into allocated memory.
-    fn settle_doubt(&self) -> Result<()> {
-        let doubt = match (self.call.has_root(), self.has_received.get()) {
-            (false, _) => Doubt::None,
-            (true, true) => Doubt::HeardFromSome,
-            (true, false) => Doubt::HeardFromNobody,
+    /// Checking more often would cost: its senders may be far ahead, and a check copies their
+    /// messages into allocated memory.
+    fn check_agreement(&self) -> Result<()> {
+        let unverified = match (self.call.has_root(), self.has_received.get()) {
+            (false, _) => Unverified::None,
+            (true, true) => Unverified::HeardFromSome,
+            (true, false) => Unverified::HeardFromNobody,
         };
-        let earlier = self.links.doubt.replace(doubt);
+        let earlier = self.communicator.unverified.replace(unverified);
         let is_due = || {
             self.number.is_multiple_of(CALLS_PER_CHECK)
-                && (doubt == Doubt::None || self.restart_look_timer_if_due())
+                && (unverified == Unverified::None || self.restart_check_timer_if_due())
         };
-        match (earlier, doubt) {
-            (Doubt::HeardFromNobody, Doubt::HeardFromNobody) => {
-                // The previous call may have met another root, unless it only repeated a call.
-                let call = |age| self.links.history.call(self.number.saturating_sub(age));
-                if self.links.uses_network.get() || call(1) != call(2) {
+        match (earlier, unverified) {
+            (Unverified::HeardFromNobody, Unverified::HeardFromNobody) => {
+                // This rank has only sent, twice in a row, so another rank may believe itself the
+                // root unnoticed. Polling every peer finds its messages. On shared memory that is
+                // skipped while one call merely repeats.
+                let call = |age| self.communicator.history.call(self.number.saturating_sub(age));
+                if self.communicator.uses_network.get() || call(1) != call(2) {
                     self.roster.worker.poll_all()?;
                 }
                 self.check_leftovers()
             }
             _ if is_due() => self.check_leftovers(),
-            (Doubt::None | Doubt::HeardFromSome, Doubt::HeardFromSome) => Ok(()),
+            (Unverified::None | Unverified::HeardFromSome, Unverified::HeardFromSome) => Ok(()),
             _ => self.check_oldest_message(),
         }
     }
@@ -208,7 +216,7 @@ impl Link<'_> {
     /// Ends the job's collectives.
     #[cold]
     fn fail(&self, failure: Error) -> Error {
-        self.links.failure.get_or_init(|| failure.clone());
+        self.communicator.failure.get_or_init(|| failure.clone());
         self.announce(Topic::Failed(failure.kind()), &failure);
         failure
     }

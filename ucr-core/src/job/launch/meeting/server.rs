@@ -1,4 +1,4 @@
-//! The side of the meeting that listens: one thread serves all guests, and trusts none of them.
+//! The side of the meeting that listens: one thread serves all clients, and trusts none of them.
 
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
@@ -8,52 +8,56 @@ use socket2::Socket;
 use ucr_transports::sys::socket::{accept, is_same_user, listen_unix};
 
 use super::cipher::{Cipher, Salt};
-use super::roll::Roll;
-use super::{HELLO_LEN, MAGIC, Member, NOTED, REFUSED, VERSION, local_name, secret, send};
+use super::registry::Registry;
+use super::{
+    HELLO_LEN, MAGIC, Participant, REFUSED, REGISTERED, VERSION, local_name, secret, send,
+};
 use crate::error::Result;
 use crate::job::card::job_error;
 use crate::job::launch::is_transient;
 
 /// The most connections held at once.
-const MAX_VISITORS: usize = 512;
-/// A connection that has not proved the token by then gives way when room is short.
+const MAX_CONNECTIONS: usize = 512;
+/// A connection that has not proved the token by then is closed when descriptors run short.
 const HELLO_TIME: Duration = Duration::from_millis(100);
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
-pub fn serve(me: &Member<'_>, listener: Socket) -> Result<Vec<u8>> {
+pub fn serve(me: &Participant<'_>, listener: Socket) -> Result<Vec<u8>> {
     let failed = |cause: io::Error| job_error(format!("cannot host at {}: {cause}", me.place));
     let mut salt = Salt::default();
     getrandom::fill(&mut salt).map_err(|cause| failed(io::Error::other(cause.to_string())))?;
     let mut keys = Keys { me, salt, by_route: [None, None] };
     let address = listener.local_addr().map_err(failed)?.as_socket();
     if !address.is_some_and(|address| address.ip().is_loopback()) {
-        // Guests may later hold every descriptor. A failure shows when one needs the secret.
+        // The secret is read now, because clients may later hold every descriptor. A failure is
+        // reported when a client needs it.
         let _ = keys.of(Route::Network);
     }
     let mut listeners = vec![(Route::Network, listener)];
     if me.token.is_none() {
-        // Without it, guests on this machine prove the secret as the others do.
+        // If this socket cannot be made, clients on this machine prove the secret as the others do.
         listeners.extend(listen_unix(None, &local_name(&salt)).map(|it| (Route::Local, it)));
     }
     let greeting = [&MAGIC[..], &[VERSION], &me.place.name.to_le_bytes(), &salt].concat();
-    let mut door = Door { listeners, greeting, visitors: Vec::new(), full: false };
-    let mut roll = Roll::new(me);
+    let mut sockets = Sockets { listeners, greeting, connections: Vec::new(), full: false };
+    let mut registry = Registry::new(me);
     loop {
-        let mut ready = door.wait(roll.answer().is_some()).map_err(failed)?.into_iter();
-        let knocked =
-            Vec::from_iter((0..door.listeners.len()).filter(|_| ready.next() == Some(true)));
-        door.visitors
-            .retain_mut(|it| ready.next() != Some(true) || it.advance(&mut roll, &mut keys));
-        for listener in knocked {
-            door.admit(listener, roll.answer().is_some()).map_err(failed)?;
+        let mut ready = sockets.wait(registry.answer().is_some()).map_err(failed)?.into_iter();
+        let readable =
+            Vec::from_iter((0..sockets.listeners.len()).filter(|_| ready.next() == Some(true)));
+        sockets
+            .connections
+            .retain_mut(|it| ready.next() != Some(true) || it.advance(&mut registry, &mut keys));
+        for listener in readable {
+            sockets.admit(listener, registry.answer().is_some()).map_err(failed)?;
         }
-        if let Some(outcome) = roll.conclude() {
-            return outcome.map(|()| roll.into_table());
+        if let Some(outcome) = registry.conclude() {
+            return outcome.map(|()| registry.into_table());
         }
     }
 }
 
-/// How a visitor came, which decides what it has to prove.
+/// How a connection came, which decides what it has to prove.
 #[derive(Clone, Copy, PartialEq)]
 enum Route {
     /// By TCP. It proves the token, or else the user's secret.
@@ -64,7 +68,7 @@ enum Route {
 
 /// Each route's ciphers, made at first use so that a job on loopback needs no home directory.
 struct Keys<'a> {
-    me: &'a Member<'a>,
+    me: &'a Participant<'a>,
     salt: Salt,
     by_route: [Option<RouteKeys>; 2],
 }
@@ -72,7 +76,7 @@ struct Keys<'a> {
 struct RouteKeys {
     hello: Cipher,
     answer: Cipher,
-    /// The answer as it travels, which is the same for all guests on the route.
+    /// The answer as it travels, which is the same for all clients on the route.
     encrypted_answer: Option<Vec<u8>>,
 }
 
@@ -111,29 +115,29 @@ impl RouteKeys {
     }
 }
 
-struct Visitor {
+struct Connection {
     socket: Socket,
     route: Route,
     state: State,
 }
 
 enum State {
-    Stranger {
+    Unauthenticated {
         since: Instant,
         hello: Vec<u8>,
     },
     /// `sent` bytes of the answer have gone out.
-    Guest {
+    Client {
         rank: usize,
         sent: usize,
     },
 }
 
-impl Visitor {
+impl Connection {
     /// Reads or writes what the socket is ready for. Returns whether to keep it.
-    fn advance(&mut self, roll: &mut Roll<'_>, keys: &mut Keys<'_>) -> bool {
-        match (&mut self.state, roll.answer()) {
-            (State::Stranger { hello, .. }, _) => {
+    fn advance(&mut self, registry: &mut Registry<'_>, keys: &mut Keys<'_>) -> bool {
+        match (&mut self.state, registry.answer()) {
+            (State::Unauthenticated { hello, .. }, _) => {
                 let wanted = (HELLO_LEN - hello.len()) as u64;
                 let outcome = (&self.socket).take(wanted).read_to_end(hello);
                 if hello.len() < HELLO_LEN {
@@ -145,34 +149,34 @@ impl Visitor {
                     }
                     route => keys.decrypt(route, hello),
                 };
-                match decrypted.map(|hello| roll.note(&hello)) {
+                match decrypted.map(|hello| registry.register(&hello)) {
                     Ok(Some(rank)) => {
-                        self.state = State::Guest { rank, sent: 0 };
-                        // If the guest has gone, the next turn shows it.
-                        let _ = send(&self.socket, &NOTED.to_le_bytes());
+                        self.state = State::Client { rank, sent: 0 };
+                        // If the client has gone, the next poll shows that.
+                        let _ = send(&self.socket, &REGISTERED.to_le_bytes());
                         true
                     }
                     Ok(None) => false,
                     Err(reason) => {
-                        roll.note_refusal(&reason);
+                        registry.note_refusal(&reason);
                         let _ = send(&self.socket, &REFUSED.to_le_bytes());
                         false
                     }
                 }
             }
-            // A waiting guest says nothing, so it has gone.
-            (State::Guest { rank, .. }, None) => {
-                roll.note_departure(*rank);
+            // A waiting client sends nothing, so a readable socket means that it has disconnected.
+            (State::Client { rank, .. }, None) => {
+                registry.note_departure(*rank);
                 false
             }
-            (State::Guest { rank, sent }, Some(answer)) => {
+            (State::Client { rank, sent }, Some(answer)) => {
                 let Ok(keys) = keys.of(self.route) else { return false };
                 let answer = keys.encrypt_answer(answer);
                 match send(&self.socket, &answer[*sent..]) {
                     Ok(count) => *sent += count,
                     Err(error) => return is_transient(&error),
                 }
-                roll.note_delivery(*rank, *sent == answer.len());
+                registry.note_delivery(*rank, *sent == answer.len());
                 *sent < answer.len()
             }
         }
@@ -180,22 +184,24 @@ impl Visitor {
 }
 
 /// The listeners and their connections, oldest first.
-struct Door {
+struct Sockets {
     listeners: Vec<(Route, Socket)>,
     greeting: Vec<u8>,
-    visitors: Vec<Visitor>,
-    /// Nobody could be sent away to make room, so the listeners rest for a turn.
+    connections: Vec<Connection>,
+    /// No connection could be closed to make room, so the listeners are not polled for one turn.
     full: bool,
 }
 
-impl Door {
-    /// Whether each listener, and then each visitor, is ready.
+impl Sockets {
+    /// Whether each listener, and then each connection, is ready.
     fn wait(&mut self, answering: bool) -> io::Result<Vec<bool>> {
-        let knock = if std::mem::take(&mut self.full) { PollFlags::empty() } else { PollFlags::IN };
-        let mut sockets = Vec::from_iter(self.listeners.iter().map(|it| PollFd::new(&it.1, knock)));
-        sockets.extend(self.visitors.iter().map(|visitor| {
-            let writes = answering && matches!(visitor.state, State::Guest { .. });
-            PollFd::new(&visitor.socket, if writes { PollFlags::OUT } else { PollFlags::IN })
+        let interest =
+            if std::mem::take(&mut self.full) { PollFlags::empty() } else { PollFlags::IN };
+        let mut sockets =
+            Vec::from_iter(self.listeners.iter().map(|it| PollFd::new(&it.1, interest)));
+        sockets.extend(self.connections.iter().map(|connection| {
+            let writes = answering && matches!(connection.state, State::Client { .. });
+            PollFd::new(&connection.socket, if writes { PollFlags::OUT } else { PollFlags::IN })
         }));
         match poll(&mut sockets, Some(&TICK)) {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
@@ -205,23 +211,23 @@ impl Door {
     }
 
     fn admit(&mut self, listener: usize, answering: bool) -> io::Result<()> {
-        if self.visitors.len() >= MAX_VISITORS {
+        if self.connections.len() >= MAX_CONNECTIONS {
             self.make_room(answering);
             return Ok(());
         }
         let (route, listener) = &self.listeners[listener];
         match accept(listener) {
             Ok(Some((socket, _))) => {
-                // A local visitor has had the greeting by TCP.
+                // A local connection has had the greeting by TCP.
                 let greet = || send(&socket, &self.greeting).ok() == Some(self.greeting.len());
                 if *route == Route::Local || greet() {
-                    let state = State::Stranger { since: Instant::now(), hello: Vec::new() };
-                    self.visitors.push(Visitor { socket, route: *route, state });
+                    let state = State::Unauthenticated { since: Instant::now(), hello: Vec::new() };
+                    self.connections.push(Connection { socket, route: *route, state });
                 }
             }
             Ok(None) => {}
             Err(error)
-                if error.raw_os_error() == Some(libc::EMFILE) && self.visitors.is_empty() =>
+                if error.raw_os_error() == Some(libc::EMFILE) && self.connections.is_empty() =>
             {
                 return Err(io::Error::other(format!("{error}; raise `ulimit -n`")));
             }
@@ -232,11 +238,11 @@ impl Door {
     }
 
     fn make_room(&mut self, answering: bool) {
-        let states = || self.visitors.iter().map(|visitor| &visitor.state);
-        let silent = |state: &State| matches!(state, State::Stranger { since, .. } if since.elapsed() >= HELLO_TIME);
-        let waiting = |state: &State| !answering && matches!(state, State::Guest { .. });
+        let states = || self.connections.iter().map(|connection| &connection.state);
+        let silent = |state: &State| matches!(state, State::Unauthenticated { since, .. } if since.elapsed() >= HELLO_TIME);
+        let waiting = |state: &State| !answering && matches!(state, State::Client { .. });
         match states().position(silent).or_else(|| states().position(waiting)) {
-            Some(index) => drop(self.visitors.remove(index)),
+            Some(index) => drop(self.connections.remove(index)),
             None => self.full = true,
         }
     }

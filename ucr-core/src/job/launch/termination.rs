@@ -1,6 +1,7 @@
-//! What is kept of the launcher after joining: the means to end the job through it.
+//! How a rank that has joined ends its job through the launcher.
 //!
-//! The watcher calls the methods that say so, and they keep to its rules.
+//! Functions marked "For the watcher" run in the [`watcher`] process, so they must not allocate,
+//! lock or use thread-local storage.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,15 +21,15 @@ use ucr_transports::sys::socket::peer_pid;
 use super::scancel::Scancel;
 use super::{pmi, pmix, watcher};
 
-/// The launcher gets this many pauses to read a failed rank's last words.
+/// A failed rank waits up to this many pauses for the launcher to read its last output.
 const DRAIN_PAUSES: usize = 1000;
 const DRAIN_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 /// A process has one launcher, however many jobs it joins.
-static LIFELINE: OnceLock<Lifeline> = OnceLock::new();
+static TERMINATION: OnceLock<Termination> = OnceLock::new();
 
-pub enum Lifeline {
-    /// A PMI channel on which the goodbye is still owed, unless `is_closed`.
+pub enum Termination {
+    /// A PMI channel. Until `is_closed`, the launcher still expects `finalize` on it.
     Pmi { channel: UnixStream, is_closed: AtomicBool },
     /// A PMIx server, to which a rank may connect again.
     Pmix { rank: usize, step: Option<Scancel> },
@@ -36,14 +37,15 @@ pub enum Lifeline {
     Step(Scancel),
 }
 
-/// Keeps a PMI channel open, and leaves the goodbye to the watcher.
+/// Keeps a PMI channel open, and leaves it to the watcher to finalize it when the rank has ended.
 pub fn keep_pmi(channel: UnixStream, rank: usize, size: usize) {
     // In a pid namespace that hides the launcher, the watcher may be killed with the rank, and
-    // Hydra would take the missing goodbye for a failure.
+    // Hydra would take the missing `finalize` for a failure.
     let outlives_rank = peer_pid(&SockRef::from(&channel)).is_some();
-    let lifeline = LIFELINE.get_or_init(|| Lifeline::Pmi { channel, is_closed: false.into() });
-    if size == 1 || !outlives_rank || !watch(lifeline, rank) {
-        lifeline.say_goodbye();
+    let termination =
+        TERMINATION.get_or_init(|| Termination::Pmi { channel, is_closed: false.into() });
+    if size == 1 || !outlives_rank || !watch(termination, rank) {
+        termination.finalize();
     }
 }
 
@@ -51,20 +53,20 @@ pub fn keep_pmi(channel: UnixStream, rank: usize, size: usize) {
 pub fn keep_pmix(rank: usize, size: usize, step: Option<&str>) {
     let step = step.filter(|_| size > 1).and_then(Scancel::find);
     let needs_watcher = step.is_some();
-    let lifeline = LIFELINE.get_or_init(|| Lifeline::Pmix { rank, step });
+    let termination = TERMINATION.get_or_init(|| Termination::Pmix { rank, step });
     if needs_watcher {
-        watch(lifeline, rank);
+        watch(termination, rank);
     }
 }
 
 pub fn keep_step(step: &str) {
     if let Some(scancel) = Scancel::find(step) {
-        LIFELINE.get_or_init(|| Lifeline::Step(scancel));
+        TERMINATION.get_or_init(|| Termination::Step(scancel));
     }
 }
 
-fn watch(lifeline: &'static Lifeline, rank: usize) -> bool {
-    let outcome = watcher::start(lifeline, rank).inspect_err(|cause| {
+fn watch(termination: &'static Termination, rank: usize) -> bool {
+    let outcome = watcher::start(termination, rank).inspect_err(|cause| {
         tracing::warn!("this rank's failure will not end the job: cannot start a watcher: {cause}");
     });
     outcome.is_ok()
@@ -72,29 +74,29 @@ fn watch(lifeline: &'static Lifeline, rank: usize) -> bool {
 
 /// Whether [`abort`] surely ends the other ranks.
 pub fn can_end_job() -> bool {
-    LIFELINE.get().is_some()
+    TERMINATION.get().is_some()
 }
 
 /// Ends the job through the launcher, if there is a way to, and then this process.
 pub fn abort(code: u8) -> ! {
     // Nobody is left to tell if this fails.
     let _ = io::stdout().flush();
-    if let Some(lifeline) = LIFELINE.get() {
+    if let Some(termination) = TERMINATION.get() {
         drain_outputs();
-        match lifeline {
-            // After the goodbye, Hydra ends the job only for a death by signal.
-            Lifeline::Pmi { is_closed, .. } if is_closed.load(Ordering::Relaxed) => {
+        match termination {
+            // After `finalize`, Hydra ends the job only for a death by signal.
+            Termination::Pmi { is_closed, .. } if is_closed.load(Ordering::Relaxed) => {
                 let _ = kill_process(getpid(), Signal::KILL);
             }
-            Lifeline::Pmi { channel, .. } => pmi::abort(channel, code.into()),
-            Lifeline::Pmix { rank, .. } => pmix::abort(*rank, code.into()),
-            Lifeline::Step(scancel) => scancel.run(),
+            Termination::Pmi { channel, .. } => pmi::abort(channel, code.into()),
+            Termination::Pmix { rank, .. } => pmix::abort(*rank, code.into()),
+            Termination::Step(scancel) => scancel.run(),
         }
     }
     process::exit(code.into())
 }
 
-impl Lifeline {
+impl Termination {
     /// For the watcher: the descriptor that it must keep.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         match self {
@@ -104,7 +106,7 @@ impl Lifeline {
     }
 
     /// For the watcher: tells the launcher that this rank's end is no failure.
-    pub fn say_goodbye(&self) {
+    pub fn finalize(&self) {
         if let Self::Pmi { channel, is_closed } = self {
             // The flag guards no other memory.
             is_closed.store(true, Ordering::Relaxed);
@@ -112,7 +114,7 @@ impl Lifeline {
         }
     }
 
-    /// For the watcher, which may not return from it.
+    /// For the watcher: ends the job. Under Slurm this replaces the watcher by `scancel`.
     pub fn end_job_from_watcher(&self, code: i32) {
         drain_outputs();
         match self {
@@ -132,7 +134,8 @@ pub fn outputs<'a>() -> impl Iterator<Item = BorrowedFd<'a>> {
     streams.into_iter().filter(|it| fcntl_getfd(it) == Ok(FdFlags::empty()))
 }
 
-/// A launcher that ends a job drops the output that it has not read, which says why the rank failed.
+/// Waits for the launcher to read this rank's output, which says why the rank failed. A launcher
+/// that ends a job drops whatever it has not read.
 fn drain_outputs() {
     let is_unread = |output| {
         fstat(output).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Fifo)

@@ -18,11 +18,11 @@ use crate::{ErrorKind, Request, Result, Worker};
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 thread_local! {
-    static CURRENT: RefCell<Option<Rc<Host>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Rc<Executor>>> = const { RefCell::new(None) };
 }
 
 pub(super) enum Command {
-    Run(Box<dyn FnOnce(&Host) + Send>),
+    Run(Box<dyn FnOnce(&Executor) + Send>),
     Poll(Id),
     Cancel(Id),
     /// Drops a request, with the effect that this has on a plain worker.
@@ -44,19 +44,19 @@ impl Wake for RequestWaker {
 
 /// A request of any type, with what to do when it ends.
 trait Operation {
-    fn poll(&mut self, host: &Host, cx: &mut task::Context<'_>) -> Poll<()>;
+    fn poll(&mut self, executor: &Executor, cx: &mut task::Context<'_>) -> Poll<()>;
     fn cancel(&self);
 }
 
-impl<T, B, F: FnOnce(&Host, Result<T>, B, Option<Ticket>)> Operation
+impl<T, B, F: FnOnce(&Executor, Result<T>, B, Option<Ticket>)> Operation
     for Option<(Request<T, B>, F)>
 {
-    fn poll(&mut self, host: &Host, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll(&mut self, executor: &Executor, cx: &mut task::Context<'_>) -> Poll<()> {
         ready!(self.as_ref().map_or(Poll::Ready(()), |(request, _)| request.poll_end(cx)));
         if let Some((request, finish)) = self.take()
             && let Some((result, buffer, ticket)) = request.pass_on()
         {
-            finish(host, result, buffer, ticket);
+            finish(executor, result, buffer, ticket);
         }
         Poll::Ready(())
     }
@@ -66,10 +66,10 @@ impl<T, B, F: FnOnce(&Host, Result<T>, B, Option<Ticket>)> Operation
     }
 }
 
-type Deferred = Box<dyn FnOnce(&Host)>;
+type Deferred = Box<dyn FnOnce(&Executor)>;
 
 /// The state of a progress thread. Users' code may re-enter it, so no borrow is held across a call.
-pub(super) struct Host {
+pub(super) struct Executor {
     pub(super) worker: Worker,
     pub(super) queue: Arc<Queue>,
     objects: RefCell<HashMap<Id, Rc<dyn Any>>>,
@@ -78,7 +78,7 @@ pub(super) struct Host {
     stopped: Cell<bool>,
 }
 
-impl Host {
+impl Executor {
     pub(super) fn new(worker: Worker) -> Result<Self> {
         let queue = Arc::new(Queue::new(worker.waker()?));
         Ok(Self {
@@ -91,18 +91,18 @@ impl Host {
         })
     }
 
-    /// The host of the calling thread, if that is a progress thread.
+    /// The executor of the calling thread, if that is a progress thread.
     pub(super) fn current() -> Option<Rc<Self>> {
         CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
     }
 
     /// Serves commands until `Stop`.
     pub(super) fn serve(self) {
-        let host = Rc::new(self);
-        CURRENT.set(Some(host.clone()));
-        while !host.stopped.get() {
-            host.turn(None);
-            host.deferred.take().into_iter().for_each(|task| contain(|| task(&host)));
+        let executor = Rc::new(self);
+        CURRENT.set(Some(executor.clone()));
+        while !executor.stopped.get() {
+            executor.turn(None);
+            executor.deferred.take().into_iter().for_each(|task| catch_panic(|| task(&executor)));
         }
         CURRENT.take();
     }
@@ -114,8 +114,8 @@ impl Host {
 
     /// Progresses the worker until the queue has work or the deadline passes, then runs the queue.
     pub(super) fn turn(&self, deadline: Option<Instant>) {
-        let wait = || contain(|| self.progress(deadline));
-        self.queue.turn(wait, |command| contain(|| self.run(command)));
+        let wait = || catch_panic(|| self.progress(deadline));
+        self.queue.turn(wait, |command| catch_panic(|| self.run(command)));
     }
 
     fn progress(&self, deadline: Option<Instant>) {
@@ -187,6 +187,6 @@ impl Host {
 
 /// Keeps a panic in users' code from ending the thread. The panic hook has reported it, and a
 /// request whose reply was dropped by the unwinding ends in an error.
-pub(super) fn contain(work: impl FnOnce()) {
+pub(super) fn catch_panic(work: impl FnOnce()) {
     drop(panic::catch_unwind(AssertUnwindSafe(work)));
 }

@@ -10,49 +10,49 @@ use ucr_transports::sys::socket::{dial_unix, is_out_of_descriptors, is_same_user
 
 use super::cipher::{self, Cipher, Salt};
 use super::{
-    CARDS, GREETING_LEN, LONGEST_PAUSE, MAGIC, Member, NOTED, REFUSED, TIMED_OUT, VERSION,
-    local_name, secret, send,
+    CARDS, GREETING_LEN, LONGEST_PAUSE, MAGIC, Participant, REFUSED, REGISTERED, TIMED_OUT,
+    VERSION, local_name, secret, send,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, job_error};
 use crate::job::launch::{is_transient, time_left};
 
-/// How long one address and port may take to greet before the next gets its turn.
+/// How long one address and port may take to greet before the next is tried.
 const GREETING_TIME: Duration = Duration::from_secs(3);
-/// How long after the deadline the host may take to say who is missing.
+/// How long after the deadline the server may take to say who is missing.
 const ANSWER_GRACE: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 /// Room in an answer for the text of an error, which may hold a path.
 const MAX_TEXT: usize = 8192;
 
-/// Calls until the host answers, or until the deadline if there is none.
-pub fn visit(me: &Member<'_>) -> Result<Vec<u8>> {
+/// Connects again and again, until the server answers or the deadline passes.
+pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
     let addresses = me.place.resolve(me.deadline)?;
-    let mut guest = Guest::new(me, GREETING_TIME);
+    let mut client = Client::new(me, GREETING_TIME);
     let mut pause = FIRST_PAUSE;
     let mut cause = io::Error::from(io::ErrorKind::ConnectionRefused);
     loop {
         for &port in &me.place.ports {
             for mut address in addresses.iter().copied() {
                 address.set_port(port);
-                match guest.call(address) {
+                match client.try_join(address) {
                     Ok(answer) => return answer,
                     Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE)) => {
                         return Err(job_error(format!("cannot join: {error}; raise `ulimit -n`")));
                     }
-                    // Most ports are closed, which says less than whatever happened at another.
+                    // Most ports are closed, so a refusal must not replace a more telling error.
                     Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
                     Err(error) => cause = error,
                 }
             }
         }
-        let grace = if guest.has_met_host() { ANSWER_GRACE } else { Duration::ZERO };
+        let grace = if client.has_reached_server() { ANSWER_GRACE } else { Duration::ZERO };
         if Instant::now() >= me.deadline + grace {
             let text = format!(
                 "timed out waiting to join: rank 0 did not answer at {} ({cause}). Check that it \
                  started there, that no firewall is in the way and that no other process joined \
                  as rank {}, or raise UCR_JOIN_TIMEOUT",
-                me.place, me.seat.rank
+                me.place, me.membership.rank
             );
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
@@ -61,28 +61,34 @@ pub fn visit(me: &Member<'_>) -> Result<Vec<u8>> {
     }
 }
 
-/// What a caller has learnt from its calls so far.
-pub struct Guest<'a> {
-    me: &'a Member<'a>,
+/// What a client has learnt from its attempts so far.
+pub struct Client<'a> {
+    me: &'a Participant<'a>,
     greeting_time: Duration,
-    has_met_host: bool,
-    /// The meeting that has this rank on its roll.
-    noted_at: Option<Salt>,
-    /// The host's namespaces keep it from telling which user this process is.
-    is_unknown_to_host: bool,
+    has_reached_server: bool,
+    /// The salt of the meeting at which this rank is registered.
+    registered_at: Option<Salt>,
+    /// The server's namespaces keep it from telling which user this process is.
+    is_unknown_to_server: bool,
 }
 
-impl<'a> Guest<'a> {
-    pub fn new(me: &'a Member<'a>, greeting_time: Duration) -> Self {
-        Self { me, greeting_time, has_met_host: false, noted_at: None, is_unknown_to_host: false }
+impl<'a> Client<'a> {
+    pub fn new(me: &'a Participant<'a>, greeting_time: Duration) -> Self {
+        Self {
+            me,
+            greeting_time,
+            has_reached_server: false,
+            registered_at: None,
+            is_unknown_to_server: false,
+        }
     }
 
-    pub fn has_met_host(&self) -> bool {
-        self.has_met_host
+    pub fn has_reached_server(&self) -> bool {
+        self.has_reached_server
     }
 
-    /// One call. The outer error is worth another; the inner result is final.
-    pub fn call(&mut self, address: SocketAddr) -> io::Result<Result<Vec<u8>>> {
+    /// One attempt to join. After the outer error the caller may try again; the inner result is final.
+    pub fn try_join(&mut self, address: SocketAddr) -> io::Result<Result<Vec<u8>>> {
         let me = self.me;
         let network = connect(address)?;
         let greeting = read(&network, GREETING_LEN, Instant::now() + self.greeting_time)?;
@@ -98,30 +104,31 @@ impl<'a> Guest<'a> {
             None if is_local => Ok(String::new()),
             None => secret::load(),
         };
-        // A rank without a secret calls all the same, so that the host can say why it is missing.
+        // A rank without a secret sends a hello under a random one, so that the server can say why
+        // it is missing.
         let key = secret.as_ref().map_or_else(|_| secret::random(), |it| Ok(it.clone()))?;
         let (hello, answer) = Cipher::pair(&key, me.place.name, &salt);
-        let patience = time_left(me.deadline).as_millis() as u64;
-        let hello = hello.encrypt(&[&patience.to_le_bytes()[..], me.card].concat());
+        let timeout = time_left(me.deadline).as_millis() as u64;
+        let hello = hello.encrypt(&[&timeout.to_le_bytes()[..], me.card].concat());
         // An empty socket has room for the whole of so short a message.
         if send(&socket, &hello)? < hello.len() {
             return Err(io::ErrorKind::WriteZero.into());
         }
         match self.read_word(&socket)? {
-            NOTED => self.noted_at = Some(salt),
+            REGISTERED => self.registered_at = Some(salt),
             REFUSED if is_local => {
-                self.is_unknown_to_host = true;
+                self.is_unknown_to_server = true;
                 return Err(io::Error::other("it cannot tell this rank's user"));
             }
             REFUSED => return Ok(Err(self.refusal(address, secret.err()))),
-            _ => return Err(stranger()),
+            _ => return Err(not_a_job()),
         }
         self.read_answer(&socket, &answer)
     }
 
     fn check_greeting(&mut self, greeting: &[u8], from: SocketAddr) -> io::Result<Result<Salt>> {
         let (&version, rest) =
-            greeting.strip_prefix(MAGIC).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
+            greeting.strip_prefix(MAGIC).and_then(<[u8]>::split_first).ok_or_else(not_a_job)?;
         let salt = rest.strip_prefix(&self.me.place.name.to_le_bytes()).ok_or_else(|| {
             io::Error::other("a job of another launch listens there; give each job its own port")
         })?;
@@ -132,20 +139,20 @@ impl<'a> Guest<'a> {
             ))));
         }
         let salt = Salt::try_from(salt).map_err(io::Error::other)?;
-        if self.noted_at.is_some_and(|earlier| earlier != salt) {
+        if self.registered_at.is_some_and(|earlier| earlier != salt) {
             return Ok(Err(job_error(format!(
                 "the rank that listened at {from} ended while rank {} waited for the others, and \
                  the one there now may be another job's; start all ranks again",
-                self.me.seat.rank
+                self.me.membership.rank
             ))));
         }
-        self.has_met_host = true;
+        self.has_reached_server = true;
         Ok(Ok(salt))
     }
 
-    /// The host's unix socket, if it is in reach and the kernel says that this user holds it.
+    /// The server's unix socket, if it is in reach and the kernel says that this user holds it.
     fn dial_own_user(&self, salt: &Salt) -> io::Result<Option<Socket>> {
-        if self.me.token.is_some() || self.is_unknown_to_host {
+        if self.me.token.is_some() || self.is_unknown_to_server {
             return Ok(None);
         }
         match dial_unix(None, &local_name(salt)) {
@@ -158,7 +165,7 @@ impl<'a> Guest<'a> {
     }
 
     fn refusal(&self, address: SocketAddr, no_secret: Option<io::Error>) -> Error {
-        let refused = format!("the job at {address} refused rank {}", self.me.seat.rank);
+        let refused = format!("the job at {address} refused rank {}", self.me.membership.rank);
         let remedy = "give every rank the same UCR_TOKEN";
         job_error(match (self.me.token, no_secret) {
             (Some(_), _) => format!("wrong token: {refused}; {remedy}"),
@@ -172,34 +179,35 @@ impl<'a> Guest<'a> {
 
     fn read_word(&self, socket: &Socket) -> io::Result<u32> {
         let word = read(socket, size_of::<u32>(), self.me.deadline + ANSWER_GRACE)?;
-        Ok(u32::from_le_bytes(word.try_into().map_err(|_| stranger())?))
+        Ok(u32::from_le_bytes(word.try_into().map_err(|_| not_a_job())?))
     }
 
     fn read_answer(&self, socket: &Socket, cipher: &Cipher) -> io::Result<Result<Vec<u8>>> {
-        let (len, table_len) = (self.read_word(socket)? as usize, self.me.seat.size * CARD_LEN);
+        let (len, table_len) =
+            (self.read_word(socket)? as usize, self.me.membership.size * CARD_LEN);
         if len > cipher::OVERHEAD + MAX_TEXT + table_len {
-            return Err(stranger());
+            return Err(not_a_job());
         }
         let encrypted = read(socket, len, self.me.deadline + ANSWER_GRACE)?;
-        let answer = cipher.decrypt(&encrypted).ok_or_else(stranger)?;
-        let (&kind, body) = answer.split_first().ok_or_else(stranger)?;
+        let answer = cipher.decrypt(&encrypted).ok_or_else(not_a_job)?;
+        let (&kind, body) = answer.split_first().ok_or_else(not_a_job)?;
         Ok(match kind {
             CARDS if body.len() == table_len => Ok(body.to_vec()),
-            CARDS => return Err(stranger()),
+            CARDS => return Err(not_a_job()),
             TIMED_OUT => Err(Error::new(ErrorKind::TimedOut, String::from_utf8_lossy(body))),
             _ => Err(job_error(String::from_utf8_lossy(body))),
         })
     }
 }
 
-fn stranger() -> io::Error {
+fn not_a_job() -> io::Error {
     io::Error::other("something else listens there")
 }
 
 fn connect(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    // While nobody listens, the kernel may pick the host's port as this end's, and connect the
-    // socket to itself. That must not keep the host from binding it.
+    // While nobody listens, the kernel may pick the server's port as this end's, and connect the
+    // socket to itself. That must not keep the server from binding it.
     socket.set_reuse_address(true)?;
     socket.connect_timeout(&address.into(), GREETING_TIME)?;
     if socket.local_addr()? == socket.peer_addr()? {

@@ -1,4 +1,4 @@
-//! The variables by which each launcher shows itself, and what they say about the job.
+//! The variables that each launcher sets, and what they say about the job.
 
 use super::Launcher;
 use crate::error::Result;
@@ -67,8 +67,8 @@ const SLURM: Convention = Convention::new("srun", "SLURM_PROCID", Some("SLURM_ST
     .with_id(&["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"])
     .started_by(&["slurmstepd"]);
 
-/// Launchers without a channel that ucr knows. Each shows by its rank, and by its size if it has
-/// one, because scripts export a size before they start anything.
+/// Launchers without a channel that ucr knows. One is recognized only if its rank variable is set
+/// as well as its size, because scripts export a size before they start anything.
 const WITHOUT_CHANNEL: &[Convention] = &[
     Convention::new("Horovod", "HOROVOD_RANK", Some("HOROVOD_SIZE")),
     Convention::new("MVAPICH", "MV2_COMM_WORLD_RANK", Some("MV2_COMM_WORLD_SIZE")),
@@ -88,8 +88,8 @@ const WITHOUT_CHANNEL: &[Convention] = &[
     Convention::new("an indexed Kubernetes job", "JOB_COMPLETION_INDEX", None),
 ];
 
-/// Tools that number their tasks as a batch script is numbered too, so only the later tasks show.
-/// With `UCR_SIZE`, the first does as well.
+/// Tools whose first task has the same number as the batch script that starts them, so only the
+/// later tasks can be recognized. With `UCR_SIZE` set, the first is taken for a task as well.
 const TASK_STARTERS: &[Convention] = &[
     Convention::new("pbsdsh", "PBS_VNODENUM", None),
     Convention::new("pbsdsh", "PBS_NODENUM", None),
@@ -152,10 +152,10 @@ impl Env<'_> {
         Some(self.get("PMIX_NAMESPACE")?.strip_prefix("slurm.pmix.")?.to_owned())
     }
 
-    /// Every launcher that shows, in the order in which they usually nest, innermost first.
-    /// torchrun runs under any other. `mpirun` and `mpiexec` start their daemons with `srun`, which
-    /// may add PMI or PMIx of its own.
-    pub fn sightings(&self) -> Vec<&'static Convention> {
+    /// Every launcher whose variables are set, in the order in which they usually nest, innermost
+    /// first. torchrun runs under any other. `mpirun` and `mpiexec` start their daemons with
+    /// `srun`, which may add PMI or PMIx of its own.
+    pub fn visible_launchers(&self) -> Vec<&'static Convention> {
         let in_step = match self.number("SLURM_STEP_ID") {
             Ok(step) => (0..FIRST_SPECIAL_STEP).contains(&step),
             Err(_) => {

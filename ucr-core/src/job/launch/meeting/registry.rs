@@ -1,0 +1,168 @@
+//! The server's record of which ranks have joined, and the answer that it gives them.
+
+use std::time::{Duration, Instant};
+
+use super::{CARDS, FAILED, Participant, SETTLE_TIME, TIMED_OUT};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::card::{CARD_LEN, Card, duplicate, missing, sizes_disagree};
+
+/// How long the server stays when some clients lack the cards, but none is collecting them.
+const RETURN_TIME: Duration = Duration::from_secs(30);
+/// How long after a failure latecomers are still told of it.
+const LINGER_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Status {
+    Absent,
+    Registered,
+    Answered,
+}
+
+pub struct Registry<'a> {
+    me: &'a Participant<'a>,
+    table: Vec<u8>,
+    ranks: Vec<Status>,
+    deadline: Instant,
+    last_arrival: Instant,
+    /// The same bytes for every client, once the meeting has succeeded or failed.
+    answer: Option<Vec<u8>>,
+    failure: Option<Error>,
+    /// Why a client was last refused, which may be why a rank is missing.
+    refusal: String,
+}
+
+impl<'a> Registry<'a> {
+    pub fn new(me: &'a Participant<'a>) -> Self {
+        let mut registry = Self {
+            me,
+            table: vec![0; me.membership.size * CARD_LEN],
+            ranks: vec![Status::Absent; me.membership.size],
+            deadline: me.deadline,
+            last_arrival: Instant::now(),
+            answer: None,
+            failure: None,
+            refusal: String::new(),
+        };
+        registry.slot(me.membership.rank).copy_from_slice(me.card);
+        registry.ranks[me.membership.rank] = Status::Answered;
+        registry
+    }
+
+    pub fn answer(&self) -> Option<&[u8]> {
+        self.answer.as_deref()
+    }
+
+    pub fn into_table(self) -> Vec<u8> {
+        self.table
+    }
+
+    fn slot(&mut self, rank: usize) -> &mut [u8] {
+        &mut self.table[rank * CARD_LEN..][..CARD_LEN]
+    }
+
+    /// Registers the sender of a decrypted hello. Returns its rank, or `None` if it has to connect
+    /// again.
+    pub fn register(&mut self, hello: &[u8]) -> Option<usize> {
+        let (timeout, card) = hello.split_first_chunk()?;
+        let membership = Card::decode(card)?.membership;
+        let known =
+            membership.size == self.me.membership.size && self.slot(membership.rank) == card;
+        if self.answer.is_some() {
+            // After a success, a new card belongs to the next job at this place.
+            return (known || self.failure.is_some()).then_some(membership.rank);
+        }
+        if membership.size != self.me.membership.size {
+            self.fail(sizes_disagree(self.me.membership, membership));
+        } else if !known && self.ranks[membership.rank] != Status::Absent {
+            self.fail(duplicate(membership.rank));
+        } else {
+            if !known {
+                self.last_arrival = Instant::now();
+            }
+            self.slot(membership.rank).copy_from_slice(card);
+            self.ranks[membership.rank] = Status::Registered;
+            // The job fails with the first rank to give up, which should learn who is missing.
+            let timeout = Duration::from_millis(u64::from_le_bytes(*timeout));
+            let gives_up = Instant::now().checked_add(timeout).unwrap_or(self.deadline);
+            self.deadline = self.deadline.min(gives_up);
+        }
+        Some(membership.rank)
+    }
+
+    pub fn note_refusal(&mut self, reason: &str) {
+        self.refusal = format!(", and {reason}");
+    }
+
+    /// A client has gone before the answer, so its rank may be started again.
+    pub fn note_departure(&mut self, rank: usize) {
+        self.ranks[rank] = Status::Absent;
+    }
+
+    /// A client has collected some of the answer, and now has the `whole` of it or not.
+    pub fn note_delivery(&mut self, rank: usize, whole: bool) {
+        if self.failure.is_none() {
+            self.deadline = Instant::now() + RETURN_TIME;
+            if whole {
+                self.ranks[rank] = Status::Answered;
+            }
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        let kind = if error.kind() == ErrorKind::TimedOut { TIMED_OUT } else { FAILED };
+        self.decide([&[kind], error.to_string().as_bytes()].concat(), LINGER_TIME);
+        self.failure = Some(error);
+    }
+
+    fn decide(&mut self, answer: Vec<u8>, stay: Duration) {
+        self.answer = Some(answer);
+        self.deadline = Instant::now() + stay;
+    }
+
+    fn ranks_that_are(&self, wanted: Status) -> impl Iterator<Item = usize> {
+        (0..self.ranks.len()).filter(move |&rank| self.ranks[rank] == wanted)
+    }
+
+    /// Decides when it is time to, and returns the outcome when the meeting is over.
+    pub fn conclude(&mut self) -> Option<Result<()>> {
+        let (late, size) = (Instant::now() >= self.deadline, self.ranks.len());
+        if let Some(failure) = &self.failure {
+            return late.then(|| Err(failure.clone()));
+        }
+        if self.answer.is_some() {
+            if !self.ranks.contains(&Status::Registered) {
+                return Some(Ok(()));
+            }
+            return late
+                .then(|| Err(missing(self.ranks_that_are(Status::Registered), size, " stay")));
+        }
+        if !self.ranks.contains(&Status::Absent) {
+            if self.me.place.is_unique || late || self.last_arrival.elapsed() >= SETTLE_TIME {
+                self.decide([&[CARDS][..], &self.table].concat(), RETURN_TIME);
+            }
+        } else if late {
+            self.fail(missing(self.ranks_that_are(Status::Absent), size, &self.refusal));
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::card::Membership;
+    use crate::job::launch::meeting::Place;
+
+    #[test]
+    fn the_server_stays_while_clients_are_collecting() {
+        let (place, membership) = (Place::derived("", None, true), Membership { rank: 0, size: 3 });
+        let (card, deadline) = (&[0; CARD_LEN], Instant::now());
+        let me = Participant { place: &place, token: None, membership, card, deadline };
+        let mut registry = Registry::new(&me);
+        registry.ranks[1..].fill(Status::Registered);
+        registry.decide(vec![CARDS], Duration::ZERO);
+        assert!(matches!(registry.conclude(), Some(Err(_))));
+        registry.note_delivery(1, true);
+        assert!(registry.conclude().is_none());
+    }
+}

@@ -3,4 +3,6 @@
 #[path = "../../tests/fuzz/address.rs"]
 mod address;
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = address::run(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    _ = address::run(data);
+});

@@ -3,4 +3,6 @@
 #[path = "../../tests/fuzz/key.rs"]
 mod key;
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = key::run(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    _ = key::run(data);
+});

@@ -4,22 +4,23 @@ use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use ucr_core::{Context, Match};
-use ucr_transports::frame::Header;
-use ucr_transports::mm::Link;
+use ucr_transports::frame::{Header, Sent};
+use ucr_transports::lane::Lane;
+use ucr_transports::mm::MmLane;
 
 fn ring(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("ring");
     for len in [8, 112, 256, 4096] {
-        let (mut link, payload) = (Link::looped().unwrap(), vec![1; len]);
+        let (mut lane, payload) = (MmLane::to_self().unwrap(), vec![1; len]);
         let mut received = Vec::new();
         group.throughput(Throughput::Bytes(len as u64));
         group.bench_function(BenchmarkId::new("send and receive", len), |bencher| {
             bencher.iter(|| {
-                assert!(link.try_send(Header::new(1, 7), &[], black_box(&payload)));
+                assert_eq!(lane.try_send(Header::new(1, 7), &[], black_box(&payload)), Sent::Gone);
                 received.clear();
                 // SAFETY: the frame ends with this statement.
-                unsafe { link.peek() }.unwrap().unwrap().take_onto(&mut received, len);
-                link.release(len);
+                unsafe { lane.peek() }.unwrap().unwrap().take_onto(&mut received, len);
+                lane.release(len);
             });
         });
     }

@@ -1,7 +1,7 @@
 //! The devices behind each lane, as `ucr-info -d` lists them.
 
 use ucr_transports::cma;
-use ucr_transports::mm::Link;
+use ucr_transports::mm::Segment;
 use ucr_transports::sys::interfaces;
 
 use ucr_transports::verbs::{Transport, survey};
@@ -39,7 +39,7 @@ impl Device {
 }
 
 pub fn list(config: &Config) -> Vec<Device> {
-    let segment = Link::create(config.socket_dir.as_deref()).err().map(|error| {
+    let segment = Segment::create(config.socket_dir.as_deref()).err().map(|error| {
         let reason = format!("this process cannot make a segment: {}", explain(&error));
         Refusal::new(
             Lane::Mm,

@@ -80,6 +80,12 @@ impl Error {
         Self::new(ErrorKind::Resource, format!("cannot {act}: {}", explain(&error)))
     }
 
+    #[cold]
+    pub(crate) fn forked() -> Self {
+        let text = "this handle was inherited through fork; make a new Context in the child";
+        Self::new(ErrorKind::Forked, text)
+    }
+
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

@@ -27,6 +27,19 @@ impl Lane {
     pub(crate) const ALL: [Self; 6] =
         [Self::Loopback, Self::Mm, Self::Cma, Self::Rc, Self::Ud, Self::Tcp];
 
+    /// Its bit in addresses and handshakes, which stays the same wherever a new lane comes to rank.
+    /// An address has room for the first eight.
+    const fn bit(self) -> u32 {
+        match self {
+            Self::Loopback => 1,
+            Self::Mm => 2,
+            Self::Cma => 4,
+            Self::Rc => 8,
+            Self::Ud => 16,
+            Self::Tcp => 32,
+        }
+    }
+
     /// The name used in `UCR_TLS` and in reports.
     pub const fn name(self) -> &'static str {
         match self {
@@ -61,22 +74,22 @@ impl FromStr for Lane {
     }
 }
 
-/// A set of lanes, one bit each in the order of [`Lane::ALL`]. The bits are part of the wire format.
+/// A set of lanes, by their [bits](Lane::bit).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LaneSet(pub u8);
+pub struct LaneSet(pub u32);
 
 impl LaneSet {
     #[cfg(test)]
-    pub(crate) const ALL: Self = Self((1 << Lane::ALL.len()) - 1);
+    pub(crate) const ALL: Self = Self(0b11_1111);
 
     pub(crate) fn contains(self, lane: Lane) -> bool {
-        self.0 & 1 << lane as u8 != 0
+        self.0 & lane.bit() != 0
     }
 }
 
 impl FromIterator<Lane> for LaneSet {
     fn from_iter<I: IntoIterator<Item = Lane>>(lanes: I) -> Self {
-        Self(lanes.into_iter().fold(0, |bits, lane| bits | 1 << lane as u8))
+        Self(lanes.into_iter().fold(0, |bits, lane| bits | lane.bit()))
     }
 }
 

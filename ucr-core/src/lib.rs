@@ -22,7 +22,7 @@ mod select;
 #[cfg(feature = "serde")]
 mod serialize;
 mod shared;
-mod state;
+mod token;
 mod wireup;
 
 pub use api::active::ActiveMessage;
@@ -33,7 +33,10 @@ pub use api::endpoint::Endpoint;
 pub use api::key::Key;
 pub use api::listener::{Incoming, Listener};
 pub use api::message::Message;
+pub use api::portable::Portable;
+pub use api::posting::{Completion, Data, Posted};
 pub use api::raw::RawRequest;
+pub use api::region::Region;
 pub use api::remote_window::RemoteWindow;
 pub use api::request::Request;
 pub use api::scope::Scope;
@@ -45,6 +48,12 @@ pub use error::{Error, ErrorKind, Result};
 pub use job::{Job, Launcher, Max, Min, Product, Reduce, Sum};
 pub use lane::{Cause, Lane, Refusal};
 pub use probe::{Facts, ForkInit};
+pub use proto::id::PeerId;
+pub use proto::memory::Pack;
+pub use proto::ops::Received;
+pub use proto::rma::access::{Access, Atomic, Block};
+pub use proto::tag::filter::Match;
+pub use proto::tag::send::SendMode;
 pub use select::{Lanes, Protocol, SizeRange, Traffic};
 #[cfg(feature = "tokio")]
 pub use shared::ByteStream;
@@ -52,8 +61,4 @@ pub use shared::{
     SharedActiveMessage, SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow,
     SharedRequest, SharedTransfer, SharedWindow, SharedWorker,
 };
-pub use state::id::PeerId;
-pub use state::matching::Match;
-pub use state::ops::Received;
-pub use state::region::{Access, Atomic, Block};
 pub use wireup::address::Address;

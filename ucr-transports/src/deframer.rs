@@ -51,11 +51,8 @@ impl Deframer {
         self.open.filter(|_| self.start == self.end)
     }
 
-    /// The next whole frame, or the next piece of a divisible one.
-    ///
-    /// # Safety
-    /// The frame must be dropped before the next `spare` or `trim`, and before `self`.
-    pub unsafe fn next_frame(&mut self) -> Result<Option<Frame>, Oversized> {
+    /// The next frame's header and length, how much of its payload is here, and where that starts.
+    fn parse(&self) -> Result<Option<(Header, usize, usize, usize)>, Oversized> {
         let waiting = &self.buffer[self.start..self.end];
         let (header, len, skip) = match (self.open, waiting.first_chunk()) {
             (Some(_), _) if waiting.is_empty() => return Ok(None),
@@ -67,17 +64,42 @@ impl Deframer {
             (None, None) => return Ok(None),
         };
         let here = len.min(waiting.len() - skip);
-        if header.kind == DIVISIBLE {
-            self.open = (here < len).then_some((header, len - here));
-        } else if len > MAX_PAYLOAD {
+        if header.kind != DIVISIBLE && len > MAX_PAYLOAD {
             return Err(Oversized);
-        } else if here < len {
-            return Ok(None);
         }
+        Ok((header.kind == DIVISIBLE || here == len).then_some((
+            header,
+            len,
+            here,
+            self.start + skip,
+        )))
+    }
+
+    /// The next whole frame, or the next piece of a divisible one.
+    ///
+    /// # Safety
+    /// The frame must be dropped before the next `spare` or `trim`, and before `self`.
+    pub unsafe fn peek(&self) -> Result<Option<Frame>, Oversized> {
         // SAFETY: the buffer holds `here` bytes there until the calls that the caller rules out.
-        let frame = unsafe { Frame::new(header, waiting[skip..].as_ptr(), here) };
-        self.start += skip + here;
-        Ok(Some(frame))
+        Ok(self.parse()?.map(|(header, _, here, start)| unsafe {
+            Frame::new(header, self.buffer[start..].as_ptr(), here)
+        }))
+    }
+
+    /// Moves past what [`Self::peek`] returns.
+    pub fn release(&mut self) {
+        if let Ok(Some((header, len, here, start))) = self.parse() {
+            (self.open, self.start) = ((here < len).then_some((header, len - here)), start + here);
+        }
+    }
+
+    /// [`Self::peek`] and [`Self::release`] in one.
+    ///
+    /// # Safety
+    /// As for `peek`.
+    pub unsafe fn next_frame(&mut self) -> Result<Option<Frame>, Oversized> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.peek() }.inspect(|_| self.release())
     }
 
     /// Frees the buffer if it is empty.

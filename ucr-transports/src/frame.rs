@@ -93,13 +93,11 @@ impl Frame {
         len
     }
 
-    /// Takes `N` little-endian words, if there are that many.
+    /// Fills `bytes` from the payload. False if that is too short.
     #[inline]
-    pub fn take_words<const N: usize>(&mut self) -> Option<[u64; N]> {
-        let mut words = [0_u64; N];
-        // SAFETY: `words` has `N * 8` bytes, and any bytes are a `u64`.
-        let taken = unsafe { self.take_into(words.as_mut_ptr().cast(), N * 8) };
-        (taken == N * 8).then(|| words.map(u64::from_le))
+    pub fn take_exactly(&mut self, bytes: &mut [u8]) -> bool {
+        // SAFETY: a slice is writable for its length.
+        unsafe { self.take_into(bytes.as_mut_ptr(), bytes.len()) == bytes.len() }
     }
 
     /// Appends up to `len` payload bytes to `bytes`.

@@ -3,14 +3,16 @@
 //! This crate is internal to `ucr`. What it exports is for `ucr-core` alone
 //! and is outside the compatibility promise.
 
+pub mod bulk;
 pub mod channel;
 pub mod cma;
 pub mod copy;
 pub mod deframer;
 pub mod frame;
-pub mod gate;
 pub mod heap;
+pub mod lane;
 pub mod mm;
 pub mod reliable;
 pub mod sys;
+pub mod tcp;
 pub mod verbs;

@@ -11,11 +11,11 @@ use super::message::Message;
 use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::send::Envelope;
-use crate::state::arrival::{Arrival, MAX_ACTIVE_HEADER, active_tag};
-use crate::state::id::{PeerId, Space};
-use crate::state::matching::Match;
-use crate::state::ops::Received;
+use crate::proto::id::{PeerId, Space};
+use crate::proto::ops::Received;
+use crate::proto::tag::arrival::{ActiveTag, Arrival, MAX_ACTIVE_HEADER};
+use crate::proto::tag::filter::Match;
+use crate::proto::tag::send::{Envelope, SendMode};
 
 type Handler = Box<dyn FnMut(ActiveMessage)>;
 
@@ -50,8 +50,7 @@ impl Handlers {
     pub fn take_waiting(&self, filter: Match) -> Vec<Arrival> {
         let mut taken = Vec::new();
         for slot in self.0.iter().flatten() {
-            let accepted =
-                |arrival: &Arrival| filter.accepts(arrival.info.tag, arrival.info.source);
+            let accepted = |arrival: &Arrival| filter.accepts(0, arrival.received().source);
             let (theirs, others) =
                 slot.waiting.take().into_iter().partition::<VecDeque<_>, _>(accepted);
             slot.waiting.replace(others);
@@ -70,7 +69,7 @@ impl Drop for Rescue<'_> {
         if !waiting.is_empty()
             && let Ok(mut engine) = self.0.enter()
         {
-            waiting.drain(..).rev().for_each(|arrival| engine.hub.active.push_front(arrival));
+            waiting.drain(..).rev().for_each(|arrival| engine.node.put_back_active(arrival));
         }
     }
 }
@@ -98,7 +97,7 @@ impl Drop for Rescue<'_> {
 /// # Ok::<(), ucr::Error>(())
 /// ```
 pub struct ActiveMessage {
-    message: Message,
+    pub(super) message: Message,
 }
 
 impl ActiveMessage {
@@ -155,7 +154,7 @@ impl fmt::Debug for ActiveMessage {
 impl Worker {
     /// Runs the handler for a message, after the earlier ones with its id.
     pub(super) fn dispatch(&self, arrival: Arrival) {
-        let slot = self.shared.handlers.borrow_mut().slot(arrival.info.tag as u16);
+        let slot = self.shared.handlers.borrow_mut().slot(arrival.received().tag as u16);
         let Ok(mut handler) = slot.handler.try_borrow_mut() else {
             return slot.waiting.borrow_mut().push_back(arrival);
         };
@@ -190,7 +189,7 @@ impl Worker {
 }
 
 #[inline(always)]
-fn envelope(id: u16, header: &[u8]) -> Result<Envelope<'_>> {
+pub(super) fn envelope(id: u16, header: &[u8]) -> Result<Envelope<'_>> {
     if header.len() > MAX_ACTIVE_HEADER {
         let text = format!(
             "an active message's header has at most {MAX_ACTIVE_HEADER} bytes, not {}",
@@ -198,7 +197,8 @@ fn envelope(id: u16, header: &[u8]) -> Result<Envelope<'_>> {
         );
         return Err(Error::new(ErrorKind::InvalidInput, text));
     }
-    Ok(Envelope { space: Space::Active, tag: active_tag(id, header), header, synchronous: false })
+    let tag = ActiveTag { handler: id, header_len: header.len() as u16 }.encode();
+    Ok(Envelope { space: Space::Active, tag, header, mode: SendMode::Standard })
 }
 
 impl Endpoint {

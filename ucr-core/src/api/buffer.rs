@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::buf::Buf;
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::memory::Memory;
+use crate::proto::memory::Memory;
 
 /// A type that is nothing but its bytes. It travels in the sender's byte order.
 ///

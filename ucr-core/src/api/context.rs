@@ -3,16 +3,17 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use ucr_transports::heap::Heap;
 use ucr_transports::sys::fork::ForkGuard;
 
 use super::buf::Buf;
 use super::worker::Worker;
 use crate::config::Config;
 use crate::device::{self, Device};
-use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
+use crate::engine::{Engine, EngineLock, Service};
+use crate::error::{Error, Result};
 use crate::probe::Facts;
+use crate::proto::rma::windows::Windows;
+use crate::wireup::local::Host;
 
 /// A process's settings and what it has found out about itself. Workers are made from it.
 ///
@@ -27,11 +28,11 @@ use crate::probe::Facts;
 /// ```
 #[derive(Clone)]
 pub struct Context {
-    config: Arc<Config>,
-    facts: Arc<Facts>,
-    /// The same with `fork_init`, which takes loading libibverbs and so waits until it is asked for.
+    host: Arc<Host>,
+    /// The facts with `fork_init`, which takes loading libibverbs and so waits until it is asked for.
     all_facts: Arc<OnceLock<Facts>>,
-    heap: Arc<Heap>,
+    pub(super) windows: Arc<Windows>,
+    service: Option<Arc<Service>>,
     guard: Arc<ForkGuard>,
 }
 
@@ -60,57 +61,56 @@ impl Context {
                 "UCR_IB_FORK_INIT has no effect: libibverbs is missing, or has registered memory already"
             );
         }
-        let guard = ForkGuard::new().map_err(|error| Error::system("map memory", error))?;
+        let guard = Arc::new(ForkGuard::new().map_err(|error| Error::system("map memory", error))?);
+        let service = config.service_thread.then(|| Service::start(guard.clone())).transpose()?;
         Ok(Self {
-            config: config.into(),
-            facts: Facts::probe().into(),
+            host: Host::new(config, Facts::probe()),
             all_facts: Arc::default(),
-            heap: Arc::default(),
-            guard: guard.into(),
+            windows: Arc::default(),
+            service: service.map(Arc::new),
+            guard,
         })
     }
 
     /// The settings in force.
     pub fn config(&self) -> &Config {
-        &self.config
+        &self.host.config
     }
 
     /// What was probed when the context was made.
     pub fn facts(&self) -> &Facts {
-        self.all_facts.get_or_init(|| self.facts.with_fork_init())
+        self.all_facts.get_or_init(|| self.host.facts.with_fork_init())
     }
 
     /// The facts without `fork_init`, which would load libibverbs.
     pub(crate) fn basic_facts(&self) -> &Facts {
-        &self.facts
+        &self.host.facts
     }
 
     /// Tries each lane's devices, and lists them: the unusable ones too, with the cause.
     pub fn devices(&self) -> Vec<Device> {
-        device::list(&self.config)
+        device::list(&self.host.config)
     }
 
     /// Makes a worker for the calling thread. Peers can connect to it from now on.
     pub fn worker(&self) -> Result<Worker> {
         self.check_fork()?;
-        Ok(Worker::new(
-            self.clone(),
-            Engine::new(self.config.clone(), Facts::clone(&self.facts), self.heap.clone())?,
-        ))
+        let engine = Engine::new(self.host.clone(), self.windows.clone())?;
+        Worker::new(self.clone(), engine, |engine| match &self.service {
+            Some(service) => service.adopt(engine),
+            None => EngineLock::new(engine, true).map(Arc::new),
+        })
     }
 
     /// Allocates `len` zeroed bytes that local peers can copy from directly.
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.check_fork()?;
         let block = self
+            .host
             .heap
             .allocate(len)
             .map_err(|error| Error::system(format_args!("allocate {len} bytes"), error))?;
         Ok(Buf::new(block, len, self.guard.clone()))
-    }
-
-    pub(super) fn fork_mark(&self) -> *const u8 {
-        self.guard.mark()
     }
 
     #[inline(always)]
@@ -120,20 +120,12 @@ impl Context {
 
     #[inline(always)]
     pub(crate) fn check_fork(&self) -> Result<()> {
-        if self.is_forked() { Err(forked()) } else { Ok(()) }
+        if self.is_forked() { Err(Error::forked()) } else { Ok(()) }
     }
-}
-
-#[cold]
-fn forked() -> Error {
-    Error::new(
-        ErrorKind::Forked,
-        "this handle was inherited through fork; make a new Context in the child",
-    )
 }
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Context").field("facts", &self.facts).finish_non_exhaustive()
+        f.debug_struct("Context").field("facts", &self.host.facts).finish_non_exhaustive()
     }
 }

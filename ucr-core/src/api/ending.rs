@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::endpoint::Endpoint;
 use super::request::{Finish, Request};
 use crate::error::{ErrorKind, Result};
-use crate::state::kind;
+use crate::proto::node::Milestone;
 
 impl Endpoint {
     /// Blocks until every earlier operation has completed, and the peer's worker has every earlier
@@ -22,7 +22,7 @@ impl Endpoint {
 
     /// Starts a [`flush`](Self::flush).
     pub fn iflush(&self) -> Request<()> {
-        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.flush(self.id))
+        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.node.flush(self.id))
     }
 
     /// Finishes the earlier operations and ends the connection, for both sides and all handles.
@@ -44,11 +44,28 @@ impl Endpoint {
         Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.close(self.id))
     }
 
+    /// Closes this endpoint alone: it [flushes](Self::flush), and gives the handle up. Other
+    /// endpoints to the same peer go on working, on both sides, since they share the connection.
+    ///
+    /// ```
+    /// # use ucr_core as ucr;
+    /// let worker = ucr::Context::new()?.worker()?;
+    /// let (one, other) = (worker.connect(worker.address())?, worker.connect(worker.address())?);
+    /// one.leave().wait().0?;
+    /// other.send(1, b"still there")?;
+    /// # Ok::<(), ucr::Error>(())
+    /// ```
+    pub fn leave(self) -> Request<()> {
+        self.iflush()
+    }
+
     /// Ends with the endpoint: with `Ok` if either side closed it in order, else with its error.
     ///
     /// That says nothing of this side's last messages, which [`flush`](Self::flush) does.
     pub fn closed(&self) -> Request<()> {
-        Request::bare(&self.worker, Finish::NOTHING, || self.worker.enter()?.await_end(self.id))
+        Request::bare(&self.worker, Finish::NOTHING, || {
+            self.worker.enter()?.node.wait_for(self.id, Milestone::Ended)
+        })
     }
 
     /// Ends the connection at once, without the peer's help, and frees all that is held for it.
@@ -90,24 +107,21 @@ impl Endpoint {
 
     /// Tells a rank that this one ends the job. The request is done when that rank has heard.
     pub(crate) fn abort_job(&self, code: u8) -> Result<Request<()>> {
-        {
-            let engine = &mut *self.worker.enter()?;
-            let peer = engine.peers.usable(self.id)?;
-            peer.control(kind::JOB_ABORT, 0, code.into(), []);
-            engine.hub.attend(peer);
-        }
+        self.worker.enter()?.node.abort_job(self.id, code)?;
         Ok(self.closed())
     }
 
     /// Tells a network peer what has arrived here, and asks the same of it if that is not known.
     pub(crate) fn exchange_receipts(&self) {
         if let Ok(mut engine) = self.worker.enter() {
-            engine.exchange_receipts(self.id);
+            engine.node.exchange_receipts(self.id);
         }
     }
 
     /// Whether the peer would lose no message that has left if this process exited now.
     pub(crate) fn has_arrived(&self) -> bool {
-        self.worker.enter().map_or(true, |mut engine| engine.has_arrived(self.id))
+        let Ok(mut engine) = self.worker.enter() else { return true };
+        let peer = engine.node.peer(self.id);
+        peer.is_none_or(|peer| peer.wire().fault().is_some() || peer.has_arrived())
     }
 }

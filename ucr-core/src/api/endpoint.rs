@@ -8,12 +8,13 @@ use super::buffer::{self, Plain, SendBuffer};
 use super::operation::Loan;
 use super::request::{Finish, Request};
 use super::worker::Worker;
-use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::send::{self, Envelope};
+use crate::proto::id::{PeerId, Space};
+use crate::proto::memory::Memory;
+use crate::proto::node::Milestone;
+use crate::proto::ops::Started;
+use crate::proto::tag::send::{Envelope, SendMode};
 use crate::select::Lanes;
-use crate::state::id::{PeerId, Space};
-use crate::state::memory::Memory;
 
 /// The connection to one peer.
 ///
@@ -42,11 +43,8 @@ pub struct Endpoint {
 impl Endpoint {
     #[inline(always)]
     pub(super) fn new(worker: Worker, id: PeerId) -> Self {
-        if let Ok(mut engine) = worker.inspect()
-            && let Some(peer) = engine.peers.get(id)
-        {
-            peer.references += 1;
-            peer.handles += 1;
+        if let Ok(mut engine) = worker.inspect() {
+            engine.node.add_handle(id);
         }
         Self { worker, id }
     }
@@ -63,7 +61,7 @@ impl Endpoint {
 
     /// The error that it has ended with, if it has. This does not progress the worker.
     pub fn status(&self) -> Result<()> {
-        self.worker.inspect()?.peers.usable(self.id).map(drop)
+        self.worker.inspect()?.node.usable(self.id).map(drop)
     }
 
     /// Which lanes were chosen, which were refused and why, and what each has carried.
@@ -71,26 +69,33 @@ impl Endpoint {
         self.worker
             .inspect()
             .ok()
-            .and_then(|mut engine| Some(engine.peers.get(self.id)?.lanes.clone()))
+            .and_then(|mut engine| Some(engine.node.peer(self.id)?.lanes().clone()))
             .unwrap_or_default()
     }
 
     /// Ends when the lanes have been chosen, or none reaches the peer.
     pub fn connected(&self) -> Request<()> {
         Request::bare(&self.worker, Finish::NOTHING, || {
-            self.worker.enter()?.await_connection(self.id)
+            self.enter()?.node.wait_for(self.id, Milestone::Connected)
         })
+    }
+
+    /// The engine, for a call that needs the peer to be dialled.
+    pub(super) fn enter(&self) -> Result<crate::engine::EngineGuard<'_>> {
+        let mut engine = self.worker.enter()?;
+        engine.dial_if_dormant(self.id);
+        Ok(engine)
     }
 
     /// Reserves the connection for a byte stream. A second one would use the same tags.
     #[cfg(feature = "tokio")]
     pub(crate) fn claim_stream(&self) -> Result<()> {
         let mut engine = self.worker.inspect()?;
-        let Some(peer) = engine.peers.get(self.id) else { return Ok(()) };
-        if std::mem::replace(&mut peer.has_stream, true) {
+        let Some(peer) = engine.node.peer(self.id) else { return Ok(()) };
+        if !peer.claim_stream() {
             let text = "the connection already has a byte stream. Two workers share one \
                         connection, so for more streams use listen and dial";
-            return Err(peer.error(ErrorKind::InvalidInput, text));
+            return Err(peer.wire().error(ErrorKind::InvalidInput, text));
         }
         Ok(())
     }
@@ -102,30 +107,30 @@ impl Endpoint {
     #[cfg(feature = "internal")]
     pub(crate) fn send_frame(&self, header: ucr_transports::frame::Header, payload: &[u8]) {
         if let Ok(mut engine) = self.worker.inspect()
-            && let Some(peer) = engine.peers.get(self.id)
+            && let Some(peer) = engine.node.peer(self.id)
         {
-            peer.wire.try_send(header, &[], payload);
+            peer.wire().lane().try_send(header, &[], payload);
         }
     }
 
     #[inline(always)]
     pub(super) fn envelope(&self, tag: u64) -> Envelope<'static> {
-        Envelope { space: self.worker.space, tag, header: &[], synchronous: false }
+        Envelope { space: self.worker.space, tag, header: &[], mode: SendMode::Standard }
     }
 
     /// The fast path.
     #[inline(always)]
-    pub(super) fn through_ring(&self, envelope: &Envelope, payload: &[u8]) -> bool {
-        let Ok(mut engine) = self.worker.inspect() else { return false };
-        let Some(peer) = engine.peers.get(self.id) else { return false };
-        send::through_ring(peer, envelope, payload)
+    pub(super) fn send_inline(&self, envelope: &Envelope, payload: &[u8]) -> bool {
+        self.worker
+            .inspect()
+            .is_ok_and(|mut engine| engine.node.send_inline(self.id, envelope, payload))
     }
 
     /// # Safety
     /// `payload` must stay as it is until the operation is done.
     #[inline(always)]
     pub(super) unsafe fn start(&self, envelope: &Envelope, payload: &[u8]) -> Result<Started> {
-        if self.through_ring(envelope, payload) {
+        if self.send_inline(envelope, payload) {
             return Ok(Started::DONE);
         }
         // The copy keeps the fast path from having to store the envelope.
@@ -134,8 +139,8 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn queue(&self, envelope: &Envelope, memory: Memory) -> Result<Started> {
-        self.worker.enter()?.send(self.id, envelope, memory)
+    pub(super) fn queue(&self, envelope: &Envelope, memory: Memory) -> Result<Started> {
+        self.enter()?.send(self.id, envelope, memory)
     }
 
     #[inline(always)]
@@ -145,7 +150,7 @@ impl Endpoint {
         payload: &[u8],
         deadline: Option<Instant>,
     ) -> Result<()> {
-        if self.through_ring(envelope, payload) {
+        if self.send_inline(envelope, payload) {
             return Ok(());
         }
         // SAFETY: `send_borrowed` ends the operation before the borrow does.
@@ -159,7 +164,9 @@ impl Endpoint {
         memory: Memory,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        if self.worker.inspect()?.is_looped(self.id) {
+        let peer =
+            self.worker.inspect()?.node.peer(self.id).and_then(|peer| peer.identity().worker);
+        if peer == Some(self.worker.address().id) {
             return self.send_to_self(envelope, memory);
         }
         self.worker.block(self.queue(envelope, memory)?, deadline).map(drop)
@@ -167,7 +174,7 @@ impl Endpoint {
 
     /// Nobody can post a receive while this thread blocks, so the send must not wait for one.
     fn send_to_self(&self, envelope: &Envelope, memory: Memory) -> Result<()> {
-        if envelope.synchronous {
+        if envelope.mode == SendMode::Synchronous {
             let Started::Pending(id) = self.queue(envelope, memory)? else { return Ok(()) };
             let loan = Loan { worker: &self.worker, id };
             while !self.worker.is_done(id) {
@@ -182,7 +189,9 @@ impl Endpoint {
             std::mem::forget(loan);
             return self.worker.release(id)?.result().map(drop).map_err(Error::seen);
         }
-        if memory.contiguous().is_some() && self.try_bytes(envelope, memory.bytes(0, usize::MAX))? {
+        if let Some(payload) = memory.as_slice()
+            && self.try_bytes(envelope, payload)?
+        {
             return Ok(());
         }
         self.status()?;
@@ -193,14 +202,13 @@ impl Endpoint {
                 format!("cannot keep a message to the same worker: {error}"),
             )
         })?;
-        memory.gather(&mut copy);
+        memory.gather(0, memory.len(), &mut copy);
         drop(self.send_owned(envelope, copy));
         Ok(())
     }
 
     fn try_bytes(&self, envelope: &Envelope, payload: &[u8]) -> Result<bool> {
-        let engine = &mut *self.worker.enter()?;
-        Ok(send::at_once(engine.peers.usable(self.id)?, &mut engine.hub, envelope, payload))
+        self.enter()?.node.try_send(self.id, envelope, payload)
     }
 
     /// Starts an operation whose failure fails the next flush, unless the program looks at it.
@@ -229,7 +237,7 @@ impl Endpoint {
     #[cold]
     pub(super) fn note_failure(&self, error: Error) -> Error {
         match self.worker.inspect() {
-            Ok(mut engine) => engine.note_failure(self.id, error),
+            Ok(mut engine) => engine.node.note_failure(self.id, error),
             Err(_) => error,
         }
     }
@@ -267,7 +275,7 @@ impl Endpoint {
     /// Like [`send`](Self::send), but returns only once a receive has matched the message.
     pub fn send_sync<T: Plain>(&self, tag: u64, data: &[T]) -> Result<()> {
         self.send_bytes(
-            &Envelope { synchronous: true, ..self.envelope(tag) },
+            &Envelope { mode: SendMode::Synchronous, ..self.envelope(tag) },
             buffer::as_bytes(data),
             None,
         )
@@ -284,11 +292,11 @@ impl Endpoint {
     /// Sends a message if it can leave at once, and otherwise returns false.
     ///
     /// It cannot before the endpoint is connected, while the lane is full or credit is used up, and
-    /// ever if the message is too long to be sent eagerly. Progress the worker before trying again.
+    /// ever if the message is too long to be sent eagerly in one frame. Progress the worker before trying again.
     #[inline]
     pub fn try_send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<bool> {
         let (envelope, payload) = (self.envelope(tag), buffer::as_bytes(data));
-        Ok(self.through_ring(&envelope, payload) || self.try_bytes(&{ envelope }, payload)?)
+        Ok(self.send_inline(&envelope, payload) || self.try_bytes(&{ envelope }, payload)?)
     }
 
     /// Starts to send an owned buffer.
@@ -299,7 +307,7 @@ impl Endpoint {
 
     /// Starts a [`send_sync`](Self::send_sync) of an owned buffer.
     pub fn isend_sync<B: SendBuffer>(&self, tag: u64, buffer: B) -> Request<(), B> {
-        self.send_owned(&Envelope { synchronous: true, ..self.envelope(tag) }, buffer)
+        self.send_owned(&Envelope { mode: SendMode::Synchronous, ..self.envelope(tag) }, buffer)
     }
 }
 
@@ -313,10 +321,7 @@ impl Drop for Endpoint {
     #[inline]
     fn drop(&mut self) {
         let Ok(mut engine) = self.worker.inspect() else { return };
-        let Some(peer) = engine.peers.get(self.id) else { return };
-        peer.references -= 1;
-        peer.handles -= 1;
-        if peer.handles == 0 {
+        if engine.node.drop_handle(self.id) {
             engine.on_last_handle(self.id);
         }
     }

@@ -2,13 +2,13 @@
 
 use super::buffer::{Plain, RecvBuffer};
 use super::worker::Worker;
-use crate::error::{ErrorKind, Result};
-use crate::proto::{cancel, salvage};
-use crate::state::id::{OpId, Space};
-use crate::state::memory::Memory;
-use crate::state::ops::{Received, Work};
-use crate::state::salvage::{Kept, copy_of};
-use crate::wireup::doors::Client;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::proto::id::{OpId, Space};
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Received, Stage};
+use crate::proto::tag::salvage::{self, Kept, copy_of};
+use crate::wireup::listeners::Client;
 
 /// What it takes, besides the buffer, to give a message back once its receive has been released.
 pub(crate) struct Ticket {
@@ -30,51 +30,44 @@ impl Worker {
     #[inline(always)]
     pub(super) fn is_seen_done(&self, id: OpId) -> bool {
         self.inspect().map_or(true, |mut engine| {
-            let op = engine.hub.ops.at(id);
-            if op.done {
-                op.age = 0;
+            let op = engine.node.ops().at(id);
+            if op.is_done() {
+                op.take_age();
             }
-            op.done
+            op.is_done()
         })
     }
 
     /// Ends an operation that only waits, and gives back what one has matched.
     pub(super) fn abandon(&self, id: OpId) {
         let Ok(mut engine) = self.enter() else { return };
-        let engine = &mut *engine;
-        let op = engine.hub.ops.at(id);
-        if op.age == 0 {
-            if let Work::Posted { .. } | Work::Waiting | Work::Opening(_) = op.work {
-                cancel::cancel(&mut engine.peers, &mut engine.hub, id, false);
+        let Engine { node, connector, .. } = &mut *engine;
+        let op = node.ops().at(id);
+        if op.age() == 0 {
+            if let Stage::Posted { .. } | Stage::Waiting | Stage::Opening = op.stage() {
+                node.cancel(id, false);
             }
-        } else if let Some(client) = op.product.take_if(|product| product.is::<Client>()) {
+        } else if let Some(client) = op.product().take_if(|product| product.is::<Client>()) {
             let client = client.downcast().into_iter();
-            client
-                .for_each(|client| engine.connector.doors.give_back(*client, &mut engine.hub.ops));
+            client.for_each(|client| connector.listeners.give_back(*client, node.ops()));
         } else if self.space == Space::User {
             // The library drops a receive of its own only when it gives up that stream or job.
-            salvage::give_back(&mut engine.peers, &mut engine.hub, self.space, id);
+            node.give_back(self.space, id);
         }
     }
 
     pub(super) fn give_back(&self, info: Received, age: u64, message: Result<Kept>) {
         if let (Ok(mut engine), Space::User) = (self.enter(), self.space) {
-            let engine = &mut *engine;
-            salvage::hold(&mut engine.peers, &mut engine.hub, self.space, info, age, message);
+            engine.node.put_back(self.space, info, age, message);
         }
     }
 
     /// The ticket of a receive that is done and about to be released.
     pub(super) fn ticket(&self, id: OpId) -> Option<Ticket> {
         let mut engine = self.inspect().ok()?;
-        let op =
-            Some(engine.hub.ops.at(id)).filter(|op| op.age != 0 && self.space == Space::User)?;
-        let whole = op.product.as_deref().and_then(|product| product.downcast_ref::<Kept>());
-        let remains = op.error.as_ref().map(|error| match error.kind() {
-            ErrorKind::Truncated { .. } => copy_of(whole.map_or(&op.memory, |it| &it.memory)),
-            _ => Err(error.clone()),
-        });
-        Some(Ticket { info: op.info, age: op.age, remains })
+        let op = Some(engine.node.ops().at(id))
+            .filter(|op| op.age() != 0 && self.space == Space::User)?;
+        Some(Ticket { info: op.info(), age: op.age(), remains: salvage::remains(op) })
     }
 
     /// Gives back the message of a released receive, by copying it out of that one's buffer.

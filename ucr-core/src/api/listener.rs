@@ -6,13 +6,12 @@ use std::net::SocketAddr;
 use super::endpoint::Endpoint;
 use super::request::{self, Finish, Request};
 use super::worker::Worker;
-use crate::engine::Started;
+use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::id::PeerId;
-use crate::state::memory::Memory;
-use crate::state::ops::Outcome;
-use crate::state::peer::forgotten;
-use crate::wireup::doors::{self, Client};
+use crate::proto::id::PeerId;
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Outcome, Started, forgotten};
+use crate::wireup::listeners::{self, Client};
 use crate::wireup::message::Message;
 
 /// Takes connections from anybody who can reach its port.
@@ -35,7 +34,7 @@ use crate::wireup::message::Message;
 /// ```
 pub struct Listener {
     worker: Worker,
-    door: usize,
+    index: usize,
     address: SocketAddr,
 }
 
@@ -50,16 +49,15 @@ pub struct Incoming {
 impl Worker {
     /// Listens on `address`. Port 0 picks a free port.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
-        let engine = &mut *self.enter()?;
-        let (door, address) = engine.connector.doors.listen(address, &engine.hub.poller)?;
-        Ok(Listener { worker: self.clone(), door, address })
+        let (index, address) = self.enter()?.connector.listeners.listen(address)?;
+        Ok(Listener { worker: self.clone(), index, address })
     }
 
     /// Returns a new endpoint to the listener at `address`, at once. Sends queue until it is accepted.
     ///
     /// Such an endpoint closes when its last handle is dropped, on either side.
     pub fn dial(&self, address: SocketAddr) -> Result<Endpoint> {
-        let id = self.enter()?.wire_up(|connector, scene| connector.dial(scene, address))?;
+        let id = self.enter()?.wire_up(|connector, node| connector.dial(node, address))?;
         Ok(Endpoint::new(self.clone(), id))
     }
 }
@@ -82,17 +80,16 @@ impl Listener {
             Ok(Incoming { worker: worker.clone(), from: client.from, client: Some(client) })
         };
         Request::bare(&self.worker, Finish::with(finish), || {
-            let engine = &mut *self.worker.enter()?;
-            let lobby = engine
-                .connector
-                .doors
+            let Engine { connector, node, .. } = &mut *self.worker.enter()?;
+            let queue = connector
+                .listeners
                 .table
-                .get_mut(self.door)
-                .and_then(|door| door.lobby.as_mut())
+                .get_mut(self.index)
+                .and_then(|listener| listener.queue.as_mut())
                 .ok_or_else(closed)?;
-            let id = engine.hub.ops.create(PeerId::ANY, 0, Memory::EMPTY);
-            lobby.accepts.push_back(id);
-            lobby.pair(&mut engine.hub.ops);
+            let id = node.ops().create(PeerId::ANY, 0, Memory::EMPTY);
+            queue.accepts.push_back(id);
+            queue.pair(node.ops());
             Ok(Started::Pending(id))
         })
     }
@@ -106,10 +103,8 @@ impl Drop for Listener {
     fn drop(&mut self) {
         let Ok(mut engine) = self.worker.enter() else { return };
         let engine = &mut *engine;
-        for id in engine.connector.doors.close(self.door, &engine.hub.poller) {
-            if engine.hub.ops.pending(id).is_some() {
-                engine.hub.ops.complete(id, Some(closed()));
-            }
+        for id in engine.connector.listeners.close(self.index) {
+            engine.node.ops().complete_if_pending(id, || Some(closed()));
         }
     }
 }
@@ -123,7 +118,7 @@ impl Incoming {
     /// Lets the client in, and returns its endpoint at once. Dropping its last handle closes it.
     pub fn accept(mut self) -> Result<Endpoint> {
         let client = self.client.take().ok_or_else(forgotten)?;
-        let id = self.worker.enter()?.wire_up(|connector, scene| connector.admit(scene, client))?;
+        let id = self.worker.enter()?.wire_up(|connector, node| connector.admit(node, client))?;
         Ok(Endpoint::new(self.worker.clone(), id))
     }
 
@@ -134,7 +129,7 @@ impl Incoming {
     pub(crate) fn give_back(mut self) {
         if let (Ok(mut engine), Some(client)) = (self.worker.enter(), self.client.take()) {
             let engine = &mut *engine;
-            engine.connector.doors.give_back(client, &mut engine.hub.ops);
+            engine.connector.listeners.give_back(client, engine.node.ops());
         }
     }
 }
@@ -142,7 +137,7 @@ impl Incoming {
 impl Drop for Incoming {
     fn drop(&mut self) {
         if let Some(client) = self.client.as_mut().filter(|_| !self.worker.context().is_forked()) {
-            doors::say(&mut client.channel, &Message::Decline);
+            listeners::say(&mut client.channel, &Message::Decline);
         }
     }
 }

@@ -9,8 +9,8 @@ use super::receiving::filled;
 use super::request::{Finish, Request};
 use super::worker::{Shared, Worker};
 use crate::error::Result;
-use crate::state::arrival::Arrival;
-use crate::state::ops::Received;
+use crate::proto::ops::{Received, Started};
+use crate::proto::tag::arrival::Arrival;
 
 /// A message that only this handle can receive. Dropping it discards the message.
 ///
@@ -55,7 +55,7 @@ impl Message {
     }
 
     #[inline(always)]
-    fn into_parts(self) -> (Worker, Arrival) {
+    pub(super) fn into_parts(self) -> (Worker, Arrival) {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and the message is not dropped.
         unsafe {
@@ -68,15 +68,15 @@ impl Message {
     pub fn recv<T: Plain>(self, buffer: &mut [T]) -> Result<Received> {
         let (worker, arrival) = self.into_parts();
         // SAFETY: `block` ends the operation before the borrow does.
-        let memory = unsafe { buffer::target(buffer) };
+        let mut memory = unsafe { buffer::target(buffer) };
         if let Some(payload) = arrival.parts().1.filter(|payload| payload.len() <= memory.len()) {
             let info = arrival.received();
             memory.store_bytes(payload);
-            worker.enter()?.let_go(arrival);
+            worker.enter()?.node.let_go(arrival);
             return Ok(info);
         }
-        let started = worker.enter()?.receive_held(arrival, memory);
-        worker.block(started, None)
+        let id = worker.enter()?.node.receive_taken(arrival, memory);
+        worker.block(Started::Pending(id), None)
     }
 
     /// Starts to receive it, as [`Worker::irecv`] would. If that request is dropped unseen, the
@@ -90,7 +90,7 @@ impl Message {
         unsafe {
             Request::start(&worker, buffer, Finish::with(filled), |buffer| {
                 let memory = buffer::room_of(buffer);
-                Ok(worker.enter()?.receive_held(arrival, memory))
+                Ok(Started::Pending(worker.enter()?.node.receive_taken(arrival, memory)))
             })
         }
     }
@@ -101,7 +101,7 @@ impl Drop for Message {
         // SAFETY: it is not used again.
         let arrival = unsafe { ManuallyDrop::take(&mut self.arrival) };
         if let Ok(mut engine) = self.worker().enter() {
-            engine.discard(arrival);
+            engine.node.discard(arrival);
         }
     }
 }

@@ -1,78 +1,132 @@
 //! What requests and blocking calls do with an operation's entry in the worker.
 
+use std::any::Any;
+use std::cell::RefCell;
 use std::mem;
+use std::task::Waker;
 use std::time::Instant;
 
 use super::worker::Worker;
-use crate::engine::Started;
-use crate::error::{Error, Result};
-use crate::proto::cancel;
-use crate::state::id::OpId;
-use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Outcome, Received};
+use crate::error::{Error, ErrorKind, Result};
+use crate::proto::id::OpId;
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Ops, Outcome, Received, Started, Watcher};
+
+/// What the application has left with an operation. It is kept outside the engine, which so holds
+/// nothing that is tied to a thread, and runs none of the application's code.
+#[derive(Default)]
+#[repr(usize)]
+pub(super) enum Waiter {
+    #[default]
+    None,
+    Task(Waker),
+    Call(Box<dyn FnOnce(Result<Received>)>),
+    /// The buffer of a request that was dropped, if it has a destructor.
+    Parked(#[expect(dead_code, reason = "held for its destructor")] Option<Box<dyn Any>>),
+}
+
+/// Waiters by their operation's index.
+#[derive(Default)]
+pub(super) struct Waiters(RefCell<Vec<Waiter>>);
+
+/// A waiter whose operation is done, with the result unless a request still has that.
+pub(super) struct Due(Waiter, Option<Result<Received>>);
+
+impl Due {
+    #[inline(always)]
+    pub fn tell(self) {
+        match self {
+            Self(Waiter::Task(waker), _) => waker.wake(),
+            Self(Waiter::Call(callback), Some(result)) => callback(result.map_err(Error::seen)),
+            _ => {}
+        }
+    }
+}
+
+impl Waiters {
+    #[inline(always)]
+    fn replace(&self, id: OpId, waiter: Waiter) -> Waiter {
+        let mut waiters = self.0.borrow_mut();
+        if waiters.len() <= id.index() {
+            waiters.resize_with(id.index() + 1, Waiter::default);
+        }
+        mem::replace(&mut waiters[id.index()], waiter)
+    }
+
+    /// Takes the next waiter that is due, and releases its operation unless a request still holds it.
+    #[inline(always)]
+    pub fn next(&self, ops: &mut Ops) -> Option<Due> {
+        let id = ops.next_due()?;
+        let waiter = self.replace(id, Waiter::None);
+        let result = matches!(waiter, Waiter::Call(_) | Waiter::Parked(_))
+            .then(|| ops.release_plain(id).map_or_else(|| ops.release(id).0.result(), Ok));
+        Some(Due(waiter, result))
+    }
+
+    pub fn leak(&self) {
+        mem::forget(self.0.take());
+    }
+}
 
 impl Worker {
     pub(super) fn cancel(&self, id: OpId, now: bool) {
         if let Ok(mut engine) = self.enter() {
-            let engine = &mut *engine;
-            cancel::cancel(&mut engine.peers, &mut engine.hub, id, now);
+            engine.node.cancel(id, now);
         }
     }
 
     /// An entry for an operation that has succeeded already.
     #[cold]
     pub(super) fn finished(&self, info: Received, memory: Memory) -> Result<OpId> {
-        let ops = &mut self.enter()?.hub.ops;
-        let id = ops.create(info.source, info.tag, memory);
-        ops.complete_plainly(id, info);
+        let mut engine = self.enter()?;
+        let id = engine.node.ops().create(info.source, info.tag, memory);
+        engine.node.ops().complete_plainly(id, info);
         Ok(id)
     }
 
     /// Frees the memory of an operation whose caller is unwinding. True if the worker releases it.
     pub(super) fn interrupt(&self, id: OpId) -> bool {
-        let taken_over = self.enter().is_ok_and(|mut engine| {
-            let engine = &mut *engine;
-            cancel::interrupt(&mut engine.peers, &mut engine.hub, id)
-        });
+        let taken_over = self.enter().is_ok_and(|mut engine| engine.node.interrupt(id));
         if taken_over {
-            self.set_notify(id, Notify::Abandoned(None));
+            self.set_waiter(id, Waiter::Parked(None));
         }
         taken_over
     }
 
     /// Says who is to be told when an operation is done, which it may be already.
     #[inline(always)]
-    pub(super) fn set_notify(&self, id: OpId, notify: Notify) {
-        // Dropping a waker can drop a task and its requests, so the old one outlives the borrow.
-        let Ok(mut engine) = self.inspect() else { return };
-        let ops = &mut engine.hub.ops;
-        if ops.at(id).done {
-            ops.due.push_back(id);
-        }
-        let slot = &mut ops.at(id).notify;
-        if matches!(slot, Notify::Nobody) {
-            return mem::forget(mem::replace(slot, notify));
-        }
-        let _old = mem::replace(slot, notify);
+    pub(super) fn set_waiter(&self, id: OpId, waiter: Waiter) {
+        let Ok(mut engine) = self.inspect() else { return mem::forget(waiter) };
+        engine.node.ops().watch(id, Watcher::Handle);
         drop(engine);
+        // Dropping a waker can drop a task and its requests, so that waits until the engine is free.
+        match self.shared.waiters.replace(id, waiter) {
+            none @ Waiter::None => mem::forget(none),
+            old => drop(old),
+        }
     }
 
     /// Frees an operation if it is a receive that has simply succeeded.
     #[inline(always)]
     pub(super) fn release_plain(&self, id: OpId) -> Option<Received> {
-        self.inspect().ok()?.hub.ops.release_plain(id)
+        self.inspect().ok()?.node.ops().release_plain(id)
     }
 
     /// Frees an operation that is done.
     #[inline(always)]
     pub(super) fn release(&self, id: OpId) -> Result<Outcome> {
         let mut engine = self.inspect()?;
-        if matches!(engine.hub.ops.at(id).notify, Notify::Nobody) {
-            return Ok(engine.hub.ops.release(id));
-        }
-        let _waker = mem::take(&mut engine.hub.ops.at(id).notify);
-        let outcome = engine.hub.ops.release(id);
+        let is_watched = engine.node.ops().is_watched(id);
+        let (mut outcome, memory) = engine.node.ops().release(id);
         drop(engine);
+        if is_watched {
+            drop(self.shared.waiters.replace(id, Waiter::None));
+        }
+        if !memory.finish() {
+            outcome
+                .error
+                .get_or_insert_with(|| Error::new(ErrorKind::Cancelled, "a Pack has panicked"));
+        }
         Ok(outcome)
     }
 
@@ -108,7 +162,7 @@ impl Drop for Loan<'_> {
             return;
         }
         self.worker.abandon(self.id);
-        self.worker.drain(|engine| engine.hub.ops.at(self.id).done);
+        self.worker.drain(|engine| engine.node.ops().at(self.id).is_done());
         _ = self.worker.release(self.id);
     }
 }

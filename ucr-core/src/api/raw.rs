@@ -1,17 +1,18 @@
 //! Raw pointers with completion callbacks, for C bindings and MPI layers.
 
 use super::endpoint::Endpoint;
+use super::operation::Waiter;
 use super::worker::Worker;
-use crate::engine::Started;
 use crate::error::Result;
-use crate::state::id::OpId;
-use crate::state::matching::Match;
-use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Received};
+use crate::proto::id::OpId;
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Received, Started};
+use crate::proto::tag::filter::Match;
 
-/// Names a raw operation for [`Worker::cancel_raw`]. It means nothing once the callback has run.
+/// Names a raw operation for [`Worker::cancel_raw`]. It means nothing once the callback has run, or
+/// the completion has been taken.
 ///
-/// An operation that stays in flight boxes its callback, which allocates unless that captures nothing.
+/// An operation with a callback boxes it if it stays in flight, which allocates unless that captures nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawRequest(Option<(usize, OpId)>);
 
@@ -38,14 +39,19 @@ impl Worker {
         };
         match pending {
             Ok(id) => {
-                self.set_notify(id, Notify::Call(Box::new(callback)));
-                RawRequest(Some((self.identity(), id)))
+                self.set_waiter(id, Waiter::Call(Box::new(callback)));
+                self.name(id)
             }
             Err(error) => {
                 callback(Err(error));
                 RawRequest(None)
             }
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn name(&self, id: OpId) -> RawRequest {
+        RawRequest(Some((self.identity(), id)))
     }
 
     #[inline(always)]
@@ -73,8 +79,18 @@ impl Worker {
 
     /// Does for a raw operation of this worker what [`Request::cancel`](crate::Request::cancel) does.
     pub fn cancel_raw(&self, request: RawRequest) {
+        self.end_raw(request, false);
+    }
+
+    /// Like [`cancel_raw`](Self::cancel_raw), but a send ends at once, even if its peer is stopped.
+    /// Its message then arrives whole or not at all.
+    pub fn abort_raw(&self, request: RawRequest) {
+        self.end_raw(request, true);
+    }
+
+    fn end_raw(&self, request: RawRequest, now: bool) {
         if let Some((_, id)) = request.0.filter(|&(worker, _)| worker == self.identity()) {
-            self.cancel(id, false);
+            self.cancel(id, now);
         }
     }
 }
@@ -93,8 +109,9 @@ impl Endpoint {
         callback: impl FnOnce(Result<()>) + 'static,
     ) -> RawRequest {
         // SAFETY: passed on to the caller.
-        let started =
-            unsafe { self.start(&self.envelope(tag), Memory::new(data, len).bytes(0, len)) };
+        let started = unsafe {
+            self.start(&self.envelope(tag), Memory::new(data, len).as_slice().unwrap_or_default())
+        };
         self.worker.call_back(started, move |result| callback(result.map(drop)))
     }
 }

@@ -1,6 +1,5 @@
 //! A worker's receives.
 
-use std::any::Any;
 use std::io::IoSliceMut;
 use std::time::Instant;
 
@@ -11,13 +10,12 @@ use super::message::Message;
 use super::operation::Loan;
 use super::request::{self, Finish, Request};
 use super::worker::Worker;
-use crate::engine::Started;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::{cancel, salvage};
-use crate::state::id::{PeerId, Space};
-use crate::state::matching::Match;
-use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Outcome, Received};
+use crate::proto::id::Space;
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Outcome, Product, Received, Started};
+use crate::proto::tag::filter::Match;
+use crate::proto::tag::salvage::Items;
 
 /// Vectors up to this size are allocated without asking how much memory the machine has.
 const SURELY_FITS_BYTES: usize = 64 << 20;
@@ -29,9 +27,9 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn receive_express(&self, filter: Match, memory: &Memory) -> Option<Received> {
+    fn receive_now(&self, filter: Match, memory: &Memory) -> Option<Received> {
         let spin = !self.shared.patience.get().crowded;
-        self.enter().ok()?.receive_express(self.space, filter, memory, spin)
+        self.enter().ok()?.receive_now(self.space, filter, memory, spin)
     }
 
     /// Receives the oldest message that `filter` accepts. One sender's messages match in order.
@@ -44,14 +42,14 @@ impl Worker {
     pub fn recv<T: Plain>(&self, filter: Match, buffer: &mut [T]) -> Result<Received> {
         // SAFETY: `block` ends the operation before the borrow does.
         let memory = unsafe { buffer::target(buffer) };
-        match self.receive_express(filter, &memory) {
+        match self.receive_now(filter, &memory) {
             Some(received) => Ok(received),
             None => self.receive_into(filter, memory),
         }
     }
 
     fn receive_into(&self, filter: Match, memory: Memory) -> Result<Received> {
-        let id = self.enter()?.post(0, self.space, filter, memory);
+        let id = self.enter()?.node.post(0, self.space, filter, memory);
         self.block(Started::Pending(id), None)
     }
 
@@ -65,34 +63,28 @@ impl Worker {
         buffer: &mut [T],
         deadline: Instant,
     ) -> Result<Received> {
-        // SAFETY: `receive_privately` lets go of the memory before the borrow ends.
+        // SAFETY: `receive_with_deadline` lets go of the memory before the borrow ends.
         let memory = unsafe { buffer::target(buffer) };
-        match self.receive_express(filter, &memory) {
+        match self.receive_now(filter, &memory) {
             Some(received) => Ok(received),
-            None => self.receive_privately(filter, memory, deadline),
+            None => self.receive_with_deadline(filter, memory, deadline),
         }
     }
 
-    /// The loan ends the operation, or `detach` moves it to other memory.
-    fn receive_privately(
+    /// The loan ends the operation, or `time_out` moves it to other memory.
+    fn receive_with_deadline(
         &self,
         filter: Match,
         memory: Memory,
         deadline: Instant,
     ) -> Result<Received> {
-        let id = self.enter()?.receive_with(0, self.space, filter, memory, None, true);
+        let id = self.enter()?.node.post_with(0, (self.space, filter), memory, None, true);
         let loan = Loan { worker: self, id };
-        if let Err(error) = self.wait_for(id, Some(deadline)) {
-            let engine = &mut *self.enter()?;
-            if !engine.hub.ops.at(id).done
-                && !cancel::unpost(&mut engine.hub, id, || error.clone())
-                && salvage::detach(&mut engine.peers, engine.hub.ops.at(id)).is_some()
-            {
-                engine.hub.ops.at(id).notify = Notify::Abandoned(None);
-                salvage::give_back(&mut engine.peers, &mut engine.hub, self.space, id);
-                std::mem::forget(loan);
-                return Err(error);
-            }
+        if let Err(error) = self.wait_for(id, Some(deadline))
+            && self.enter()?.node.time_out(self.space, id, &error)
+        {
+            std::mem::forget(loan);
+            return Err(error);
         }
         std::mem::forget(loan);
         self.block(Started::Pending(id), None)
@@ -140,17 +132,16 @@ impl Worker {
     /// Starts a [`recv_vec`](Self::recv_vec).
     pub fn irecv_vec<T: Plain>(&self, filter: Match) -> Request<Received, Vec<T>> {
         let start = |_: &mut _| {
-            Ok(Started::Pending(self.enter()?.receive_with(
+            Ok(Started::Pending(self.enter()?.node.post_with(
                 0,
-                self.space,
-                filter,
+                (self.space, filter),
                 Memory::EMPTY,
                 Some(allocate::<T>),
                 false,
             )))
         };
         let finish = |items: &mut Vec<T>, outcome: &mut Outcome, worker: &Worker| {
-            *items = request::product(outcome)?;
+            *items = request::product::<Items<T>>(outcome)?.0;
             filled(items, outcome, worker)
         };
         // SAFETY: the operation owns the vector that it writes to.
@@ -162,25 +153,30 @@ impl Worker {
     /// # Errors
     /// If there is none, and the peer that `filter` names has ended.
     pub fn probe(&self, filter: Match) -> Result<Option<Received>> {
-        self.progress()?;
-        let engine = &mut *self.inspect()?;
-        if let Some(arrival) = engine.hub.unexpected[self.space.index()].peek(filter) {
-            return Ok(Some(arrival.info));
-        } else if filter.source == PeerId::ANY {
-            return engine.hub.job_abort.clone().map_or(Ok(None), Err);
-        }
-        match engine.peers.get(filter.source) {
-            Some(peer) if !peer.has_finished_sending() => Ok(None),
-            // A collective also looks at ranks that it does not need, which may have left.
-            Some(peer) if self.space != Space::User => Err(peer.refusal()),
-            _ => Err(engine.peers.refuse(filter.source)),
-        }
+        self.drive(|engine| engine.progress_everywhere())?;
+        self.peek(filter)
     }
 
     /// Like [`probe`](Self::probe), but takes the message out of matching, to be received later.
     pub fn claim(&self, filter: Match) -> Result<Option<Message>> {
-        self.probe(filter)?;
-        let arrival = self.inspect()?.hub.unexpected[self.space.index()].take(filter);
+        self.drive(|engine| engine.progress_everywhere())?;
+        self.take(filter)
+    }
+
+    /// A [`probe`](Self::probe) that makes no progress, and so runs no callback or handler.
+    pub fn peek(&self, filter: Match) -> Result<Option<Received>> {
+        let node = &mut self.inspect()?.node;
+        match node.peek(self.space, filter) {
+            // A collective also looks at ranks that it does not need, which may have left.
+            None => node.check_source(filter.source, self.space == Space::User).map(|()| None),
+            found => Ok(found),
+        }
+    }
+
+    /// A [`claim`](Self::claim) that makes no progress.
+    pub fn take(&self, filter: Match) -> Result<Option<Message>> {
+        self.peek(filter)?;
+        let arrival = self.inspect()?.node.take(self.space, filter);
         Ok(arrival.map(|arrival| Message::new(self, arrival)))
     }
 }
@@ -210,7 +206,7 @@ fn ragged(len: usize) -> Error {
     )
 }
 
-pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Box<dyn Any>, Memory)> {
+pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Product, Memory)> {
     let mut items = Vec::<T>::new();
     let fits = len <= SURELY_FITS_BYTES || check_fits_in_memory(len).is_ok();
     if !fits || items.try_reserve_exact(len.div_ceil(size_of::<T>().max(1))).is_err() {
@@ -221,5 +217,5 @@ pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Box<dyn Any>, Memory)> {
     }
     // SAFETY: the operation keeps the vector, untouched, until it is done.
     let memory = unsafe { buffer::room_of(&mut items) };
-    Ok((Box::new(items), memory))
+    Ok((Box::new(Items(items)), memory))
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::buffer::{self, Plain, RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
@@ -10,11 +10,12 @@ use super::key::Key;
 use super::request::{self, Finish, Request};
 use super::window::{Word, misaligned};
 use super::worker::Worker;
-use crate::engine::{LONG_ACCESS_BYTES, Started};
+use crate::engine::LONG_ACCESS_BYTES;
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::memory::Memory;
-use crate::state::ops::Outcome;
-use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, Update, check_range};
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Outcome, Started};
+use crate::proto::rma::access::{Access, Action, Atomic, Block, MAX_BLOCKS, Update, check_range};
+use crate::proto::rma::opened::Grant;
 
 /// A peer's [`Window`](crate::Window), opened with its key. Offsets are in bytes.
 ///
@@ -38,11 +39,12 @@ use crate::state::region::{Access, Action, Atomic, Block, Grant, MAX_BLOCKS, Upd
 pub struct RemoteWindow {
     endpoint: Endpoint,
     /// Not dropped in a forked child, which does not have the mapping.
-    grant: ManuallyDrop<Rc<Grant>>,
+    grant: ManuallyDrop<Arc<Grant>>,
 }
 
 impl Endpoint {
-    /// Opens one of the peer's windows. This takes a round trip, so the peer has to progress.
+    /// Opens one of the peer's windows. This takes a round trip, so the peer has to progress, or
+    /// have a service thread.
     ///
     /// # Errors
     /// [`Access`](ErrorKind::Access) if the key is revoked, forged, or another worker's.
@@ -57,7 +59,7 @@ impl Endpoint {
             Ok(RemoteWindow { endpoint: Self::new(worker.clone(), outcome.info.source), grant })
         };
         Request::bare(&self.worker, Finish::with(finish), || {
-            self.worker.enter()?.open(self.id, key.0)
+            self.enter()?.node.open_window(self.id, key.0)
         })
     }
 }
@@ -65,7 +67,7 @@ impl Endpoint {
 impl RemoteWindow {
     /// The length in bytes.
     pub fn len(&self) -> usize {
-        self.grant.len
+        self.grant.len()
     }
 
     /// Whether the length is zero.
@@ -75,7 +77,16 @@ impl RemoteWindow {
 
     /// What its key allows.
     pub fn access(&self) -> Access {
-        self.grant.access
+        self.grant.access()
+    }
+
+    /// Where the window is mapped in this process, if it is. The address is valid while any clone of
+    /// this handle lives, and writable if the key allows puts.
+    ///
+    /// Plain stores to a [`Window`](crate::Window) can be lost when its owner aborts another peer, so
+    /// this is meant for a [`Region`](crate::Region).
+    pub fn as_ptr(&self) -> Option<*mut u8> {
+        self.grant.address()
     }
 
     /// The endpoint to its owner.
@@ -86,7 +97,7 @@ impl RemoteWindow {
     #[inline(never)]
     fn submit(&self, action: Action, ranges: &[(usize, usize)], memory: Memory) -> Result<Started> {
         let (needed, name) = match action {
-            Action::Put => (Access::WRITE, "put"),
+            Action::Put | Action::PostedPut => (Access::WRITE, "put"),
             Action::Get => (Access::READ, "get"),
             Action::Atomic(_) => (Access::ATOMIC, "atomic operations"),
         };
@@ -98,9 +109,7 @@ impl RemoteWindow {
         }
         self.endpoint.worker.enter()?.one_sided(
             self.endpoint.id,
-            &self.grant,
-            action,
-            ranges,
+            (&self.grant, action, ranges),
             memory,
         )
     }
@@ -109,9 +118,9 @@ impl RemoteWindow {
     pub(super) fn start(&self, action: Action, offset: usize, memory: Memory) -> Result<Started> {
         let (Endpoint { worker, id }, len) = (&self.endpoint, memory.len());
         check_range(offset, len, self.len())?;
-        if let (Some(local), 1..LONG_ACCESS_BYTES) = (memory.contiguous(), len)
+        if let (Some(local), 1..LONG_ACCESS_BYTES) = (memory.whole(), len)
             // SAFETY: the range has been checked, and the memory is its.
-            && let Some(done) = unsafe { worker.enter()?.access_mapped(*id, &self.grant, action, (offset, local, len)) }
+            && let Some(done) = unsafe { worker.enter()?.access_mapped(*id, &self.grant, action, (offset, local.cast(), len)) }
         {
             return done.map(|_| Started::DONE);
         }
@@ -155,7 +164,11 @@ impl RemoteWindow {
     }
 
     #[inline]
-    fn start_atomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<Started> {
+    pub(super) fn start_atomic<W: Word>(
+        &self,
+        offset: usize,
+        atomic: Atomic<W>,
+    ) -> Result<Started> {
         check_range(offset, size_of::<W>(), self.len())?;
         if !offset.is_multiple_of(size_of::<W>()) {
             return Err(misaligned(offset, size_of::<W>()));
@@ -266,7 +279,7 @@ impl RemoteWindow {
         // SAFETY: by `SendBuffer`'s contract.
         unsafe {
             self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
-                worker.enter()?.notify(
+                worker.enter()?.node.notify(
                     *id,
                     &self.endpoint.envelope(tag),
                     buffer::source(buffer::bytes_of(buffer)?),
@@ -278,7 +291,7 @@ impl RemoteWindow {
     /// Holds later one-sided operations on this endpoint back until the earlier ones have ended.
     pub fn fence(&self) {
         if let Ok(mut engine) = self.endpoint.worker.inspect() {
-            engine.fence(self.endpoint.id);
+            engine.node.fence(self.endpoint.id);
         }
     }
 
@@ -289,7 +302,7 @@ impl RemoteWindow {
     /// result. Such a failure fails one flush.
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        let started = self.endpoint.worker.enter()?.flush_one_sided(self.endpoint.id)?;
+        let started = self.endpoint.worker.enter()?.node.flush_one_sided(self.endpoint.id)?;
         self.endpoint.worker.block(started, None).map(drop)
     }
 
@@ -297,8 +310,15 @@ impl RemoteWindow {
     #[inline]
     pub fn iflush(&self) -> Request<()> {
         Request::bare(&self.endpoint.worker, Finish::NOTHING, || {
-            self.endpoint.worker.enter()?.flush_one_sided(self.endpoint.id)
+            self.endpoint.worker.enter()?.node.flush_one_sided(self.endpoint.id)
         })
+    }
+}
+
+impl Worker {
+    /// Starts a [`RemoteWindow::flush`] of every peer, whose cost follows the peers that need one.
+    pub fn iflush_windows(&self) -> Request<()> {
+        Request::bare(self, Finish::NOTHING, || Ok(self.enter()?.node.flush_all_one_sided()))
     }
 }
 

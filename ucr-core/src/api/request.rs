@@ -11,14 +11,14 @@ use std::task::{self, Poll};
 use std::time::Instant;
 
 use super::giving_back::Ticket;
+use super::operation::Waiter;
 use super::worker::{Shared, Worker};
-use crate::engine::Started;
 use crate::error::{Error, Result};
-use crate::state::id::{OpId, Space};
-use crate::state::matching::Match;
-use crate::state::memory::Memory;
-use crate::state::ops::{Notify, Outcome, Received};
-use crate::state::salvage::{Kept, copy_of};
+use crate::proto::id::{OpId, Space};
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Outcome, Received, Started};
+use crate::proto::tag::filter::Match;
+use crate::proto::tag::salvage::{Kept, copy_of};
 
 type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
 
@@ -316,7 +316,7 @@ impl<T, B> Request<T, B> {
             Box::new(unsafe { mem::transmute::<Box<dyn Erased + '_>, Box<dyn Erased>>(parked) })
                 as Box<dyn Any>
         });
-        worker.set_notify(id, Notify::Abandoned(parked));
+        worker.set_waiter(id, Waiter::Parked(parked));
     }
 }
 
@@ -344,6 +344,17 @@ impl<T> Request<T> {
     ) -> Self {
         // SAFETY: there are no bytes.
         unsafe { Self::start(worker, (), finish, |()| start()) }
+    }
+}
+
+impl Request<()> {
+    /// Takes the request apart: its operation if that is in flight, or else its result.
+    pub(super) fn into_operation(mut self) -> Result<Option<(Worker, OpId)>> {
+        match mem::replace(&mut self.state, State::Spent) {
+            State::Pending { worker, id, .. } => Ok(Some((worker, id))),
+            State::Failed(error) => Err(error.seen()),
+            _ => Ok(None),
+        }
     }
 }
 
@@ -391,7 +402,7 @@ impl<T, B> Request<T, B> {
     pub(crate) fn poll_end(&self, context: &mut task::Context<'_>) -> Poll<()> {
         match &self.state {
             State::Pending { worker, id, .. } if !worker.is_done(*id) => {
-                worker.set_notify(*id, Notify::Task(context.waker().clone()));
+                worker.set_waiter(*id, Waiter::Task(context.waker().clone()));
                 Poll::Pending
             }
             _ => Poll::Ready(()),

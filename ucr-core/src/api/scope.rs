@@ -10,13 +10,11 @@ use super::receiving;
 use super::remote_window::RemoteWindow;
 use super::request::{Finish, Request};
 use super::worker::Worker;
-use crate::engine::{Engine, Started};
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::scope_end;
-use crate::state::id::OpId;
-use crate::state::matching::Match;
-use crate::state::ops::{Received, Work};
-use crate::state::region::Action;
+use crate::proto::id::OpId;
+use crate::proto::ops::{Received, Stage, Started};
+use crate::proto::rma::access::Action;
+use crate::proto::tag::filter::Match;
 
 /// Lends borrowed memory to requests, as [`std::thread::scope`] lends it to threads.
 ///
@@ -56,11 +54,8 @@ impl End<'_> {
     #[inline(always)]
     fn normally(self) {
         let Self(worker, depth) = self;
-        let is_idle = worker.inspect().map_or(true, |mut engine| {
-            let is_idle = engine.hub.ops.is_idle(depth);
-            engine.hub.ops.depth = depth - u32::from(is_idle);
-            is_idle
-        });
+        let is_idle = worker.inspect().map_or(true, |mut engine| engine.node.ops().is_idle(depth));
+        worker.shared.scope_depth.set(depth - u32::from(is_idle));
         if is_idle { std::mem::forget(self) } else { self.finish_operations() }
     }
 
@@ -71,24 +66,23 @@ impl End<'_> {
         let mut unfinished = worker.lent(depth);
         if let Ok(mut engine) = worker.inspect() {
             // A send that lacks credit leaves only when earlier ones have been received.
-            unfinished.sort_by_key(|&id| match &engine.hub.ops.at(id).work {
-                Work::Sending(send) => send.serial,
-                _ => 0,
-            });
+            unfinished
+                .sort_by_cached_key(|&id| engine.node.send_status(id).map(|(serial, _)| serial));
         }
         for id in unfinished {
             let mut told = false;
             // It fails only in a forked child, which has nothing to finish.
             _ = worker.progress_until(None, || {
                 let Ok(mut engine) = worker.enter() else { return true };
-                let Engine { peers, hub, .. } = &mut *engine;
-                match hub.ops.pending(id).map(|op| &op.work) {
-                    Some(Work::Sending(send)) if send.cancelled => return true,
-                    Some(Work::Sending(_) | Work::OneSided(_) | Work::Rdma(_)) => {}
+                let node = &mut engine.node;
+                match node.ops().pending(id).map(|op| op.stage()) {
+                    Some(Stage::Sending { .. }) if node.send_status(id).is_some_and(|it| !it.1) => {
+                    }
+                    Some(Stage::OneSided { .. }) => {}
                     _ => return true,
                 }
-                told = told || scope_end::tell(peers, hub, id);
-                scope_end::relieve(peers, hub, receiving::allocate::<u8>);
+                told = told || node.tell_awaited(id);
+                node.relieve_scopes(receiving::allocate::<u8>);
                 false
             });
         }
@@ -99,12 +93,10 @@ impl Drop for End<'_> {
     fn drop(&mut self) {
         let Self(worker, depth) = *self;
         let mut unfinished = worker.lent(depth);
-        if let Ok(mut engine) = worker.inspect() {
-            engine.hub.ops.depth = depth - 1;
-        }
+        worker.shared.scope_depth.set(depth - 1);
         unfinished.retain(|&id| !worker.interrupt(id));
         for id in unfinished {
-            worker.drain(|engine| engine.hub.ops.pending(id).is_none());
+            worker.drain(|engine| engine.node.ops().pending(id).is_none());
         }
     }
 }
@@ -116,10 +108,8 @@ impl Worker {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
     ) -> R {
-        let depth = self.inspect().map_or(1, |mut engine| {
-            engine.hub.ops.depth += 1;
-            engine.hub.ops.depth
-        });
+        let depth = self.shared.scope_depth.get() + 1;
+        self.shared.scope_depth.set(depth);
         let end = End(self, depth);
         let result = body(&Scope { worker: self.clone(), depth, lifetimes: PhantomData });
         end.normally();
@@ -128,7 +118,7 @@ impl Worker {
 
     /// The unfinished operations of the scope at `depth`.
     fn lent(&self, depth: u32) -> Vec<OpId> {
-        self.inspect().map_or_else(|_| Vec::new(), |engine| engine.hub.ops.lent(depth))
+        self.inspect().map_or_else(|_| Vec::new(), |mut engine| engine.node.ops().lent(depth))
     }
 }
 
@@ -160,7 +150,7 @@ impl<'scope> Scope<'scope, '_> {
                 |buffer| {
                     let started = start(buffer)?;
                     if let Started::Pending(id) = started {
-                        self.worker.inspect()?.hub.ops.lend(id, self.depth);
+                        self.worker.inspect()?.node.ops().lend(id, self.depth);
                     }
                     Ok(started)
                 },

@@ -11,7 +11,7 @@ use ucr_transports::sys::poller::Alarm;
 use super::worker::Worker;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::id::OpId;
+use crate::proto::id::OpId;
 
 /// Idle turns between two readings of the clock. A ping-pong on shared memory never gets that far.
 const TURNS_PER_SPIN: u32 = 256;
@@ -85,7 +85,7 @@ impl Worker {
     /// In a forked child everything is done, with an error.
     #[inline(always)]
     pub(super) fn is_done(&self, id: OpId) -> bool {
-        self.inspect().map_or(true, |mut engine| engine.hub.ops.at(id).done)
+        self.inspect().map_or(true, |mut engine| engine.node.ops().at(id).is_done())
     }
 
     #[inline(always)]
@@ -106,7 +106,7 @@ impl Worker {
         if done() {
             return Ok(());
         } else if !self.shared.patience.get().crowded {
-            self.turn(callbacks, Engine::watch)?;
+            self.turn(callbacks, Engine::spin_and_progress)?;
         }
         let mut idle_since = None;
         loop {
@@ -146,7 +146,9 @@ impl Worker {
         };
         if left(now).is_err() {
             // What has arrived by the deadline counts, even from a peer that is not being polled.
-            self.turn(callbacks, |engine| engine.poll(Duration::ZERO))?;
+            self.turn(callbacks, |engine| {
+                engine.poll(Duration::ZERO) | engine.progress_everywhere()
+            })?;
             return if done() { Ok(()) } else { Err(timed_out()) };
         }
         let since = *idle_since.get_or_insert(now);
@@ -166,9 +168,9 @@ impl Worker {
             patience.crowded = now - before >= SWITCH;
             patience.no_yield = if now - before >= YIELD_FOR { WAITS_WITHOUT_YIELD } else { 0 };
             self.shared.patience.set(patience);
-            if self
-                .turn(callbacks, |engine| engine.progress(true) || engine.poll(Duration::ZERO))?
-                || done()
+            if self.turn(callbacks, |engine| {
+                engine.progress_everywhere() || engine.poll(Duration::ZERO)
+            })? || done()
             {
                 return Ok(());
             }

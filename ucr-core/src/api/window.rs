@@ -2,17 +2,16 @@
 
 use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{Ordering, fence};
 
 use ucr_transports::copy::copy;
-use ucr_transports::sys::mapping::{self, Mapping};
 
 use super::buffer::{self, Plain, RecvBuffer};
 use super::key::Key;
+use super::region::Region;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::region::{self, Access, Atomic, Region, Update};
-use crate::wireup::random;
+use crate::proto::rma::access::{Access, Atomic, Update, check_range};
 
 mod sealed {
     pub trait Sealed: Copy + Send + Sync + std::fmt::Debug + 'static {
@@ -82,92 +81,38 @@ pub struct Window<B = ()> {
     buffer: MaybeUninit<B>,
 }
 
+/// A region that opens only through one worker.
 struct Registration {
+    region: Region,
     worker: Worker,
-    token: u128,
-    bytes: *mut [u8],
-    /// Holds the seal, and the bytes too unless they are the application's.
-    mapping: ManuallyDrop<Mapping>,
-    seal: *const AtomicU64,
 }
 
 impl Registration {
-    fn new(
-        worker: &Worker,
-        mapping: Mapping,
-        seal_offset: usize,
-        bytes: *mut [u8],
-        access: Access,
-        file: Option<std::os::fd::OwnedFd>,
-    ) -> Result<Self> {
-        let (token, seal) =
-            (random()?, mapping.start().wrapping_add(seal_offset).cast::<AtomicU64>().cast_const());
-        // SAFETY: the callers leave room for the seal, aligned. Peers learn of it only later.
-        unsafe { &*seal }.store(region::seal(token), Ordering::Relaxed);
-        worker.inspect()?.hub.windows.insert(
-            token,
-            Region {
-                start: bytes.cast(),
-                len: bytes.len(),
-                access,
-                file,
-                seal,
-                exposures: Default::default(),
-                holders: Default::default(),
-            },
-        );
-        Ok(Self { worker: worker.clone(), token, bytes, mapping: ManuallyDrop::new(mapping), seal })
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // A forked child does not have the mapping.
-        if let Ok(mut engine) = self.worker.enter() {
-            engine.hub.windows.remove(&self.token);
-            // SAFETY: the seal is in the mapping, which is not used after this.
-            unsafe {
-                (*self.seal).store(0, Ordering::Relaxed);
-                // Orders the store before any reuse of the bytes; pairs with the readers' fences.
-                fence(Ordering::SeqCst);
-                ManuallyDrop::drop(&mut self.mapping);
-            }
-        }
+    fn new(worker: &Worker, region: Region) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self { region, worker: worker.clone() })
     }
 }
 
 impl Worker {
     /// Allocates a zeroed window of `len` bytes. Peers on this host reach it by loads and stores.
     pub fn window(&self, len: usize, access: Access) -> Result<Window> {
-        let failed = |error| Error::system(format_args!("allocate a window of {len} bytes"), error);
-        mapping::check_fits_in_memory(len).map_err(failed)?;
-        let seal_offset = region::seal_offset(len)
-            .ok_or_else(|| failed(std::io::ErrorKind::OutOfMemory.into()))?;
-        let size = seal_offset + region::SEAL_BYTES;
-        let (file, mapping) =
-            match mapping::sealed_memory("ucr-window", size, access.contains(Access::WRITE)) {
-                Ok((file, mapping)) => (Some(file), mapping),
-                Err(_) => (None, Mapping::private(0, size).map_err(failed)?),
-            };
-        mapping.reserve(0, size).map_err(failed)?;
-        let bytes = std::ptr::slice_from_raw_parts_mut(mapping.start(), len);
-        let registration = Registration::new(self, mapping, seal_offset, bytes, access, file)?;
-        Ok(Window { registration: ManuallyDrop::new(registration), buffer: MaybeUninit::new(()) })
+        let region =
+            Region::allocate(self.context(), Some(self.address().id), (None, len), access)?;
+        Ok(Window { registration: Registration::new(self, region), buffer: MaybeUninit::new(()) })
     }
 
     /// Makes a window of memory that the application has already: all of a `Vec`'s length.
     ///
     /// [`Window::revoke`] gives the buffer back. On an error it is dropped.
     pub fn expose<B: RecvBuffer>(&self, buffer: B, access: Access) -> Result<Window<B>> {
-        let mapping = Mapping::private(0, region::SEAL_BYTES)
-            .map_err(|error| Error::system("map memory", error))?;
         let mut buffer = MaybeUninit::new(buffer);
         // SAFETY: it was just initialized.
         let bytes = buffer::filled_part(unsafe { buffer.assume_init_mut() });
-        match bytes.and_then(|bytes| Registration::new(self, mapping, 0, bytes, access, None)) {
-            Ok(registration) => {
-                Ok(Window { registration: ManuallyDrop::new(registration), buffer })
-            }
+        // SAFETY: the window keeps the buffer, unused, until it has dropped the region.
+        let lend =
+            |bytes| unsafe { Region::lend(self.context(), Some(self.address().id), bytes, access) };
+        match bytes.and_then(lend) {
+            Ok(region) => Ok(Window { registration: Registration::new(self, region), buffer }),
             Err(error) => {
                 // SAFETY: it is initialized, and no window refers to it.
                 unsafe { buffer.assume_init_drop() };
@@ -180,12 +125,12 @@ impl Worker {
 impl<B> Window<B> {
     /// What a peer passes to [`Endpoint::open`](crate::Endpoint::open).
     pub fn key(&self) -> Key {
-        Key(self.registration.token)
+        self.registration.region.key()
     }
 
     /// The length in bytes.
     pub fn len(&self) -> usize {
-        self.registration.bytes.len()
+        self.registration.region.len()
     }
 
     /// Whether the length is zero.
@@ -193,18 +138,19 @@ impl<B> Window<B> {
         self.len() == 0
     }
 
+    /// Runs `act` on the address of a range. The window does not move meanwhile.
     #[inline]
-    fn reach(&self, offset: usize, len: usize) -> Result<*mut u8> {
-        self.registration.worker.context().check_fork()?;
-        region::check_range(offset, len, self.len())?;
-        Ok(self.registration.bytes.cast::<u8>().wrapping_add(offset))
+    fn reach<R>(&self, offset: usize, len: usize, act: impl FnOnce(*mut u8) -> R) -> Result<R> {
+        let _engine = self.registration.worker.inspect()?;
+        check_range(offset, len, self.len())?;
+        Ok(act(self.registration.region.as_ptr().wrapping_add(offset)))
     }
 
     /// Copies out from the byte `offset` on. A put that runs meanwhile may show in part.
     pub fn read<T: Plain>(&self, offset: usize, buffer: &mut [T]) -> Result<()> {
-        let source = self.reach(offset, size_of_val(buffer))?;
+        let (target, len) = (buffer.as_mut_ptr().cast(), size_of_val(buffer));
         // SAFETY: the range lies in the window, and any bytes are a `T`.
-        unsafe { copy(source, buffer.as_mut_ptr().cast(), size_of_val(buffer)) };
+        self.reach(offset, len, |source| unsafe { copy(source, target, len) })?;
         // Pairs with the fence before a put: having seen it, later reads see the earlier puts.
         fence(Ordering::Acquire);
         Ok(())
@@ -212,19 +158,18 @@ impl<B> Window<B> {
 
     /// Copies in from the byte `offset` on.
     pub fn write<T: Plain>(&self, offset: usize, data: &[T]) -> Result<()> {
-        let target = self.reach(offset, size_of_val(data))?;
+        let (source, len) = (data.as_ptr().cast(), size_of_val(data));
         // Pairs with the fence after a get.
         fence(Ordering::Release);
         // SAFETY: the range lies in the window, to which no reference exists.
-        unsafe { copy(data.as_ptr().cast(), target, size_of_val(data)) };
-        Ok(())
+        self.reach(offset, len, |target| unsafe { copy(source, target, len) })
     }
 
     /// Updates an aligned word, atomically with respect to every peer, and returns its old value.
     pub fn atomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W> {
-        let word = self.reach(offset, size_of::<W>())?;
+        let update = Update::new(atomic, W::to_wide);
         // SAFETY: the word lies in the window, to which no reference exists.
-        let old = unsafe { Update::new(atomic, W::to_wide).apply(word) };
+        let old = self.reach(offset, size_of::<W>(), |word| unsafe { update.apply(word) })?;
         old.map(W::from_wide).ok_or_else(|| misaligned(offset, size_of::<W>()))
     }
 

@@ -1,32 +1,37 @@
 //! A worker's handle, and the way from it into the engine.
 
-use std::cell::{Cell, RefCell, RefMut};
-use std::fmt;
+use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use super::active::Handlers;
 use super::context::Context;
 use super::endpoint::Endpoint;
+use super::operation::Waiters;
 use super::waiting::Patience;
-use crate::engine::Engine;
+use crate::engine::{Engine, EngineGuard, EngineLock};
 use crate::error::{Error, Result};
-use crate::state::id::{PeerId, Space, WorkerId};
-use crate::state::matching::Match;
-use crate::state::ops::{Notify, Outcome};
-use crate::state::peer::{self, Phase, Ranks};
+use crate::proto::id::{PeerId, Space, WorkerId};
+use crate::proto::ops;
+use crate::proto::peers::Ranks;
+use crate::proto::tag::filter::Match;
+use crate::proto::wire::Phase;
 use crate::wireup::address::Address;
 
+/// What all the handles of one worker refer to.
 pub(super) struct Shared {
+    /// Never entered while the application's code runs, and never dropped in a forked child.
+    engine: ManuallyDrop<Arc<EngineLock>>,
     pub context: Context,
-    /// The context's, kept here to save every call a load.
-    fork_mark: *const u8,
-    /// Never borrowed while the application's code runs, and never dropped in a forked child.
-    engine: ManuallyDrop<RefCell<Engine>>,
     pub handlers: RefCell<Handlers>,
+    pub waiters: Waiters,
     pub patience: Cell<Patience>,
+    /// How many scopes are open.
+    pub scope_depth: Cell<u32>,
     /// A raw operation's callback is running within the call that started it. If that panics, later
     /// ones only wait for `progress`.
     pub calling_back: Cell<bool>,
@@ -57,21 +62,25 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(context: Context, engine: Engine) -> Self {
-        let (address, descriptor) =
-            (engine.connector.local.address.clone(), engine.hub.poller.as_fd().as_raw_fd());
-        let (engine, handlers, patience) =
-            (ManuallyDrop::new(engine.into()), RefCell::default(), Cell::default());
-        Self::of(Rc::new(Shared {
-            fork_mark: context.fork_mark(),
+    pub(super) fn new(
+        context: Context,
+        engine: Engine,
+        lock: impl FnOnce(Engine) -> io::Result<Arc<EngineLock>>,
+    ) -> Result<Self> {
+        let address = engine.connector.local.address.clone();
+        let descriptor = engine.poller().as_fd().as_raw_fd();
+        let engine = lock(engine).map_err(|error| Error::system("map memory", error))?;
+        Ok(Self::of(Rc::new(Shared {
+            engine: ManuallyDrop::new(engine),
             context,
-            engine,
-            handlers,
-            patience,
+            handlers: RefCell::default(),
+            waiters: Waiters::default(),
+            patience: Cell::default(),
+            scope_depth: Cell::new(0),
             calling_back: Cell::new(false),
             address,
             descriptor,
-        }))
+        })))
     }
 
     #[inline(always)]
@@ -93,10 +102,22 @@ impl Worker {
     /// Returns the endpoint to the worker at `address`, at once. Sends queue until it is connected.
     ///
     /// Two workers have one connection, whichever of them calls this, and however often. Setting it
-    /// up needs both to progress; a failure shows in the endpoint's operations. The connection
+    /// up needs both to progress, or to have a service thread; a failure shows in the endpoint's operations. The connection
     /// lasts until either side closes it or drops its worker.
     pub fn connect(&self, address: &Address) -> Result<Endpoint> {
-        let id = self.enter()?.wire_up(|connector, scene| connector.connect(scene, address))?;
+        let endpoint = self.connect_lazily(address)?;
+        self.enter()?.dial_if_dormant(endpoint.id);
+        Ok(endpoint)
+    }
+
+    /// Like [`connect`](Self::connect), but costs no descriptor and no traffic until the endpoint's
+    /// first send, [`open`](Endpoint::open) or [`connected`](Endpoint::connected), or until the peer
+    /// connects. Before that, a receive that names the peer does not notice its end.
+    pub fn connect_lazily(&self, address: &Address) -> Result<Endpoint> {
+        let id = {
+            let Engine { connector, node, .. } = &mut *self.enter()?;
+            connector.find_or_add(node, address)?
+        };
         Ok(Endpoint::new(self.clone(), id))
     }
 
@@ -105,7 +126,7 @@ impl Worker {
     /// # Errors
     /// [`Closed`](crate::ErrorKind::Closed) if it has ended and nothing refers to it any more.
     pub fn endpoint(&self, peer: PeerId) -> Result<Endpoint> {
-        self.inspect()?.peers.get(peer).ok_or_else(peer::forgotten)?;
+        self.inspect()?.node.peer(peer).ok_or_else(ops::forgotten)?;
         Ok(Endpoint::new(self.clone(), peer))
     }
 
@@ -119,19 +140,17 @@ impl Worker {
 
     /// Like [`progress`](Self::progress), but is sure to look at quiet peers and at the sockets.
     pub(crate) fn poll_all(&self) -> Result<bool> {
-        self.drive(|engine| engine.poll(Duration::ZERO) | engine.progress(false))
+        self.drive(|engine| engine.poll(Duration::ZERO) | engine.progress_everywhere())
     }
 
     /// Has peers named by their rank, and remembered after their end.
-    pub(crate) fn join_job(&self, ranks: &Rc<Ranks>) -> Result<()> {
-        let jobs = &mut self.inspect()?.peers.jobs;
-        jobs.retain(|job| job.strong_count() > 0);
-        jobs.push(Rc::downgrade(ranks));
+    pub(crate) fn join_job(&self, ranks: &Arc<Ranks>) -> Result<()> {
+        self.inspect()?.node.join_job(ranks);
         Ok(())
     }
 
     pub(crate) fn worker_of(&self, id: PeerId) -> Option<WorkerId> {
-        self.inspect().ok()?.peers.worker_of(id)
+        self.inspect().ok()?.node.worker_of(id)
     }
 
     /// The same worker, with the tags of another space.
@@ -147,29 +166,24 @@ impl Worker {
 
     /// The engine, for a call that leaves it no new work.
     #[inline(always)]
-    pub(super) fn inspect(&self) -> Result<RefMut<'_, Engine>> {
-        // SAFETY: the context keeps the byte alive, and only the kernel changes it.
-        if unsafe { self.shared.fork_mark.read_volatile() } == 0 {
-            self.shared.context.check_fork()?;
-        }
-        Ok(self.shared.engine.borrow_mut())
+    pub(super) fn inspect(&self) -> Result<EngineGuard<'_>> {
+        // SAFETY: a worker's handles are all on one thread, and only its drop takes the engine.
+        unsafe { self.shared.engine.enter() }
     }
 
     /// The engine, for a call that may leave it work. An event loop that waits for it is woken.
     #[inline(always)]
-    pub(super) fn enter(&self) -> Result<RefMut<'_, Engine>> {
+    pub(super) fn enter(&self) -> Result<EngineGuard<'_>> {
         let mut engine = self.inspect()?;
-        if engine.sleep.armed {
-            engine.sleep.rouse();
-        }
+        engine.sleep.rouse_if_armed();
         Ok(engine)
     }
 
     /// The engine, for a turn, which an event loop then no longer takes alone.
     #[inline(always)]
-    pub(super) fn take_over(&self) -> Result<RefMut<'_, Engine>> {
+    pub(super) fn take_over(&self) -> Result<EngineGuard<'_>> {
         let mut engine = self.inspect()?;
-        if engine.sleep.armed {
+        if engine.sleep.is_armed() {
             engine.resume();
         }
         Ok(engine)
@@ -180,73 +194,55 @@ impl Worker {
     pub(super) fn drive(&self, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
         let mut engine = self.take_over()?;
         let worked = turn(&mut engine);
-        if !engine.hub.has_news() {
+        if !engine.node.has_news() {
             return Ok(worked);
         }
-        if engine.hub.ops.due.is_empty()
-            && engine.hub.active.len() == 1
-            && let Some(arrival) = engine.hub.active.pop_front()
+        // The counts keep code that feeds itself from holding the caller for ever.
+        let (due, active) = (engine.node.ops().due(), engine.node.active_count());
+        if let Some(arrival) =
+            (due == 0 && active == 1).then(|| engine.node.next_active()).flatten()
         {
             drop(engine);
             self.dispatch(arrival);
             return Ok(true);
         }
         drop(engine);
-        self.report()?;
-        Ok(true)
+        self.report(due, active).map(|()| true)
     }
 
-    fn report(&self) -> Result<()> {
-        // The counts keep code that feeds itself from holding the caller for ever.
-        let (due, active) =
-            self.inspect().map(|engine| (engine.hub.ops.due.len(), engine.hub.active.len()))?;
+    fn report(&self, due: usize, active: usize) -> Result<()> {
         for _ in 0..due {
-            let plain = self.inspect()?.hub.ops.take_plain_call();
-            if let Some((callback, info)) = plain {
-                callback(Ok(info));
-                continue;
-            }
-            let next = self.inspect()?.hub.ops.take_due();
-            let Some(next) = next else { break };
-            tell(next);
+            let Some(due) = self.shared.waiters.next(self.inspect()?.node.ops()) else { break };
+            due.tell();
         }
         for _ in 0..active {
-            let Some(arrival) = self.inspect()?.hub.active.pop_front() else { break };
+            let Some(arrival) = self.inspect()?.node.next_active() else { break };
             self.dispatch(arrival);
         }
         Ok(())
     }
 }
 
-#[inline(always)]
-fn tell(due: (Notify, Option<Outcome>)) {
-    match due {
-        (Notify::Task(waker), _) => waker.wake(),
-        (Notify::Call(callback), Some(mut outcome)) => {
-            callback(outcome.result().map_err(Error::seen))
-        }
-        _ => {}
-    }
-}
-
 impl Drop for Shared {
     fn drop(&mut self) {
-        // In a child, closing or unmapping anything could harm the parent, or the child itself.
-        if self.context.is_forked() {
-            return;
-        }
-        // SAFETY: the engine is not used again.
-        let mut engine = unsafe { ManuallyDrop::take(&mut self.engine) }.into_inner();
+        // SAFETY: this is the last handle.
+        let Some(mut engine) = (unsafe { self.engine.take() }) else {
+            // In a child, closing or unmapping anything could harm the parent, or the child itself.
+            return self.waiters.leak();
+        };
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.engine) };
         let waiting = self.handlers.get_mut().take_waiting(Match::any());
-        waiting.into_iter().for_each(|arrival| engine.discard(arrival));
+        waiting.into_iter().for_each(|arrival| engine.node.discard(arrival));
         engine.linger();
-        let due: Vec<_> = std::iter::from_fn(|| engine.hub.ops.take_due()).collect();
-        if engine.peers.iter().any(|peer| peer.phase == Phase::Draining) {
-            // A stopped peer may yet write to a parked buffer, so those are never freed.
-            std::mem::forget(std::mem::take(&mut engine.hub.ops));
+        let due: Vec<_> = std::iter::from_fn(|| self.waiters.next(engine.node.ops())).collect();
+        if engine.node.peers().any(|peer| peer.wire().phase() == Phase::Draining) {
+            // A stopped peer may yet write to a receive's buffer, so those are never freed.
+            std::mem::forget(std::mem::take(engine.node.ops()));
+            self.waiters.leak();
         }
         drop(engine);
-        due.into_iter().for_each(tell);
+        due.into_iter().for_each(|due| due.tell());
     }
 }
 

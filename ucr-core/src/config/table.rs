@@ -93,7 +93,7 @@ settings! {
     rndv_thresh: Option<usize> = g::auto(g::size),
     "UCR_RNDV_THRESH" = "auto",
     "a size such as 8192, 64k or 1M, inf, or auto",
-    "Messages from this size wait for the matching receive. The lane's largest frame caps it.";
+    "Messages from this size wait for the matching receive.";
 
     adaptive: bool = g::switch,
     "UCR_ADAPTIVE" = "y",
@@ -110,6 +110,17 @@ settings! {
     "UCR_UNEXPECTED_LIMIT" = "262144",
     "a number of at least 64, or inf",
     "How many such waiting messages one sender can announce. Beyond it, sends queue at the sender.";
+
+    held_limit: usize = g::at_least(1 << 20, g::size),
+    "UCR_HELD_LIMIT" = "256M",
+    "a size of at least 1M, or inf",
+    "The bytes of unmatched messages that all senders together can make a worker hold, including \
+     senders that have left.";
+
+    service_thread: bool = g::switch,
+    "UCR_SERVICE_THREAD" = "n",
+    SWITCH,
+    "Give each context a thread that answers the peers of a worker whose own thread computes.";
 
     peer_timeout: Duration = g::time,
     "UCR_PEER_TIMEOUT" = "30s",

@@ -3,56 +3,83 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ucr_transports::sys::barrier;
+use ucr_transports::lane::Armed;
+use ucr_transports::sys::clock;
 use ucr_transports::sys::poller::{Alarm, Timer};
 
 use super::Engine;
+use super::service::Presence;
 use crate::error::{Error, Result};
-use crate::state::id::Token;
-use crate::state::peer::Peer;
+use crate::token::Token;
 
-/// Without the barrier a kick can be missed, so a sleep is no longer than this.
-const NAP: Duration = Duration::from_millis(10);
+/// How soon a doorbell that was only almost armed is followed by another look at its ring.
+const SECOND_LOOK: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Sleep {
-    /// An event loop waits on the descriptor, so new work has to wake it.
-    pub armed: bool,
-    /// That has been done: the timer keeps the descriptor readable until the loop arms again.
-    roused: bool,
+    /// Somebody waits on the descriptor: an event loop, or else the service thread.
+    is_armed: bool,
+    for_event_loop: bool,
+    /// The timer keeps the descriptor readable until the loop arms again.
+    is_roused: bool,
+    /// The service thread has done something that the application may be waiting for.
+    has_unreported_work: bool,
+    /// When the rings have to be looked at again, whatever their doorbells do.
+    second_look: Option<Duration>,
     /// Both are made at their first use, to save descriptors.
     alarm: Option<Arc<Alarm>>,
     timer: Option<Timer>,
+    presence: Option<Arc<Presence>>,
 }
 
 impl Sleep {
+    #[inline(always)]
+    pub fn is_armed(&self) -> bool {
+        self.is_armed
+    }
+
+    /// Whether every doorbell that is armed can be relied on by now.
+    pub(super) fn is_settled(&self) -> bool {
+        self.second_look.is_none_or(|due| clock::precise() >= due)
+    }
+
+    pub(super) fn set_presence(&mut self, presence: Arc<Presence>) {
+        self.presence = Some(presence);
+    }
+
+    /// Shows the service thread that the application is progressing the worker.
+    #[inline]
+    pub(super) fn note_presence(&self) {
+        self.presence.iter().for_each(|presence| presence.note_turn());
+    }
+
     /// Silences the alarm, and tells whether it had rung.
-    pub fn silence(&mut self) -> bool {
+    pub(super) fn silence(&mut self) -> bool {
         self.alarm.as_ref().is_some_and(|alarm| alarm.take())
     }
 
-    /// Wakes the event loop. Unlike the alarm, the timer is not silenced by this worker's own polls.
+    /// Wakes whoever waits on the descriptor, since a call may have left the worker work.
+    #[inline(always)]
+    pub fn rouse_if_armed(&mut self) {
+        if self.is_armed {
+            self.rouse();
+        }
+    }
+
+    /// Unlike the alarm, the timer is not silenced by this worker's own polls.
     #[cold]
-    pub fn rouse(&mut self) {
-        if !self.roused {
+    fn rouse(&mut self) {
+        self.presence.iter().for_each(|presence| presence.note_return());
+        if self.for_event_loop && !self.is_roused {
             self.set_roused(true);
         }
     }
 
-    fn set_roused(&mut self, roused: bool) {
-        self.roused = roused;
+    fn set_roused(&mut self, is_roused: bool) {
+        self.is_roused = is_roused;
         // It cannot fail for a timer that `arm` has set before.
-        _ = self.timer.as_ref().map(|timer| timer.set(Duration::from_nanos(roused.into())));
+        _ = self.timer.as_ref().map(|timer| timer.set(Duration::from_nanos(is_roused.into())));
     }
-}
-
-/// Asks a peer for a kick, and tells whether that needs the heavy barrier.
-pub(super) fn arm(peer: &mut Peer) -> bool {
-    let Some(link) = peer.wire.link() else { return false };
-    link.arm(peer.outbox.blocked || peer.outbox.wants_room);
-    let sleeper_pays = link.sleeper_pays;
-    peer.wire.kick_if_asked();
-    sleeper_pays && peer.wire.channel().is_some()
 }
 
 impl Engine {
@@ -61,67 +88,75 @@ impl Engine {
         if let Some(alarm) = &self.sleep.alarm {
             return Ok(alarm.clone());
         }
-        let alarm = Alarm::new().and_then(|alarm| {
-            self.hub.poller.add(&alarm, Token::Wake.encode(), false).map(|()| alarm)
-        });
-        Ok(self
-            .sleep
-            .alarm
-            .insert(Arc::new(alarm.map_err(|error| Error::system("create an eventfd", error))?))
-            .clone())
+        let watch = |alarm| self.poller.add(&alarm, Token::Wake.encode(), false).map(|()| alarm);
+        let alarm = Alarm::new()
+            .and_then(watch)
+            .map_err(|error| Error::system("create an eventfd", error))?;
+        Ok(self.sleep.alarm.insert(Arc::new(alarm)).clone())
     }
 
-    /// Arms the hot peers and looks once more. Returns how long it is then safe to sleep, if at all.
+    /// Arms the watched rings and looks once more. Returns how long it is then safe to sleep, if at all.
     fn prepare_to_sleep(&mut self) -> Option<Duration> {
-        let mut needs_barrier = false;
-        for &id in &self.hub.hot {
-            needs_barrier |= self.peers.get(id).is_some_and(arm);
+        let (now, mut is_quiet) = (clock::precise(), true);
+        self.sleep.second_look.take_if(|due| now >= *due);
+        for (id, _) in self.rings.peers() {
+            let Some(peer) = self.node.peer(id) else { continue };
+            let for_room = peer.waits_for_room();
+            if peer.wire().lane().arm(for_room) == Armed::Almost {
+                self.sleep.second_look = Some(now + SECOND_LOOK);
+            }
+            is_quiet &= !peer.has_room_again();
         }
-        let longest = if needs_barrier && !barrier::heavy() { NAP } else { Duration::MAX };
-        let unblocked =
-            |id: &_| self.peers.get(*id).is_some_and(|peer| peer.busy && !peer.outbox.blocked);
         // A peer that only now finds its ring full has not asked to be told of room.
-        let unsettled = self.hub.hot.iter().any(unblocked);
-        let mut quiet = !self.serve_hot() && !unsettled;
-        for &id in &self.hub.hot {
-            if let Some(peer) = self.peers.get(id).filter(|peer| peer.outbox.wants_room) {
-                peer.outbox.wants_room = peer.wire.link().is_some_and(|link| !link.has_made_room());
-                quiet &= peer.outbox.wants_room;
-            }
-        }
-        quiet.then(|| Some(self.time_to_tick().min(longest).min(self.arm_fabric()?)))?
+        is_quiet &= self.node.is_stalled();
+        is_quiet &=
+            !(self.node.read(self.rings.recent()) | self.read_all_quiet() | self.serve_agenda());
+        let second_look = self.sleep.second_look.map_or(Duration::MAX, |due| due - now);
+        is_quiet.then(|| Some(self.time_to_tick().min(second_look).min(self.arm_fabric()?)))?
     }
 
-    /// Spares the hot peers their kicks, now that this side polls again.
+    /// Spares the peers that are in use their wake-ups, now that this side looks by itself again. The
+    /// doorbells of idle ones stay armed, so a sleep costs nothing for those.
     fn wake(&mut self) {
-        self.sleep.armed = false;
-        for &id in &self.hub.hot {
-            if let Some(link) = self.peers.get(id).and_then(|peer| peer.wire.link()) {
-                link.disarm();
-            }
+        for (id, _) in self.rings.peers().filter(|&(_, is_idle)| !is_idle) {
+            self.node.peer(id).into_iter().for_each(|peer| peer.wire().lane().disarm());
         }
     }
 
-    /// Takes over from an event loop, whose descriptor may have become readable.
+    /// Takes over from an event loop or the service thread. The descriptor may have become readable.
     #[cold]
     pub fn resume(&mut self) {
         self.sleep.rouse();
-        self.wake();
-        self.poll(Duration::ZERO);
+        (self.sleep.is_armed, self.sleep.for_event_loop) = (false, false);
+        self.pace.look_now();
+        // A loop that only its timer has woken is about to arm again.
+        if self.poll(Duration::ZERO) || self.sleep.presence.is_some() {
+            self.wake();
+        }
     }
 
     /// Sleeps until something happens, for `timeout` at most. True if something did.
     pub fn doze(&mut self, timeout: Duration) -> bool {
-        let roused = self.sleep.roused;
-        if roused {
+        if std::mem::take(&mut self.sleep.has_unreported_work) {
+            return true;
+        }
+        let was_roused = self.sleep.is_roused;
+        if was_roused {
             self.sleep.set_roused(false);
         }
-        let worked = self.prepare_to_sleep().is_none_or(|longest| self.poll(longest.min(timeout)));
-        if roused {
+        let longest = self.prepare_to_sleep();
+        self.sleep.presence.iter().for_each(|presence| presence.note_sleep());
+        let mut worked = longest.is_none_or(|longest| self.poll(longest.min(timeout)));
+        self.sleep.presence.iter().for_each(|presence| presence.note_return());
+        if was_roused {
             self.sleep.set_roused(true);
         }
-        self.wake();
-        worked | self.progress(true)
+        self.pace.look_now();
+        worked |= self.progress(true);
+        if worked {
+            self.wake();
+        }
+        worked
     }
 
     /// Prepares for an event loop to wait on the descriptor. False if there is work to do first.
@@ -129,20 +164,48 @@ impl Engine {
         let failed = |error| Error::system("set a timer", error);
         if self.sleep.timer.is_none() {
             let timer = Timer::new().map_err(failed)?;
-            self.hub.poller.add(&timer, Token::Timer.encode(), false).map_err(failed)?;
+            self.poller.add(&timer, Token::Timer.encode(), false).map_err(failed)?;
             self.sleep.timer = Some(timer);
         }
         // The descriptor must be unreadable first, or an edge-triggered loop would not see it change.
         self.sleep.set_roused(false);
-        let to_tell = self.poll(Duration::ZERO) || self.hub.has_news();
-        let longest = if to_tell { None } else { self.prepare_to_sleep() };
+        let has_work =
+            std::mem::take(&mut self.sleep.has_unreported_work) | self.poll(Duration::ZERO);
+        let has_news = self.node.has_news() || self.node.ops().has_completions();
+        let longest = if has_work || has_news { None } else { self.prepare_to_sleep() };
         match (longest, &self.sleep.timer) {
             (Some(longest), Some(timer)) => {
                 timer.set(longest).map_err(failed)?;
-                self.sleep.armed = true;
+                self.sleep.presence.iter().for_each(|presence| presence.note_sleep());
             }
-            _ => self.wake(),
+            _ => {
+                self.sleep.presence.iter().for_each(|presence| presence.note_return());
+                self.wake();
+            }
         }
-        Ok(self.sleep.armed)
+        (self.sleep.is_armed, self.sleep.for_event_loop) = (longest.is_some(), longest.is_some());
+        Ok(longest.is_some())
+    }
+
+    /// Takes turns for an application that computes. Returns how long the service thread may then
+    /// wait on the descriptor, or `None` if there is more to do.
+    pub(super) fn stand_in(&mut self) -> Option<Duration> {
+        // The application's own turns are what the service thread counts.
+        let presence = self.sleep.presence.take();
+        if self.sleep.is_roused {
+            // Otherwise the descriptor would stay readable. The application's next call rouses it anew.
+            self.sleep.set_roused(false);
+        }
+        self.pace.look_now();
+        let worked = self.poll(Duration::ZERO) | self.progress(true);
+        let longest = if worked { None } else { self.prepare_to_sleep() };
+        self.sleep.has_unreported_work |= longest.is_none();
+        (self.sleep.presence, self.sleep.is_armed) = (presence, true);
+        longest
+    }
+
+    /// Whether the worker is the business of an event loop that waits for it.
+    pub(super) fn has_event_loop(&self) -> bool {
+        self.sleep.for_event_loop
     }
 }

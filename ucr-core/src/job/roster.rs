@@ -2,11 +2,11 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::card::{Card, Membership, job_error, node_map};
-use crate::state::peer::Ranks;
+use crate::proto::peers::Ranks;
 use crate::{Address, Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 
 pub struct Roster {
@@ -14,7 +14,7 @@ pub struct Roster {
     pub membership: Membership,
     pub nodes: Vec<usize>,
     members: Vec<Member>,
-    ranks: Rc<Ranks>,
+    ranks: Arc<Ranks>,
 }
 
 struct Member {
@@ -35,7 +35,7 @@ impl Roster {
             members.push(Member { address, endpoint: OnceCell::new() });
         }
         let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
-        let ranks = Rc::new(ranks);
+        let ranks = Arc::new(ranks);
         worker.join_job(&ranks)?;
         Ok(Self { worker: worker.clone(), membership, nodes, members, ranks })
     }

@@ -3,134 +3,230 @@
 //! Each side says goodbye when its operations are done. The connection ends when both have, and
 //! each knows what became of its messages, including those that crossed the other's goodbye.
 
-use ucr_transports::sys::clock;
+use std::time::Duration;
 
-use super::{cancel, flush};
-use crate::error::{ErrorKind, Result};
-use crate::state::hub::Hub;
-use crate::state::id::PeerId;
-use crate::state::kind;
-use crate::state::ops::Work;
-use crate::state::peer::{Peer, Phase};
-use crate::state::wire::Wire;
+use super::connection::Connection;
+use super::frames::{Bye, Receipt};
+use super::id::OpId;
+use super::memory::Memory;
+use super::ops::Ops;
+use super::wire::{Phase, Wire};
+use crate::error::{Error, ErrorKind, Result};
 
-/// Lets no new operation start. The connection ends when the earlier ones have, or at the timeout.
-pub fn begin(peer: &mut Peer, hub: &Hub, by_peer: bool) {
-    if let Phase::Connecting | Phase::Open = peer.phase {
-        let deadline = clock::coarse().saturating_add(hub.config.close_timeout);
-        peer.phase = Phase::Closing { deadline, by_peer, said_bye: false, heard_bye: false };
-        (peer.busy, peer.closed_on_purpose) = (true, true);
-    }
+/// What an operation waits for in the life of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Milestone {
+    Connected,
+    /// Its end, which succeeds if that is a close in order.
+    Ended,
+    /// The same, and every message has been delivered.
+    Closed,
 }
 
-/// Says goodbye once everything has left, and ends the connection once nothing is left to hear.
-pub fn pump(peer: &mut Peer, dropping: bool) {
-    let Phase::Closing { said_bye, heard_bye, .. } = &mut peer.phase else { return };
-    let (outbox, transfers, heard_bye) = (&peer.outbox, &peer.transfers, *heard_bye);
-    if !*said_bye {
-        if outbox.unfinished + outbox.streams.len() + transfers.started + transfers.waiting.len()
-            > 0
-        {
+/// What the peer's goodbye leaves to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Goodbye {
+    Nothing,
+    /// No message will come, so receives that name the peer fail.
+    FailReceives,
+    /// So do the operations that the peer would keep waiting.
+    FailOperations,
+}
+
+#[derive(Default)]
+pub struct Closing {
+    /// Set when the time is first known after the close has begun.
+    deadline: Option<Duration>,
+    said_goodbye: bool,
+    /// Either application closed it, rather than its worker going away.
+    on_purpose: bool,
+    /// This application has aborted it.
+    aborted: bool,
+    /// This side has committed to a socket, so the peer may be sending before this side is open.
+    committed: bool,
+    /// The peer's socket has closed or its process has ended, so it writes no memory of ours any more.
+    is_gone: bool,
+    /// Why the peer may still be able to write a window.
+    keeps_window: Option<Error>,
+    waiters: Vec<(OpId, Milestone)>,
+}
+
+impl Closing {
+    pub fn is_on_purpose(&self) -> bool {
+        self.on_purpose
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.aborted
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.is_gone
+    }
+
+    pub fn has_said_goodbye(&self) -> bool {
+        self.said_goodbye
+    }
+
+    pub fn commit(&mut self) {
+        self.committed = true;
+    }
+
+    pub fn note_gone(&mut self) {
+        self.is_gone = true;
+    }
+
+    pub fn note_kept_window(&mut self, why: Option<Error>) {
+        self.keeps_window = why;
+    }
+
+    /// Lets no new operation start. The connection ends when the earlier ones have, or at `deadline`.
+    pub fn begin(&mut self, wire: &mut Wire, deadline: Duration) {
+        if wire.begin_closing(false) {
+            (self.deadline, self.on_purpose) = (Some(deadline), true);
+        }
+    }
+
+    pub fn abort(&mut self, wire: &mut Wire) {
+        self.on_purpose = true;
+        self.aborted |= wire.phase() != Phase::Ended;
+        wire.fail(ErrorKind::Closed, "the endpoint was aborted");
+    }
+
+    /// Says goodbye once nothing `is_unfinished`, and ends the connection once nothing is left to hear.
+    pub fn pump(&mut self, conn: &mut Connection, is_unfinished: bool, worker_ends: bool) {
+        let Connection { wire, delivery, .. } = conn;
+        if !self.said_goodbye {
+            if is_unfinished || delivery.has_unfinished() {
+                return;
+            }
+            self.said_goodbye = true;
+            delivery.confirm_unasked(wire);
+            wire.send(Bye { taken: delivery.report(), worker_ends, aborts: false });
+        }
+        let unconnected = !wire.lane().is_connected() && (worker_ends || !self.committed);
+        let settled = wire.has_heard_goodbye() && delivery.is_confirmed();
+        if unconnected || settled && !wire.has_unsent_answers() && wire.lane().deliver() {
+            end(wire);
+        }
+    }
+
+    pub fn on_bye(&mut self, conn: &mut Connection, ops: &mut Ops, bye: Bye) -> Goodbye {
+        let Connection { wire, delivery, .. } = conn;
+        let asks = self.said_goodbye && !bye.aborts;
+        delivery.on_receipt(wire, ops, Receipt { taken: bye.taken, asks });
+        if bye.aborts {
+            self.is_gone = true;
+            let cause =
+                "the peer has aborted the connection, or has left with operations unfinished";
+            wire.fail(ErrorKind::PeerLost, cause);
+            return Goodbye::Nothing;
+        }
+        self.on_purpose |= !bye.worker_ends;
+        let (begins, is_first) = (wire.begin_closing(true), wire.hear_goodbye());
+        if bye.worker_ends {
+            // A worker that is being dropped takes nothing more.
+            end(wire);
+            return Goodbye::Nothing;
+        }
+        match (is_first, begins) {
+            (false, _) => Goodbye::Nothing,
+            (true, false) => Goodbye::FailReceives,
+            (true, true) => Goodbye::FailOperations,
+        }
+    }
+
+    /// The socket has closed or the process has ended, and all that it sent has been read.
+    pub fn on_hangup(&mut self, conn: &mut Connection, cause: &str) {
+        self.is_gone = true;
+        if conn.wire.has_heard_goodbye() || self.said_goodbye && conn.delivery.is_confirmed() {
+            end(&mut conn.wire);
+        } else {
+            conn.wire.fail(ErrorKind::PeerLost, cause);
+        }
+    }
+
+    /// Ends a close that has taken too long. Only what may not have arrived makes that an error.
+    pub fn on_time(&mut self, conn: &mut Connection, now: Duration, timeout: Duration) {
+        let Connection { wire, delivery, .. } = conn;
+        if now < *self.deadline.get_or_insert(now.saturating_add(timeout)) {
             return;
         }
-        *said_bye = true;
-        flush::confirm_unasked(peer);
-        let taken = peer.delivery.report();
-        peer.control(kind::BYE, if dropping { kind::LAST } else { 0 }, taken, []);
+        let is_confirmed = delivery.confirm_unasked(wire);
+        if wire.is_closed_by_peer() || self.said_goodbye && is_confirmed {
+            return end(wire);
+        }
+        let cause = "closed with messages that the peer did not take within UCR_CLOSE_TIMEOUT";
+        wire.fail(ErrorKind::TimedOut, cause);
     }
-    let unconnected = matches!(peer.wire, Wire::Down) && (dropping || !peer.committed);
-    let settled = heard_bye && peer.delivery.is_confirmed();
-    if unconnected || settled && peer.outbox.control.is_empty() && peer.wire.deliver() {
-        end(peer);
-    }
-}
 
-fn end(peer: &mut Peer) {
-    peer.fault = Some(peer.refusal());
-    peer.busy = true;
-}
-
-pub fn on_bye(peer: &mut Peer, hub: &mut Hub, flags: u8, taken: u64) {
-    flush::on_receipt(peer, &mut hub.ops, taken);
-    if flags & kind::ABORT != 0 {
-        peer.gone = true;
-        let cause = "the peer has aborted the connection, or has left with operations unfinished";
-        return peer.fail(ErrorKind::PeerLost, cause);
-    }
-    hub.known_alive = PeerId::ANY;
-    let was_closing = matches!(peer.phase, Phase::Closing { .. });
-    let on_purpose = peer.closed_on_purpose || flags & kind::LAST == 0;
-    begin(peer, hub, true);
-    peer.closed_on_purpose = on_purpose;
-    let Phase::Closing { said_bye, heard_bye, .. } = &mut peer.phase else { return };
-    let (said_bye, repeated) = (*said_bye, std::mem::replace(heard_bye, true));
-    if said_bye {
-        flush::answer(peer);
-    }
-    if flags & kind::LAST != 0 {
-        // A worker that is being dropped takes nothing more.
-        return end(peer);
-    } else if repeated {
-        return;
-    }
-    // No message will come, and nobody waits for what this side was not about to finish anyway.
-    for id in hub.ops.all_pending(|op| op.info.source == peer.id) {
-        match hub.ops.at(id).work {
-            Work::Posted { .. } => _ = cancel::unpost(hub, id, || peer.refusal()),
-            _ if !was_closing => cancel::for_goodbye(peer, &mut hub.ops, id),
-            _ => {}
+    /// Tells the peer how much has arrived, and that this side is giving up rather than dying. Nothing
+    /// waits for the lane to have room: a peer that hears neither assumes the worst.
+    pub fn say_last_words(&mut self, Connection { wire, delivery, .. }: &mut Connection) {
+        if self.is_gone || wire.is_retired() {
+        } else if self.said_goodbye {
+            delivery.answer(wire);
+        } else {
+            let aborts = !wire.is_closed_by_peer();
+            wire.send(Bye { taken: delivery.report(), worker_ends: false, aborts });
         }
     }
-}
 
-/// The socket has closed or the process has ended, and all that it sent has been read.
-pub fn on_hangup(peer: &mut Peer, cause: &str) {
-    match peer.phase {
-        Phase::Closing { heard_bye: true, .. } => end(peer),
-        Phase::Closing { said_bye: true, .. } if peer.delivery.is_confirmed() => end(peer),
-        _ => peer.fail(ErrorKind::PeerLost, cause),
-    }
-}
-
-/// Ends a close that has taken too long. Only what may not have arrived makes that an error.
-pub fn on_deadline(peer: &mut Peer) {
-    let confirmed = flush::confirm_unasked(peer);
-    match peer.phase {
-        Phase::Closing { by_peer: true, .. } => end(peer),
-        Phase::Closing { said_bye: true, .. } if confirmed => end(peer),
-        _ => peer.fail(
-            ErrorKind::TimedOut,
-            "closed with messages that the peer did not take within UCR_CLOSE_TIMEOUT",
-        ),
-    }
-}
-
-/// Whether a peer that has a fault was closed in order, by either side.
-pub fn in_order(peer: &Peer) -> Result<()> {
-    match &peer.fault {
-        Some(fault) if fault.kind() != ErrorKind::Closed || peer.aborted => Err(fault.clone()),
-        _ => Ok(()),
-    }
-}
-
-/// What a close or a flush reports once the peer has been retired.
-pub fn verdict(peer: &mut Peer) -> Result<()> {
-    in_order(peer)?;
-    if peer.delivery.cut_short || !peer.delivery.is_confirmed() {
-        let text = "the connection was closed before the peer had taken every message";
-        return Err(peer.error(ErrorKind::Closed, text));
-    }
-    has_let_go(peer)?;
-    peer.unseen.report(u64::MAX).map_or(Ok(()), Err)
-}
-
-/// Whether a peer that has been retired can no longer write any memory of this process.
-pub fn has_let_go(peer: &Peer) -> Result<()> {
-    match peer.phase {
-        Phase::Draining => {
-            Err(peer
-                .error(ErrorKind::TimedOut, "the peer is still copying into a receive's buffer"))
+    /// Makes an operation that waits for a milestone.
+    pub fn wait_for(&mut self, wire: &Wire, ops: &mut Ops, milestone: Milestone) -> OpId {
+        if self.waiters.len() == self.waiters.capacity() {
+            self.waiters.retain(|&(id, _)| ops.pending(id).is_some());
+            self.waiters.reserve(self.waiters.len());
         }
-        _ => peer.keeps_window.clone().map_or(Ok(()), Err),
+        let id = ops.create(wire.id(), 0, Memory::EMPTY);
+        self.waiters.push((id, milestone));
+        id
     }
+
+    pub fn on_connected(&mut self, ops: &mut Ops) {
+        for (id, _) in self.waiters.extract_if(.., |waiter| waiter.1 == Milestone::Connected) {
+            ops.complete_if_pending(id, || None);
+        }
+    }
+
+    /// Ends the waiters of a peer that has been retired, and these flushes. True if any has failed.
+    pub fn on_retired(&mut self, conn: &mut Connection, ops: &mut Ops, flushes: Vec<OpId>) -> bool {
+        let mut waiters = std::mem::take(&mut self.waiters);
+        waiters.extend(flushes.into_iter().map(|id| (id, Milestone::Closed)));
+        let mut any_failed = false;
+        for (id, milestone) in waiters {
+            ops.complete_if_pending(id, || {
+                self.verdict(conn, milestone).err().inspect(|_| any_failed = true)
+            });
+        }
+        any_failed
+    }
+
+    /// What waiting for a milestone comes to, once the peer has been retired.
+    pub fn verdict(&self, conn: &mut Connection, milestone: Milestone) -> Result<()> {
+        let fault = conn.wire.refusal();
+        if milestone == Milestone::Connected || fault.kind() != ErrorKind::Closed || self.aborted {
+            return Err(fault);
+        } else if milestone == Milestone::Ended {
+            return Ok(());
+        } else if !conn.delivery.is_complete() {
+            let text = "the connection was closed before the peer had taken every message";
+            return Err(conn.wire.error(ErrorKind::Closed, text));
+        }
+        self.has_let_go(&conn.wire)?;
+        conn.delivery.report_unseen().map_or(Ok(()), Err)
+    }
+
+    /// Whether a peer that has been retired can no longer write any memory of this process.
+    pub fn has_let_go(&self, wire: &Wire) -> Result<()> {
+        if wire.phase() == Phase::Draining {
+            let text = "the peer is still copying into a receive's buffer";
+            return Err(wire.error(ErrorKind::TimedOut, text));
+        }
+        self.keeps_window.clone().map_or(Ok(()), Err)
+    }
+}
+
+fn end(wire: &mut Wire) {
+    wire.fail_with(wire.refusal());
 }

@@ -1,38 +1,43 @@
 //! The protocols: what each call and each frame does to a worker's state.
+//!
+//! Nothing here reads a clock or a socket, or knows which lane or bulk method it is using. Each
+//! module imports only those listed before it:
+//!
+//! `id`, `settings`, `memory`, `frames`, `ops`, `wire`, `unseen`, `delivery`, `credit`, `meter`,
+//! `methods`, `connection`, `tag`, `rma`, `close`, `peer`, `peers`, `node`.
 
-pub mod cancel;
-pub mod close;
-pub mod dispatch;
-pub mod ending;
-pub mod eviction;
-pub mod express;
-pub mod fabric;
-pub mod flush;
-pub mod heap;
-pub mod job_abort;
-pub mod mapped;
-pub mod opening;
-pub mod origin;
-pub mod pump;
-pub mod push;
-pub mod rdma;
-pub mod receive;
-pub mod rendezvous;
-pub mod salvage;
-pub mod scope_end;
-pub mod send;
-pub mod stream;
-pub mod target;
+pub mod id;
 
-/// A frame that the protocol does not allow. It fails the peer that sent it.
-#[derive(Debug)]
-pub struct Violation(pub &'static str);
+pub mod settings;
 
-/// What handling a frame returns.
-pub type Handled = Result<(), Violation>;
+pub mod memory;
 
-/// Takes a frame's fixed fields.
-#[inline]
-fn fields<const N: usize>(frame: &mut ucr_transports::frame::Frame) -> Result<[u64; N], Violation> {
-    frame.take_words().ok_or(Violation("a frame is too short"))
-}
+mod frames;
+
+pub mod ops;
+
+pub mod wire;
+
+mod unseen;
+
+mod delivery;
+
+pub mod credit;
+
+mod meter;
+
+pub mod methods;
+
+pub mod connection;
+
+pub mod tag;
+
+pub mod rma;
+
+mod close;
+
+pub mod peer;
+
+pub mod peers;
+
+pub mod node;

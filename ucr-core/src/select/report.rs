@@ -65,10 +65,28 @@ pub struct Traffic {
     pub fallbacks: u64,
 }
 
+impl Traffic {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.sent += more.sent;
+        self.received += more.received;
+        self.zero_copy += more.zero_copy;
+        self.fallbacks += more.fallbacks;
+    }
+}
+
 impl Lanes {
     /// What `lane` has carried so far.
     pub fn traffic(&self, lane: Lane) -> Traffic {
         self.traffic[lane as usize]
+    }
+
+    pub(crate) fn traffic_mut(&mut self, lane: Lane) -> &mut Traffic {
+        &mut self.traffic[lane as usize]
+    }
+
+    /// A number that changes whenever any lane carries anything.
+    pub(crate) fn carried(&self) -> u64 {
+        self.traffic.iter().fold(0, |sum, it| sum.wrapping_add(it.sent).wrapping_add(it.received))
     }
 
     /// Fills in the size ranges.

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::transfer::Lent;
 use super::{SharedEndpoint, SharedRequest, SharedTransfer};
-use crate::state::id::Space;
+use crate::proto::id::Space;
 use crate::{Endpoint, Error, ErrorKind, Match, Received, Request, Result};
 
 /// The most bytes in one message. An empty message is the end of the stream, and tags count them.

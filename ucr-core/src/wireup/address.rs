@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use super::envelope::Envelope;
 use crate::error::{Error, Result};
-use crate::state::id::WorkerId;
+use crate::proto::id::WorkerId;
 
 const FORMAT: Envelope = Envelope { noun: "address", magic: *b"ucrA", version: 1 };
 

@@ -6,26 +6,26 @@ use std::time::Duration;
 
 use ucr_transports::channel::{Channel, Filled};
 use ucr_transports::cma::Process;
-use ucr_transports::mm::Link;
+use ucr_transports::mm::Segment;
 
 use super::dial::Route;
 use super::message::{Hello, Message, Profile, Trial, Unreadable, WIRE_VERSION};
 use crate::error::ErrorKind;
-use crate::state::id::PeerId;
+use crate::proto::id::PeerId;
 
 /// What this side has found out and set up for a proved socket.
 pub struct Prepared {
     pub profile: Profile,
     pub trial: Trial,
     pub process: Option<Process>,
-    pub link: Option<Link>,
+    pub segment: Option<Segment>,
 }
 
 /// What an attempt is waiting for.
 pub enum Awaiting {
-    /// A client's knock at the listener with this door.
-    Knock {
-        door: usize,
+    /// A client's request at the listener with this listener.
+    Request {
+        listener: usize,
         from: SocketAddr,
     },
     Invite,
@@ -101,7 +101,7 @@ impl Attempt {
                     Err(Unreadable::Junk) => Err(junk()),
                     Err(Unreadable::Version(version)) => {
                         // Its header tells the other side this side's version.
-                        super::doors::say(&mut self.channel, &Message::Decline);
+                        super::listeners::say(&mut self.channel, &Message::Decline);
                         Err(Abandoned::because(format!(
                             "the peer speaks wire version {version}, and this side version {WIRE_VERSION}"
                         )))

@@ -32,7 +32,7 @@ pub fn confirm(secret: u128, hello: &Hello, nonce: u128, proof: u128) -> Option<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::id::WorkerId;
+    use crate::proto::id::WorkerId;
 
     #[test]
     fn only_the_same_secret_and_transcript_pass() {

@@ -10,7 +10,7 @@ use ucr_transports::channel::Channel;
 use ucr_transports::sys::socket;
 
 use super::address::Address;
-use super::doors::socket_name;
+use super::listeners::socket_name;
 use super::local::Local;
 use super::message::Invitation;
 use crate::lane::{Lane, LaneSet};
@@ -29,7 +29,7 @@ pub enum Route {
     /// The unix socket in `UCR_SOCKET_DIR`.
     Directory,
     Tcp(SocketAddr),
-    /// A listener, at which a client first has to knock.
+    /// A listener, at which a client first has to ask to be let in.
     Listener(SocketAddr),
 }
 
@@ -70,14 +70,14 @@ impl Dial {
             None => self.routes.extend(
                 [Route::Abstract]
                     .into_iter()
-                    .chain(local.config.socket_dir.as_ref().map(|_| Route::Directory)),
+                    .chain(local.host.config.socket_dir.as_ref().map(|_| Route::Directory)),
             ),
         }
     }
 
     /// Plans every way to a worker's address.
     pub fn aim_at(&mut self, local: &Local, address: &Address) {
-        let lanes = LaneSet(address.lanes);
+        let lanes = LaneSet(address.lanes.into());
         self.aim(
             local,
             Invitation { worker: address.id, ticket: address.id.0, secret: address.secret, lanes },
@@ -106,7 +106,9 @@ impl Dial {
             let name = self.target.map(|target| socket_name(target.worker)).unwrap_or_default();
             let socket = match route {
                 Route::Abstract => socket::dial_unix(None, &name),
-                Route::Directory => socket::dial_unix(local.config.socket_dir.as_deref(), &name),
+                Route::Directory => {
+                    socket::dial_unix(local.host.config.socket_dir.as_deref(), &name)
+                }
                 Route::Tcp(target) if !local.may_dial(target) => {
                     Err(io::Error::other("no interface in UCR_NET_DEVICES leads there"))
                 }

@@ -8,9 +8,9 @@ use super::message::{Hello, Invitation, Message, Profile, Trial};
 use crate::Key;
 use crate::lane::LaneSet;
 use crate::probe::Facts;
+use crate::proto::credit::Cost;
+use crate::proto::id::WorkerId;
 use crate::select::Attach;
-use crate::state::credits::Cost;
-use crate::state::id::WorkerId;
 
 const SECRET: u128 = 0x2f2e_2d2c_2b2a_2928_2726_2524_2322_2120;
 const HELLO: Hello = Hello { target: 1, dialer: WorkerId(2), nonce: 3 };
@@ -50,11 +50,11 @@ fn handshake_messages_change_only_with_the_wire_version() {
         dumpable: Some(true),
         ..Facts::default()
     };
-    let (lanes, limit) = (LaneSet(0x27), Cost { bytes: 2, announcements: 3 });
+    let (lanes, credit) = (LaneSet(0x27), Cost { bytes: 2, announcements: 3 });
     let profile = Profile {
         session: 1,
         lanes,
-        limit,
+        credit,
         beacon: (4, 5),
         barrier: true,
         segment_errno: 6,
@@ -66,45 +66,45 @@ fn handshake_messages_change_only_with_the_wire_version() {
     for (message, sample) in [
         (
             Message::Hello(HELLO),
-            "2000000080000000756372570200000001000000000000000200000000000000\
+            "2000000080000000756372570300000001000000000000000200000000000000\
              03000000000000000000000000000000",
         ),
         (
             welcome,
-            "2000000081000000756372570200000004000000000000000000000000000000\
+            "2000000081000000756372570300000004000000000000000000000000000000\
              a903dbc18908af8f315113b4089a61f0",
         ),
         (
             Message::Confirm { mac, profile: profile.clone() },
-            "83000000820000007563725702000000314f328bd26fc8d47e6d100929239bda\
+            "86000000820000007563725703000000314f328bd26fc8d47e6d100929239bda\
              0100000000000000020000000000000003000000000000000400000000000000\
-             050000000000000027010600000007000000000000000000000000000000e803\
+             050000000000000027000000010600000007000000000000000000000000000000e803\
              0000000000000800000000000000ffffffffffffffff01000000000000000200\
              0000000000000100000000000000046e6f6465",
         ),
         (
             Message::Profile(profile),
-            "7300000083000000756372570200000001000000000000000200000000000000\
-             0300000000000000040000000000000005000000000000002701060000000700\
+            "7600000083000000756372570300000001000000000000000200000000000000\
+             0300000000000000040000000000000005000000000000002700000001060000000700\
              0000000000000000000000000000e8030000000000000800000000000000ffff\
              ffffffffffff010000000000000002000000000000000100000000000000046e\
              6f6465",
         ),
         (
             Message::Commit(trial(Attach::Invisible)),
-            "1000000084000000756372570200000018000000feffffff0500000000000000",
+            "1000000084000000756372570300000018000000feffffff0500000000000000",
         ),
         (
             Message::Ready(trial(Attach::Failed(1))),
-            "1000000085000000756372570200000018000000010000000500000000000000",
+            "1000000085000000756372570300000018000000010000000500000000000000",
         ),
-        (Message::Knock, "00000000860000007563725702000000"),
+        (Message::Request, "00000000860000007563725703000000"),
         (
             Message::Invite(invitation),
-            "2100000087000000756372570200000001000000000000000200000000000000\
-             202122232425262728292a2b2c2d2e2f27",
+            "2400000087000000756372570300000001000000000000000200000000000000\
+             202122232425262728292a2b2c2d2e2f27000000",
         ),
-        (Message::Decline, "00000000880000007563725702000000"),
+        (Message::Decline, "00000000880000007563725703000000"),
     ] {
         let bytes = hex::decode(sample).unwrap();
         let (&header, body) = bytes.split_first_chunk().unwrap();

@@ -1,13 +1,13 @@
 //! This worker's side of every handshake: who it is and what it can do.
 
-use std::cell::OnceCell;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix::process::{DumpableBehavior, dumpable_behavior};
 use siphasher::sip::SipHasher13;
 use ucr_transports::cma::{self, Beacon, Process};
-use ucr_transports::mm::Link;
+use ucr_transports::heap::Heap;
+use ucr_transports::mm::Segment;
 use ucr_transports::sys::socket::{self, Socket};
 use ucr_transports::sys::{barrier, interfaces, seccomp};
 
@@ -19,29 +19,47 @@ use crate::error::Result;
 use crate::lane::{Lane, LaneSet};
 use crate::log::log;
 use crate::probe::Facts;
+use crate::proto::credit::Cost;
+use crate::proto::id::WorkerId;
 use crate::select::Attach;
-use crate::state::credits::Cost;
-use crate::state::id::WorkerId;
 
 /// Set in the id of a worker that can make segments. The greater id leads, and so makes them.
 const CAN_MAKE_SEGMENTS: u64 = 1 << 63;
 
+/// What all the workers of a context have in common.
+#[derive(Default)]
+pub struct Host {
+    pub config: Config,
+    pub facts: Facts,
+    pub heap: Arc<Heap>,
+    /// Both are asked at the first local peer, since under seccomp each costs a child process.
+    has_membarrier: OnceLock<bool>,
+    survives_cma: OnceLock<bool>,
+}
+
+impl Host {
+    pub fn new(config: Config, facts: Facts) -> Arc<Self> {
+        Arc::new(Self { config, facts, ..Self::default() })
+    }
+
+    pub fn has_membarrier(&self) -> bool {
+        *self.has_membarrier.get_or_init(barrier::register_for_host)
+    }
+}
+
 pub struct Local {
     pub address: Address,
-    pub config: Arc<Config>,
+    pub host: Arc<Host>,
     pub lanes: LaneSet,
-    facts: Facts,
     /// The only addresses that may be dialled from, if `UCR_NET_DEVICES` says so.
     sources: Option<Vec<IpAddr>>,
     pub beacon: Option<Beacon>,
-    /// Asked at the first local peer, since under seccomp each costs a child process.
-    barrier: OnceCell<bool>,
-    cma_survivable: OnceCell<bool>,
 }
 
 impl Local {
     /// The address has no port yet.
-    pub fn new(config: Arc<Config>, facts: Facts) -> Result<Self> {
+    pub fn new(host: Arc<Host>) -> Result<Self> {
+        let Host { config, facts, .. } = &*host;
         let found = interfaces::list().unwrap_or_default();
         let allowed = found.iter().filter(|interface| config.net_devices.allows(&interface.name));
         let allowed: Vec<_> = allowed.map(|interface| interface.ip).collect();
@@ -64,7 +82,7 @@ impl Local {
             ips.truncate(MOST_IPS);
         }
         let can_make =
-            lanes.contains(Lane::Mm) && Link::create(config.socket_dir.as_deref()).is_ok();
+            lanes.contains(Lane::Mm) && Segment::create(config.socket_dir.as_deref()).is_ok();
         let id = WorkerId(
             random()? as u64 & !CAN_MAKE_SEGMENTS | if can_make { CAN_MAKE_SEGMENTS } else { 0 },
         );
@@ -74,21 +92,18 @@ impl Local {
         let network = facts.boot_id.zip(facts.network_namespace).map_or(0, hash);
         let words = [random()? as u64, random()? as u64 | 1, random()? as u64];
         Ok(Self {
-            address: Address { id, secret: random()?, lanes: lanes.0, network, port: 0, ips },
+            address: Address { id, secret: random()?, lanes: lanes.0 as u8, network, port: 0, ips },
             beacon: lanes.contains(Lane::Cma).then(|| Beacon::new(words).ok()).flatten(),
-            config,
+            host,
             lanes,
-            facts,
             sources,
-            barrier: OnceCell::new(),
-            cma_survivable: OnceCell::new(),
         })
     }
 
     /// Accepted sockets that may be unproved at once. Beyond that, connections wait in the kernel,
     /// so that strangers leave the application most of its descriptors.
     pub fn most_unproved(&self) -> usize {
-        (self.facts.descriptor_limit.unwrap_or(u64::MAX) / 4).clamp(8, 1024) as usize
+        (self.host.facts.descriptor_limit.unwrap_or(u64::MAX) / 4).clamp(8, 1024) as usize
     }
 
     /// The one address to listen on, if the settings keep this worker on loopback.
@@ -116,25 +131,24 @@ impl Local {
     pub fn facts(&self) -> Facts {
         let dumpable =
             dumpable_behavior().ok().map(|behavior| behavior == DumpableBehavior::Dumpable);
-        let seccomp_mode = if seccomp::filtered() { Some(2) } else { self.facts.seccomp_mode };
-        Facts { dumpable, seccomp_mode, ..self.facts.clone() }
+        let seccomp_mode = if seccomp::filtered() { Some(2) } else { self.host.facts.seccomp_mode };
+        Facts { dumpable, seccomp_mode, ..self.host.facts.clone() }
     }
 
-    pub fn has_barrier(&self) -> bool {
-        *self.barrier.get_or_init(barrier::register)
-    }
-
-    pub fn profile(&self, session: u64, on_unix_socket: bool, segment_errno: i32) -> Profile {
+    pub fn profile(
+        &self,
+        session: u64,
+        credit: Cost,
+        on_unix_socket: bool,
+        segment_errno: i32,
+    ) -> Profile {
         let beacon = self.beacon.as_ref().filter(|_| on_unix_socket);
         Profile {
             session,
             lanes: self.lanes,
-            limit: Cost {
-                bytes: self.config.eager_limit,
-                announcements: self.config.unexpected_limit,
-            },
+            credit,
             beacon: beacon.map_or((0, 0), |beacon| (beacon.address(), beacon.cookie)),
-            barrier: on_unix_socket && self.has_barrier(),
+            barrier: on_unix_socket && self.host.has_membarrier(),
             segment_errno,
             facts: self.facts(),
         }
@@ -147,7 +161,7 @@ impl Local {
             return failed(Attach::Untried);
         }
         let Some(pid) = socket::peer_pid(socket) else { return failed(Attach::Invisible) };
-        if seccomp::filtered() && !self.cma_survivable.get_or_init(cma::is_survivable) {
+        if seccomp::filtered() && !self.host.survives_cma.get_or_init(cma::is_survivable) {
             return failed(Attach::Fatal);
         }
         // Root may reach another user's process, which could `exec` something that it may not touch itself.

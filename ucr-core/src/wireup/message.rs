@@ -5,12 +5,12 @@ use ucr_transports::frame::Header;
 
 use crate::lane::LaneSet;
 use crate::probe::Facts;
+use crate::proto::credit::Cost;
+use crate::proto::id::WorkerId;
 use crate::select::Attach;
-use crate::state::credits::Cost;
-use crate::state::id::WorkerId;
 
 /// The version of everything that passes between two workers.
-pub const WIRE_VERSION: u32 = 2;
+pub const WIRE_VERSION: u32 = 3;
 const MAGIC: u32 = u32::from_le_bytes(*b"ucrW");
 
 /// What each side tells the other once it is trusted.
@@ -19,8 +19,8 @@ pub struct Profile {
     /// Tells a new connection from a late attempt of the current one.
     pub session: u64,
     pub lanes: LaneSet,
-    /// What the other side may make this one hold.
-    pub limit: Cost,
+    /// What the other side may send at first.
+    pub credit: Cost,
     /// The address and the cookie of its CMA beacon, or zeros.
     pub beacon: (u64, u64),
     /// It is registered for `membarrier`.
@@ -73,7 +73,7 @@ pub enum Message {
     Commit(Trial),
     Ready(Trial),
     /// A client asks a listener to be let in.
-    Knock,
+    Request,
     Invite(Invitation),
     /// The answer to a rejected client, to a hello for somebody else, and to another version.
     Decline,
@@ -120,12 +120,12 @@ impl Message {
                 trial.encode(&mut out);
                 if matches!(self, Self::Commit(_)) { 132 } else { 133 }
             }
-            Self::Knock => 134,
+            Self::Request => 134,
             Self::Invite(invitation) => {
                 out.put_u64_le(invitation.worker.0);
                 out.put_u64_le(invitation.ticket);
                 out.put_u128_le(invitation.secret);
-                out.put_u8(invitation.lanes.0);
+                out.put_u32_le(invitation.lanes.0);
                 135
             }
             Self::Decline => 136,
@@ -152,12 +152,12 @@ impl Message {
             131 => Self::Profile(Profile::decode(body)?),
             132 => Self::Commit(Trial::decode(body)?),
             133 => Self::Ready(Trial::decode(body)?),
-            134 => Self::Knock,
+            134 => Self::Request,
             135 => Self::Invite(Invitation {
                 worker: WorkerId(body.try_get_u64_le()?),
                 ticket: body.try_get_u64_le()?,
                 secret: body.try_get_u128_le()?,
-                lanes: LaneSet(body.try_get_u8()?),
+                lanes: LaneSet(body.try_get_u32_le()?),
             }),
             136 => Self::Decline,
             _ => return Err(Unreadable::Junk),
@@ -168,11 +168,13 @@ impl Message {
 impl Profile {
     /// Of the facts, only those that can explain a refusal travel.
     fn encode(&self, out: &mut Vec<u8>) {
-        let Self { session, limit, beacon, facts, .. } = self;
-        for word in [*session, limit.bytes as u64, limit.announcements as u64, beacon.0, beacon.1] {
+        let Self { session, credit, beacon, facts, .. } = self;
+        for word in [*session, credit.bytes as u64, credit.announcements as u64, beacon.0, beacon.1]
+        {
             out.put_u64_le(word);
         }
-        out.extend([self.lanes.0, self.barrier.into()]);
+        out.put_u32_le(self.lanes.0);
+        out.put_u8(self.barrier.into());
         out.put_i32_le(self.segment_errno);
         out.put_u128_le(facts.boot_id.unwrap_or(0));
         let small = [facts.ptrace_scope, facts.seccomp_mode, facts.dumpable.map(u8::from)]
@@ -190,10 +192,10 @@ impl Profile {
 
     fn decode(body: &mut &[u8]) -> Result<Self, Unreadable> {
         let mut word = || body.try_get_u64_le();
-        let (session, limit) =
+        let (session, credit) =
             (word()?, Cost { bytes: word()? as usize, announcements: word()? as usize });
         let beacon = (word()?, word()?);
-        let (lanes, barrier) = (LaneSet(body.try_get_u8()?), body.try_get_u8()? != 0);
+        let (lanes, barrier) = (LaneSet(body.try_get_u32_le()?), body.try_get_u8()? != 0);
         let (segment_errno, boot_id) =
             (body.try_get_i32_le()?, Some(body.try_get_u128_le()?).filter(|&id| id != 0));
         let mut fact = || body.try_get_u64_le().map(|value| (value != u64::MAX).then_some(value));
@@ -212,7 +214,7 @@ impl Profile {
         // It ends up in logs, so it may hold no control characters.
         facts.host_name =
             (len > 0).then(|| String::from_utf8_lossy(name).replace(char::is_control, "?"));
-        Ok(Self { session, lanes, limit, beacon, barrier, segment_errno, facts })
+        Ok(Self { session, lanes, credit, beacon, barrier, segment_errno, facts })
     }
 }
 

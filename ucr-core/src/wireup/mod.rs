@@ -7,13 +7,15 @@
 pub mod address;
 mod attempt;
 mod auth;
+pub mod changes;
 pub mod connector;
 mod dial;
-pub mod doors;
 pub mod envelope;
 mod establish;
+mod fabric;
 #[cfg(test)]
 mod golden;
+pub mod listeners;
 pub mod local;
 pub mod message;
 #[cfg(test)]

@@ -7,11 +7,11 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use rustix::thread::Uid;
 use ucr_transports::frame::Header;
 
-use super::local::Local;
+use super::local::{Host, Local};
 use super::message::{Hello, Message};
-use super::{auth, doors};
+use super::{auth, listeners};
+use crate::proto::id::WorkerId;
 use crate::select::Attach;
-use crate::state::id::WorkerId;
 use crate::{Config, Context, Facts, Worker};
 
 fn config() -> Config {
@@ -19,7 +19,7 @@ fn config() -> Config {
 }
 
 fn local() -> Local {
-    Local::new(config().into(), Facts::default()).unwrap()
+    Local::new(Host::new(config(), Facts::default())).unwrap()
 }
 
 /// The worker's answer, or `None` if it closes the socket.
@@ -40,8 +40,8 @@ fn ask(worker: &Worker, socket: &mut UnixStream, message: &Message) -> Option<Me
 #[test]
 fn one_peer_cannot_fill_the_room_for_handshakes() {
     let worker = Context::with_config(config()).unwrap().worker().unwrap();
-    let (address, profile) = (worker.address(), local().profile(1, false, 0));
-    let name = SocketAddr::from_abstract_name(doors::socket_name(address.id)).unwrap();
+    let (address, profile) = (worker.address(), local().profile(1, Default::default(), false, 0));
+    let name = SocketAddr::from_abstract_name(listeners::socket_name(address.id)).unwrap();
     // The greatest id leads, and this one never commits.
     let hello = Hello { target: address.id.0, dialer: WorkerId(u64::MAX), nonce: 1 };
     let prove = |_| {
@@ -70,7 +70,7 @@ fn root_does_not_attach_to_another_users_process() {
             UnixStream::pair().unwrap()
         };
         let (socket, _other) = std::thread::spawn(make).join().unwrap();
-        local.try_attach(&socket.into(), &local.profile(1, true, 0)).0.attach
+        local.try_attach(&socket.into(), &local.profile(1, Default::default(), true, 0)).0.attach
     };
     assert_eq!([attach(0), attach(1)], [Attach::Works, Attach::Failed(libc::EPERM)]);
 }

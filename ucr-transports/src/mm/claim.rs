@@ -3,11 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::sync::AtomicU64;
-
-/// Messages per direction that can be shared at once.
-pub const CLAIMS: usize = 64;
-/// The most chunks that one message may be cut into.
-pub const MAX_CHUNKS: usize = u16::MAX as usize;
+use crate::bulk::MOST_CHUNKS;
 
 /// The unclaimed chunks `front..back` of one message, and a ticket that tells it from earlier ones.
 ///
@@ -34,7 +30,7 @@ impl Claim {
     /// Retries are bounded by the chunks that an honest peer can take, so none can hold this side.
     fn take(&self, ticket: u32, step: impl Fn(u16, u16) -> (u16, u16)) -> bool {
         let mut word = self.0.load(Relaxed);
-        for _ in 0..=MAX_CHUNKS {
+        for _ in 0..=MOST_CHUNKS {
             let (current, front, back) = unpack(word);
             if current != ticket || front >= back {
                 break;

@@ -1,18 +1,23 @@
-//! The shared-memory lane: one segment per pair of workers, with one ring for each direction.
+//! Shared memory: one segment for each pair of workers, with one ring for each direction.
 
-mod baton;
-mod bell;
+pub(crate) mod bulk;
 mod cells;
 mod claim;
-mod link;
+mod doorbell;
+mod lane;
 #[cfg(all(test, loom))]
 mod models;
+mod reply;
 mod ring;
+mod segment;
 mod spill;
 mod status;
 mod sync;
+mod watch;
+mod window;
 
-pub use claim::{CLAIMS, Claim, MAX_CHUNKS};
-pub use link::{Link, MAX_PAYLOAD};
-pub use ring::Corrupt;
-pub use status::Status;
+pub use bulk::{HeapCopy, SelfCopy};
+pub use lane::{MmLane, Terms};
+pub use segment::Segment;
+pub use watch::Watch;
+pub use window::{MappedWindow, Reached, STAMP_BYTES, stamp_offset};

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::Arc;
 use loom::thread;
 
-use super::baton::{Baton, Line};
-use super::bell::{self, Bell};
 use super::claim::Claim;
+use super::doorbell::{self, Doorbell, Ringer};
+use super::reply::{Line, Turn};
 use super::ring::{Consumer, Producer, Ring, SLOTS};
 use super::status::Status;
 use super::sync::AtomicU64;
 use crate::frame::Header;
+use crate::lane::Armed;
 
 fn push(producer: &mut Producer, ring: &Ring, value: u8) {
     // SAFETY: a slot's body is writable.
@@ -24,7 +25,7 @@ fn frames_arrive_whole_and_in_order_across_a_wrap() {
         let ring = Arc::new(Ring::default());
         let shared = ring.clone();
         let sender = thread::spawn(move || {
-            let mut producer = Producer::default();
+            let mut producer = Producer::new(u64::MAX);
             for value in 0..=SLOTS as u8 {
                 while !producer.has_room(&shared) {
                     thread::yield_now();
@@ -50,22 +51,22 @@ fn frames_arrive_whole_and_in_order_across_a_wrap() {
 }
 
 #[test]
-fn the_baton_keeps_its_place_among_the_slots_and_comes_back() {
+fn a_reply_keeps_its_place_among_the_slots_and_the_turn_comes_back() {
     // SAFETY: the line's body is writable.
     let fill = |value: u8| move |body: *mut u8| unsafe { body.write(value) };
     loom::model(move || {
         let shared = Arc::new((Ring::default(), Line::default()));
         let theirs = shared.clone();
         let sender = thread::spawn(move || {
-            let mut producer = Producer::default();
+            let mut producer = Producer::new(u64::MAX);
             push(&mut producer, &theirs.0, 0);
-            Baton::new(true).pass(&theirs.1, producer.position, Header::new(1, 1), 1, fill(1));
+            Turn::new(true).write(&theirs.1, producer.position, Header::new(1, 1), 1, fill(1));
             push(&mut producer, &theirs.0, 2);
         });
-        let (mut consumer, mut baton, mut next) = (Consumer::default(), Baton::new(false), 0);
+        let (mut consumer, mut turn, mut next) = (Consumer::default(), Turn::new(false), 0);
         while next < 3 {
             let slot = consumer.peek(&shared.0).unwrap();
-            let passed = baton.peek(&shared.1, consumer.position).unwrap();
+            let passed = turn.peek(&shared.1, consumer.position).unwrap();
             let Some((header, ..)) = passed.or(slot) else {
                 thread::yield_now();
                 continue;
@@ -73,8 +74,8 @@ fn the_baton_keeps_its_place_among_the_slots_and_comes_back() {
             assert_eq!(header.word, next);
             next += 1;
             if passed.is_some() {
-                baton.take();
-                baton.pass(&shared.1, 0, Header::new(1, 9), 1, fill(9));
+                turn.take();
+                turn.write(&shared.1, 0, Header::new(1, 9), 1, fill(9));
             } else {
                 consumer.advance();
             }
@@ -83,38 +84,80 @@ fn the_baton_keeps_its_place_among_the_slots_and_comes_back() {
     });
 }
 
-#[test]
-fn a_sleeping_receiver_sees_the_frame_or_is_kicked() {
-    loom::model(|| {
-        let shared = Arc::new((Ring::default(), Bell::default()));
-        let theirs = shared.clone();
-        let sender = thread::spawn(move || {
-            push(&mut Producer::default(), &theirs.0, 1);
-            theirs.1.wants_kick(bell::FRAME, false)
+/// A ringer after this many changes. It leaves its barriers out from the second on.
+fn ringer_after(changes: usize, doorbell: &Doorbell) -> Ringer {
+    let mut ringer = Ringer::default();
+    (0..changes).for_each(|_| assert!(!ringer.must_wake(doorbell, doorbell::FRAME)));
+    ringer
+}
+
+/// A sleeper, or a worker that parks a ring, arms the doorbell and runs `look` while the peer runs
+/// `change`. That holds for a peer that is calm, becomes busy just now, is busy, or calms down.
+fn assert_no_wake_up_is_lost<S: Send + Sync + 'static>(
+    reason: u64,
+    make: fn() -> S,
+    change: fn(&S),
+    look: fn(&S) -> bool,
+) {
+    for (earlier, concurrent, calms_down) in
+        [(0, 0, false), (0, 2, false), (2, 0, false), (2, 0, true)]
+    {
+        loom::model(move || {
+            let shared = Arc::new((make(), Doorbell::default()));
+            let (theirs, mut ringer) = (shared.clone(), ringer_after(earlier, &shared.1));
+            let peer = thread::spawn(move || {
+                let woken_early = (0..concurrent).any(|_| ringer.must_wake(&theirs.1, reason));
+                change(&theirs.0);
+                let wakes = ringer.must_wake(&theirs.1, reason);
+                if calms_down {
+                    ringer.calm_down(&theirs.1);
+                }
+                wakes || woken_early
+            });
+            let armed = shared.1.arm(doorbell::FRAME | reason);
+            let is_seen = look(&shared.0);
+            let is_woken = peer.join().unwrap();
+            assert!(is_seen || is_woken || armed == Armed::Almost);
+            assert!(armed == Armed::Surely || earlier + concurrent >= 2);
         });
-        shared.1.arm(bell::FRAME);
-        let seen = Consumer::default().peek(&shared.0).unwrap().is_some();
-        assert!(sender.join().unwrap() || seen);
-    });
+    }
 }
 
 #[test]
-fn a_sleeping_sender_sees_the_room_or_is_kicked() {
-    loom::model(|| {
-        let shared = Arc::new((Ring::default(), Bell::default()));
-        let mut producer = Producer::default();
-        (0..SLOTS).for_each(|_| push(&mut producer, &shared.0, 1));
-        let theirs = shared.clone();
-        let receiver = thread::spawn(move || {
-            let mut consumer = Consumer::default();
-            consumer.advance();
-            consumer.publish(&theirs.0);
-            theirs.1.wants_kick(bell::ROOM, false)
-        });
-        shared.1.arm(bell::FRAME | bell::ROOM);
-        let seen = producer.has_room(&shared.0);
-        assert!(receiver.join().unwrap() || seen);
-    });
+fn a_sleeping_receiver_sees_the_frame_or_is_woken_or_looks_again() {
+    assert_no_wake_up_is_lost(
+        doorbell::FRAME,
+        Ring::default,
+        |ring| {
+            let mut producer = Producer::new(u64::MAX);
+            push(&mut producer, ring, 1);
+        },
+        |ring| Consumer::default().peek(ring).unwrap().is_some(),
+    );
+}
+
+#[test]
+fn a_sleeping_receiver_sees_the_reply_or_is_woken_or_looks_again() {
+    assert_no_wake_up_is_lost(
+        doorbell::FRAME,
+        Line::default,
+        |line| Turn::new(true).write(line, 0, Header::new(1, 1), 0, |_| {}),
+        |line| Turn::new(false).is_offered(line),
+    );
+}
+
+#[test]
+fn a_sleeping_sender_sees_the_room_or_is_woken_or_looks_again() {
+    assert_no_wake_up_is_lost(
+        doorbell::ROOM,
+        Ring::default,
+        |ring| Consumer { position: 1 }.publish(ring),
+        |ring| {
+            let mut producer = Producer::new(u64::MAX);
+            producer.position = SLOTS;
+            producer.has_room(ring)
+        },
+    );
 }
 
 #[test]
@@ -140,7 +183,7 @@ fn a_frame_that_a_flush_vouches_for_is_seen_by_a_reader_that_stops() {
         shared.1.set_reading(true);
         let theirs = shared.clone();
         let sender = thread::spawn(move || {
-            push(&mut Producer::default(), &theirs.0, 1);
+            push(&mut Producer::new(u64::MAX), &theirs.0, 1);
             theirs.1.is_reading()
         });
         shared.1.set_reading(false);

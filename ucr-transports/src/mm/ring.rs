@@ -47,21 +47,41 @@ impl Default for Ring {
     }
 }
 
+impl Ring {
+    /// Calls `fetch` on the lines of the slot at `position` that a payload of `len` bytes takes.
+    #[inline(always)]
+    fn prefetch(&self, position: u64, len: usize, fetch: impl Fn(*const u8)) {
+        let slot = (&raw const self.slots[(position % SLOTS) as usize]).cast::<u8>();
+        fetch(slot);
+        if len > FIRST_LINE_BYTES {
+            fetch(slot.wrapping_add(64));
+        }
+    }
+}
+
 #[inline(always)]
 fn lap(position: u64) -> u16 {
     (position / SLOTS + 1) as u16
 }
 
 /// The producer's private part.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Producer {
     /// Slots written.
     pub position: u64,
     /// Slots known to be consumed.
     pub consumed: u64,
+    /// The position up to which slots are known to be free.
+    end: u64,
+    /// The position from which slots have no pages yet.
+    pub unbacked: u64,
 }
 
 impl Producer {
+    pub fn new(unbacked: u64) -> Self {
+        Self { position: 0, consumed: 0, end: 0, unbacked }
+    }
+
     /// Reads how far the consumer has got. A value that cannot be true is ignored.
     #[cold]
     pub fn refresh(&mut self, ring: &Ring) {
@@ -70,25 +90,22 @@ impl Producer {
         if (self.consumed..=self.position).contains(&consumed) {
             self.consumed = consumed;
         }
+        self.end = (self.consumed + SLOTS).min(self.unbacked);
     }
 
     /// Whether a slot is free.
     #[inline(always)]
     pub fn has_room(&mut self, ring: &Ring) -> bool {
-        self.position - self.consumed < SLOTS || {
+        self.position < self.end || {
             self.refresh(ring);
-            self.position - self.consumed < SLOTS
+            self.position < self.end
         }
     }
 
     /// Starts to take a later slot from the consumer's cache, for a payload of `len` bytes.
     #[inline(always)]
     pub fn prefetch(&self, ring: &Ring, ahead: u64, len: usize) {
-        let slot = (&raw const ring.slots[((self.position + ahead) % SLOTS) as usize]).cast::<u8>();
-        prefetch_for_write(slot);
-        if len > FIRST_LINE_BYTES {
-            prefetch_for_write(slot.wrapping_add(64));
-        }
+        ring.prefetch(self.position + ahead, len, prefetch_for_write);
     }
 
     /// Fills the slot that `has_room` found. `write` gets its [`INLINE_BYTES`] of body.
@@ -130,32 +147,16 @@ impl Consumer {
         }
     }
 
-    /// A quicker [`Self::peek`] that finds only a slot of this kind and flags.
+    /// The word that the next slot's frame changes, and its low bits until then.
     #[inline(always)]
-    pub fn peek_kind(&self, ring: &Ring, kind: u8, flags: u8) -> Option<(u64, usize, *const u8)> {
-        let slot = &ring.slots[(self.position % SLOTS) as usize];
-        // Acquire: pairs with the store in `Producer::push`.
-        let control = slot.control.load(Acquire);
-        let expected =
-            u32::from(lap(self.position)) | u32::from(kind) << 16 | u32::from(flags) << 24;
-        if control as u32 != expected {
-            return None;
-        }
-        Some((
-            slot.word.load(Relaxed),
-            (control >> 32) as usize,
-            slot.body.with(|body| body.cast()),
-        ))
+    pub fn awaited<'a>(&self, ring: &'a Ring) -> (&'a AtomicU64, u16) {
+        (&ring.slots[(self.position % SLOTS) as usize].control, lap(self.position).wrapping_sub(1))
     }
 
     /// Starts to fetch a later slot, for a payload of `len` bytes.
     #[inline(always)]
     pub fn prefetch(&self, ring: &Ring, ahead: u64, len: usize) {
-        let slot = (&raw const ring.slots[((self.position + ahead) % SLOTS) as usize]).cast::<u8>();
-        prefetch_for_read(slot);
-        if len > FIRST_LINE_BYTES {
-            prefetch_for_read(slot.wrapping_add(64));
-        }
+        ring.prefetch(self.position + ahead, len, prefetch_for_read);
     }
 
     /// Moves past the slot that `peek` returned.

@@ -6,8 +6,11 @@ use std::collections::VecDeque;
 
 /// The byte ring's full size.
 pub const SPILL_BYTES: usize = 512 << 10;
-/// How much of it is used at first. A pair that never fills this never touches more.
-const FIRST_BYTES: usize = 128 << 10;
+/// How much of it a pair's first payloads take.
+const FIRST_BYTES: usize = 4 << 10;
+/// Traffic grows it up to here, since a shorter one would have both cores work on the same lines.
+/// It grows further only when it is full.
+const STEADY_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Default)]
 pub struct Spill {
@@ -42,9 +45,16 @@ impl Spill {
         }
     }
 
-    /// The limit to grow to, unless this is the full size.
-    pub fn next_limit(&self) -> Option<usize> {
-        (self.limit < SPILL_BYTES).then(|| (self.limit * 2).max(FIRST_BYTES))
+    /// Whether it should grow rather than start again at the front for `len` more bytes.
+    #[inline]
+    pub fn is_outgrown(&self, len: usize) -> bool {
+        self.limit < STEADY_BYTES && self.head + len.next_multiple_of(64) > self.limit
+    }
+
+    /// The limit to grow to for a payload of `len` bytes, unless this is the full size.
+    pub fn next_limit(&self, len: usize) -> Option<usize> {
+        let limit = (self.limit * 2).max(len.next_power_of_two()).max(FIRST_BYTES);
+        (self.limit < SPILL_BYTES).then_some(limit)
     }
 }
 
@@ -65,8 +75,8 @@ mod tests {
                 spill.reclaim(consumed);
                 live.retain(|payload| payload.0 >= consumed);
                 let Some(start) = spill.place(position, len) else {
-                    prop_assert!(!live.is_empty() || spill.limit == 0);
-                    spill.limit = spill.next_limit().unwrap_or(spill.limit);
+                    prop_assert!(!live.is_empty() || spill.limit < len.next_multiple_of(64));
+                    spill.limit = spill.next_limit(len).unwrap_or(spill.limit);
                     continue;
                 };
                 prop_assert!(start + len <= spill.limit);

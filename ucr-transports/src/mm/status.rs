@@ -23,16 +23,30 @@ pub struct Status {
 #[repr(C, align(64))]
 struct Line(AtomicU64);
 
-/// A store-load barrier. With `other_pays`, the other side's `membarrier` makes it one.
+/// A store-load barrier. With `other_fences`, the other side's `membarrier` makes it one.
 #[inline(always)]
-fn barrier(other_pays: bool) {
-    if other_pays { compiler_fence(SeqCst) } else { fence(SeqCst) }
+fn barrier(other_fences: bool) {
+    if other_fences { compiler_fence(SeqCst) } else { fence(SeqCst) }
 }
 
 impl Status {
     /// Tells the peer that what it copies out of this process from now on may be rubbish, if it
-    /// was announced before `count` was reached.
-    pub fn withdraw(&self, count: u64) {
+    /// has been announced already.
+    pub fn withdraw(&self) {
+        self.set_withdrawals(self.withdrawals.load(Relaxed).saturating_add(1));
+    }
+
+    /// The same for all that this side will ever announce, since it ends the connection.
+    pub fn withdraw_for_good(&self) {
+        self.set_withdrawals(u64::MAX);
+    }
+
+    /// Whether this side has ended the connection.
+    pub fn has_withdrawn_for_good(&self) -> bool {
+        self.withdrawals() == u64::MAX
+    }
+
+    fn set_withdrawals(&self, count: u64) {
         self.withdrawals.store(count, Relaxed);
         // Orders the store before this side reuses the memory; pairs with `withdrawals`.
         fence(SeqCst);
@@ -40,7 +54,7 @@ impl Status {
 
     /// The count of withdrawals, read after whatever the caller has copied so far.
     pub fn withdrawals(&self) -> u64 {
-        // Pairs with the fence in `withdraw`: a copy that saw reused memory sees the new count.
+        // Pairs with the fence in `set_withdrawals`: a copy that saw reused memory sees the new count.
         fence(Acquire);
         self.withdrawals.load(Relaxed)
     }
@@ -95,10 +109,10 @@ impl Status {
 
     /// Begins an access to a window of `owner`, unless that has taken steps beyond those `heard` of.
     #[inline(always)]
-    pub fn begin_access(&self, owner: &Self, heard: u64, owner_pays: bool) -> bool {
+    pub fn begin_access(&self, owner: &Self, heard: u64, owner_fences: bool) -> bool {
         self.accessing.0.store(1, Relaxed);
         // Pairs with the one in `step_move`: the owner sees this access, or this side the step.
-        barrier(owner_pays);
+        barrier(owner_fences);
         let may_begin = owner.moves() == heard;
         if !may_begin {
             self.accessing.0.store(0, Relaxed);
@@ -108,9 +122,9 @@ impl Status {
 
     /// Ends an access, and tells whether it was over before the owner began to copy the window.
     #[inline(always)]
-    pub fn end_access(&self, owner: &Self, heard: u64, owner_pays: bool) -> bool {
+    pub fn end_access(&self, owner: &Self, heard: u64, owner_fences: bool) -> bool {
         // Pairs with the one in `step_move`: the owner's copy sees the access, or this side the step.
-        barrier(owner_pays);
+        barrier(owner_fences);
         let in_time = owner.moves().wrapping_sub(heard) < 2;
         // Release: pairs with the load in `is_accessing`.
         self.accessing.0.store(0, Release);

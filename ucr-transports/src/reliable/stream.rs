@@ -189,15 +189,18 @@ impl Inbound {
 pub struct Frames(Vec<u8>);
 
 impl Frames {
+    /// The header and the payload of the frame that starts at this byte.
+    pub fn at(&self, offset: usize) -> Option<(Header, &[u8])> {
+        let (header, after) = self.0.get(offset..)?.split_first_chunk()?;
+        let (header, len) = Header::decode(*header);
+        Some((header, after.get(..len as usize)?))
+    }
+
     /// Each frame's header and payload.
     pub fn iter(&self) -> impl Iterator<Item = (Header, &[u8])> {
-        let mut rest = &self.0[..];
+        let mut offset = 0;
         std::iter::from_fn(move || {
-            let (header, after) = rest.split_first_chunk()?;
-            let (header, len) = Header::decode(*header);
-            let payload;
-            (payload, rest) = after.split_at_checked(len as usize)?;
-            Some((header, payload))
+            self.at(offset).inspect(|(_, it)| offset += Header::LEN + it.len())
         })
     }
 }

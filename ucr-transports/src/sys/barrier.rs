@@ -1,14 +1,29 @@
-//! A store-load barrier whose whole cost falls on one side.
+//! Store-load barriers whose whole cost falls on one side.
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-/// Lets other processes' [`heavy`] barriers reach this one. False if the kernel cannot.
-pub fn register() -> bool {
-    let call = || membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
+fn register(command: MembarrierCommand) -> bool {
+    let call = || membarrier(command).is_ok();
     super::seccomp::survives(|| _ = call()) && call()
 }
 
-/// Runs a full barrier on every running thread of every registered process.
-pub fn heavy() -> bool {
+/// Lets [`on_host`] in other processes reach this one. False if the kernel cannot.
+pub fn register_for_host() -> bool {
+    register(MembarrierCommand::RegisterGlobalExpedited)
+}
+
+/// Runs a full barrier on every running thread of every registered process. That interrupts them
+/// all, so it is only for rare events.
+pub fn on_host() -> bool {
     membarrier(MembarrierCommand::GlobalExpedited).is_ok()
+}
+
+/// Allows [`in_process`]. False if the kernel cannot.
+pub fn register_for_process() -> bool {
+    register(MembarrierCommand::RegisterPrivateExpedited)
+}
+
+/// Runs a full barrier on every running thread of this process.
+pub fn in_process() -> bool {
+    membarrier(MembarrierCommand::PrivateExpedited).is_ok()
 }

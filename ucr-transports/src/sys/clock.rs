@@ -10,3 +10,10 @@ pub fn coarse() -> Duration {
     let now = clock_gettime(ClockId::MonotonicCoarse);
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
+
+/// The same time, at the full resolution. Reading it takes several times as long.
+#[inline]
+pub fn precise() -> Duration {
+    let now = clock_gettime(ClockId::Monotonic);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}

@@ -1,6 +1,7 @@
 //! Detects `fork` without a `pthread_atfork` handler.
 
 use std::io;
+use std::sync::atomic::AtomicU8;
 
 use super::mapping::Mapping;
 
@@ -16,16 +17,18 @@ pub struct ForkGuard {
 impl ForkGuard {
     /// Marks the calling process as the original.
     pub fn new() -> io::Result<Self> {
-        let page = Mapping::private(0, 1)?;
+        let page = Mapping::private(0, 2)?;
         let wiped = page.wipe_in_children().is_ok();
         // SAFETY: the page is mapped, and nobody else has it yet.
-        unsafe { page.start().write(wiped.into()) };
+        unsafe { page.start().write_bytes(wiped.into(), 2) };
         Ok(Self { page, pid: (!wiped).then(std::process::id) })
     }
 
-    /// A byte that is nonzero only if the caller is not a forked child. It lives as long as the guard.
-    pub fn mark(&self) -> *const u8 {
-        self.page.start()
+    /// A byte for the caller's own use that is 0 in a forked child. It starts as 1 if the kernel can
+    /// promise that, and has to be left at 0 otherwise.
+    pub fn second_mark(&self) -> &AtomicU8 {
+        // SAFETY: the page is mapped for as long as the guard, and this byte is used only so.
+        unsafe { AtomicU8::from_ptr(self.page.start().add(1)) }
     }
 
     /// Whether the caller is a forked child. One load in the original process.

@@ -1,6 +1,7 @@
 //! The system calls, behind safe types.
 
 pub mod barrier;
+pub mod biased;
 pub mod clock;
 pub mod fork;
 pub mod interfaces;
@@ -10,4 +11,5 @@ pub mod models;
 pub mod pidfd;
 pub mod poller;
 pub mod seccomp;
+pub mod signals;
 pub mod socket;

@@ -1,7 +1,6 @@
 //! Finds out, without being killed, whether a seccomp filter kills the caller of a system call.
 
-use std::mem::MaybeUninit;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
 /// Whether a filter may be active on this thread.
 pub fn filtered() -> bool {
@@ -19,15 +18,9 @@ pub(crate) fn survives(call: impl FnOnce()) -> bool {
     if !filtered() {
         return true;
     }
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the signal sets are initialized before they are read. The child has its own copy of
-    // memory and makes only system calls, so no lock that another thread held matters. With every
-    // signal blocked, none of the application's handlers runs there.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        if libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr()) != 0 {
-            return false;
-        }
+    // SAFETY: the child has its own copy of memory and makes only system calls, so no lock that
+    // another thread held matters. With every signal blocked, none of the application's handlers runs there.
+    let status = super::signals::blocked(|| unsafe {
         let child =
             libc::syscall(libc::SYS_clone, 0_usize, null::<u8>(), 0_usize, 0_usize, 0_usize);
         if child == 0 {
@@ -39,7 +32,7 @@ pub(crate) fn survives(call: impl FnOnce()) -> bool {
         if child > 0 {
             libc::waitpid(child as libc::pid_t, &mut status, libc::__WCLONE);
         }
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
-        status == 0
-    }
+        Ok(status)
+    });
+    status.is_ok_and(|status| status == 0)
 }

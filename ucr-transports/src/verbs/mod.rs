@@ -9,10 +9,12 @@
 //! the usable ports; `link` and `rdma` drive one path; `control` and `session` choose among paths.
 
 mod abi;
+mod bulk;
 mod control;
 mod device;
 mod fabric;
 mod fault;
+mod lane;
 mod library;
 mod link;
 mod memory;
@@ -30,8 +32,10 @@ mod tests;
 
 use std::time::Duration;
 
+pub use bulk::Rdma;
 pub use fabric::Fabric;
 pub use fault::{Cause, Fault};
+pub use lane::{Change, Happened, VerbsLane};
 pub use library::{ForkStatus, fork_init, fork_status};
 pub use memory::Registration;
 pub use queues::Counters;

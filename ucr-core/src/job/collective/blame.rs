@@ -11,7 +11,7 @@ use super::communicator::Execution;
 use super::watch::GRACE;
 use super::wire::{Report, Topic};
 use super::{distances, reduce};
-use crate::state::id::Space;
+use crate::proto::id::Space;
 use crate::{Error, ErrorKind};
 
 impl Execution<'_> {

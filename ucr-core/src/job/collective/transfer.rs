@@ -13,7 +13,7 @@ use super::communicator::Execution;
 use super::wait::Wait;
 use super::wire::{OVERFLOWED, Topic};
 use crate::api::buffer::as_bytes;
-use crate::state::id::Space;
+use crate::proto::id::Space;
 use crate::{
     Endpoint, Error, ErrorKind, Lane, Match, Plain, Received, Request, Result, Scope, Worker,
 };

@@ -10,7 +10,7 @@ use super::call::Call;
 use super::communicator::Execution;
 use super::history::{describe_refusal, disagreement};
 use super::wire::{self, Report, Topic};
-use crate::state::id::Space;
+use crate::proto::id::Space;
 use crate::{Error, ErrorKind, Received, Result, Worker};
 
 /// A rank may have left because of another's failure. A report of the true cause gets this long,

@@ -129,16 +129,12 @@ fn spawn(state: &'static Watcher) -> io::Result<libc::pid_t> {
     let flags = if is_under_valgrind() { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>()));
     let (top, state) = (stack.as_mut_ptr_range().end.cast(), (&raw const *state).cast_mut().cast());
-    let mut before = all_signals();
     // SAFETY: the stack is aligned, and it and the watcher's state are never freed. The child keeps
     // to the rules at the top of this file, and with every signal blocked it runs no handler.
-    unsafe {
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all_signals(), &mut before);
-        let child = libc::clone(run, top, flags, state);
-        let outcome = if child == -1 { Err(io::Error::last_os_error()) } else { Ok(child) };
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
-        outcome
-    }
+    ucr_transports::sys::signals::blocked(|| match unsafe { libc::clone(run, top, flags, state) } {
+        -1 => Err(io::Error::last_os_error()),
+        child => Ok(child),
+    })
 }
 
 extern "C" fn run(state: *mut c_void) -> c_int {

@@ -1,10 +1,12 @@
 //! What each message of the handshake does to its attempt.
 
-use super::{Connector, Scene};
+use super::{Connector, add_peer};
 use crate::error::{ErrorKind, Result};
-use crate::state::id::Token;
+use crate::proto::node::Node;
+use crate::proto::ops::forgotten;
+use crate::token::Token;
 use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Prepared};
-use crate::wireup::doors::say;
+use crate::wireup::listeners::say;
 use crate::wireup::message::{Hello, Message, Profile, Trial};
 use crate::wireup::{auth, establish, random};
 use ucr_transports::sys::clock;
@@ -14,42 +16,41 @@ const MOST_ATTEMPTS_PER_PEER: usize = 40;
 
 impl Connector {
     /// Moves an attempt on as far as its socket allows.
-    pub fn on_attempt(&mut self, scene: &mut Scene, index: usize) {
+    pub fn on_attempt(&mut self, node: &mut Node, index: usize) {
         let Some(attempt) = self.attempts.get_mut(index) else { return };
         if attempt.channel.has_backlog() && attempt.channel.flush() {
             attempt.since = clock::coarse();
-            _ = scene.hub.poller.modify(
-                attempt.channel.socket(),
-                Token::Attempt(index).encode(),
-                false,
-            );
+            _ = self.poller.modify(attempt.channel.socket(), Token::Attempt(index).encode(), false);
         }
         while let Some(attempt) = self.attempts.get_mut(index) {
             let stepped = match attempt.receive() {
                 Ok(None) => return,
-                Ok(Some(message)) => self.step(scene, index, message),
+                Ok(Some(message)) => self.step(node, index, message),
                 Err(abandoned) => Err(abandoned),
             };
             if let Err(abandoned) = stepped {
-                self.abandon(scene, index, abandoned);
+                self.abandon(node, index, abandoned);
                 return;
             }
         }
     }
 
-    fn step(&mut self, scene: &mut Scene, index: usize, message: Message) -> Result<(), Abandoned> {
+    fn step(&mut self, node: &mut Node, index: usize, message: Message) -> Result<(), Abandoned> {
         let attempt = &mut self.attempts[index];
         attempt.since = clock::coarse();
         let peer = attempt.peer;
         let target = peer.and_then(|peer| self.dials.get(&peer)?.target);
         match (std::mem::replace(&mut attempt.awaiting, Awaiting::Turn), message, target) {
-            (Awaiting::Knock { door, from }, Message::Knock, _) => {
+            (Awaiting::Request { listener, from }, Message::Request, _) => {
                 let Attempt { channel, .. } = self.attempts.remove(index);
-                scene.hub.poller.remove(channel.socket());
-                if let Some(lobby) =
-                    self.doors.table.get_mut(door).and_then(|door| door.lobby.as_mut())
+                self.poller.remove(channel.socket());
+                if let Some(queue) = self
+                    .listeners
+                    .table
+                    .get_mut(listener)
+                    .and_then(|listener| listener.queue.as_mut())
                 {
-                    lobby.add_client(door, channel, from, &mut scene.hub.ops);
+                    queue.add_client(listener, channel, from, node.ops());
                 }
             }
             (Awaiting::Invite, Message::Invite(invitation), None) => {
@@ -76,7 +77,7 @@ impl Connector {
                 let mac = mac.ok_or_else(|| {
                     Abandoned::because("what answered does not have the address's secret")
                 })?;
-                let profile = self.profile(scene, index)?;
+                let profile = self.profile(node, index)?;
                 say(&mut self.attempts[index].channel, &Message::Confirm { mac, profile });
                 self.attempts[index].awaiting = Awaiting::Profile;
             }
@@ -86,8 +87,8 @@ impl Connector {
             (Awaiting::Confirm { hello, mac }, Message::Confirm { mac: given, profile }, _)
                 if given == mac =>
             {
-                self.identify(scene, index, &hello, &profile)?;
-                let ours = self.profile(scene, index)?;
+                self.identify(node, index, &hello, &profile)?;
+                let ours = self.profile(node, index)?;
                 say(&mut self.attempts[index].channel, &Message::Profile(ours));
                 self.attempts[index].awaiting = Awaiting::Commit {
                     profile: profile.into(),
@@ -101,8 +102,9 @@ impl Connector {
                 };
             }
             (Awaiting::Commit { profile, leads: false }, Message::Commit(theirs), _) => {
-                let stranger =
-                    peer.and_then(|peer| scene.peers.get(peer)).is_none_or(|peer| peer.stranger);
+                let stranger = peer
+                    .and_then(|peer| node.peer(peer))
+                    .is_none_or(|peer| peer.identity().is_stranger);
                 let ours = establish::follow(
                     &self.local,
                     &mut attempt.channel,
@@ -110,10 +112,10 @@ impl Connector {
                     &theirs,
                     stranger,
                 );
-                return self.conclude(scene, index, ours, theirs);
+                return self.conclude(node, index, ours, theirs);
             }
             (Awaiting::Ready(ours), Message::Ready(theirs), _) => {
-                return self.conclude(scene, index, *ours, theirs);
+                return self.conclude(node, index, *ours, theirs);
             }
             _ => {
                 return Err(Abandoned::because(
@@ -124,24 +126,27 @@ impl Connector {
         self.attempts
             .get(index)
             .and_then(|attempt| attempt.peer)
-            .and_then(|peer| self.carry_on(scene, peer));
+            .and_then(|peer| self.carry_on(node, peer));
         Ok(())
     }
 
-    fn profile(&self, scene: &mut Scene, index: usize) -> Result<Profile> {
+    fn profile(&self, node: &mut Node, index: usize) -> Result<Profile> {
         let attempt = &self.attempts[index];
-        let peer = attempt
-            .peer
-            .and_then(|peer| scene.peers.get(peer))
-            .ok_or_else(crate::state::peer::forgotten)?;
-        let segment_errno = self.dials.get(&peer.id).map_or(0, |dial| dial.segment_errno);
-        Ok(self.local.profile(peer.sessions.0, attempt.channel.is_local(), segment_errno))
+        let id = attempt.peer.ok_or_else(forgotten)?;
+        let session = node.peer(id).ok_or_else(forgotten)?.identity().sessions.0;
+        let segment_errno = self.dials.get(&id).map_or(0, |dial| dial.segment_errno);
+        Ok(self.local.profile(
+            session,
+            node.first_credit(id),
+            attempt.channel.is_local(),
+            segment_errno,
+        ))
     }
 
     /// Finds or makes the peer that an accepted socket has proved to come from.
     fn identify(
         &mut self,
-        scene: &mut Scene,
+        node: &mut Node,
         index: usize,
         hello: &Hello,
         profile: &Profile,
@@ -150,13 +155,14 @@ impl Connector {
         let id = if hello.target != self.local.address.id.0 {
             self.tickets.get(&hello.target).ok_or_else(late)?.0
         } else {
-            match scene.peers.of_worker(hello.dialer) {
+            let known = node.peer_of(hello.dialer);
+            match known.map(|it| (it.id(), it.wire().fault().is_none(), it.identity().sessions.1)) {
                 _ if hello.dialer == self.local.address.id => {
                     return Err(Abandoned::because("it claims to be this worker"));
                 }
-                Some(peer) if self.dials.contains_key(&peer.id) && peer.fault.is_none() => peer.id,
-                Some(peer) if peer.sessions.1 == profile.session => return Err(late()),
-                _ => self.add_peer(scene, hello.dialer)?,
+                Some((id, true, _)) if self.dials.contains_key(&id) || self.is_dormant(id) => id,
+                Some((.., session)) if session == profile.session => return Err(late()),
+                _ => add_peer(node, hello.dialer)?,
             }
         };
         match self.attempts[index].peer {
@@ -176,16 +182,13 @@ impl Connector {
     /// Both trials are in: opens the peer, or moves on to TCP if the segment failed.
     fn conclude(
         &mut self,
-        scene: &mut Scene,
+        node: &mut Node,
         index: usize,
         ours: Prepared,
         theirs: Trial,
     ) -> Result<(), Abandoned> {
-        let peer = self.attempts[index]
-            .peer
-            .and_then(|peer| scene.peers.get(peer))
-            .ok_or_else(crate::state::peer::forgotten)?;
-        let dial = self.dials.entry(peer.id).or_default();
+        let id = self.attempts[index].peer.ok_or_else(forgotten)?;
+        let dial = self.dials.entry(id).or_default();
         if let Some(errno) =
             [ours.trial.segment_errno, theirs.segment_errno].into_iter().find(|&errno| errno != 0)
         {
@@ -196,8 +199,8 @@ impl Connector {
         dial.attempts.retain(|&other| other != index);
         let (segment_errno, Attempt { channel, .. }) =
             (dial.segment_errno, self.attempts.remove(index));
-        self.forget(scene.hub, peer.id);
-        establish::open(&self.local, scene.hub, peer, channel, ours, theirs, segment_errno);
+        self.forget(id);
+        self.open(node, (id, channel), (ours, theirs), segment_errno);
         Ok(())
     }
 }

@@ -1,0 +1,144 @@
+//! The lanes in shared memory that a worker looks at by itself.
+//!
+//! One of them is the *recent* one, which is looked at in every turn. For the others there is one dense
+//! array of watches, so a quiet ring costs two loads and no look-up. Beyond [`MOST_IDLE`] rings, idle
+//! ones are *parked*: their peers ring the doorbell, which the poller reports.
+
+use std::collections::HashSet;
+
+use ucr_transports::mm::{MmLane, Watch};
+
+use crate::proto::id::PeerId;
+use crate::proto::node::Node;
+
+/// This many rings are watched however idle they are.
+pub const MOST_IDLE: usize = 96;
+/// A ring is idle after this many ticks of the coarse clock without a frame.
+const IDLE_TICKS: u32 = 3;
+/// How many watches an idle turn looks at.
+const SLICE: usize = 4;
+
+struct Ring {
+    watch: Watch,
+    peer: PeerId,
+    /// The tick in which it last had work.
+    active_at: u32,
+}
+
+pub struct Rings {
+    watched: Vec<Ring>,
+    /// By the peer's index: its place in `watched`, if it is there.
+    places: Vec<usize>,
+    parked: HashSet<PeerId>,
+    /// [`PeerId::ANY`] if there is none. Its watch is stale, and ignored.
+    recent: PeerId,
+    /// Where the next search starts, so that each ring has its turn.
+    cursor: usize,
+    tick: u32,
+}
+
+impl Default for Rings {
+    fn default() -> Self {
+        let (watched, places, parked) = Default::default();
+        Self { watched, places, parked, recent: PeerId::ANY, cursor: 0, tick: 0 }
+    }
+}
+
+impl Rings {
+    #[inline(always)]
+    pub fn recent(&self) -> PeerId {
+        self.recent
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.watched.len()
+    }
+
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
+    fn place(&self, peer: PeerId) -> Option<usize> {
+        let place = *self.places.get(peer.index())?;
+        self.watched.get(place).is_some_and(|ring| ring.peer == peer).then_some(place)
+    }
+
+    /// The watched peers, each with whether it is idle.
+    pub fn peers(&self) -> impl Iterator<Item = (PeerId, bool)> {
+        let is_idle = |ring: &Ring| {
+            ring.peer != self.recent && self.tick.wrapping_sub(ring.active_at) > IDLE_TICKS
+        };
+        self.watched.iter().map(move |ring| (ring.peer, is_idle(ring)))
+    }
+
+    pub fn on_tick(&mut self) {
+        self.tick = self.tick.wrapping_add(1);
+    }
+
+    /// Notes that a peer has work, and watches its lane from now on if that is a ring.
+    pub fn note_active(&mut self, node: &mut Node, id: PeerId) {
+        let Some(wire) = node.peer(id).map(|peer| peer.wire()) else { return };
+        if !wire.limits().is_memory || wire.fault().is_some() {
+            return;
+        }
+        if let Some(place) = self.place(id) {
+            let ring = &mut self.watched[place];
+            ring.active_at = self.tick;
+            wire.lane().downcast::<MmLane>().inspect(|lane| lane.refresh(&mut ring.watch));
+        } else if let Some(watch) = wire.lane().watch() {
+            wire.lane().disarm();
+            self.parked.remove(&id);
+            self.places.resize(self.places.len().max(id.index() + 1), 0);
+            self.places[id.index()] = self.watched.len();
+            self.watched.push(Ring { watch, peer: id, active_at: self.tick });
+            if self.recent == PeerId::ANY {
+                self.recent = id;
+            }
+        }
+    }
+
+    /// Makes a watched peer the recent one.
+    #[inline(never)]
+    pub fn favour(&mut self, node: &mut Node, id: PeerId) {
+        if self.place(id).is_some() {
+            let former = std::mem::replace(&mut self.recent, id);
+            self.note_active(node, former);
+            node.peer(id).into_iter().for_each(|peer| peer.wire().lane().disarm());
+        }
+    }
+
+    /// Stops watching a peer. If it is to be `parked`, its doorbell must be armed.
+    pub fn remove(&mut self, id: PeerId, parked: bool) {
+        if let Some(place) = self.place(id) {
+            self.watched.swap_remove(place);
+            self.watched.get(place).inspect(|moved| self.places[moved.peer.index()] = place);
+        }
+        if self.recent == id {
+            self.recent = self.watched.first().map_or(PeerId::ANY, |ring| ring.peer);
+        }
+        _ = if parked { self.parked.insert(id) } else { self.parked.remove(&id) };
+    }
+
+    /// Looks at the next few quiet rings, and returns one that may have a frame.
+    #[inline(always)]
+    pub fn search_slice(&mut self) -> Option<PeerId> {
+        if self.watched.len() <= 1 { None } else { self.search(SLICE) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, most: usize) -> Option<PeerId> {
+        let start = if self.cursor < self.watched.len() { self.cursor } else { 0 };
+        let rings = &self.watched[start..self.watched.len().min(start + most)];
+        let found =
+            rings.iter().position(|ring| ring.watch.is_raised() && ring.peer != self.recent);
+        self.cursor = start + found.map_or(rings.len(), |found| found + 1);
+        found.map(|found| rings[found].peer)
+    }
+
+    /// Appends all the quiet rings that may have a frame to `raised`.
+    pub fn search_all(&self, raised: &mut Vec<PeerId>) {
+        let rings = self.watched.iter().filter(|it| it.watch.is_raised() && it.peer != self.recent);
+        raised.extend(rings.map(|ring| ring.peer));
+    }
+}

@@ -1,0 +1,198 @@
+//! The service thread, which takes a worker's turns while the worker's own thread computes.
+//!
+//! It looks at each worker of its context every few milliseconds. One that has taken no turn since
+//! the last look is served until its thread calls again: the service thread takes the turns, arms the
+//! worker and waits on its descriptor. It runs none of the application's code.
+
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ucr_transports::sys::fork::ForkGuard;
+use ucr_transports::sys::poller::{Alarm, Poller};
+use ucr_transports::sys::{barrier, clock, signals};
+
+use super::{Engine, EngineLock};
+use crate::error::{Error, Result};
+use crate::log::log;
+use crate::proto::memory::RUNS_APPLICATION;
+
+/// How long a worker is left to its own thread before it counts as unattended.
+const PATIENCE: Duration = Duration::from_millis(5);
+/// Turns in a row for one worker, before the others get theirs.
+const TURNS: usize = 16;
+
+/// The worker's thread may be taking turns.
+const AWAKE: u8 = 0;
+/// It waits on the worker's descriptor.
+const ASLEEP: u8 = 1;
+/// The service thread has stopped looking at the worker, and has to be told when its thread is back.
+const UNWATCHED: u8 = 2;
+
+/// What a worker's thread shows the service thread of itself. None of it orders other memory.
+pub struct Presence {
+    turns: AtomicU32,
+    state: AtomicU8,
+    alarm: Arc<Alarm>,
+}
+
+impl Presence {
+    #[inline]
+    pub fn note_turn(&self) {
+        self.turns.store(self.turns.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+    }
+
+    pub fn note_sleep(&self) {
+        _ = self.state.compare_exchange(AWAKE, ASLEEP, Ordering::Relaxed, Ordering::Relaxed);
+    }
+
+    pub fn note_return(&self) {
+        if self.state.load(Ordering::Relaxed) != AWAKE
+            && self.state.swap(AWAKE, Ordering::Relaxed) == UNWATCHED
+        {
+            self.alarm.ring();
+        }
+    }
+
+    /// Whether the worker's thread sleeps, and will tell when it wakes.
+    fn leave_asleep(&self) -> bool {
+        self.state.compare_exchange(ASLEEP, UNWATCHED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    }
+}
+
+/// A worker, as the service thread knows it.
+struct Charge {
+    engine: Weak<EngineLock>,
+    presence: Arc<Presence>,
+    /// Its count of turns at the last look.
+    turns: u32,
+    /// When it is looked at next, unless something tells the service thread sooner.
+    due: Duration,
+    /// Its poller, while the service thread waits on that.
+    polled: Option<Arc<Poller>>,
+    is_left_alone: bool,
+}
+
+struct Shared {
+    poller: Poller,
+    alarm: Arc<Alarm>,
+    /// Workers that the thread has not taken over yet. `None` tells it to end.
+    new: Mutex<Option<Vec<Charge>>>,
+}
+
+/// A context's service thread. Dropping this ends it.
+pub struct Service {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    has_barrier: bool,
+    fork: Arc<ForkGuard>,
+}
+
+impl Service {
+    pub fn start(fork: Arc<ForkGuard>) -> Result<Self> {
+        let failed = |error| Error::system("start the service thread", error);
+        let (poller, alarm) = (Poller::new().map_err(failed)?, Alarm::new().map_err(failed)?);
+        poller.add(&alarm, 0, false).map_err(failed)?;
+        let shared = Arc::new(Shared { poller, alarm: alarm.into(), new: Some(Vec::new()).into() });
+        // Registering is quick only while the process has one thread.
+        let (has_barrier, theirs) = (barrier::register_for_process(), shared.clone());
+        let builder = std::thread::Builder::new().name("ucr-service".into());
+        let thread = signals::blocked(|| builder.spawn(move || run(&theirs))).map_err(failed)?;
+        Ok(Self { shared, thread: Some(thread), has_barrier, fork })
+    }
+
+    /// Puts an engine under its lock, and in the thread's care.
+    pub fn adopt(&self, mut engine: Engine) -> std::io::Result<Arc<EngineLock>> {
+        let alarm = self.shared.alarm.clone();
+        let presence = Arc::new(Presence { turns: 0.into(), state: AWAKE.into(), alarm });
+        engine.sleep.set_presence(presence.clone());
+        let lock = Arc::new(EngineLock::new(engine, self.has_barrier)?);
+        let (engine, due) = (Arc::downgrade(&lock), clock::precise() + PATIENCE);
+        let charge = Charge { engine, presence, turns: 0, due, polled: None, is_left_alone: false };
+        self.shared.new.lock().iter_mut().zip([charge]).for_each(|(new, charge)| new.push(charge));
+        self.shared.alarm.ring();
+        Ok(lock)
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        if self.fork.forked() {
+            // A child has neither the thread nor the use of what that shares with the parent.
+            return std::mem::forget((self.thread.take(), self.shared.clone()));
+        }
+        *self.shared.new.lock() = None;
+        self.shared.alarm.ring();
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn run(shared: &Shared) {
+    RUNS_APPLICATION.set(false);
+    let (mut charges, mut ready) = (Vec::<Charge>::new(), Vec::new());
+    loop {
+        match &mut *shared.new.lock() {
+            Some(new) => charges.append(new),
+            None => return,
+        }
+        let now = clock::precise();
+        charges
+            .retain_mut(|charge| charge.look(&shared.poller, now, ready.contains(&charge.token())));
+        let next = charges.iter().map(|charge| charge.due).min().unwrap_or(Duration::MAX);
+        ready.clear();
+        if let Err(error) = shared.poller.wait(next.saturating_sub(clock::precise()), &mut ready) {
+            return log!(warn, "the service thread ends, since it cannot wait: {error}");
+        } else if ready.contains(&0) {
+            shared.alarm.take();
+        }
+    }
+}
+
+impl Charge {
+    fn token(&self) -> u64 {
+        Arc::as_ptr(&self.presence).addr() as u64
+    }
+
+    /// Does what the worker needs now. False if it is gone.
+    fn look(&mut self, poller: &Poller, now: Duration, is_ready: bool) -> bool {
+        let is_back =
+            self.is_left_alone && self.presence.state.load(Ordering::Relaxed) != UNWATCHED;
+        if !is_back && !is_ready && now < self.due && self.engine.strong_count() > 0 {
+            return true;
+        }
+        self.polled.take().inspect(|polled| poller.remove(&**polled));
+        let Some(engine) = self.engine.upgrade() else { return false };
+        let turns = self.presence.turns.load(Ordering::Relaxed);
+        let is_attended = std::mem::replace(&mut self.turns, turns) != turns;
+        (self.due, self.is_left_alone) = (now + PATIENCE, false);
+        if is_back || is_attended {
+        } else if self.presence.leave_asleep() {
+            (self.due, self.is_left_alone) = (Duration::MAX, true);
+        } else {
+            (0..TURNS)
+                .find(|_| engine.visit(|engine| self.serve(engine, poller, now)) != Some(false));
+        }
+        true
+    }
+
+    /// Takes one turn for the worker, and tells whether that was the last for now.
+    fn serve(&mut self, engine: &mut Engine, poller: &Poller, now: Duration) -> bool {
+        if engine.has_event_loop() {
+            self.due = now + PATIENCE;
+            return true;
+        }
+        let Some(longest) = engine.stand_in() else {
+            self.due = now;
+            return false;
+        };
+        self.due = now + PATIENCE;
+        if poller.add(&**engine.poller(), self.token(), false).is_ok() {
+            self.presence.state.store(UNWATCHED, Ordering::Relaxed);
+            (self.due, self.is_left_alone) = (now.saturating_add(longest), true);
+            self.polled = Some(engine.poller().clone());
+        }
+        true
+    }
+}

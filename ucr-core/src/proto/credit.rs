@@ -1,0 +1,319 @@
+//! Limiting what senders can make a receiver hold.
+//!
+//! A worker has one budget, from which it grants each peer a share. A share starts small, and grows
+//! when the peer uses it or asks for more. When the budget runs short, unused credit is recalled.
+//! Every peer keeps a minimum with which it can announce a message, and a peer that has left keeps
+//! its share for as long as its messages are held.
+
+use ucr_transports::lane::Violation;
+
+use super::frames::{self, CreditRecall, CreditReturn, CreditWanted, Handled};
+use super::settings::Settings;
+use super::wire::Wire;
+
+/// What a message counts against a share, or the size of a share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// Of eager messages.
+    pub bytes: usize,
+    pub announcements: usize,
+}
+
+impl Cost {
+    /// The bookkeeping that comes with each eager message that is held.
+    const OVERHEAD_BYTES: usize = 128;
+    /// What one announcement counts against the budget.
+    const ANNOUNCEMENT_BYTES: usize = 256;
+    /// Enough for two announcements of the greatest cost.
+    const MINIMUM: Self = Self { bytes: 0, announcements: 32 };
+
+    #[inline(always)]
+    pub fn eager(len: usize) -> Self {
+        Self { bytes: len + Self::OVERHEAD_BYTES, announcements: 0 }
+    }
+
+    /// An announcement with this many bytes of descriptions and header.
+    #[inline]
+    pub fn announcement(len: usize) -> Self {
+        Self { bytes: 0, announcements: 1 + len / Self::OVERHEAD_BYTES }
+    }
+
+    #[inline(always)]
+    fn fits(self, limit: Self) -> bool {
+        self.bytes <= limit.bytes && self.announcements <= limit.announcements
+    }
+
+    #[inline(always)]
+    fn zip(self, other: Self, combine: fn(usize, usize) -> usize) -> Self {
+        let announcements = combine(self.announcements, other.announcements);
+        Self { bytes: combine(self.bytes, other.bytes), announcements }
+    }
+
+    #[inline(always)]
+    fn plus(self, more: Self) -> Self {
+        self.zip(more, usize::saturating_add)
+    }
+
+    #[inline(always)]
+    fn minus(self, less: Self) -> Self {
+        self.zip(less, usize::saturating_sub)
+    }
+
+    fn weight(self) -> usize {
+        self.announcements.saturating_mul(Self::ANNOUNCEMENT_BYTES).saturating_add(self.bytes)
+    }
+}
+
+/// What all peers together may make a worker hold.
+#[derive(Debug)]
+pub struct Budget {
+    limit: usize,
+    granted: usize,
+    most_for_one: Cost,
+    /// A peer has been refused since the last recall.
+    is_short: bool,
+}
+
+impl Budget {
+    /// A new peer gets this part of what is free, up to [`Self::FIRST_SHARE`].
+    const FIRST_PART: usize = 256;
+    const FIRST_SHARE: Cost = Cost { bytes: 1 << 20, announcements: 256 };
+
+    pub fn new(settings: &Settings) -> Self {
+        let most_for_one =
+            Cost { bytes: settings.peer_bytes, announcements: settings.peer_announcements };
+        Self { limit: settings.budget_bytes, granted: 0, most_for_one, is_short: false }
+    }
+
+    fn free(&self) -> usize {
+        self.limit.saturating_sub(self.granted)
+    }
+
+    /// Whether shares may grow without being asked to.
+    pub fn is_ample(&self) -> bool {
+        self.free() >= self.limit / 2
+    }
+
+    /// Whether it is time to recall unused credit.
+    #[inline]
+    pub fn take_shortage(&mut self) -> bool {
+        std::mem::take(&mut self.is_short)
+    }
+
+    /// Takes as much of `wanted` as there is, and as a peer that has `share` may have besides.
+    fn take(&mut self, share: Cost, wanted: Cost) -> Cost {
+        let wanted = wanted.zip(self.most_for_one.minus(share), usize::min);
+        let announcements = wanted.announcements.min(self.free() / Cost::ANNOUNCEMENT_BYTES);
+        let bytes = wanted.bytes.min(self.free() - announcements * Cost::ANNOUNCEMENT_BYTES);
+        let taken = Cost { bytes, announcements };
+        self.granted += taken.weight();
+        taken
+    }
+}
+
+/// Whether a message can be paid for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Afford {
+    Yes,
+    /// The receiver has been asked.
+    Wait,
+    /// The receiver has said no, and has not given credit since.
+    No,
+}
+
+/// The accounts with one peer.
+#[derive(Debug, Default)]
+pub struct Credit {
+    /// What this side may still send.
+    available: Cost,
+    /// What it has asked for last, and what has come of that.
+    wanted: Cost,
+    asking: Option<Afford>,
+    /// What the peer may make this side hold. It has to spend, has sent, or is owed the rest.
+    share: Cost,
+    held: Cost,
+    /// What this side has let go of without saying so yet. It is repaid beyond `portion`.
+    owed: Cost,
+    portion: Cost,
+    is_recalling: bool,
+    /// Held messages, which keep the peer from being forgotten.
+    messages: usize,
+}
+
+impl Credit {
+    /// What the peer may send at first. Asking again gives the same.
+    pub fn first_share(&mut self, budget: &mut Budget) -> Cost {
+        if self.share == Cost::default() {
+            let part = budget.free() / Budget::FIRST_PART;
+            let wanted = Cost { bytes: part, announcements: part / 16 / Cost::ANNOUNCEMENT_BYTES };
+            // The minimum is granted even beyond the budget.
+            budget.granted = budget.granted.saturating_add(Cost::MINIMUM.weight());
+            let wanted = wanted.zip(Budget::FIRST_SHARE, usize::min).minus(Cost::MINIMUM);
+            self.set_share(Cost::MINIMUM.plus(budget.take(Cost::MINIMUM, wanted)));
+        }
+        self.share
+    }
+
+    fn set_share(&mut self, share: Cost) {
+        let (bytes, announcements) = (share.bytes / 8, share.announcements / 8);
+        self.share = share;
+        // The caps keep credit flowing under a huge limit, which `inf` is.
+        self.portion = Cost { bytes: bytes.min(2 << 20), announcements: announcements.min(1024) };
+    }
+
+    fn shrink(&mut self, budget: &mut Budget, less: Cost) {
+        budget.granted -= less.weight();
+        self.set_share(self.share.minus(less));
+    }
+
+    /// Takes the peer's first share.
+    pub fn start_with(&mut self, available: Cost) {
+        self.available = available;
+    }
+
+    #[inline(always)]
+    pub fn covers(&self, cost: Cost) -> bool {
+        cost.fits(self.available)
+    }
+
+    /// Pays for a message that [`Self::covers`] has allowed.
+    #[inline(always)]
+    pub fn spend(&mut self, cost: Cost) {
+        self.available = self.available.zip(cost, usize::wrapping_sub);
+    }
+
+    /// Like [`Self::covers`], but asks for what is lacking.
+    pub fn afford(&mut self, wire: &mut Wire, cost: Cost) -> Afford {
+        if self.covers(cost) {
+            return Afford::Yes;
+        } else if self.asking.is_none()
+            || self.asking == Some(Afford::No) && !self.has_asked_for(cost)
+        {
+            (self.wanted, self.asking) = (cost, Some(Afford::Wait));
+            wire.send(CreditWanted { bytes: cost.bytes, announcements: cost.announcements });
+        }
+        self.asking.unwrap_or(Afford::Wait)
+    }
+
+    /// A refusal of bytes says nothing of announcements, but one of announcements says it all.
+    fn has_asked_for(&self, cost: Cost) -> bool {
+        cost.announcements == 0 || self.wanted.announcements > 0
+    }
+
+    pub fn on_credit(&mut self, frame: frames::Credit) {
+        let more = Cost { bytes: frame.bytes, announcements: frame.announcements };
+        self.available = self.available.plus(more);
+        if frame.is_answer {
+            self.asking = (!self.covers(self.wanted)).then_some(Afford::No);
+        } else if self.asking == Some(Afford::No) {
+            self.asking = None;
+        }
+    }
+
+    /// Returns unused credit. A sender that `has_queued` messages keeps what it has asked for last.
+    pub fn on_recall(&mut self, wire: &mut Wire, frame: CreditRecall, has_queued: bool) {
+        let kept = Cost { bytes: 0, announcements: frame.keep };
+        let unused = self.available.minus(if has_queued { kept.plus(self.wanted) } else { kept });
+        self.spend(unused);
+        wire.send(CreditReturn { bytes: unused.bytes, announcements: unused.announcements });
+    }
+
+    /// Charges a message that is to be held.
+    #[inline(always)]
+    pub fn hold(&mut self, cost: Cost) -> Handled {
+        let held = self.held.plus(cost);
+        if !held.fits(self.share) {
+            return Err(Violation("it sent more than its credit"));
+        }
+        (self.held, self.messages) = (held, self.messages + 1);
+        Ok(())
+    }
+
+    pub fn holds_messages(&self) -> bool {
+        self.messages > 0
+    }
+
+    /// Lets go of a message that was held.
+    #[inline(always)]
+    pub fn let_go(&mut self, wire: &mut Wire, budget: &mut Budget, cost: Cost) {
+        self.held = self.held.zip(cost, usize::wrapping_sub);
+        self.messages -= 1;
+        self.repay(wire, budget, cost);
+    }
+
+    /// Gives the peer the credit for a message back, in portions.
+    #[inline(always)]
+    pub fn repay(&mut self, wire: &mut Wire, budget: &mut Budget, cost: Cost) {
+        // Neither sum can overflow, since both start again past their portion.
+        self.owed = self.owed.zip(cost, usize::wrapping_add);
+        if self.owed.bytes > self.portion.bytes
+            || cost.announcements > 0 && self.owed.announcements > self.portion.announcements
+        {
+            self.repay_portion(wire, budget);
+        }
+    }
+
+    #[cold]
+    fn repay_portion(&mut self, wire: &mut Wire, budget: &mut Budget) {
+        if wire.is_retired() {
+            return self.retire(budget);
+        }
+        // A peer that is using its share gets more, so that it need not stop to ask.
+        let wanted = if budget.is_ample() { self.owed.plus(self.owed) } else { Cost::default() };
+        self.grant(wire, budget, wanted, false);
+    }
+
+    fn grant(
+        &mut self,
+        wire: &mut Wire,
+        budget: &mut Budget,
+        wanted: Cost,
+        is_answer: bool,
+    ) -> Cost {
+        let more = budget.take(self.share, wanted);
+        self.set_share(self.share.plus(more));
+        let Cost { bytes, announcements } = std::mem::take(&mut self.owed).plus(more);
+        wire.send(frames::Credit { bytes, announcements, is_answer });
+        more
+    }
+
+    pub fn on_wanted(&mut self, wire: &mut Wire, budget: &mut Budget, frame: CreditWanted) {
+        let cost = Cost { bytes: frame.bytes, announcements: frame.announcements };
+        let lacking = self.held.plus(cost).minus(self.share);
+        // Doubling keeps the number of requests small. What can never be enough is not granted.
+        let doubled =
+            cost.zip(self.share, |cost, share| if cost > 0 { cost.max(share) } else { 0 });
+        let may_have = self.held.plus(cost).fits(budget.most_for_one);
+        let is_there = may_have && lacking.weight() <= budget.free();
+        self.grant(wire, budget, if is_there { doubled } else { Cost::default() }, true);
+        budget.is_short |= may_have && !is_there;
+    }
+
+    /// Asks for unused credit back, if the peer may have any.
+    pub fn recall(&mut self, wire: &mut Wire, budget: &mut Budget) {
+        if wire.is_open() && !self.is_recalling && !self.share.minus(self.held).fits(Cost::MINIMUM)
+        {
+            let owed = Cost { bytes: std::mem::take(&mut self.owed.bytes), announcements: 0 };
+            self.shrink(budget, owed.zip(self.share.minus(self.held), usize::min));
+            self.is_recalling = true;
+            wire.send(CreditRecall { keep: Cost::MINIMUM.announcements });
+        }
+    }
+
+    pub fn on_return(&mut self, budget: &mut Budget, frame: CreditReturn) -> Handled {
+        let unused = Cost { bytes: frame.bytes, announcements: frame.announcements };
+        if !unused.plus(self.held).fits(self.share) {
+            return Err(Violation("it returned credit that it did not have"));
+        }
+        self.is_recalling = false;
+        self.shrink(budget, unused);
+        Ok(())
+    }
+
+    /// Takes back all but what is held, since the peer will send nothing more.
+    pub fn retire(&mut self, budget: &mut Budget) {
+        self.shrink(budget, self.share.minus(self.held));
+        // From now on each message that is let go goes back to the budget at once.
+        (self.owed, self.portion) = Default::default();
+    }
+}

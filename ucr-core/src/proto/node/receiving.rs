@@ -1,0 +1,217 @@
+//! Starting receives, and what a worker does with the messages that it holds.
+
+use super::Node;
+use crate::error::{Error, Result};
+use crate::proto::frames::Failure;
+use crate::proto::id::{OpId, PeerId, Space};
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Allocator, Received, Watcher};
+use crate::proto::peer::{Common, Peer};
+use crate::proto::tag::arrival::Arrival;
+use crate::proto::tag::filter::Match;
+use crate::proto::tag::inbox::{Newcomer, discard_payload};
+use crate::proto::tag::salvage::Kept;
+use crate::proto::wire::Phase;
+
+impl Node {
+    /// How many receives wait that no message has passed over.
+    #[inline(always)]
+    pub fn in_line(&self, space: Space) -> usize {
+        self.common.inbox.in_line(space)
+    }
+
+    /// The oldest held message that `filter` accepts.
+    #[inline(always)]
+    pub fn peek(&mut self, space: Space, filter: Match) -> Option<Received> {
+        self.common.inbox.peek(space, filter)
+    }
+
+    /// Takes that message out of matching.
+    pub fn take(&mut self, space: Space, filter: Match) -> Option<Arrival> {
+        self.common.inbox.take(space, filter)
+    }
+
+    /// Reads a peer's lane for a receive that is being posted, for which no message is held.
+    #[inline(always)]
+    pub fn read_for(&mut self, id: PeerId, newcomer: Newcomer) -> Option<Received> {
+        let peer = self.peers.get(id)?;
+        let received = peer.read(&mut self.common, Some(newcomer));
+        self.agenda.note(peer);
+        received
+    }
+
+    /// Whether a message from this source, or from any, may still come.
+    #[inline(always)]
+    fn may_come(&mut self, source: PeerId) -> bool {
+        match source {
+            PeerId::ANY => self.job_abort.is_none(),
+            _ => self.peers.get(source).is_some_and(|peer| !peer.wire().has_finished_sending()),
+        }
+    }
+
+    /// Why no message will come from this source, if none will. With `is_needed`, that is a failure
+    /// for which a rank gets the blame.
+    pub fn check_source(&mut self, source: PeerId, is_needed: bool) -> Result<()> {
+        match (self.may_come(source), source, self.peers.get(source)) {
+            (true, ..) => Ok(()),
+            (_, PeerId::ANY, _) => self.job_abort.clone().map_or(Ok(()), Err),
+            (_, _, Some(peer)) if !is_needed => Err(peer.wire().refusal()),
+            _ => Err(self.refuse(source)),
+        }
+    }
+
+    /// Starts a receive for the scope at this depth, or for none at 0.
+    #[inline(never)]
+    pub fn post(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> OpId {
+        if self.peek(space, filter).is_some() || !self.may_come(filter.source) {
+            return self.post_with(scope, (space, filter), memory, None, false);
+        }
+        let op = self.common.ops.create_in(scope, filter.source, filter.tag, memory);
+        self.common.inbox.post(op, space, filter);
+        op.id()
+    }
+
+    /// The same for a receive that may allocate its own memory, or have a deadline.
+    #[inline(never)]
+    pub fn post_with(
+        &mut self,
+        scope: u32,
+        (space, filter): (Space, Match),
+        memory: Memory,
+        allocator: Option<Allocator>,
+        has_deadline: bool,
+    ) -> OpId {
+        let op = self.common.ops.create_in(scope, filter.source, filter.tag, memory);
+        op.configure(allocator, has_deadline);
+        let id = op.id();
+        if let Some(arrival) = self.take(space, filter) {
+            self.deliver(arrival, id);
+        } else if let Err(error) = self.check_source(filter.source, true) {
+            self.common.ops.complete(id, Some(error));
+        } else {
+            self.common.inbox.post(self.common.ops.at(id), space, filter);
+        }
+        id
+    }
+
+    fn deliver(&mut self, arrival: Arrival, id: OpId) {
+        let source = arrival.received().source;
+        let from = self.peers.get(source).map(Peer::source);
+        self.common.inbox.deliver(from, &mut self.common.ops, arrival, id);
+        self.after_letting_go(source);
+    }
+
+    /// A held message has been let go of, which may have left something to send or to forget.
+    #[inline(always)]
+    fn after_letting_go(&mut self, source: PeerId) {
+        let wire = self.peers.get(source).map(Peer::wire);
+        if wire.is_some_and(|wire| wire.has_work() || wire.phase() == Phase::Ended) {
+            self.nudge(source);
+        }
+    }
+
+    /// Receives a message that was taken out of matching.
+    pub fn receive_taken(&mut self, arrival: Arrival, memory: Memory) -> OpId {
+        let id = self.common.ops.create(arrival.received().source, 0, memory);
+        self.deliver(arrival, id);
+        id
+    }
+
+    /// Lets go of a whole message that has been copied out.
+    #[inline(always)]
+    pub fn let_go(&mut self, arrival: Arrival) {
+        let source = arrival.received().source;
+        if let Some(peer) = self.peers.get(source) {
+            self.common.inbox.let_go(&mut peer.conn, arrival);
+            if peer.wire().has_work() || peer.wire().phase() == Phase::Ended {
+                self.nudge(source);
+            }
+        }
+    }
+
+    /// Drops a message, and tells a sender that still waits.
+    #[inline]
+    pub fn discard(&mut self, arrival: Arrival) {
+        let (source, Common { ops, inbox, .. }) = (arrival.received().source, &mut self.common);
+        match self.peers.get(source) {
+            _ if arrival.parts().1.is_some() => return self.let_go(arrival),
+            Some(peer) => inbox.discard(&mut peer.conn, ops, arrival, Failure::Refused),
+            None => discard_payload(ops, &arrival),
+        }
+        self.after_letting_go(source);
+    }
+
+    /// Drops every message from this source, or from any, that no receive or handler has been given.
+    pub(super) fn discard_held(&mut self, source: PeerId) {
+        self.common.inbox.take_all(source).into_iter().for_each(|arrival| self.discard(arrival));
+    }
+
+    #[inline(always)]
+    pub fn active_count(&self) -> usize {
+        self.common.inbox.active_count()
+    }
+
+    /// The next active message for a handler.
+    #[inline(always)]
+    pub fn next_active(&mut self) -> Option<Arrival> {
+        self.common.inbox.next_active()
+    }
+
+    /// Makes an active message the next again.
+    pub fn put_back_active(&mut self, arrival: Arrival) {
+        self.common.inbox.put_back_active(arrival);
+    }
+
+    /// Gives back the message of a receive, if it has one, so that the next receive gets it. The
+    /// receive still has to end and be released.
+    pub fn give_back(&mut self, space: Space, id: OpId) {
+        let source = self.common.ops.at(id).info().source;
+        let peer = self.peers.get(source);
+        // The messages of a peer that was aborted are dropped.
+        if !peer.as_ref().is_some_and(|peer| peer.closing.is_aborted()) {
+            self.common.inbox.give_back(peer.map(Peer::source), &mut self.common.ops, space, id);
+            self.attend(source);
+        }
+    }
+
+    /// The same for a message of this age whose receive has been released.
+    pub fn put_back(&mut self, space: Space, info: Received, age: u64, message: Result<Kept>) {
+        let peer = self.peers.get(info.source);
+        if !peer.as_ref().is_some_and(|peer| peer.closing.is_aborted()) {
+            let Common { ops, inbox, .. } = &mut self.common;
+            inbox.put_back(peer.map(Peer::source), ops, (space, info, age), message);
+        }
+    }
+
+    /// Frees the memory of a receive that has a deadline at once. False if it has ended instead, or
+    /// has to go on for want of memory. Otherwise the operation is no longer the caller's.
+    pub fn time_out(&mut self, space: Space, id: OpId, error: &Error) -> bool {
+        let Common { ops, inbox, .. } = &mut self.common;
+        if ops.at(id).is_done() || inbox.unpost(ops, id, || error.clone()) {
+            return false;
+        }
+        let peer = self.peers.get(ops.at(id).info().source);
+        let is_free =
+            peer.is_none_or(|peer| peer.receiver.detach(&mut peer.conn, ops, id).is_some());
+        if is_free {
+            self.give_back(space, id);
+            self.common.ops.watch(id, Watcher::Nobody);
+        }
+        is_free
+    }
+
+    /// Starts to take in the messages that hold up their senders' scopes. They stay to be received.
+    ///
+    /// A scope's end waits for its sends, and has dropped its receives. Two ranks that both leave a
+    /// scope early, as on an error, would otherwise wait for each other for ever.
+    pub fn relieve_scopes(&mut self, allocator: Allocator) {
+        while let Some(arrival) = self.common.inbox.take_awaited() {
+            let op = self.common.ops.create_in(0, arrival.received().source, 0, Memory::EMPTY);
+            op.configure(Some(allocator), false);
+            let id = op.id();
+            self.deliver(arrival, id);
+            self.give_back(Space::User, id);
+            self.common.ops.watch(id, Watcher::Nobody);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Starting sends, and ending them early.
+
+use super::Node;
+use crate::error::Result;
+use crate::proto::credit::Cost;
+use crate::proto::id::{OpId, PeerId};
+use crate::proto::memory::Memory;
+use crate::proto::ops::{Stage, Started};
+use crate::proto::tag::send::Envelope;
+
+impl Node {
+    /// The fast path: puts a small message straight into the lane's memory, or does nothing.
+    #[inline(always)]
+    pub fn send_inline(&mut self, id: PeerId, envelope: &Envelope, payload: &[u8]) -> bool {
+        let Some(peer) = self.peers.get(id) else { return false };
+        peer.sender.send_inline(&mut peer.conn, envelope, payload)
+    }
+
+    /// Hands a small message to any lane, or does nothing.
+    pub fn try_send(&mut self, id: PeerId, envelope: &Envelope, payload: &[u8]) -> Result<bool> {
+        let peer = self.usable(id)?;
+        let is_sent = peer.sender.try_send(&mut peer.conn, envelope, payload);
+        self.attend(id);
+        Ok(is_sent)
+    }
+
+    /// Whether a message of `len` bytes would be eager but for the credit.
+    pub fn lacks_credit(&mut self, id: PeerId, len: usize) -> bool {
+        self.peers.get(id).is_some_and(|peer| {
+            len < peer.eager_below() && !peer.conn.credit.covers(Cost::eager(len))
+        })
+    }
+
+    pub fn send(&mut self, id: PeerId, envelope: &Envelope, memory: Memory) -> Result<Started> {
+        self.start(id, |peer, ops| {
+            let op = peer.sender.create(&mut peer.conn, ops, envelope, memory);
+            peer.sender.enqueue(op);
+            op
+        })
+    }
+
+    /// Frees the memory of an operation whose caller is unwinding. True if it goes on without.
+    pub fn interrupt(&mut self, id: OpId) -> bool {
+        let ops = &mut self.common.ops;
+        let Some((stage, source)) = ops.pending(id).map(|op| (op.stage(), op.info().source)) else {
+            return false;
+        };
+        let (Stage::Sending { .. }, Some(peer)) = (stage, self.peers.get(source)) else {
+            self.cancel(id, true);
+            return false;
+        };
+        let goes_on = peer.sender.interrupt(&mut peer.conn, ops, id);
+        self.agenda.note(peer);
+        goes_on
+    }
+
+    /// A send's place among its peer's operations, and whether the application has cancelled it.
+    pub fn send_status(&mut self, id: OpId) -> Option<(u64, bool)> {
+        let peer = self.peers.get(self.common.ops.pending(id)?.info().source)?;
+        peer.sender.status(&peer.conn.wire, &mut self.common.ops, id)
+    }
+
+    /// Tells the receiver that a scope's end waits for this send. False if it is not announced yet.
+    pub fn tell_awaited(&mut self, id: OpId) -> bool {
+        let Some(peer) = self.peers.get(self.common.ops.at(id).info().source) else { return true };
+        let is_told = peer.sender.tell_awaited(&mut peer.conn.wire, &mut self.common.ops, id);
+        self.agenda.note(peer);
+        is_told
+    }
+}

@@ -1,0 +1,519 @@
+//! The table of operations in flight. It holds what all kinds have in common; each protocol keeps
+//! the rest in a table of its own.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::mem;
+
+use super::id::{OpId, PeerId, Space};
+use super::memory::Memory;
+use crate::error::{Error, ErrorKind, Result};
+
+/// What is known of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Received {
+    /// The tag that it was sent with.
+    pub tag: u64,
+    /// Its length in bytes.
+    pub len: usize,
+    /// Who sent it. [`Worker::endpoint`](crate::Worker::endpoint) gives the way back.
+    pub source: PeerId,
+}
+
+impl Received {
+    /// The result of an operation that is no receive, with an atomic's old value as the tag.
+    #[inline(always)]
+    pub(crate) const fn of(value: u64) -> Self {
+        Self { tag: value, len: 0, source: PeerId::ANY }
+    }
+}
+
+/// An operation that has succeeded already, or one that is in flight.
+pub enum Started {
+    /// A receive comes with the [age](Op::age) of its message.
+    Done(Received, u64),
+    Pending(OpId),
+}
+
+impl Started {
+    /// An operation that has nothing to report.
+    pub const DONE: Self = Self::with_value(0);
+
+    #[inline(always)]
+    pub const fn with_value(old: u64) -> Self {
+        Self::Done(Received::of(old), 0)
+    }
+}
+
+/// Who learns that an operation is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+pub enum Watcher {
+    /// Nobody: its request looks for itself.
+    Request,
+    /// The worker's handle, from [`Ops::next_due`]. It has a waker, a callback or a buffer for it.
+    Handle,
+    /// The application, from [`Ops::next_completion`], under this token.
+    Queue(u64),
+    /// An operation that ends when all its parts have.
+    Whole(OpId),
+    /// Nobody ever, so the entry frees itself.
+    Nobody,
+}
+
+/// Something that an operation makes: a vector, an opened window, a client, or a message that is kept.
+pub type Product = Box<dyn Any + Send>;
+
+/// Allocates a vector for a message of this many bytes.
+pub type Allocator = fn(usize) -> Result<(Product, Memory)>;
+
+/// What an operation is waiting for. A key leads into the table of its peer's protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+pub enum Stage {
+    /// An event in the life of its peer or listener.
+    Waiting,
+    /// A message.
+    Posted {
+        space: Space,
+        serial: u64,
+    },
+    /// Nothing: a message has been copied to it, and it has nothing to drop.
+    Filled,
+    /// The end of the transfer of a message that was given back, which this receive may have matched.
+    Keeping {
+        heir: Option<OpId>,
+    },
+    /// That operation.
+    Inheriting {
+        keeper: OpId,
+    },
+    Sending {
+        key: usize,
+    },
+    Receiving {
+        key: usize,
+    },
+    OneSided {
+        key: usize,
+    },
+    /// The peer's answer to a key.
+    Opening,
+    /// This many parts.
+    Joining {
+        parts: usize,
+    },
+}
+
+/// One operation. Entries are reused, so a release leaves each field as the next use expects it.
+pub struct Op {
+    id: OpId,
+    is_done: bool,
+    has_deadline: bool,
+    /// The depth of the scope that lent the memory, from 1, or 0.
+    scope: u32,
+    info: Received,
+    age: u64,
+    memory: Memory,
+    error: Option<Error>,
+    product: Option<Product>,
+    allocator: Option<Allocator>,
+    watcher: Watcher,
+    stage: Stage,
+}
+
+impl Op {
+    #[inline(always)]
+    pub fn id(&self) -> OpId {
+        self.id
+    }
+
+    #[inline(always)]
+    pub fn is_done(&self) -> bool {
+        self.is_done
+    }
+
+    /// Its message or its result. The source is the peer that it concerns.
+    #[inline(always)]
+    pub fn info(&self) -> Received {
+        self.info
+    }
+
+    #[inline(always)]
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    #[inline(always)]
+    pub(super) fn set_stage(&mut self, stage: Stage) {
+        self.stage = stage;
+    }
+
+    #[inline(always)]
+    pub(super) fn memory(&mut self) -> &mut Memory {
+        &mut self.memory
+    }
+
+    /// The place of a receive's message among all arrivals, from 1, to which it would go back.
+    /// It is 0 if there is nothing to give back: no message has matched, or the program has seen it.
+    pub fn age(&self) -> u64 {
+        self.age
+    }
+
+    /// Gives up the right to give the message back, and returns its age.
+    #[inline(always)]
+    pub fn take_age(&mut self) -> u64 {
+        mem::take(&mut self.age)
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        self.error.as_ref()
+    }
+
+    pub fn product(&mut self) -> &mut Option<Product> {
+        &mut self.product
+    }
+
+    /// Whether it must be able to end at any moment, so that nothing else may write its memory.
+    pub(super) fn has_deadline(&self) -> bool {
+        self.has_deadline
+    }
+
+    /// Makes a receive one that has a deadline, or allocates its own memory.
+    pub(super) fn configure(&mut self, allocator: Option<Allocator>, has_deadline: bool) {
+        (self.allocator, self.has_deadline) = (allocator, has_deadline);
+    }
+
+    /// Sets an atomic operation's old value.
+    pub(super) fn set_value(&mut self, value: u64) {
+        self.info.tag = value;
+    }
+
+    /// The memory of a receive, if a message that fits needs no more than a copy to there.
+    #[inline(always)]
+    pub(super) fn plain_room(&self) -> Option<*mut [u8]> {
+        self.memory.whole().filter(|_| self.allocator.is_none())
+    }
+}
+
+/// The result of an operation. An atomic's old value is in `info.tag`.
+pub struct Outcome {
+    pub info: Received,
+    /// The bytes that a truncated receive has written.
+    pub filled: usize,
+    pub error: Option<Error>,
+    pub product: Option<Product>,
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub fn plain(info: Received) -> Self {
+        Self { info, filled: 0, error: None, product: None }
+    }
+
+    #[inline(always)]
+    pub fn result(&mut self) -> Result<Received> {
+        self.error.take().map_or(Ok(self.info), Err)
+    }
+}
+
+#[derive(Default)]
+pub struct Ops {
+    table: Vec<Op>,
+    free: Vec<u32>,
+    /// Done, and watched by the handle. It runs the application's code, so only between turns.
+    due: VecDeque<OpId>,
+    completions: VecDeque<OpId>,
+    /// Counts the messages that have been held, or matched by a receive that could give them back.
+    arrivals: u64,
+    /// Unfinished operations by their scope. Depths that share a count only cost each other a search.
+    unfinished: [usize; 16],
+}
+
+impl Ops {
+    #[inline(always)]
+    pub fn create(&mut self, peer: PeerId, tag: u64, memory: Memory) -> OpId {
+        self.create_in(0, peer, tag, memory).id
+    }
+
+    /// Makes an operation that the scope at this depth waits for.
+    #[inline(always)]
+    pub(super) fn create_in(
+        &mut self,
+        scope: u32,
+        peer: PeerId,
+        tag: u64,
+        memory: Memory,
+    ) -> &mut Op {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        self.unfinished[scope as usize % 16] += 1;
+        let op = &mut self.table[index as usize];
+        (op.is_done, op.scope, op.age) = (false, scope, 0);
+        op.info = Received { tag, len: memory.len(), source: peer };
+        // A released entry's memory has nothing to drop.
+        mem::forget(mem::replace(&mut op.memory, memory));
+        op
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        let index = self.table.len() as u32;
+        self.table.push(Op {
+            id: OpId(index.into()),
+            is_done: true,
+            has_deadline: false,
+            scope: 0,
+            info: Received::of(0),
+            age: 0,
+            memory: Memory::EMPTY,
+            error: None,
+            product: None,
+            allocator: None,
+            watcher: Watcher::Request,
+            stage: Stage::Waiting,
+        });
+        index
+    }
+
+    /// Makes an operation that ends when all of `parts` have, with the first of their errors.
+    pub(super) fn join(&mut self, parts: &[OpId]) -> Started {
+        if parts.is_empty() {
+            return Started::DONE;
+        }
+        let whole = self.create_in(0, PeerId::ANY, 0, Memory::EMPTY);
+        whole.stage = Stage::Joining { parts: parts.len() };
+        let whole = whole.id;
+        parts.iter().for_each(|&part| self.watch(part, Watcher::Whole(whole)));
+        Started::Pending(whole)
+    }
+
+    /// The age of a message that has just arrived.
+    #[inline(always)]
+    pub fn next_age(&mut self) -> u64 {
+        self.arrivals += 1;
+        self.arrivals
+    }
+
+    /// An operation that the caller knows has not been released.
+    #[inline(always)]
+    pub fn at(&mut self, id: OpId) -> &mut Op {
+        &mut self.table[id.index()]
+    }
+
+    /// The operation, unless it is done. Any id may be asked for.
+    #[inline]
+    pub fn pending(&mut self, id: OpId) -> Option<&mut Op> {
+        self.table.get_mut(id.index()).filter(|op| op.id == id && !op.is_done)
+    }
+
+    /// Like [`Self::pending`] for an id that `peer` sent, which may not name another's operation.
+    #[inline]
+    pub(super) fn pending_for(&mut self, id: OpId, peer: PeerId) -> Option<&mut Op> {
+        self.pending(id).filter(|op| op.info.source == peer)
+    }
+
+    pub fn all_pending(&self, wanted: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        self.table.iter().filter(|op| !op.is_done && wanted(op)).map(|op| op.id).collect()
+    }
+
+    /// Makes the scope at `depth` wait for the operation, or with 0 none.
+    pub fn lend(&mut self, id: OpId, depth: u32) {
+        if let Some(op) = self.pending(id) {
+            let former = mem::replace(&mut op.scope, depth);
+            self.unfinished[former as usize % 16] -= 1;
+            self.unfinished[depth as usize % 16] += 1;
+        }
+    }
+
+    /// True only if the scope at `depth` has no unfinished operation.
+    #[inline(always)]
+    pub fn is_idle(&self, depth: u32) -> bool {
+        self.unfinished[depth as usize % 16] == 0
+    }
+
+    /// The unfinished operations of the scope at `depth`.
+    pub fn lent(&self, depth: u32) -> Vec<OpId> {
+        if self.is_idle(depth) { Vec::new() } else { self.all_pending(|op| op.scope == depth) }
+    }
+
+    /// Tells a receive which message it has matched, and allocates its memory if it has none.
+    /// False if it has failed for want of that.
+    pub(super) fn match_with(&mut self, id: OpId, info: Received, age: u64) -> bool {
+        let op = self.at(id);
+        (op.info, op.age, op.stage) = (info, age, Stage::Waiting);
+        match op.allocator.map(|allocate| allocate(info.len)) {
+            Some(Ok((vector, memory))) => (op.product, op.memory) = (Some(vector), memory),
+            Some(Err(error)) => {
+                self.complete(id, Some(error));
+                return false;
+            }
+            None => {}
+        }
+        true
+    }
+
+    /// Ends a receive whose message has been copied to its [`Op::plain_room`].
+    #[inline(always)]
+    pub fn complete_plainly(&mut self, id: OpId, info: Received) {
+        let age = self.next_age();
+        let op = self.at(id);
+        (op.info, op.age, op.stage) = (info, age, Stage::Filled);
+        self.complete(id, None);
+    }
+
+    /// Ends an operation, whose memory nothing touches from here on.
+    #[inline(always)]
+    pub fn complete(&mut self, id: OpId, error: Option<Error>) {
+        let op = &mut self.table[id.index()];
+        op.is_done = true;
+        if error.is_some() {
+            op.error = error;
+        }
+        self.unfinished[op.scope as usize % 16] -= 1;
+        if op.watcher != Watcher::Request {
+            self.notify(id);
+        }
+    }
+
+    /// Ends an operation unless it has ended already, as one that was cancelled has.
+    pub fn complete_if_pending(&mut self, id: OpId, error: impl FnOnce() -> Option<Error>) {
+        if self.pending(id).is_some() {
+            self.complete(id, error());
+        }
+    }
+
+    /// Ends an operation with something that it has made, and can give back.
+    pub fn complete_with(&mut self, id: OpId, product: Product) {
+        let age = self.next_age();
+        let op = self.at(id);
+        (op.product, op.age) = (Some(product), age);
+        self.complete(id, None);
+    }
+
+    /// Ends a receive whose `info` describes the message.
+    #[inline(always)]
+    pub(super) fn complete_receive(&mut self, id: OpId) {
+        let op = self.at(id);
+        let (len, room) = (op.info.len, op.memory.len());
+        self.complete(id, (len > room).then(|| truncated(len, room)));
+    }
+
+    /// Says who is to learn of the operation's end, which may be past.
+    #[inline(always)]
+    pub fn watch(&mut self, id: OpId, watcher: Watcher) {
+        let op = self.at(id);
+        op.watcher = watcher;
+        if op.is_done {
+            self.notify(id);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_watched(&self, id: OpId) -> bool {
+        self.table[id.index()].watcher != Watcher::Request
+    }
+
+    #[inline]
+    fn notify(&mut self, id: OpId) {
+        match self.at(id).watcher {
+            Watcher::Request => {}
+            Watcher::Handle => self.due.push_back(id),
+            Watcher::Queue(_) => self.completions.push_back(id),
+            Watcher::Whole(whole) => self.end_part(id, whole),
+            Watcher::Nobody => drop(self.release(id)),
+        }
+    }
+
+    #[cold]
+    fn end_part(&mut self, part: OpId, whole: OpId) {
+        let error = self.release(part).0.error;
+        if let Some(Op { stage: Stage::Joining { parts }, error: first, .. }) = self.pending(whole)
+        {
+            (*parts, *first) = (*parts - 1, first.take().or(error));
+            if *parts == 0 {
+                self.complete(whole, None);
+            }
+        }
+    }
+
+    /// Frees the entry of an operation that is done. Dropping the memory may run the application's code.
+    pub fn release(&mut self, id: OpId) -> (Outcome, Memory) {
+        let op = self.recycle(id);
+        op.allocator = None;
+        let memory = mem::replace(&mut op.memory, Memory::EMPTY);
+        let (error, product) = (op.error.take(), op.product.take());
+        (Outcome { info: op.info, filled: memory.len(), error, product }, memory)
+    }
+
+    #[inline(always)]
+    fn recycle(&mut self, id: OpId) -> &mut Op {
+        self.free.push(id.index() as u32);
+        let op = self.at(id);
+        op.id.0 = op.id.0.wrapping_add(1 << 32);
+        (op.has_deadline, op.watcher, op.stage) = (false, Watcher::Request, Stage::Waiting);
+        op
+    }
+
+    /// [`Self::release`] for the commonest case, which has nothing to drop: a receive that a small
+    /// message has filled, and that nobody watches. Any other operation is left alone.
+    #[inline(always)]
+    pub fn release_plain(&mut self, id: OpId) -> Option<Received> {
+        let op = self.table.get(id.index())?;
+        if !matches!((op.stage, op.watcher), (Stage::Filled, Watcher::Request)) {
+            return None;
+        }
+        let Received { tag, len, source } = self.recycle(id).info;
+        Some(Received { tag, len, source })
+    }
+
+    /// How many operations are waiting for [`Self::next_due`], at most.
+    #[inline(always)]
+    pub fn due(&self) -> usize {
+        self.due.len()
+    }
+
+    /// The next operation that is done and watched by the handle. It is no longer watched then.
+    #[inline(always)]
+    pub fn next_due(&mut self) -> Option<OpId> {
+        loop {
+            let id = self.due.pop_front()?;
+            let op = self.at(id);
+            if op.id == id && mem::replace(&mut op.watcher, Watcher::Request) == Watcher::Handle {
+                return Some(id);
+            }
+        }
+    }
+
+    pub fn has_completions(&self) -> bool {
+        !self.completions.is_empty()
+    }
+
+    /// The next operation that is done and has a token. It is no longer watched then.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<(OpId, u64)> {
+        let id = self.completions.pop_front()?;
+        match mem::replace(&mut self.at(id).watcher, Watcher::Request) {
+            Watcher::Queue(token) => Some((id, token)),
+            _ => None,
+        }
+    }
+}
+
+#[cold]
+pub fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the operation was cancelled")
+}
+
+#[cold]
+pub fn forgotten() -> Error {
+    Error::new(ErrorKind::Closed, "the endpoint has ended, or belongs to another worker")
+}
+
+#[cold]
+fn truncated(len: usize, room: usize) -> Error {
+    Error::new(
+        ErrorKind::Truncated { len },
+        format!("a message of {len} bytes does not fit a buffer of {room}"),
+    )
+}

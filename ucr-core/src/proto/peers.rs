@@ -1,0 +1,119 @@
+//! The table of a worker's peers, and the list of those that have work.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use slab::Slab;
+
+use super::connection::Identity;
+use super::id::{PeerId, WorkerId};
+use super::peer::Peer;
+use super::wire::Wire;
+use crate::error::{Error, ErrorKind, Result};
+
+/// Each member of a job, with its rank.
+pub type Ranks = HashMap<WorkerId, usize>;
+
+/// The peers that have work, each once.
+#[derive(Default)]
+pub(super) struct Agenda(pub Vec<PeerId>);
+
+impl Agenda {
+    /// Lists the peer if it has work.
+    #[inline(always)]
+    pub fn note(&mut self, peer: &mut Peer) {
+        if peer.conn.wire.has_work() && !peer.is_on_agenda {
+            self.add(peer);
+        }
+    }
+
+    #[inline(never)]
+    fn add(&mut self, peer: &mut Peer) {
+        peer.is_on_agenda = true;
+        self.0.push(peer.id());
+    }
+}
+
+pub(super) struct Peers {
+    table: Slab<Box<Peer>>,
+    /// The latest connection with each worker.
+    by_worker: HashMap<WorkerId, PeerId>,
+    /// The ranks of each job that this worker is in. Their entries in `by_worker` stay for good.
+    jobs: Vec<Weak<Ranks>>,
+    serial: u64,
+}
+
+impl Peers {
+    /// A random `serial` keeps one worker's ids from meaning anything to another.
+    pub fn new(serial: u64) -> Self {
+        Self { table: Slab::new(), by_worker: HashMap::new(), jobs: Vec::new(), serial }
+    }
+
+    pub fn insert(
+        &mut self,
+        name: String,
+        identity: Identity,
+        most_unread_answers: usize,
+    ) -> Result<PeerId> {
+        let index = self.table.vacant_key() as u64;
+        if index >> PeerId::INDEX_BITS != 0 {
+            return Err(Error::new(
+                ErrorKind::Resource,
+                "a worker has at most 16,777,216 endpoints",
+            ));
+        }
+        self.serial = self.serial.wrapping_add(1);
+        let id = PeerId((self.serial << PeerId::INDEX_BITS | index) & ((1 << PeerId::BITS) - 1));
+        let identity = Identity { sessions: (self.serial, 0), ..identity };
+        self.table.insert(Box::new(Peer::new(Wire::new(id, name, most_unread_answers), identity)));
+        self.by_worker.extend(identity.worker.map(|worker| (worker, id)));
+        Ok(id)
+    }
+
+    pub fn join_job(&mut self, ranks: &Arc<Ranks>) {
+        self.jobs.retain(|job| job.strong_count() > 0);
+        self.jobs.push(Arc::downgrade(ranks));
+    }
+
+    /// The worker's rank in the oldest job that has it.
+    pub fn rank_of(&self, worker: WorkerId) -> Option<usize> {
+        self.jobs.iter().find_map(|ranks| ranks.upgrade()?.get(&worker).copied())
+    }
+
+    /// The worker behind a peer, even a forgotten one if that was a rank's latest connection.
+    pub fn worker_of(&mut self, id: PeerId) -> Option<WorkerId> {
+        match self.get(id) {
+            Some(peer) => peer.conn.identity.worker,
+            None => self.by_worker.iter().find(|&(_, &peer)| peer == id).map(|(&worker, _)| worker),
+        }
+    }
+
+    pub fn of_worker(&mut self, worker: WorkerId) -> Option<&mut Peer> {
+        self.get(*self.by_worker.get(&worker)?)
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.table.get_mut(id.index()).map(|peer| &mut **peer).filter(|peer| peer.id() == id)
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut Peer> {
+        self.table.iter_mut().map(|(_, peer)| &mut **peer)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    /// Forgets a peer that has ended, once nothing refers to it.
+    pub fn reap(&mut self, id: PeerId) {
+        if self.get(id).is_some_and(|peer| peer.is_forgettable()) {
+            let worker = self.table.remove(id.index()).conn.identity.worker;
+            let is_obsolete =
+                |it: &WorkerId| self.by_worker.get(it) == Some(&id) && self.rank_of(*it).is_none();
+            if let Some(worker) = worker.filter(is_obsolete) {
+                self.by_worker.remove(&worker);
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What a receive asks for, and how the queues of matching look that up.
+
+use std::collections::HashMap;
+
+use crate::proto::id::PeerId;
+
+/// Which messages a receive takes.
+///
+/// ```
+/// # use ucr_core as ucr;
+/// // Any message whose upper half is 7, whatever the lower half.
+/// let wanted = ucr::Match::masked(7 << 32, 0xffff_ffff_0000_0000);
+/// assert_ne!(wanted, ucr::Match::any());
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[must_use]
+pub struct Match {
+    pub(crate) mask: u64,
+    /// Has no bit outside the mask.
+    pub(crate) tag: u64,
+    pub(crate) source: PeerId,
+}
+
+impl Match {
+    /// Every message.
+    #[inline]
+    pub const fn any() -> Self {
+        Self::masked(0, 0)
+    }
+
+    /// Messages with this tag.
+    #[inline]
+    pub const fn tag(tag: u64) -> Self {
+        Self::masked(tag, u64::MAX)
+    }
+
+    /// Messages whose tag equals `tag` in the bits that `mask` has set.
+    #[inline]
+    pub const fn masked(tag: u64, mask: u64) -> Self {
+        Self { mask, tag: tag & mask, source: PeerId::ANY }
+    }
+
+    /// Only from one peer, given as `&Endpoint` or [`PeerId`]. The receive fails if that peer does.
+    #[inline]
+    pub fn from(self, peer: impl Into<PeerId>) -> Self {
+        Self { source: peer.into(), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn accepts(&self, tag: u64, source: PeerId) -> bool {
+        tag & self.mask == self.tag && (self.source == source || self.source == PeerId::ANY)
+    }
+
+    #[inline(always)]
+    pub(super) fn key(&self) -> Key {
+        key(self.tag, self.source)
+    }
+
+    #[inline(always)]
+    pub(super) fn shape(&self) -> Shape {
+        Shape { mask: self.mask, any_source: self.source == PeerId::ANY }
+    }
+}
+
+/// What a filter looks at. Of all filters with one shape, exactly one accepts a given message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Shape {
+    mask: u64,
+    any_source: bool,
+}
+
+/// Tells apart the filters of one shape.
+pub(super) type Key = u128;
+
+/// A table by filters of one shape. Its seed is random, so a peer cannot aim tags at one bucket.
+pub(super) type ByKey<V> = HashMap<Key, V, foldhash::fast::RandomState>;
+
+#[inline(always)]
+fn key(tag: u64, source: PeerId) -> Key {
+    u128::from(tag) | u128::from(source.0) << 64
+}
+
+impl Shape {
+    /// The key of the one filter of this shape that accepts the message.
+    #[inline(always)]
+    pub fn key(self, tag: u64, source: PeerId) -> Key {
+        key(tag & self.mask, if self.any_source { PeerId::ANY } else { source })
+    }
+}

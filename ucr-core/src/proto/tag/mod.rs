@@ -1,0 +1,26 @@
+//! Tagged and active messages. Each module imports only those listed before it:
+//!
+//! `filter`, `posted`, `held`, `arrival`, `salvage`, `tuner`, `send`, `rendezvous`, `inbox`, `spanning`.
+
+pub mod filter;
+
+mod posted;
+
+mod held;
+
+pub mod arrival;
+
+pub mod salvage;
+
+mod tuner;
+
+pub mod send;
+
+pub(super) mod rendezvous;
+
+pub mod inbox;
+
+pub(super) mod spanning;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,478 @@
+//! The receiver's side of a large message: it picks the bulk method, copies, and falls back.
+//!
+//! The receiver fills its memory from the front, the sender from the back, and whatever remains
+//! between them when neither can go on is asked for in frames.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use slab::Slab;
+use ucr_transports::bulk::{
+    Costs, Descriptions, Direction, Ending, Invitation, MOST_CHUNKS, MOST_SHARED, Moved,
+};
+use ucr_transports::frame::Frame;
+use ucr_transports::lane::Violation;
+
+use super::salvage::{self, Kept};
+use super::tuner::{Route, Tuner};
+use crate::error::Error;
+use crate::proto::connection::Connection;
+use crate::proto::frames::{Fetch, Handled, Invite, Written};
+use crate::proto::id::OpId;
+use crate::proto::methods::{MethodId, Order};
+use crate::proto::ops::{Op, Ops, Stage};
+use crate::proto::wire::Wire;
+
+/// Bounds the time that one turn spends on one peer.
+const LONGEST_CHUNK_BYTES: usize = 2 << 20;
+/// A receive whose runs are shorter than this on average is quicker in frames.
+const LEAST_MEAN_RUN_BYTES: usize = 4 << 10;
+
+/// What the sender has said of a payload that waits with it.
+pub struct Offered {
+    pub send: OpId,
+    pub descriptions: Descriptions,
+    /// The sender can help to copy it.
+    pub helps: bool,
+}
+
+/// A receive whose payload is on its way.
+struct Inbound {
+    op: OpId,
+    /// `None` if the payload comes in frames without being asked for.
+    offered: Option<Offered>,
+    /// `None` while it waits for its turn.
+    route: Option<Route>,
+    /// The tuner chose the route, and wants to know how long it takes.
+    is_timed: bool,
+    /// The method by which this side reads, and whether it still can.
+    reader: Option<MethodId>,
+    is_reading: bool,
+    /// The bytes that a device is moving just now.
+    moving: Option<usize>,
+    /// Bytes that nobody has copied yet, as far as the receiver knows.
+    missing: Range<usize>,
+    chunk: usize,
+    /// The invitation to the sender while it is open, and to how many chunks.
+    invitation: Option<(Invitation, u16)>,
+    /// Once that is closed: the sender took the bytes from here on.
+    taken: usize,
+    /// `missing` is coming in frames.
+    is_streaming: bool,
+    /// The bytes that this side has read, and that the sender has written.
+    read: usize,
+    written: usize,
+    /// The end of what this side has copied out of the sender's memory, or has tried to.
+    touched: usize,
+    /// The receive has been given back, and its message is for this keeper.
+    keeper: Option<OpId>,
+}
+
+impl Inbound {
+    /// Whether the sender holds a chunk that it has not reported written.
+    fn is_exposed(&self) -> bool {
+        self.taken < self.missing.end
+    }
+
+    /// The end of what is this side's to read.
+    fn own_end(&self) -> usize {
+        self.taken.min(self.missing.end)
+    }
+
+    /// Stops the sender from taking more chunks, and notes which it has taken.
+    fn close_invitation(&mut self, conn: &mut Connection) {
+        if let Some((invitation, chunks)) = self.invitation.take()
+            && let Some(copier) = conn.methods.shared_copy()
+        {
+            let first = usize::from(copier.close(conn.wire.lane(), invitation, chunks));
+            self.taken =
+                first.saturating_mul(self.chunk).clamp(self.missing.start, self.missing.end);
+        }
+    }
+
+    /// Whether the sender had left its memory alone while this side read it.
+    fn is_intact(&self, conn: &mut Connection) -> bool {
+        let read_from = self.reader.zip(self.offered.as_ref());
+        read_from.is_none_or(|(reader, offered)| {
+            conn.methods.is_intact(conn.wire.lane(), reader, &offered.descriptions)
+        })
+    }
+
+    fn invite(&mut self, conn: &mut Connection, target: *mut [u8], parts: usize) -> Option<()> {
+        let (len, send) = (self.missing.end, self.offered.as_ref()?.send);
+        let chunk = len.div_ceil(parts).min(LONGEST_CHUNK_BYTES).max(len.div_ceil(MOST_CHUNKS));
+        let chunk = chunk.next_multiple_of(4096);
+        let chunks = len.div_ceil(chunk) as u16;
+        // SAFETY: the receive does not end while it is exposed, unless the sender has been shut out.
+        let invitation =
+            unsafe { conn.methods.shared_copy()?.invite(conn.wire.lane(), target.cast(), chunks) }?;
+        (self.invitation, self.chunk) = (Some((invitation, chunks)), chunk);
+        conn.wire.send(Invite { send, receive: self.op, len, chunk, invitation });
+        Some(())
+    }
+
+    /// Reads the next bytes, up to `most`, or starts to.
+    fn read_next(&mut self, conn: &mut Connection, op: &mut Op, most: usize) {
+        let (Some(reader), Some(offered)) = (self.reader, &self.offered) else { return };
+        let (start, len) = (self.missing.start, most.min(self.own_end() - self.missing.start));
+        let order = Order {
+            op: self.op,
+            direction: Direction::Read,
+            remote: &offered.descriptions,
+            pieces: &op.memory().pieces(start, len),
+            is_one_allocation: false,
+        };
+        self.touched = self.touched.max(start + len);
+        // SAFETY: the pieces are the receive's, which does not end while they are moving.
+        match unsafe { conn.methods.transfer(conn.wire.lane(), reader, order) } {
+            Moved::Done(len) => (self.read, self.missing.start) = (self.read + len, start + len),
+            Moved::Started(len) => self.moving = Some(len),
+            Moved::Refused => self.is_reading = false,
+        }
+    }
+}
+
+/// All the receives whose payload is coming from one peer.
+#[derive(Default)]
+pub struct Receiver {
+    table: Slab<Inbound>,
+    /// Those that have not started.
+    waiting: VecDeque<OpId>,
+    /// Those with a chunk for this side to copy.
+    reading: VecDeque<OpId>,
+    started: usize,
+    tuner: Tuner,
+}
+
+impl Receiver {
+    pub fn is_idle(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn is_reading(&self) -> bool {
+        !self.reading.is_empty()
+    }
+
+    pub fn awaits_time(&self) -> bool {
+        self.tuner.awaits_time()
+    }
+
+    pub fn note_time(&mut self, wire: &mut Wire, now: Duration) {
+        self.tuner.note_time(now);
+        if !self.waiting.is_empty() {
+            wire.note_work();
+        }
+    }
+
+    /// The receive with this id, if it is one from this peer that has not ended.
+    fn find<'a>(
+        &mut self,
+        wire: &Wire,
+        ops: &'a mut Ops,
+        id: OpId,
+    ) -> Option<(&mut Inbound, &'a mut Op)> {
+        let op = ops.pending_for(id, wire.id())?;
+        let Stage::Receiving { key } = op.stage() else { return None };
+        Some((self.table.get_mut(key)?, op))
+    }
+
+    /// Takes on a receive that has matched a message whose payload is `offered`, or is coming unasked.
+    pub fn accept(&mut self, wire: &mut Wire, op: &mut Op, offered: Option<Offered>) {
+        let (len, is_streaming) = (op.info().len.min(op.memory().len()), offered.is_none());
+        let key = self.table.insert(Inbound {
+            op: op.id(),
+            offered,
+            route: None,
+            is_timed: false,
+            reader: None,
+            is_reading: false,
+            moving: None,
+            missing: 0..len,
+            chunk: LONGEST_CHUNK_BYTES,
+            invitation: None,
+            taken: len,
+            is_streaming,
+            read: 0,
+            written: 0,
+            touched: 0,
+            keeper: None,
+        });
+        op.set_stage(Stage::Receiving { key });
+        if !is_streaming {
+            self.waiting.push_back(op.id());
+            wire.note_work();
+        }
+    }
+
+    /// Starts the receives that wait, in order, and tells whether it started any.
+    pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops, adaptive: bool) -> bool {
+        let waiting = self.waiting.len();
+        while self.started < MOST_SHARED
+            && let Some(&id) = self.waiting.front()
+            && ops.pending(id).is_none_or(|op| self.start(conn, op, adaptive).is_some())
+        {
+            self.waiting.pop_front();
+            self.advance(conn, ops, id);
+        }
+        self.waiting.len() < waiting
+    }
+
+    /// `None` if it has to wait for the tuner.
+    fn start(&mut self, conn: &mut Connection, op: &mut Op, adaptive: bool) -> Option<()> {
+        let Stage::Receiving { key } = op.stage() else { return Some(()) };
+        let inbound = &mut self.table[key];
+        let (offered, len) = (inbound.offered.as_ref()?, inbound.missing.end);
+        // A receive with a deadline must be able to give its memory back at any time.
+        let lends_memory = !op.has_deadline();
+        let has_long_runs = op.memory().mean_run() >= LEAST_MEAN_RUN_BYTES.min(len).max(1);
+        let suitable = |costs: &Costs| {
+            has_long_runs
+                && len >= costs.from_bytes.max(1)
+                && (lends_memory || !costs.is_asynchronous)
+        };
+        let (lane, wanted) = (conn.wire.lane(), (Direction::Read, len));
+        let reader = conn.methods.choose(lane, &offered.descriptions, wanted, suitable);
+        let helper = conn.methods.helper().filter(|helper| {
+            let may_invite = conn.methods.shared_copy().is_some_and(|copier| copier.may_invite());
+            may_invite && offered.helps && lends_memory && len >= helper.costs.from_bytes.max(1)
+        });
+        let target = op.memory().whole().filter(|_| helper.is_some());
+        let first = reader.or(target.and(helper));
+        inbound.is_timed = adaptive && first.is_some_and(|method| method.costs.varies);
+        let route = match first {
+            Some(_) if inbound.is_timed => self.tuner.start(len)?,
+            Some(_) => Route::Direct,
+            None => Route::Frames,
+        };
+        (inbound.route, self.started) = (Some(route), self.started + 1);
+        if route == Route::Frames {
+            return Some(());
+        }
+        (inbound.reader, inbound.is_reading) = (reader, reader.is_some());
+        let costs = reader.map(|reader| reader.costs).unwrap_or_default();
+        if costs.is_asynchronous {
+            inbound.read_next(conn, op, usize::MAX);
+            return Some(());
+        } else if let Some(target) = target.filter(|_| len >= costs.shared_from_bytes) {
+            inbound.invite(conn, target, costs.chunks.max(1));
+        }
+        self.reading.extend(reader.map(|_| op.id()));
+        Some(())
+    }
+
+    /// Copies one chunk of the oldest receive that has one for this side.
+    pub fn read_chunk(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
+        let Some(id) = self.reading.pop_front() else { return false };
+        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return true };
+        if let Some((invitation, _)) = inbound.invitation
+            && !conn
+                .methods
+                .shared_copy()
+                .is_some_and(|it| it.take_front(conn.wire.lane(), invitation))
+        {
+            inbound.close_invitation(conn);
+        }
+        let has_more = |it: &Inbound| it.is_reading && it.missing.start < it.own_end();
+        // A chunk that has been taken is this side's, in however many transfers.
+        let end = inbound.missing.start.saturating_add(inbound.chunk);
+        while has_more(inbound) && inbound.missing.start < end {
+            inbound.read_next(conn, op, end - inbound.missing.start);
+        }
+        if has_more(inbound) {
+            // Past the middle, later messages come first, which gives the sender time for its half.
+            let waits = inbound.reader.is_some_and(|reader| !reader.costs.outruns_sender);
+            if waits && inbound.invitation.is_some() && inbound.missing.start * 2 >= op.info().len {
+                self.reading.push_back(id);
+            } else {
+                self.reading.push_front(id);
+            }
+        }
+        self.advance(conn, ops, id);
+        true
+    }
+
+    /// A device has finished with a receive's memory.
+    pub fn on_transferred(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        id: OpId,
+        ending: Ending,
+    ) {
+        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return };
+        let Some(len) = inbound.moving.take() else { return };
+        inbound.is_reading = ending == Ending::Done;
+        if inbound.is_reading {
+            (inbound.read, inbound.missing.start) =
+                (inbound.read + len, inbound.missing.start + len);
+            if !inbound.missing.is_empty() {
+                inbound.read_next(conn, op, usize::MAX);
+            }
+        }
+        self.advance(conn, ops, id);
+    }
+
+    /// Finishes a receive, or asks for the rest in frames, once neither side has more to copy.
+    fn advance(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) {
+        let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return };
+        if inbound.missing.is_empty() {
+            inbound.close_invitation(conn);
+        }
+        let is_copying =
+            inbound.invitation.is_some() || inbound.is_reading && !inbound.missing.is_empty();
+        if is_copying || inbound.is_exposed() || inbound.is_streaming {
+            return;
+        }
+        if inbound.read > 0 && !inbound.is_intact(conn) {
+            // What was read may be rubbish. If this send is still there, frames bring it again.
+            (inbound.read, inbound.missing.start) = (0, 0);
+        }
+        let (Range { start, end }, read) = (inbound.missing.clone(), inbound.read);
+        let Some(Offered { send, .. }) = inbound.offered else { return };
+        let method = inbound.reader.map_or(0, |reader| reader.costs.id);
+        conn.wire.send(Fetch { send, receive: id, start, end, read, method });
+        if start == end {
+            return self.finish(conn, ops, id, None);
+        }
+        let failed = inbound.reader.or(conn.methods.helper());
+        failed
+            .filter(|_| inbound.route == Some(Route::Direct))
+            .inspect(|it| it.count_fallback(&mut conn.meter));
+        (inbound.is_streaming, inbound.is_reading) = (true, false);
+    }
+
+    pub fn on_written(&mut self, conn: &mut Connection, ops: &mut Ops, frame: Written) -> Handled {
+        if let (Some(copier), 1..) = (conn.methods.shared_copy(), frame.failure) {
+            copier.on_failed_write(conn.wire.lane(), frame.failure);
+        }
+        let id = frame.receive;
+        let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return Ok(()) };
+        if inbound.invitation.is_none() && !inbound.is_exposed() {
+            return Ok(());
+        } else if !(inbound.missing.start..=inbound.missing.end).contains(&frame.from) {
+            return Err(Violation("it wrote bytes that were not its to write"));
+        }
+        inbound.written += inbound.missing.end - frame.from;
+        inbound.missing.end = frame.from;
+        if frame.is_last {
+            // A chunk that the sender took but failed to write is this side's again.
+            let is_abandoned = inbound.is_exposed() && inbound.is_reading;
+            inbound.close_invitation(conn);
+            inbound.taken = frame.from;
+            self.reading.extend(is_abandoned.then_some(id));
+        }
+        self.advance(conn, ops, id);
+        Ok(())
+    }
+
+    /// Where a lane may put the next bytes for a receive without a copy.
+    pub fn landing(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<*mut [u8]> {
+        let (inbound, op) = self.find(wire, ops, id).filter(|(it, _)| it.is_streaming)?;
+        Some(op.memory().run(inbound.missing.start, inbound.missing.len()))
+            .filter(|it| !it.is_empty())
+    }
+
+    /// Counts `len` bytes that have been stored where [`Self::landing`] said.
+    pub fn on_landed(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, len: usize) {
+        let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return };
+        conn.meter.frames().received += len as u64;
+        inbound.missing.start += len;
+        // An eager message is not over before its last byte, even one that has been cut off here.
+        if inbound.missing.is_empty() && inbound.offered.is_some() {
+            self.finish(conn, ops, id, None);
+        }
+    }
+
+    pub fn on_data(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        id: OpId,
+        frame: Frame,
+    ) -> Handled {
+        // The news of a receive's failure can overtake its frames.
+        let Some((inbound, op)) = self.find(&conn.wire, ops, id).filter(|(it, _)| it.is_streaming)
+        else {
+            return Ok(());
+        };
+        let len = frame.remaining().min(inbound.missing.len());
+        if len < frame.remaining() && inbound.offered.is_some() {
+            return Err(Violation("it sent more bytes than were asked for"));
+        }
+        op.memory().store(inbound.missing.start, frame);
+        self.on_landed(conn, ops, id, len);
+        Ok(())
+    }
+
+    /// Has the rest of a receive's transfer go to a keeper, which is returned.
+    pub fn salvage(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<OpId> {
+        self.find(wire, ops, id)?;
+        let keeper = salvage::create_keeper(ops);
+        self.find(wire, ops, id)?.0.keeper = Some(keeper);
+        Some(keeper)
+    }
+
+    /// Moves the transfer of a receive that nothing else writes into memory of its own, so that the
+    /// caller's is free at once. It fails only for want of memory.
+    pub fn detach(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<()> {
+        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return Some(()) };
+        let (mut bytes, len) = (Vec::new(), op.memory().len().min(op.info().len));
+        bytes.try_reserve_exact(len).ok()?;
+        op.memory().gather(0, inbound.missing.start, &mut bytes);
+        bytes.resize(len, 0);
+        if !inbound.is_intact(conn) {
+            op.memory().wipe(inbound.touched);
+        }
+        Kept::from(bytes).become_memory_of(op);
+        Some(())
+    }
+
+    /// Fails a receive, unless a device has its memory. Its frames will then hear of the failure.
+    pub fn fail(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Error) {
+        if self.find(&conn.wire, ops, id).is_some_and(|(inbound, _)| inbound.moving.is_none()) {
+            self.finish(conn, ops, id, Some(error));
+        }
+    }
+
+    /// Fails the receives of a peer whose lane has been stopped, apart from those that it may still
+    /// be writing to. Afterwards [`Self::is_idle`] tells whether there are none.
+    pub fn fail_all(&mut self, conn: &mut Connection, ops: &mut Ops, error: &Error, is_gone: bool) {
+        self.table.iter_mut().for_each(|(_, inbound)| inbound.close_invitation(conn));
+        let is_shut_out = conn.methods.shared_copy().is_none_or(|copier| copier.shut_out(is_gone));
+        let failing = self.table.iter().filter(|(_, inbound)| is_shut_out || !inbound.is_exposed());
+        for id in failing.map(|(_, inbound)| inbound.op).collect::<Vec<_>>() {
+            self.finish(conn, ops, id, Some(error.clone()));
+        }
+        (self.waiting, self.reading) = Default::default();
+    }
+
+    /// Ends a receive that nothing can still write to.
+    pub fn finish(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Option<Error>) {
+        let Some(op) = ops.pending_for(id, conn.wire.id()) else { return };
+        let Stage::Receiving { key } = op.stage() else { return };
+        let mut inbound = self.table.remove(key);
+        inbound.close_invitation(conn);
+        if inbound.route.is_some() {
+            self.started -= 1;
+            if inbound.is_timed {
+                self.tuner.finish(op.info().len.min(op.memory().len()));
+            }
+        }
+        inbound.reader.inspect(|it| it.count(&mut conn.meter, false, inbound.read));
+        conn.methods.helper().inspect(|it| it.count(&mut conn.meter, false, inbound.written));
+        conn.wire.note_work();
+        if error.is_some() {
+            // The sender may have reused its memory while this side was copying from it.
+            op.memory().wipe(inbound.touched);
+        }
+        if let Some(keeper) = inbound.keeper {
+            let message = salvage::keep(op, error.clone());
+            salvage::settle(ops, keeper, message);
+        }
+        match error {
+            Some(_) => ops.complete(id, error),
+            None => ops.complete_receive(id),
+        }
+    }
+}

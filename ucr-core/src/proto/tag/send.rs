@@ -1,0 +1,590 @@
+//! The sender's side of a message.
+//!
+//! A message is *eager* if it is small and credit allows: it leaves at once, in one frame or several.
+//! Any other is announced. Its receiver then copies it, perhaps with the sender's help, or asks for it
+//! in frames.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use slab::Slab;
+use smallvec::SmallVec;
+use ucr_transports::bulk::{Descriptions, Exposure};
+use ucr_transports::frame::Sent;
+use ucr_transports::lane::Violation;
+
+use crate::error::{Error, ErrorKind};
+use crate::proto::connection::Connection;
+use crate::proto::credit::{Afford, Cost};
+use crate::proto::frames::{
+    Announce, Awaited, Begin, Cut, Data, Eager, Encoded, Failure, Fetch, Handled, Invite, Withdraw,
+    Written,
+};
+use crate::proto::id::{OpId, Space};
+use crate::proto::memory::{Memory, Unavailable};
+use crate::proto::ops::{self, Op, Ops, Stage};
+use crate::proto::wire::{Phase, Wire};
+
+/// Other peers get their turn after this many frames of payloads.
+const FRAMES_PER_TURN: usize = 16;
+/// Chunks that the sender copies between two reports to the receiver.
+const CHUNKS_PER_TURN: usize = 2;
+
+/// When a send may complete.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SendMode {
+    /// A small message leaves at once, and a large one waits for its receive.
+    #[default]
+    Standard,
+    /// It leaves at once whatever its size, if the receiver has room to hold it.
+    Buffered,
+    /// It waits for its receive whatever its size.
+    Synchronous,
+}
+
+/// All about a send but its payload.
+#[derive(Clone, Copy)]
+pub struct Envelope<'a> {
+    pub space: Space,
+    pub tag: u64,
+    /// An active message's.
+    pub header: &'a [u8],
+    pub mode: SendMode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    /// Nothing of it has left.
+    Queued,
+    /// The same, and its payload is gone. It is announced all the same, so that a receive fails.
+    Lost,
+    /// It is eager, and this many of its bytes have left.
+    Spanning(usize),
+    /// The receiver knows of it, and may be reading its memory.
+    Announced,
+    /// The same, and this side copies too, for that receive.
+    Helping(OpId),
+    /// Its payload is leaving in frames, for that receive.
+    Streaming(OpId),
+    /// The lane has a copy of its last bytes.
+    Buffered,
+}
+
+/// A send that did not leave at once.
+struct Outbound {
+    op: OpId,
+    space: Space,
+    mode: SendMode,
+    header: Vec<u8>,
+    /// Its place among the peer's operations, for flushes.
+    serial: u64,
+    step: Step,
+    /// The application has asked for it to be cancelled.
+    is_cancelled: bool,
+    /// How the bulk methods describe it, once they have been asked, and what that needs kept.
+    described: Option<Box<(Descriptions, SmallVec<[Exposure; 1]>)>>,
+    /// The bytes that this side has written into the receiver's memory.
+    written: usize,
+}
+
+/// A range of a send that its receive has asked for in frames.
+struct Stream {
+    send: OpId,
+    receive: OpId,
+    range: Range<usize>,
+}
+
+/// All the sends to one peer.
+#[derive(Default)]
+pub(in crate::proto) struct Sender {
+    /// Sends in the order in which they must match.
+    queue: VecDeque<OpId>,
+    /// Standard messages shorter than this are eager.
+    eager_below: usize,
+    /// Those shorter than this also fit in one frame.
+    whole_below: usize,
+    table: Slab<Outbound>,
+    streams: VecDeque<Stream>,
+    /// Invitations to help. In each, `len` is the offset from which all is written.
+    invitations: VecDeque<Invite>,
+    /// Sends that complete when the lane's own buffer is empty.
+    buffered: Vec<OpId>,
+    /// The lane has refused a message that the application still has, and will offer again when woken.
+    wants_room: bool,
+}
+
+/// The size of the next frame of a payload of which `left` bytes are still to go.
+pub(in crate::proto) fn next_frame_len(wire: &Wire, left: usize) -> usize {
+    // In memory the receiver starts only on a whole frame, so the last ones are kept short.
+    let pipelined =
+        if wire.limits().is_memory { (left / 4).max(16 << 10) & !63 } else { usize::MAX };
+    left.min(wire.limits().divisible).min(pipelined)
+}
+
+#[cold]
+pub fn interrupted() -> Error {
+    Error::new(ErrorKind::Cancelled, "a send was interrupted by a panic")
+}
+
+#[inline(always)]
+fn charge_eager(conn: &mut Connection, header_len: usize, len: usize) {
+    conn.credit.spend(Cost::eager(header_len + len));
+    conn.meter.frames().sent += len as u64;
+    conn.delivery.count_sent(1);
+}
+
+impl Sender {
+    /// Sets the size from which standard messages wait for their receive, and returns it.
+    pub fn open(&mut self, wire: &Wire, rendezvous_from: Option<usize>) -> usize {
+        self.eager_below = rendezvous_from.unwrap_or(wire.limits().eager + 1);
+        self.whole_below = self.eager_below.min(wire.limits().whole + 1);
+        self.eager_below
+    }
+
+    pub fn eager_below(&self) -> usize {
+        self.eager_below
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    pub fn is_helping(&self) -> bool {
+        !self.invitations.is_empty()
+    }
+
+    pub fn wants_room(&mut self) -> &mut bool {
+        &mut self.wants_room
+    }
+
+    #[inline(always)]
+    fn is_next_in_one_frame(&self, wire: &Wire, envelope: &Envelope, len: usize) -> bool {
+        wire.phase() == Phase::Open
+            && self.queue.is_empty()
+            && len < self.whole_below
+            && envelope.mode != SendMode::Synchronous
+    }
+
+    /// The fast path: puts a small message straight into the lane's memory, or does nothing.
+    #[inline(always)]
+    pub fn send_inline(
+        &mut self,
+        conn: &mut Connection,
+        envelope: &Envelope,
+        payload: &[u8],
+    ) -> bool {
+        let Envelope { space, tag, header, .. } = *envelope;
+        let is_sent = self.is_next_in_one_frame(&conn.wire, envelope, payload.len())
+            && conn.credit.covers(Cost::eager(header.len() + payload.len()))
+            && conn.wire.lane().send_inline(Eager { space, tag }.header(), header, payload);
+        if is_sent {
+            charge_eager(conn, header.len(), payload.len());
+        }
+        is_sent
+    }
+
+    /// Hands a small message to any lane, or does nothing but ask for the credit.
+    pub fn try_send(&mut self, conn: &mut Connection, envelope: &Envelope, payload: &[u8]) -> bool {
+        let Envelope { space, tag, header, .. } = *envelope;
+        let cost = Cost::eager(header.len() + payload.len());
+        if !self.is_next_in_one_frame(&conn.wire, envelope, payload.len())
+            || conn.credit.afford(&mut conn.wire, cost) != Afford::Yes
+        {
+            return false;
+        }
+        let sent = conn.wire.lane().try_send(Eager { space, tag }.header(), header, payload);
+        self.wants_room = sent == Sent::Full;
+        if !self.wants_room {
+            charge_eager(conn, header.len(), payload.len());
+        }
+        conn.wire.note_work();
+        !self.wants_room
+    }
+
+    /// Makes a send, which leaves once it has been [enqueued](Self::enqueue).
+    pub fn create(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        envelope: &Envelope,
+        memory: Memory,
+    ) -> OpId {
+        let op = ops.create_in(0, conn.wire.id(), envelope.tag, memory);
+        let key = self.table.insert(Outbound {
+            op: op.id(),
+            space: envelope.space,
+            mode: envelope.mode,
+            header: envelope.header.to_vec(),
+            serial: conn.delivery.begin(),
+            step: Step::Queued,
+            is_cancelled: false,
+            described: None,
+            written: 0,
+        });
+        op.set_stage(Stage::Sending { key });
+        op.id()
+    }
+
+    pub fn enqueue(&mut self, id: OpId) {
+        self.queue.push_back(id);
+    }
+
+    /// The send with this id, if it is one to this peer that has not ended.
+    fn find<'a>(
+        &mut self,
+        wire: &Wire,
+        ops: &'a mut Ops,
+        id: OpId,
+    ) -> Option<(&mut Outbound, &'a mut Op)> {
+        let op = ops.pending_for(id, wire.id())?;
+        let Stage::Sending { key } = op.stage() else { return None };
+        Some((self.table.get_mut(key)?, op))
+    }
+
+    /// A send's serial number, and whether the application has cancelled it.
+    pub fn status(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<(u64, bool)> {
+        self.find(wire, ops, id).map(|(send, _)| (send.serial, send.is_cancelled))
+    }
+
+    /// Sends what can be sent, and tells whether anything was.
+    pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
+        let (queued, mut frames) = (self.queue.len(), 0);
+        while let Some(&id) = self.queue.front()
+            && frames < FRAMES_PER_TURN
+            && let Some(has_left) = self.leave(conn, ops, id)
+        {
+            match has_left {
+                true => _ = self.queue.pop_front(),
+                false => frames += 1,
+            }
+        }
+        while frames < FRAMES_PER_TURN && self.stream(conn, ops).is_some() {
+            frames += 1;
+        }
+        self.queue.len() < queued || frames > 0
+    }
+
+    /// Sends the next frame of the oldest queued send, and tells whether that was its last. `None` if
+    /// it has to wait.
+    fn leave(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<bool> {
+        let eager_below = self.eager_below;
+        let Some((send, op)) = self.find(&conn.wire, ops, id) else { return Some(true) };
+        let (space, tag, len) = (send.space, op.info().tag, op.info().len);
+        let cost = Cost::eager(send.header.len().saturating_add(len).min(isize::MAX as usize));
+        let is_eager = match (send.step, send.mode) {
+            (Step::Spanning(offset), _) => return self.span(conn, ops, id, offset..len),
+            (Step::Lost, _) | (_, SendMode::Synchronous) => false,
+            (_, mode) => mode == SendMode::Buffered || len < eager_below,
+        };
+        match is_eager.then(|| conn.credit.afford(&mut conn.wire, cost)) {
+            Some(Afford::Wait) => None,
+            Some(Afford::Yes) if len <= conn.wire.limits().whole => {
+                let payload = match op.memory().read(0, len, true) {
+                    Ok(payload) => payload,
+                    Err(why) => return self.do_without(conn, ops, id, why),
+                };
+                let sent = conn.wire.offer(Eager { space, tag }.header(), &send.header, payload)?;
+                charge_eager(conn, send.header.len(), len);
+                self.on_left(conn, ops, id, sent);
+                Some(true)
+            }
+            Some(Afford::Yes) => {
+                conn.wire.offer_frame(Begin { tag, len, space }, &send.header)?;
+                conn.credit.spend(cost);
+                send.step = Step::Spanning(0);
+                Some(false)
+            }
+            Some(Afford::No) | None => {
+                announce(conn, send, op)?;
+                if std::mem::replace(&mut send.step, Step::Announced) == Step::Lost {
+                    self.finish(conn, ops, id, Some(interrupted()));
+                }
+                Some(true)
+            }
+        }
+    }
+
+    fn span(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        id: OpId,
+        left: Range<usize>,
+    ) -> Option<bool> {
+        let (send, op) = self.find(&conn.wire, ops, id)?;
+        let bytes =
+            match op.memory().read(left.start, next_frame_len(&conn.wire, left.len()), false) {
+                Ok(bytes) => bytes,
+                Err(why) => return self.do_without(conn, ops, id, why),
+            };
+        let sent = conn.wire.offer(Data::Unasked.header(), &[], bytes)?;
+        conn.meter.frames().sent += bytes.len() as u64;
+        send.step = Step::Spanning(left.start + bytes.len());
+        let is_last = bytes.len() == left.len();
+        if is_last {
+            conn.delivery.count_sent(1);
+            self.on_left(conn, ops, id, sent);
+        }
+        Some(is_last)
+    }
+
+    /// Deals with a send whose bytes cannot be had. `None` if it has to wait.
+    #[cold]
+    fn do_without(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        id: OpId,
+        why: Unavailable,
+    ) -> Option<bool> {
+        let (send, _) = self.find(&conn.wire, ops, id)?;
+        match (why, send.step) {
+            (Unavailable::Later, _) => {
+                conn.wire.postpone();
+                return None;
+            }
+            (Unavailable::Panicked, Step::Queued) => send.step = Step::Lost,
+            (Unavailable::Panicked, _) => self.take_back(conn, ops, id, interrupted()),
+        }
+        Some(false)
+    }
+
+    /// Sends the next frame of the oldest range that a receive has asked for.
+    fn stream(&mut self, conn: &mut Connection, ops: &mut Ops) -> Option<()> {
+        let Stream { send, receive, range } = self.streams.front_mut()?;
+        let (send, len) = (*send, next_frame_len(&conn.wire, range.len()));
+        let bytes = match ops.pending(send).map(|op| op.memory().read(range.start, len, false)) {
+            Some(Ok(bytes)) => bytes,
+            Some(Err(why)) => return self.do_without(conn, ops, send, why).map(drop),
+            None => return self.streams.pop_front().map(drop),
+        };
+        let sent = conn.wire.offer(Data::OfMessage(*receive).header(), &[], bytes)?;
+        conn.meter.frames().sent += bytes.len() as u64;
+        conn.delivery.count_sent(bytes.len());
+        range.start += bytes.len();
+        if range.start == range.end {
+            self.streams.pop_front();
+            self.on_left(conn, ops, send, sent);
+        }
+        Some(())
+    }
+
+    /// The last byte of a send has been handed to the lane.
+    fn on_left(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, sent: Sent) {
+        match self.find(&conn.wire, ops, id) {
+            Some((send, _)) if sent == Sent::Buffered => {
+                send.step = Step::Buffered;
+                self.buffered.push(id);
+            }
+            _ => self.finish(conn, ops, id, None),
+        }
+    }
+
+    /// Ends the sends that the lane had buffered, and tells whether there were any.
+    pub fn on_flushed(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
+        let count = self.buffered.len();
+        (0..count).for_each(|index| self.finish(conn, ops, self.buffered[index], None));
+        self.buffered.clear();
+        count > 0
+    }
+
+    pub fn on_invite(&mut self, wire: &mut Wire, ops: &mut Ops, invite: Invite) -> Handled {
+        let Some((send, op)) = self.find(wire, ops, invite.send) else {
+            wire.refuse(invite.receive, Failure::Withdrawn);
+            return Ok(());
+        };
+        let is_offered = op.memory().whole().is_some_and(|bytes| invite.len <= bytes.len());
+        if send.step != Step::Announced || !is_offered || invite.chunk == 0 {
+            return Err(Violation("it asked for help that was not offered"));
+        }
+        send.step = Step::Helping(invite.receive);
+        self.invitations.push_back(invite);
+        Ok(())
+    }
+
+    /// Copies the next chunks of the oldest invitation, and reports them before the application gets
+    /// its thread back, so that the receiver never waits for a sender that computes.
+    pub fn help(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
+        let Some(mut invite) = self.invitations.pop_front() else { return false };
+        let Some((send, op)) = self.find(&conn.wire, ops, invite.send) else { return true };
+        let (payload, lane) = (op.memory().as_slice().unwrap_or_default(), conn.wire.lane());
+        let (mut is_last, mut failure, before) = (false, 0, invite.len);
+        for _ in 0..CHUNKS_PER_TURN {
+            let copier = conn.methods.shared_copy().filter(|_| invite.len > 0);
+            let Some(copier) =
+                copier.and_then(|it| it.take_back(lane, invite.invitation).then_some(it))
+            else {
+                is_last = true;
+                break;
+            };
+            let start = (invite.len - 1) / invite.chunk * invite.chunk;
+            // SAFETY: a receiver in this process keeps its memory until the chunk that was taken is
+            // reported, or this side has been shut out.
+            match unsafe {
+                copier.write(lane, invite.invitation, start, &payload[start..invite.len])
+            } {
+                Ok(()) => invite.len = start,
+                Err(code) => {
+                    (is_last, failure) = (true, code);
+                    break;
+                }
+            }
+        }
+        send.written += before - invite.len;
+        conn.wire.send(Written { receive: invite.receive, from: invite.len, failure, is_last });
+        if !is_last {
+            self.invitations.push_front(invite);
+        } else if matches!(send.step, Step::Helping(_)) {
+            send.step = Step::Announced;
+        }
+        true
+    }
+
+    pub fn on_fetch(&mut self, conn: &mut Connection, ops: &mut Ops, fetch: Fetch) -> Handled {
+        let (receive, range) = (fetch.receive, fetch.start..fetch.end);
+        let Some((send, op)) = self.find(&conn.wire, ops, fetch.send) else {
+            if !range.is_empty() {
+                conn.wire.refuse(receive, Failure::Withdrawn);
+            }
+            return Ok(());
+        };
+        let len = op.info().len;
+        if !matches!(send.step, Step::Announced | Step::Helping(_)) || range.end > len {
+            return Err(Violation("it asked for bytes that were not offered"));
+        }
+        let (reader, helper) = (conn.methods.named(fetch.method), conn.methods.helper());
+        reader.inspect(|method| method.count(&mut conn.meter, true, fetch.read.min(len)));
+        helper.inspect(|method| method.count(&mut conn.meter, true, send.written));
+        if range.is_empty() {
+            self.finish(conn, ops, fetch.send, None);
+        } else {
+            send.step = Step::Streaming(receive);
+            self.streams.push_back(Stream { send: fetch.send, receive, range });
+        }
+        Ok(())
+    }
+
+    /// Cancels a send if the peer has not acted on it. It ends as cancelled only if that is sure.
+    ///
+    /// With `now` it ends at once in any case, and may still arrive, but only whole.
+    pub fn cancel(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, now: bool) {
+        let Some((send, op)) = self.find(&conn.wire, ops, id) else { return };
+        // Asking once is enough, and more would fill the lane to a peer that computes.
+        let is_first = !std::mem::replace(&mut send.is_cancelled, true);
+        if is_first && send.step == Step::Announced {
+            conn.wire.send(Withdraw { tag: op.info().tag, send: id, space: send.space });
+        }
+        if now || send.step == Step::Queued {
+            self.take_back(conn, ops, id, ops::cancelled());
+        }
+    }
+
+    /// Frees the memory of a send whose caller is unwinding. Later messages may still go, so its
+    /// receiver gets an error in its place. True if the send goes on without its memory.
+    pub fn interrupt(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> bool {
+        match self.find(&conn.wire, ops, id) {
+            Some((send, _)) if send.is_cancelled => self.cancel(conn, ops, id, true),
+            Some((send, op)) if send.step == Step::Queued => {
+                (send.step, send.described, *op.memory()) = (Step::Lost, None, Memory::EMPTY);
+                ops.lend(id, 0);
+                return true;
+            }
+            _ => self.take_back(conn, ops, id, interrupted()),
+        }
+        false
+    }
+
+    /// Fails a send at once. Its announcement stays with the peer, whose receive for it fails.
+    fn take_back(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Error) {
+        let Some((send, _)) = self.find(&conn.wire, ops, id) else { return };
+        match send.step {
+            Step::Helping(receive) | Step::Streaming(receive) => {
+                conn.wire.refuse(receive, Failure::Withdrawn)
+            }
+            Step::Spanning(sent) => conn.wire.send(Cut { sent, cancelled: send.is_cancelled }),
+            _ => {}
+        }
+        if matches!(send.step, Step::Announced | Step::Helping(_) | Step::Streaming(_)) {
+            conn.methods.withdraw(conn.wire.lane());
+        }
+        self.finish(conn, ops, id, Some(error));
+    }
+
+    /// Tells the receiver that a scope's end waits for this send. False if it is not announced yet.
+    pub fn tell_awaited(&mut self, wire: &mut Wire, ops: &mut Ops, id: OpId) -> bool {
+        let Some((send, op)) = self.find(wire, ops, id) else { return true };
+        if send.step == Step::Announced {
+            wire.send(Awaited { tag: op.info().tag, send: id, space: send.space });
+        }
+        send.step != Step::Queued
+    }
+
+    /// Fails the sends because the connection ends, and tells whether there were any. Those that the
+    /// lane has buffered are left to it unless `all`.
+    pub fn fail_all(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        error: &Error,
+        all: bool,
+    ) -> bool {
+        let failing = self.table.iter().filter(|(_, send)| all || send.step != Step::Buffered);
+        let mut failing: Vec<_> =
+            failing.map(|(_, it)| (it.serial, it.op.0, it.is_cancelled)).collect();
+        failing.sort_unstable();
+        for &(_, id, is_cancelled) in &failing {
+            if !is_cancelled {
+                conn.delivery.note_cut_short();
+            }
+            match all {
+                true => self.finish(conn, ops, OpId(id), Some(error.clone())),
+                false => self.take_back(conn, ops, OpId(id), error.clone()),
+            }
+        }
+        !failing.is_empty()
+    }
+
+    /// Ends a send, if `id` is one to this peer that has not ended.
+    pub fn finish(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Option<Error>) {
+        let Some(Stage::Sending { key }) = ops.pending_for(id, conn.wire.id()).map(|op| op.stage())
+        else {
+            return;
+        };
+        // This drops the exposures, before the memory is its owner's again.
+        let Outbound { serial, is_cancelled, .. } = self.table.remove(key);
+        conn.delivery.end(serial);
+        conn.wire.note_work();
+        // What the application has cancelled, it does not expect to arrive.
+        let note =
+            |error| if is_cancelled { error } else { conn.delivery.note_failure(serial, &error) };
+        ops.complete(id, error.map(note));
+    }
+}
+
+/// Announces a send. `None` if it has to wait for room or for credit.
+fn announce(conn: &mut Connection, send: &mut Outbound, op: &mut Op) -> Option<()> {
+    let (info, has_payload) = (op.info(), send.step != Step::Lost);
+    // Descriptions are made anew unless that is costly, since a withdrawal outdates them.
+    let described = send.described.take().filter(|described| !described.1.is_empty());
+    let (descriptions, exposures) = match described {
+        _ if !has_payload => Default::default(),
+        Some(described) => *described,
+        None => conn.methods.describe(conn.wire.lane(), op.memory()),
+    };
+    let bytes = descriptions.as_bytes();
+    let frame = Announce {
+        tag: info.tag,
+        send: send.op,
+        len: info.len,
+        space: send.space,
+        helps: has_payload && op.memory().whole().is_some(),
+    };
+    let cost = Cost::announcement(bytes.len() + send.header.len());
+    let is_sent = conn.credit.afford(&mut conn.wire, cost) == Afford::Yes
+        && conn.wire.offer_frame(Encoded::from(frame).followed_by(&send.header), bytes).is_some();
+    if !exposures.is_empty() {
+        send.described = Some(Box::new((descriptions, exposures)));
+    }
+    is_sent.then(|| conn.credit.spend(cost))
+}

@@ -1,0 +1,501 @@
+//! One side's view of a pair's segment.
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::cells::{AREA_BYTES, Cells};
+use super::claim::Claim;
+use super::doorbell::{self, Doorbell, Ringer};
+use super::reply::{Line, Turn};
+use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
+use super::spill::Spill;
+use super::status::Status;
+use super::sync::AtomicU64;
+use super::watch::Watch;
+use crate::bulk::MOST_SHARED;
+use crate::copy::{copy, prefetch_for_read, prefetch_for_write};
+use crate::frame::{Frame, Header};
+use crate::lane::Armed;
+use crate::sys::mapping::{self, Mapping};
+
+/// The largest payload of one frame.
+const MAX_PAYLOAD: usize = 66 << 10;
+/// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
+const PUBLISH_BYTES: usize = 16 << 10;
+const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
+/// A longer copy has enough cache misses of its own under way at once.
+const MOST_PREFETCHED_BYTES: usize = 512;
+/// A pair that exchanges only a few payloads is spared the memory of the cells.
+const PAYLOADS_BEFORE_CELLS: u32 = 32;
+/// Where the byte rings start: a multiple of every page size.
+const SPILL_OFFSET: usize = 64 << 10;
+const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * AREA_BYTES;
+
+/// What a quiet pair uses of each direction: its flags and its first slots.
+const FIRST_BYTES: usize = 4096;
+/// The slots that can be written before the others get their pages. A reader looks two further.
+const FIRST_SLOTS: u64 = 26;
+
+/// All that concerns messages in one direction. Any bytes are a valid value.
+#[repr(C, align(4096))]
+struct Direction {
+    /// The consumer's.
+    doorbell: Doorbell,
+    /// The producer's.
+    status: Status,
+    /// Both sides use the first direction's.
+    reply: Line,
+    ring: Ring,
+    claims: [Claim; MOST_SHARED],
+}
+
+#[cfg(not(loom))]
+const _: () = assert!(
+    size_of::<Direction>() == 24 << 10
+        && offset_of!(Direction, ring) + (1 + FIRST_SLOTS as usize + 2) * 128 == FIRST_BYTES
+);
+
+/// Something that copies both parts to the place that it is given.
+///
+/// # Safety
+/// That place must be writable for both.
+#[inline(always)]
+unsafe fn writer(prefix: &[u8], payload: &[u8]) -> impl FnOnce(*mut u8) {
+    #[inline(always)]
+    // SAFETY: passed on to the caller.
+    |target| unsafe {
+        copy(prefix.as_ptr(), target, prefix.len());
+        copy(payload.as_ptr(), target.add(prefix.len()), payload.len());
+    }
+}
+
+/// The rings of one pair, as one side sees them. It takes pages as its traffic needs them.
+#[derive(Debug)]
+pub struct Segment {
+    outward: NonNull<Direction>,
+    inward: NonNull<Direction>,
+    line: NonNull<Line>,
+    turn: Turn,
+    /// The frame that `peek` returned is on the reply line.
+    peeked_reply: bool,
+    producer: Producer,
+    consumer: Consumer,
+    unpublished: usize,
+    ringer: Ringer,
+    /// The outward and the inward payload area.
+    areas: [*mut u8; 2],
+    spill: Spill,
+    /// Which sizes of cell have their pages, and how many payloads have gone without.
+    has_cells: [bool; 2],
+    without_cells: u32,
+    /// Pages of a file that is not a memfd stay reserved, or their return could raise SIGBUS.
+    trimmable: bool,
+    /// Why a frame can never be sent.
+    pub(super) starved: Option<io::Error>,
+    mapping: Arc<Mapping>,
+}
+
+// SAFETY: its pointers lead into its mapping, which belongs to the process and not to a thread.
+unsafe impl Send for Segment {}
+
+impl Segment {
+    fn new(mapping: Mapping, [outward, inward]: [usize; 2], trimmable: bool) -> io::Result<Self> {
+        (0..2)
+            .try_for_each(|index| mapping.reserve(index * size_of::<Direction>(), FIRST_BYTES))?;
+        let first = NonNull::new(mapping.start()).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: every offset lies within the mapping.
+        let at = |offset| unsafe { first.add(offset) };
+        Ok(Self {
+            outward: at(outward * size_of::<Direction>()).cast(),
+            inward: at(inward * size_of::<Direction>()).cast(),
+            line: at(offset_of!(Direction, reply)).cast(),
+            // A looped segment never has it.
+            turn: Turn::new(outward < inward),
+            peeked_reply: false,
+            producer: Producer::new(FIRST_SLOTS),
+            consumer: Consumer::default(),
+            unpublished: 0,
+            ringer: Ringer::default(),
+            areas: [outward, inward].map(|index| at(SPILL_OFFSET + index * AREA_BYTES).as_ptr()),
+            spill: Spill::default(),
+            has_cells: [false; 2],
+            without_cells: 0,
+            trimmable,
+            starved: None,
+            mapping: mapping.into(),
+        })
+    }
+
+    fn offset_of<T>(&self, part: *const T) -> usize {
+        part.addr() - self.mapping.start().addr()
+    }
+
+    /// Makes a segment, and returns the file that the peer passes to [`attach`](Self::attach).
+    ///
+    /// Without memfd it is a nameless temporary file, at the last resort in `directory`.
+    pub fn create(directory: Option<&Path>) -> io::Result<(Self, OwnedFd)> {
+        let sealed = mapping::sealed_memory("ucr-ring", SEGMENT_BYTES, true);
+        let trimmable = sealed.is_ok();
+        let (file, mapping) =
+            sealed.or_else(|_| mapping::temporary_memory(SEGMENT_BYTES, directory))?;
+        Ok((Self::new(mapping, [0, 1], trimmable)?, file))
+    }
+
+    /// Maps the peer's segment. Only a `trusted` peer may pass a file that it could shrink.
+    pub fn attach(file: BorrowedFd, trusted: bool) -> io::Result<Self> {
+        let sealed = Mapping::import(file, SEGMENT_BYTES, true, false);
+        let trimmable = sealed.is_ok();
+        Self::new(
+            sealed.or_else(|_| Mapping::import(file, SEGMENT_BYTES, true, trusted))?,
+            [1, 0],
+            trimmable,
+        )
+    }
+
+    /// A segment that receives what it sends.
+    pub(super) fn looped() -> io::Result<Self> {
+        Self::new(Mapping::private(0, SEGMENT_BYTES)?, [0, 0], false)
+    }
+
+    /// The lifetime is free so that the other fields stay usable; no caller lets it outlive `self`.
+    #[inline(always)]
+    fn directions<'a>(&self) -> (&'a Direction, &'a Direction) {
+        // SAFETY: both lie in `mapping`, aligned, and consist of atomics and cells alone.
+        unsafe { (self.outward.as_ref(), self.inward.as_ref()) }
+    }
+
+    #[inline(always)]
+    fn line<'a>(&self) -> &'a Line {
+        // SAFETY: as for `directions`.
+        unsafe { self.line.as_ref() }
+    }
+
+    /// Sends a frame whose payload is `prefix` and then `payload`, and tells whether the peer has to
+    /// be woken. `None` if there is no room, as there never is for more than [`MAX_PAYLOAD`] bytes.
+    #[inline(always)]
+    pub(super) fn try_send(
+        &mut self,
+        header: Header,
+        prefix: &[u8],
+        payload: &[u8],
+    ) -> Option<bool> {
+        let (outward, _) = self.directions();
+        let len = prefix.len() + payload.len();
+        // SAFETY: it is called only with room for `len` bytes in the mapping, which no slice borrows.
+        let write = unsafe { writer(prefix, payload) };
+        if self.turn.held && len <= FIRST_LINE_BYTES {
+            let line = self.line();
+            self.turn.write(line, self.producer.position, header, len, write);
+        } else if !self.producer.has_room(&outward.ring) && !self.grow_ring() {
+            return None;
+        } else if len <= FIRST_LINE_BYTES {
+            // Measured: a line taken early is often taken back by the consumer's hardware
+            // prefetcher, so it is asked for again just before its turn.
+            self.producer.prefetch(&outward.ring, 8, len);
+            self.producer.prefetch(&outward.ring, 2, len);
+            self.producer.push(&outward.ring, header, len, write);
+        } else if len <= INLINE_BYTES {
+            self.producer.prefetch(&outward.ring, 3, len);
+            self.producer.push(&outward.ring, header, len, write);
+        } else {
+            let offset = self.write_outside(prefix, payload)?;
+            // SAFETY: a slot's body is aligned and longer than a word.
+            let write = |body: *mut u8| unsafe { body.cast::<u64>().write(offset as u64) };
+            self.producer.push(&outward.ring, header, len, write);
+            self.prefetch_outside(len);
+        }
+        Some(self.ringer.must_wake(&outward.doorbell, doorbell::FRAME))
+    }
+
+    /// Gives the rest of the slots their pages, if the first are used up. True if a slot is free then.
+    #[cold]
+    fn grow_ring(&mut self) -> bool {
+        let ring = &self.directions().0.ring;
+        if self.producer.position == self.producer.unbacked {
+            match self.mapping.reserve(self.offset_of(ring), size_of::<Ring>()) {
+                Ok(()) => self.producer.unbacked = u64::MAX,
+                Err(error) => self.starved = Some(error),
+            }
+            return self.producer.has_room(ring);
+        }
+        false
+    }
+
+    /// Puts the next slot's payload in its cell or in the byte ring, and returns its offset there.
+    fn write_outside(&mut self, prefix: &[u8], payload: &[u8]) -> Option<usize> {
+        let len = prefix.len() + payload.len();
+        let offset = match Cells::fitting(len) {
+            Some(cells) if self.has_cells[cells.class] || self.reserve_cells(cells) => {
+                cells.offset(self.producer.position)
+            }
+            _ => self.place(len)?,
+        };
+        // SAFETY: there is room for `len` bytes at `offset`.
+        unsafe { writer(prefix, payload)(self.areas[0].add(offset)) };
+        Some(offset)
+    }
+
+    fn prefetch_outside(&self, len: usize) {
+        self.producer.prefetch(&self.directions().0.ring, 1, 0);
+        if let Some(cells) = Cells::fitting(len).filter(|cells| self.has_cells[cells.class]) {
+            let later = self.areas[0].wrapping_add(cells.offset(self.producer.position + 3));
+            (0..len).step_by(64).for_each(|at| prefetch_for_write(later.wrapping_add(at)));
+        }
+    }
+
+    #[cold]
+    fn reserve_cells(&mut self, cells: Cells) -> bool {
+        self.without_cells = self.without_cells.saturating_add(1);
+        self.has_cells[cells.class] = self.without_cells > PAYLOADS_BEFORE_CELLS
+            && self
+                .mapping
+                .reserve(self.offset_of(self.areas[0]) + cells.start, cells.size())
+                .is_ok();
+        self.has_cells[cells.class]
+    }
+
+    fn place(&mut self, len: usize) -> Option<usize> {
+        if len > MAX_PAYLOAD {
+            return None;
+        }
+        self.spill.reclaim(self.producer.consumed);
+        if self.spill.is_outgrown(len) {
+            self.grow_spill(len);
+        }
+        self.spill.place(self.producer.position, len).or_else(|| {
+            self.refresh();
+            self.spill.place(self.producer.position, len).or_else(|| {
+                self.grow_spill(len);
+                self.spill.place(self.producer.position, len)
+            })
+        })
+    }
+
+    #[cold]
+    fn grow_spill(&mut self, len: usize) {
+        let Some(limit) = self.spill.next_limit(len) else { return };
+        match self.mapping.reserve(self.offset_of(self.areas[0]), limit) {
+            Ok(()) => self.spill.limit = limit,
+            Err(error) if self.spill.limit < len => self.starved = Some(error),
+            Err(_) => {}
+        }
+    }
+
+    /// Whether the peer has freed anything since this side last looked.
+    pub(super) fn has_made_room(&mut self) -> bool {
+        let before = self.producer.consumed;
+        self.refresh();
+        self.producer.consumed != before
+    }
+
+    fn refresh(&mut self) {
+        self.producer.refresh(&self.directions().0.ring);
+        self.spill.reclaim(self.producer.consumed);
+    }
+
+    /// The next frame, which stays the next until [`release`](Self::release).
+    ///
+    /// # Safety
+    /// The frame must be dropped before the segment.
+    #[inline(always)]
+    pub(super) unsafe fn peek(&mut self) -> Result<Option<Frame>, Corrupt> {
+        let ring = &self.directions().1.ring;
+        let slot = self.consumer.peek(ring);
+        let reply = self.turn.peek(self.line(), self.consumer.position)?;
+        self.peeked_reply = reply.is_some();
+        let (header, len, payload) = match (reply, slot?) {
+            (Some(reply), _) => reply,
+            (None, None) => return self.check_empty(),
+            // Without looking ahead, a stream waits for one cache miss after another. The distances
+            // are the best that were measured.
+            (None, Some((header, len @ ..=FIRST_LINE_BYTES, body))) => {
+                self.consumer.prefetch(ring, 2, len);
+                (header, len, body)
+            }
+            (None, Some((header, len @ ..=INLINE_BYTES, body))) => {
+                self.consumer.prefetch(ring, 1, len);
+                (header, len, body)
+            }
+            (None, Some((header, len, body))) => (header, len, self.look_outside(body, len)?),
+        };
+        // SAFETY: the payload lies in a slot, on the line or in the payload area.
+        Ok(Some(unsafe { Frame::new(header, payload, len) }))
+    }
+
+    /// Where the payload of a slot is that has more than [`INLINE_BYTES`].
+    #[inline(always)]
+    fn locate(&self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
+        // SAFETY: a slot's body is aligned and longer than a word.
+        let offset = unsafe { body.cast::<u64>().read_volatile() };
+        if len > MAX_PAYLOAD || offset > (AREA_BYTES - len) as u64 {
+            return Err(Corrupt);
+        }
+        Ok(self.areas[1].wrapping_add(offset as usize))
+    }
+
+    /// Like [`Self::locate`], and starts to fetch the following frame's payload if both are short.
+    #[inline(never)]
+    fn look_outside(&self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
+        let following = Consumer { position: self.consumer.position + 1 };
+        if len <= MOST_PREFETCHED_BYTES
+            && let Ok(Some((_, len, body))) = following.peek(&self.directions().1.ring)
+            && (INLINE_BYTES + 1..=MOST_PREFETCHED_BYTES).contains(&len)
+            && let Ok(ahead) = self.locate(body, len)
+        {
+            (0..len).step_by(64).for_each(|at| prefetch_for_read(ahead.wrapping_add(at)));
+        }
+        self.locate(body, len)
+    }
+
+    /// A frame on the line that is not next must have one before it, which shows by now.
+    #[inline(always)]
+    fn check_empty(&self) -> Result<Option<Frame>, Corrupt> {
+        let waiting = self.turn.is_offered(self.line())
+            && self.turn.peek(self.line(), self.consumer.position)?.is_none();
+        if waiting && self.consumer.peek(&self.directions().1.ring)?.is_none() {
+            Err(Corrupt)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Whether [`peek`](Self::peek) has anything to report.
+    #[inline(always)]
+    pub(super) fn is_readable(&self) -> bool {
+        self.turn.is_offered(self.line())
+            || !matches!(self.consumer.peek(&self.directions().1.ring), Ok(None))
+    }
+
+    pub(super) fn watch(&self) -> Watch {
+        let (words, quiet) = self.awaited();
+        Watch { words, quiet, _mapping: self.mapping.clone() }
+    }
+
+    #[inline]
+    pub(super) fn refresh_watch(&self, watch: &mut Watch) {
+        if Arc::ptr_eq(&watch._mapping, &self.mapping) {
+            (watch.words, watch.quiet) = self.awaited();
+        }
+    }
+
+    #[inline]
+    fn awaited(&self) -> ([*const AtomicU64; 2], [u16; 2]) {
+        let slot = self.consumer.awaited(&self.directions().1.ring);
+        let reply = self.turn.awaited(self.line());
+        ([slot.0, reply.0], [slot.1, reply.1])
+    }
+
+    /// Moves past the frame that `peek` returned, whose payload had `len` bytes. True if it is time
+    /// to [`publish`](Self::publish).
+    #[inline(always)]
+    pub(super) fn release(&mut self, len: usize) -> bool {
+        if self.peeked_reply {
+            self.turn.take();
+            return false;
+        }
+        self.consumer.advance();
+        self.unpublished += len.max(SLOT_COST);
+        self.unpublished >= PUBLISH_BYTES
+    }
+
+    /// Gives the slots that have been read back to the peer, and tells whether it has to be woken.
+    #[inline(always)]
+    pub(super) fn publish(&mut self) -> bool {
+        let (outward, inward) = self.directions();
+        std::mem::take(&mut self.unpublished) > 0 && {
+            self.consumer.publish(&inward.ring);
+            self.ringer.must_wake(&outward.doorbell, doorbell::ROOM)
+        }
+    }
+
+    /// Asks to be woken for the next frame, and with `for_room` for freed room too.
+    pub(super) fn arm(&mut self, for_room: bool) -> Armed {
+        let (outward, inward) = self.directions();
+        self.ringer.calm_down(&outward.doorbell);
+        inward.doorbell.arm(doorbell::FRAME | if for_room { doorbell::ROOM } else { 0 })
+    }
+
+    pub(super) fn disarm(&mut self) {
+        self.directions().1.doorbell.disarm();
+    }
+
+    /// Gives back the pages of the byte ring and the cells if all has been read. True if it has none now.
+    pub(super) fn trim(&mut self) -> bool {
+        self.ringer.calm_down(&self.directions().0.doorbell);
+        self.refresh();
+        let holds_pages =
+            self.trimmable && (self.spill.limit > 0 || self.has_cells.contains(&true));
+        if holds_pages && self.producer.consumed != self.producer.position {
+            return false;
+        } else if holds_pages {
+            self.mapping.release(self.offset_of(self.areas[0]), AREA_BYTES);
+            (self.spill, self.has_cells, self.without_cells) = Default::default();
+        }
+        true
+    }
+
+    /// Gives the claims on the messages that this side receives their pages.
+    pub(crate) fn reserve_claims(&self) -> io::Result<()> {
+        let claims = &self.directions().1.claims;
+        self.mapping.reserve(self.offset_of(claims), size_of_val(claims))
+    }
+
+    /// A claim on a message that this side receives if `inward`, else on one that it sends.
+    pub(crate) fn claim(&self, inward: bool, index: usize) -> &Claim {
+        let directions = self.directions();
+        &if inward { directions.1 } else { directions.0 }.claims[index % MOST_SHARED]
+    }
+
+    /// What this side tells the peer about itself.
+    #[inline(always)]
+    pub(crate) fn own_status(&self) -> &Status {
+        &self.directions().0.status
+    }
+
+    /// What the peer says about itself.
+    #[inline(always)]
+    pub(crate) fn peer_status(&self) -> &Status {
+        &self.directions().1.status
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use rustix::param::page_size;
+
+    use super::*;
+
+    #[test]
+    fn a_reply_that_follows_no_frame_is_junk() {
+        let (mut leader, file) = Segment::create(None).unwrap();
+        let mut follower = Segment::attach(file.as_fd(), false).unwrap();
+        leader.producer.position = 3;
+        assert!(leader.try_send(Header::new(1, 0), &[], &[]).is_some());
+        // SAFETY: no frame comes of it.
+        assert_eq!(unsafe { follower.peek() }.err(), Some(Corrupt));
+    }
+
+    #[test]
+    fn a_pair_takes_pages_as_its_traffic_needs_them() {
+        let (mut leader, file) = Segment::create(None).unwrap();
+        let mut follower = Segment::attach(file.as_fd(), false).unwrap();
+        let pages = || rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512 / page_size();
+        let mut pass = |len| {
+            assert!(leader.try_send(Header::new(1, 0), &[], &vec![7; len]).is_some());
+            // SAFETY: the frame is dropped at once.
+            assert_eq!(unsafe { follower.peek() }.unwrap().unwrap().take_vec(), vec![7; len]);
+            follower.release(len);
+            follower.publish();
+        };
+        pass(1024);
+        assert!(pages() <= 3, "{} pages", pages());
+        (0..300).for_each(|_| pass(4096));
+        assert!(pages() * page_size() >= 128 << 10);
+    }
+}

@@ -1,0 +1,142 @@
+//! Endpoints.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use ucr::Address;
+
+use crate::abi::*;
+use crate::boundary::{given, guard, not_null};
+use crate::options::Options;
+use crate::status::{Failure, Outcome};
+use crate::traffic::Tally;
+use crate::worker::{Handle, Worker};
+use crate::{address, engine, request};
+
+/// What a `ucp_ep_h` points to.
+pub struct Endpoint {
+    pub engine: engine::Endpoint,
+    worker: NonNull<Worker>,
+    peer: Address,
+}
+
+impl Endpoint {
+    pub fn worker(&self) -> &Worker {
+        // SAFETY: the worker owns its endpoints, and does not move.
+        unsafe { self.worker.as_ref() }
+    }
+}
+
+/// Owns a worker's open endpoints, since destroying a worker destroys them too.
+#[derive(Default)]
+pub struct Endpoints {
+    open: RefCell<HashSet<NonNull<Endpoint>>>,
+    traffic: RefCell<Tally>,
+}
+
+impl Endpoints {
+    fn add(&self, endpoint: Endpoint) -> NonNull<Endpoint> {
+        let handle = NonNull::from(Box::leak(Box::new(endpoint)));
+        self.open.borrow_mut().insert(handle);
+        handle
+    }
+
+    /// # Safety
+    /// The endpoint is not used again.
+    unsafe fn remove(&self, handle: NonNull<Endpoint>) -> Outcome<engine::Endpoint> {
+        if !self.open.borrow_mut().remove(&handle) {
+            return Err(Failure::invalid("the endpoint is not open"));
+        }
+        // SAFETY: it was in the set, so `add` boxed it and nothing has freed it.
+        let Endpoint { engine, peer, .. } = *unsafe { Box::from_raw(handle.as_ptr()) };
+        self.traffic.borrow_mut().record(peer, || engine.lanes());
+        Ok(engine)
+    }
+}
+
+impl Drop for Endpoints {
+    fn drop(&mut self) {
+        for handle in self.open.get_mut().clone() {
+            // SAFETY: by the contract, an endpoint does not outlive its worker.
+            drop(unsafe { self.remove(handle) });
+        }
+        self.traffic.get_mut().print();
+    }
+}
+
+/// The name and the user data are not kept, since only `ucp_ep_query` would give them back.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_create(
+    worker: Option<&Handle>,
+    params: *const ucp_ep_params_t,
+    handle: Option<&mut MaybeUninit<NonNull<Endpoint>>>,
+) -> ucs_status_t {
+    guard(|| {
+        let (worker, handle): (&Worker, _) = (given(worker, "worker")?, given(handle, "ep_p")?);
+        not_null(params, "params")?;
+        // SAFETY: by the contract, the struct has the fields of its mask, and the address is whole.
+        let peer = unsafe {
+            let by_socket = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST;
+            if (*params).field_mask & by_socket != 0 {
+                return Err(Failure::unsupported("connecting by socket address"));
+            }
+            if field!(params, UCP_EP_PARAM_FIELD_FLAGS, flags).is_some_and(|flags| flags != 0) {
+                return Err(Failure::unsupported("an endpoint's flags"));
+            }
+            let mode = field!(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode);
+            let handler = field!(params, UCP_EP_PARAM_FIELD_ERR_HANDLER, err_handler);
+            if mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE)
+                || handler.is_some_and(|handler| !handler.cb.is_null())
+            {
+                return Err(Failure::unsupported("an endpoint's error handling"));
+            }
+            let exported = field!(params, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, address);
+            address::import(given(exported.filter(|bytes| !bytes.is_null()), "address")?)?
+        };
+        let engine = worker.engine.connect_lazily(&peer)?;
+        handle.write(worker.endpoints.add(Endpoint { engine, worker: worker.into(), peer }));
+        Ok(UCS_OK)
+    })
+}
+
+/// Frees the endpoint and starts its flush. Returns its worker, and the request or null.
+///
+/// # Safety
+/// The endpoint is live, and is not used again.
+unsafe fn close<'a>(handle: Option<NonNull<Endpoint>>) -> Outcome<(&'a Worker, ucs_status_ptr_t)> {
+    let handle = given(handle, "ep")?;
+    // SAFETY: passed on to the caller. The worker outlives the endpoint.
+    let (worker, engine) = unsafe {
+        let worker = handle.as_ref().worker.as_ref();
+        (worker, worker.endpoints.remove(handle)?)
+    };
+    let post = |token| Ok(engine.leave().post(token)?);
+    Ok((worker, worker.requests.start(&Options::default(), None, post)?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_disconnect_nb(handle: Option<NonNull<Endpoint>>) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| Ok(unsafe { close(handle) }?.1))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_destroy(handle: Option<NonNull<Endpoint>>) {
+    // SAFETY: by the contract. The request is this function's own until it frees it.
+    guard(|| unsafe {
+        let (worker, request) = close(handle)?;
+        if !request.is_null() {
+            while request::ucp_request_check_status(request) == UCS_INPROGRESS {
+                worker.progress()?;
+            }
+            request::ucp_request_free(request);
+        }
+        Ok(())
+    });
+}
+
+unsupported! {
+    ucs_status_t: ucp_ep_query;
+}

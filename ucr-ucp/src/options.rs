@@ -1,0 +1,148 @@
+//! What a caller asks of one nonblocking operation, whichever generation of the API it uses.
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use crate::abi::*;
+use crate::boundary::not_null;
+use crate::datatype;
+use crate::status::{Failure, Outcome};
+
+#[derive(Clone, Copy)]
+pub enum Callback {
+    Send(ucp_send_callback_t),
+    SendNbx(ucp_send_nbx_callback_t, *mut c_void),
+    Recv(ucp_tag_recv_callback_t),
+    RecvNbx(ucp_tag_recv_nbx_callback_t, *mut c_void),
+}
+
+impl Callback {
+    /// # Safety
+    /// The client gave this callback for `request`.
+    pub unsafe fn call(
+        self,
+        request: *mut c_void,
+        status: ucs_status_t,
+        mut info: ucp_tag_recv_info_t,
+    ) {
+        // SAFETY: each gets the arguments that UCP promises it.
+        unsafe {
+            match self {
+                Self::Send(callback) => callback(request, status),
+                Self::SendNbx(callback, data) => callback(request, status, data),
+                Self::Recv(callback) => callback(request, status, &raw mut info),
+                Self::RecvNbx(callback, data) => callback(request, status, &raw const info, data),
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Send,
+    Recv,
+}
+
+/// Only the unsafe constructors put pointers here, so their users can rely on the contract.
+pub struct Options {
+    pub direction: Direction,
+    pub datatype: ucp_datatype_t,
+    pub callback: Option<Callback>,
+    /// The operation's own flags.
+    pub flags: u32,
+    /// The end of the caller's storage for the request.
+    pub storage: Option<NonNull<c_void>>,
+    /// Where a receive that completes at once describes its message.
+    pub info: Option<NonNull<ucp_tag_recv_info_t>>,
+    /// The caller wants a request and its callback even if the operation is done at once.
+    pub always_request: bool,
+    /// The caller blocks until the operation ends.
+    pub blocking: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            direction: Direction::Send,
+            datatype: datatype::BYTES,
+            callback: None,
+            flags: 0,
+            storage: None,
+            info: None,
+            always_request: false,
+            blocking: false,
+        }
+    }
+}
+
+impl Options {
+    /// For a send whose name ends in `_nb`.
+    ///
+    /// # Safety
+    /// The arguments keep the contract.
+    pub unsafe fn send(datatype: ucp_datatype_t, callback: Option<ucp_send_callback_t>) -> Self {
+        Self { datatype, callback: callback.map(Callback::Send), ..Self::default() }
+    }
+
+    /// For a receive whose name ends in `_nb`, which always returns a request.
+    ///
+    /// # Safety
+    /// The arguments keep the contract.
+    pub unsafe fn recv(
+        datatype: ucp_datatype_t,
+        callback: Option<ucp_tag_recv_callback_t>,
+    ) -> Self {
+        let (direction, callback) = (Direction::Recv, callback.map(Callback::Recv));
+        Self { direction, datatype, callback, always_request: true, ..Self::default() }
+    }
+
+    /// For an operation whose name ends in `_nbx`.
+    ///
+    /// # Safety
+    /// `param` is null or keeps the contract.
+    #[inline(always)]
+    pub unsafe fn read(param: *const ucp_request_param_t, direction: Direction) -> Outcome<Self> {
+        not_null(param, "param")?;
+        let mut options = Self { direction, ..Self::default() };
+        // SAFETY: the struct has the fields of its mask, and the callback is that of the direction.
+        unsafe {
+            let mask = (*param).op_attr_mask;
+            let has = |bit| mask & bit != 0;
+            if has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+                return Err(Failure::unsupported("UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
+            }
+            if has(UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+                && !matches!((*param).memory_type, UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)
+            {
+                return Err(Failure::unsupported("memory other than the host's"));
+            }
+            if has(UCP_OP_ATTR_FIELD_CALLBACK) {
+                let data = if has(UCP_OP_ATTR_FIELD_USER_DATA) {
+                    (*param).user_data
+                } else {
+                    ptr::null_mut()
+                };
+                options.callback = match direction {
+                    Direction::Send => (*param).cb.send.map(|cb| Callback::SendNbx(cb, data)),
+                    Direction::Recv => (*param).cb.recv.map(|cb| Callback::RecvNbx(cb, data)),
+                };
+            }
+            if has(UCP_OP_ATTR_FIELD_DATATYPE) {
+                options.datatype = (*param).datatype;
+            }
+            if has(UCP_OP_ATTR_FIELD_FLAGS) {
+                options.flags = (*param).flags;
+            }
+            if has(UCP_OP_ATTR_FIELD_REQUEST) {
+                not_null((*param).request, "the request's storage")?;
+                options.storage = NonNull::new((*param).request);
+            }
+            if has(UCP_OP_ATTR_FIELD_RECV_INFO) && direction == Direction::Recv {
+                options.info = NonNull::new((*param).recv_info.cast());
+            }
+            options.always_request = has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+            options.blocking = has(UCP_OP_ATTR_FLAG_FAST_CMPL);
+        }
+        Ok(options)
+    }
+}

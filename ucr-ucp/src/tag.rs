@@ -1,0 +1,234 @@
+//! Tagged messages: sends, receives and probes.
+
+use std::cell::RefCell;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use slab::Slab;
+
+use crate::abi::*;
+use crate::boundary::{given, guard};
+use crate::datatype::{self, Payload};
+use crate::endpoint::Endpoint;
+use crate::engine::{Match, Message, SendMode};
+use crate::options::{Direction, Options};
+use crate::request::info_of;
+use crate::status::{Failure, Outcome};
+use crate::worker::Handle;
+
+/// UCX buffers blocking sends below this size, and programs have come to rely on that.
+const BUFFERED_BELOW: usize = 256 << 10;
+
+/// The messages that probes have taken out of matching.
+pub type Claimed = RefCell<Slab<Message>>;
+
+/// A `ucp_tag_message_h`: one more than an index into [`Claimed`], so that null means none.
+type MessageHandle = usize;
+
+/// The handle of a message that a probe has left in matching, which no call can receive.
+const UNCLAIMED: MessageHandle = usize::MAX;
+
+/// # Safety
+/// The arguments keep the contract.
+#[inline(always)]
+unsafe fn send(
+    endpoint: Option<&Endpoint>,
+    (buffer, count): (*const c_void, usize),
+    tag: ucp_tag_t,
+    mode: SendMode,
+    options: &Options,
+) -> Outcome<ucs_status_ptr_t> {
+    let endpoint = given(endpoint, "ep")?;
+    // SAFETY: passed on to the caller.
+    let Payload { data, len, conversion } = unsafe { datatype::payload(buffer, count, options) }?;
+    let mode = match mode {
+        SendMode::Standard if options.blocking && len < BUFFERED_BELOW => SendMode::Buffered,
+        mode => mode,
+    };
+    // SAFETY: the caller lends the buffer until the request completes.
+    let post = |token| Ok(unsafe { endpoint.engine.post_send(tag, data, mode, token) }?);
+    endpoint.worker().requests.start(options, conversion, post)
+}
+
+/// # Safety
+/// The arguments keep the contract.
+#[inline(always)]
+unsafe fn recv(
+    worker: Option<&Handle>,
+    (buffer, count): (*mut c_void, usize),
+    filter: Match,
+    options: &Options,
+) -> Outcome<ucs_status_ptr_t> {
+    let worker = given(worker, "worker")?;
+    // SAFETY: passed on to the caller.
+    let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
+    // SAFETY: the caller lends the buffer until the request completes.
+    let post = |token| Ok(unsafe { worker.engine.post_recv(filter, data, token) }?);
+    worker.requests.start(options, conversion, post)
+}
+
+/// # Safety
+/// The arguments keep the contract.
+unsafe fn recv_claimed(
+    worker: Option<&Handle>,
+    (buffer, count): (*mut c_void, usize),
+    handle: MessageHandle,
+    options: &Options,
+) -> Outcome<ucs_status_ptr_t> {
+    let worker = given(worker, "worker")?;
+    // SAFETY: passed on to the caller.
+    let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
+    worker.requests.start(options, conversion, |token| {
+        let message = worker.claimed.borrow_mut().try_remove(handle.wrapping_sub(1));
+        let message =
+            message.ok_or_else(|| Failure::invalid("no probe has removed this message"))?;
+        // SAFETY: the caller lends the buffer until the request completes.
+        Ok(unsafe { message.post_recv(data, token) }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        let options = Options::read(param, Direction::Send)?;
+        send(endpoint, (buffer, count), tag, SendMode::Standard, &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        let options = Options::read(param, Direction::Send)?;
+        send(endpoint, (buffer, count), tag, SendMode::Synchronous, &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nb(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    callback: Option<ucp_send_callback_t>,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        let options = Options::send(datatype, callback);
+        send(endpoint, (buffer, count), tag, SendMode::Standard, &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nb(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    callback: Option<ucp_send_callback_t>,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        let options = Options::send(datatype, callback);
+        send(endpoint, (buffer, count), tag, SendMode::Synchronous, &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: Option<&Handle>,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        let options = Options::read(param, Direction::Recv)?;
+        recv(worker, (buffer, count), Match::masked(tag, mask), &options)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: Option<&Handle>,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    callback: Option<ucp_tag_recv_callback_t>,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        recv(worker, (buffer, count), Match::masked(tag, mask), &Options::recv(datatype, callback))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_probe_nb(
+    worker: Option<&Handle>,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    remove: c_int,
+    info: Option<&mut MaybeUninit<ucp_tag_recv_info_t>>,
+) -> MessageHandle {
+    guard(|| {
+        let (worker, info) = (given(worker, "worker")?, given(info, "info")?);
+        let filter = Match::masked(tag, mask);
+        let found = if remove == 0 {
+            worker.engine.peek(filter)?.map(|received| (received, UNCLAIMED))
+        } else {
+            let message = worker.engine.take(filter)?;
+            message.map(|message| (message.info(), worker.claimed.borrow_mut().insert(message) + 1))
+        };
+        let Some((received, handle)) = found else { return Ok(0) };
+        info.write(info_of(received));
+        Ok(handle)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: Option<&Handle>,
+    buffer: *mut c_void,
+    count: usize,
+    message: MessageHandle,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        recv_claimed(worker, (buffer, count), message, &Options::read(param, Direction::Recv)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: Option<&Handle>,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    message: MessageHandle,
+    callback: Option<ucp_tag_recv_callback_t>,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe {
+        recv_claimed(worker, (buffer, count), message, &Options::recv(datatype, callback))
+    })
+}

@@ -339,6 +339,11 @@ impl Worker {
         Ok(self.0.claim(filter.get())?.map(|message| Message(message, self.1.clone())))
     }
 
+    /// Nothing here opens a window, so there is nothing to wait for.
+    pub fn iflush_windows(&self) -> Flush {
+        Flush(None, self.clone())
+    }
+
     pub fn cancel_raw(&self, raw: RawRequest) {
         match raw {
             RawRequest::Called(raw) => self.0.cancel_raw(raw),
@@ -427,14 +432,14 @@ impl Endpoint {
         Ok(self.worker.1.watch_send(token, request))
     }
 
-    pub fn leave(self) -> Leaving {
-        Leaving(self.dialled.get().map(ucr::Endpoint::iflush), self.worker)
+    pub fn leave(self) -> Flush {
+        Flush(self.dialled.get().map(ucr::Endpoint::iflush), self.worker)
     }
 }
 
-pub struct Leaving(Option<ucr::Request<()>>, Worker);
+pub struct Flush(Option<ucr::Request<()>>, Worker);
 
-impl Leaving {
+impl Flush {
     pub fn post(self, token: u64) -> Result<Posted> {
         let Self(flush, worker) = self;
         Ok(flush

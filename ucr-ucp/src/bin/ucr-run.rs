@@ -15,10 +15,12 @@ Runs COMMAND so that Open MPI and MPICH send through ucr. Variables that are set
   --traffic  each process prints at its end how many bytes it sent on each lane";
 
 /// Left to themselves, neither MPI sends through UCX on one host.
-const STEERING: [(&str, &str); 5] = [
+const STEERING: [(&str, &str); 6] = [
     ("OMPI_MCA_pml", "ucx"),
     ("OMPI_MCA_pml_ucx_tls", "any"),
     ("OMPI_MCA_pml_ucx_devices", "any"),
+    // It needs atomics, and without them prints an error for each window before it stands back.
+    ("OMPI_MCA_osc", "^ucx"),
     ("MPIR_CVAR_CH4_NETMOD", "ucx"),
     ("MPIR_CVAR_NOLOCAL", "1"),
 ];

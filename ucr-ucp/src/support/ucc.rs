@@ -10,7 +10,7 @@ unsupported! {
     ucs_status_t: ucs_config_parser_fill_opts ucs_config_parser_set_value;
 }
 
-/// Exports tables that UCC points to, and only the parser would read.
+/// Exports data that UCC points to, and only the functions below would read.
 macro_rules! unread {
     ($($name:ident: $words:literal,)*) => {$(
         #[unsafe(no_mangle)]
@@ -22,6 +22,7 @@ unread! {
     ucs_config_array_string: 8,
     ucs_log_level_names: 14,
     ucs_profile_mode_names: 3,
+    void_class: 5,
 }
 
 /// Exports functions that end the process, since few of them could report a failure to their caller.

@@ -9,7 +9,7 @@ use std::ffi::{c_uint, c_void};
 use std::ptr;
 use std::rc::Rc;
 
-use ucr::{ActiveMessage, PeerId};
+use ucr::{ActiveMessage, PeerId, SendMode};
 
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
@@ -128,7 +128,7 @@ unsafe fn send(
     options: &Options,
 ) -> Outcome<ucs_status_ptr_t> {
     let endpoint = given(endpoint, "ep")?;
-    if options.flags & !UCP_AM_SEND_FLAG_COPY_HEADER != 0 {
+    if options.flags & !(UCP_AM_SEND_FLAG_COPY_HEADER | UCP_AM_SEND_FLAG_EAGER) != 0 {
         return Err(Failure::unsupported(format_args!(
             "active-message flags {:#x}",
             options.flags
@@ -136,8 +136,11 @@ unsafe fn send(
     }
     // SAFETY: passed on to the caller.
     let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
+    let is_eager = options.flags & UCP_AM_SEND_FLAG_EAGER != 0;
+    let mode = if is_eager { SendMode::Buffered } else { SendMode::Standard };
     // SAFETY: the caller lends the buffer until the request completes.
-    let post = |token| Ok(unsafe { endpoint.engine.post_send_active(id, header, data, token) }?);
+    let post =
+        |token| Ok(unsafe { endpoint.engine.post_send_active(id, header, data, mode, token) }?);
     endpoint.worker().requests.start(options, conversion, post)
 }
 

@@ -5,11 +5,13 @@ use std::mem::MaybeUninit;
 use std::sync::Once;
 
 use tracing::level_filters::LevelFilter;
+use ucr::{Config, Origin};
 
 use crate::abi::*;
 use crate::boundary::{given, guard};
-use crate::engine::Config;
 use crate::status::{Failure, Outcome};
+
+const SERVICE_THREAD: &str = "UCR_SERVICE_THREAD";
 
 /// Reads the `UCR_*` variables. The first call starts the log.
 pub fn read() -> Outcome<Config> {
@@ -19,8 +21,16 @@ pub fn read() -> Outcome<Config> {
         start_log(config.as_ref().ok());
         warn_of_ucx_settings();
     });
-    // Programs expect a first send to end while its receiver computes.
-    Ok(config?.set("SERVICE_THREAD", "y")?)
+    Ok(prefer_service_thread(config?)?)
+}
+
+/// Programs expect a first send, and a close, to end while the peer computes.
+fn prefer_service_thread(config: Config) -> ucr::Result<Config> {
+    let mut chosen = config.settings().into_iter().filter(|it| it.origin != Origin::Default);
+    if chosen.any(|it| it.name == SERVICE_THREAD) {
+        return Ok(config);
+    }
+    config.set(SERVICE_THREAD, "y")
 }
 
 fn start_log(config: Option<&Config>) {
@@ -58,4 +68,19 @@ extern "C" fn ucp_config_read(
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_release(config: Option<Box<Config>>) {
     drop(config);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_service_thread_is_on_unless_the_user_has_chosen() {
+        for (chosen, expected) in [("", "y"), ("n", "n")] {
+            let config = Config::default().set(SERVICE_THREAD, chosen).unwrap();
+            let settings = prefer_service_thread(config).unwrap().settings();
+            let setting = settings.iter().find(|it| it.name == SERVICE_THREAD).unwrap();
+            assert_eq!(setting.value, expected);
+        }
+    }
 }

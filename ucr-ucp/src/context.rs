@@ -3,9 +3,10 @@
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
+use ucr::Config;
+
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
-use crate::engine::{self, Config};
 use crate::request;
 use crate::status::Failure;
 
@@ -15,7 +16,7 @@ const FEATURES: u64 = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_RMA;
 
 /// What a `ucp_context_h` points to. It never changes, so any thread may use it.
 pub struct Context {
-    pub engine: engine::Context,
+    pub engine: ucr::Context,
     pub requests: request::Shape,
 }
 
@@ -61,8 +62,7 @@ unsafe extern "C" fn ucp_init_version(
             return Err(Failure::declined(format_args!("features {:#x}", features & !FEATURES)));
         }
         let requests = request::Shape::new(size, init, cleanup)?;
-        context
-            .write(Box::new(Context { engine: engine::Context::with_config(config)?, requests }));
+        context.write(Box::new(Context { engine: ucr::Context::with_config(config)?, requests }));
         Ok(UCS_OK)
     })
 }

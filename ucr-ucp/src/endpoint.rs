@@ -13,11 +13,11 @@ use crate::options::Options;
 use crate::status::{Failure, Outcome};
 use crate::traffic::Tally;
 use crate::worker::{Handle, Worker};
-use crate::{address, engine, request};
+use crate::{address, request};
 
 /// What a `ucp_ep_h` points to.
 pub struct Endpoint {
-    pub engine: engine::Endpoint,
+    pub engine: ucr::Endpoint,
     worker: NonNull<Worker>,
     peer: Address,
 }
@@ -45,7 +45,7 @@ impl Endpoints {
 
     /// # Safety
     /// The endpoint is not used again.
-    unsafe fn remove(&self, handle: NonNull<Endpoint>) -> Outcome<engine::Endpoint> {
+    unsafe fn remove(&self, handle: NonNull<Endpoint>) -> Outcome<ucr::Endpoint> {
         if !self.open.borrow_mut().remove(&handle) {
             return Err(Failure::invalid("the endpoint is not open"));
         }

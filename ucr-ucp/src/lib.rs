@@ -16,7 +16,6 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
-mod engine;
 mod options;
 mod request;
 mod rma;

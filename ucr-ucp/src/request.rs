@@ -11,10 +11,11 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use ucr::{Posted, RawRequest, Received};
+
 use crate::abi::*;
 use crate::boundary::{given, guard};
 use crate::datatype::Conversion;
-use crate::engine::{self, Posted, RawRequest, Received};
 use crate::options::{Callback, Direction, Options};
 use crate::status::{Failure, Outcome};
 use crate::worker::Handle;
@@ -56,6 +57,15 @@ pub fn info_of(received: Received) -> ucp_tag_recv_info_t {
     ucp_tag_recv_info_t { sender_tag: received.tag, length: received.len }
 }
 
+type Ended = (NonNull<c_void>, ucs_status_t, Received);
+
+fn next_ended(engine: &ucr::Worker) -> Option<Ended> {
+    let completion = engine.next_completion()?;
+    let status = completion.result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK);
+    let request = NonNull::new(ptr::with_exposed_provenance_mut(completion.token as usize));
+    Some((request.expect("a token is a request"), status, completion.received))
+}
+
 /// How the client wants its requests made.
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -81,8 +91,8 @@ pub struct Requests {
     shape: Shape,
     allocated: RefCell<Vec<NonNull<c_void>>>,
     free: RefCell<Vec<NonNull<c_void>>>,
-    /// Those that were done at once, but whose caller wants a callback.
-    deferred: RefCell<VecDeque<(NonNull<c_void>, Received)>>,
+    /// Those that have ended outside progress, and wait for their callback.
+    deferred: RefCell<VecDeque<Ended>>,
 }
 
 impl Requests {
@@ -141,7 +151,7 @@ impl Requests {
                 return Ok(request.as_ptr());
             }
             Ok(Posted::Done(received)) if options.always_request => {
-                self.deferred.borrow_mut().push_back((request, received));
+                self.deferred.borrow_mut().push_back((request, UCS_OK, received));
                 return Ok(request.as_ptr());
             }
             Ok(Posted::Done(received)) => {
@@ -163,23 +173,21 @@ impl Requests {
     }
 
     /// Runs the callbacks of the operations that have ended, and counts those.
-    pub fn complete_due(&self, engine: &engine::Worker) -> c_uint {
+    pub fn complete_due(&self, engine: &ucr::Worker) -> c_uint {
         let mut count = 0;
         // Callbacks that each defer another must not hold the caller for ever.
         let deferred = self.deferred.borrow().len();
         for _ in 0..deferred {
-            let Some((request, received)) = self.deferred.borrow_mut().pop_front() else { break };
+            let Some((request, status, received)) = self.deferred.borrow_mut().pop_front() else {
+                break;
+            };
             // SAFETY: `start` queued it, once.
-            unsafe { self.complete(request, UCS_OK, received) };
+            unsafe { self.complete(request, status, received) };
             count += 1;
         }
-        while let Some(completion) = engine.next_completion() {
-            let status = completion.result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK);
-            let request = NonNull::new(ptr::with_exposed_provenance_mut(completion.token as usize));
+        while let Some((request, status, received)) = next_ended(engine) {
             // SAFETY: only `start` makes tokens, and the engine gives each back once.
-            unsafe {
-                self.complete(request.expect("a token is a request"), status, completion.received)
-            };
+            unsafe { self.complete(request, status, received) };
             count += 1;
         }
         count
@@ -260,7 +268,8 @@ unsafe extern "C" fn ucp_request_test(
     })
 }
 
-/// The request ends in a later `ucp_worker_progress`, as cancelled unless it has matched.
+/// The callback of a receive that is cancelled runs within this call, as in UCX: MPICH takes one
+/// that has not run by then to mean that the receive has matched. All others wait for progress.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: *mut c_void) {
     guard(|| {
@@ -269,6 +278,16 @@ unsafe extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: *mut c
         let header = unsafe { header(given(NonNull::new(request), "request")?) };
         if let Some(raw) = header.cancellable.take() {
             worker.engine.cancel_raw(raw);
+            while let Some(ended @ (other, status, received)) = next_ended(&worker.engine) {
+                if other.as_ptr() == request && status == UCS_ERR_CANCELED {
+                    // SAFETY: the engine has just given its token back.
+                    unsafe { worker.requests.complete(other, status, received) };
+                    break;
+                }
+                // SAFETY: a request lasts at least until its callback.
+                unsafe { self::header(other) }.cancellable.set(None);
+                worker.requests.deferred.borrow_mut().push_back(ended);
+            }
         }
         Ok(())
     });

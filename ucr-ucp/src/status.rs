@@ -3,10 +3,9 @@
 use std::ffi::c_char;
 use std::fmt::Display;
 
-use ucr::ErrorKind;
+use ucr::{Error, ErrorKind};
 
 use crate::abi::*;
-use crate::engine::Error;
 
 /// An error status whose cause has been logged.
 #[derive(Debug)]

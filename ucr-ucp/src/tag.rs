@@ -5,12 +5,12 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use slab::Slab;
+use ucr::{Match, Message, SendMode};
 
 use crate::abi::*;
 use crate::boundary::{given, guard};
 use crate::datatype::{self, Payload};
 use crate::endpoint::Endpoint;
-use crate::engine::{Match, Message, SendMode};
 use crate::options::{Direction, Options};
 use crate::request::info_of;
 use crate::status::{Failure, Outcome};

@@ -3,10 +3,11 @@
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
+use ucr::Portable;
+
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::context::Context;
-use crate::engine::{self, Portable};
 use crate::status::{Failure, Outcome};
 use crate::{active, address, endpoint, request, tag};
 
@@ -18,13 +19,13 @@ pub struct Worker {
     pub endpoints: endpoint::Endpoints,
     pub claimed: tag::Claimed,
     pub inbox: active::Inbox,
-    pub engine: engine::Worker,
+    pub engine: ucr::Worker,
     pub requests: request::Requests,
     thread_mode: ucs_thread_mode_t,
 }
 
 impl Worker {
-    /// The only place where completion callbacks and handlers run. Nothing is borrowed meanwhile.
+    /// Runs the callbacks and the handlers. Nothing is borrowed meanwhile.
     pub fn progress(&self) -> Outcome<c_uint> {
         let worked = self.engine.progress()?;
         Ok(c_uint::from(worked) + self.requests.complete_due(&self.engine) + self.inbox.deliver())

@@ -149,6 +149,7 @@ constants! {
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
 
         UCP_AM_FLAG_WHOLE_MSG = 1 << 0,
+        UCP_AM_SEND_FLAG_EAGER = 1 << 1,
         UCP_AM_SEND_FLAG_COPY_HEADER = 1 << 3,
     }
     c_int {

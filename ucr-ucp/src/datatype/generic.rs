@@ -6,11 +6,12 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI8, Ordering};
 
+use ucr::{Data, Pack};
+
 use super::Payload;
 use super::recut::Recut;
 use crate::abi::*;
 use crate::boundary::{given, guard};
-use crate::engine::{Data, Pack};
 use crate::options::{Direction, Options};
 use crate::status::{Failure, Outcome};
 

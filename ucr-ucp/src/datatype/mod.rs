@@ -8,10 +8,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 pub use generic::Conversion;
+use ucr::Data;
 
 use crate::abi::*;
 use crate::boundary::not_null;
-use crate::engine::Data;
 use crate::options::Options;
 use crate::status::{Failure, Outcome};
 
@@ -45,7 +45,9 @@ pub unsafe fn payload(buffer: *const c_void, count: usize, options: &Options) ->
                 len.checked_add(entry.length).ok_or_else(too_long)
             })?;
             let parts = entries.filter(|entry| entry.length != 0);
-            let data = Data::scattered(parts.map(|entry| (entry.buffer.cast(), entry.length)));
+            let data = Data::scattered(
+                parts.map(|entry| (entry.buffer.cast_const().cast(), entry.length)),
+            );
             Ok(Payload { data, len, conversion: None })
         }
         // SAFETY: passed on to the caller.

@@ -75,6 +75,23 @@ static void only_free_drops_the_callback(void) {
     CHECK(calls == 1);
 }
 
+static void cancelled(void *request, ucs_status_t status, ucp_tag_recv_info_t *info) {
+    CHECK(status == UCS_ERR_CANCELED);
+    calls += 10;
+}
+
+static void a_cancel_runs_its_own_callback_and_no_other(void) {
+    ucp_tag_recv_info_t info;
+    calls = 0;
+    send_tag(6);
+    while (!ucp_tag_probe_nb(worker, 6, -1, 0, &info)) progress();
+    void *matched = recv_tag(6, count), *unmatched = recv_tag(7, cancelled);
+    ucp_request_cancel(worker, unmatched), ucp_request_cancel(worker, matched);
+    CHECK(calls == 10);
+    ucp_request_free(unmatched), wait_for(matched);
+    CHECK(calls == 11);
+}
+
 static void requests_are_reused(void) {
     int before = made;
     for (int i = 0; i < 100; i++) ucp_request_free(recv_tag(5, NULL)), send_tag(5), progress();
@@ -95,6 +112,13 @@ static void a_small_active_message_does_not_overtake_a_large_one(void) {
     wait_for(ucp_am_send_nb(self, 2, large, 1, ucp_dt_make_contig(1), NULL, 0)), wait_for(first);
     while (strlen(order) < 2) progress();
     CHECK(strcmp(order, "Ls") == 0);
+}
+
+static void an_eager_active_message_does_not_wait_for_its_handler(void) {
+    ucp_request_param_t eager = {UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_AM_SEND_FLAG_EAGER};
+    wait_for(ucp_am_send_nbx(self, 3, NULL, 0, large, 128 << 10, &eager));
+    CHECK(ucp_worker_set_am_handler(worker, 3, note, "e", UCP_AM_FLAG_WHOLE_MSG) == UCS_OK);
+    while (!strchr(order, 'e')) progress();
 }
 
 static void refusals_have_their_status(ucp_context_h context) {
@@ -144,8 +168,10 @@ int main(void) {
 
     callbacks_run_only_in_progress();
     only_free_drops_the_callback();
+    a_cancel_runs_its_own_callback_and_no_other();
     requests_are_reused();
     a_small_active_message_does_not_overtake_a_large_one();
+    an_eager_active_message_does_not_wait_for_its_handler();
     refusals_have_their_status(context);
 
     ucp_worker_destroy(worker), ucp_cleanup(context);

@@ -110,6 +110,12 @@ setups! {
     mpich_on_tcp: "mpich", true {}
 }
 
+fn closes_alone(setting: &str, lane: &str) {
+    let program = Program::build("ompi", "tests/mpi/closing.c", "ucp");
+    let run = program.run(&format!("{setting}ucr-run --traffic ./program"));
+    assert!(sent(&run, 2, &[lane]) > 0 && run.stdout == "passed\n", "{run}");
+}
+
 fn does_not_load_without_ucr_run() {
     for mpi in ["ompi", "mpich"] {
         let run = Program::build(mpi, "tests/mpi/checks.c", "mpi").run("./program");
@@ -135,4 +141,6 @@ tests! {
     the_real_ucx_is_hidden: does_not_load_without_ucr_run();
     ucr_run_may_follow_the_launcher: runs_inside_the_launcher();
     the_library_keeps_the_contract_of_ucp: keeps_the_contract();
+    endpoints_close_while_the_peer_makes_no_call: closes_alone("", "mm");
+    endpoints_close_on_tcp_while_the_peer_makes_no_call: closes_alone("UCR_TLS=tcp ", "tcp");
 }

@@ -141,7 +141,7 @@ unsafe fn send(
     // SAFETY: the caller lends the buffer until the request completes.
     let post =
         |token| Ok(unsafe { endpoint.engine.post_send_active(id, header, data, mode, token) }?);
-    endpoint.worker().requests.start(options, conversion, post)
+    endpoint.worker().requests.start(Some(endpoint.serial), options, conversion, post)
 }
 
 #[unsafe(no_mangle)]

@@ -1,6 +1,6 @@
 //! Endpoints.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
@@ -9,15 +9,19 @@ use ucr::Address;
 
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
-use crate::options::Options;
+use crate::options::{Direction, Options};
 use crate::status::{Failure, Outcome};
 use crate::traffic::Tally;
 use crate::worker::{Handle, Worker};
 use crate::{address, request};
 
+/// Tells a worker's endpoints apart. Their addresses do not, since a send can outlast its endpoint.
+pub type Serial = u64;
+
 /// What a `ucp_ep_h` points to.
 pub struct Endpoint {
     pub engine: ucr::Endpoint,
+    pub serial: Serial,
     worker: NonNull<Worker>,
     peer: Address,
 }
@@ -33,6 +37,7 @@ impl Endpoint {
 #[derive(Default)]
 pub struct Endpoints {
     open: RefCell<HashSet<NonNull<Endpoint>>>,
+    created: Cell<Serial>,
     traffic: RefCell<Tally>,
 }
 
@@ -96,37 +101,62 @@ unsafe extern "C" fn ucp_ep_create(
             address::import(given(exported.filter(|bytes| !bytes.is_null()), "address")?)?
         };
         let engine = worker.engine.connect_lazily(&peer)?;
-        handle.write(worker.endpoints.add(Endpoint { engine, worker: worker.into(), peer }));
+        let serial = worker.endpoints.created.replace(worker.endpoints.created.get() + 1);
+        handle.write(worker.endpoints.add(Endpoint {
+            engine,
+            serial,
+            worker: worker.into(),
+            peer,
+        }));
         Ok(UCS_OK)
     })
 }
 
-/// Frees the endpoint and starts its flush. Returns its worker, and the request or null.
+/// Frees the endpoint and flushes or aborts its sends. Returns its worker, and the request or null.
 ///
 /// # Safety
 /// The endpoint is live, and is not used again.
-unsafe fn close<'a>(handle: Option<NonNull<Endpoint>>) -> Outcome<(&'a Worker, ucs_status_ptr_t)> {
+unsafe fn close<'a>(
+    handle: Option<NonNull<Endpoint>>,
+    options: &Options,
+) -> Outcome<(&'a Worker, ucs_status_ptr_t)> {
     let handle = given(handle, "ep")?;
+    if options.flags & !UCP_EP_CLOSE_FLAG_FORCE != 0 {
+        return Err(Failure::unsupported(format_args!("close flags {:#x}", options.flags)));
+    }
     // SAFETY: passed on to the caller. The worker outlives the endpoint.
-    let (worker, engine) = unsafe {
-        let worker = handle.as_ref().worker.as_ref();
-        (worker, worker.endpoints.remove(handle)?)
-    };
+    let (worker, serial) = unsafe { (handle.as_ref().worker.as_ref(), handle.as_ref().serial) };
+    // SAFETY: passed on to the caller.
+    let engine = unsafe { worker.endpoints.remove(handle) }?;
+    if options.flags & UCP_EP_CLOSE_FLAG_FORCE != 0 {
+        // `Endpoint::abort` would end the connection, which other endpoints share.
+        worker.requests.abort_sends(&worker.engine, serial);
+        return Ok((worker, std::ptr::null_mut()));
+    }
     let post = |token| Ok(engine.leave().post(token)?);
-    Ok((worker, worker.requests.start(&Options::default(), None, post)?))
+    Ok((worker, worker.requests.start(None, options, None, post)?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_close_nbx(
+    handle: Option<NonNull<Endpoint>>,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| Ok(unsafe { close(handle, &Options::read(param, Direction::Send)?) }?.1))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_disconnect_nb(handle: Option<NonNull<Endpoint>>) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    guard(|| Ok(unsafe { close(handle) }?.1))
+    guard(|| Ok(unsafe { close(handle, &Options::default()) }?.1))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_ep_destroy(handle: Option<NonNull<Endpoint>>) {
     // SAFETY: by the contract. The request is this function's own until it frees it.
     guard(|| unsafe {
-        let (worker, request) = close(handle)?;
+        let (worker, request) = close(handle, &Options::default())?;
         if !request.is_null() {
             while request::ucp_request_check_status(request) == UCS_INPROGRESS {
                 worker.progress()?;

@@ -11,11 +11,13 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use slab::Slab;
 use ucr::{Posted, RawRequest, Received};
 
 use crate::abi::*;
 use crate::boundary::{given, guard};
 use crate::datatype::Conversion;
+use crate::endpoint::Serial;
 use crate::options::{Callback, Direction, Options};
 use crate::status::{Failure, Outcome};
 use crate::worker::Handle;
@@ -31,11 +33,19 @@ struct Header {
     life: Cell<Life>,
     info: Cell<ucp_tag_recv_info_t>,
     callback: Cell<Option<Callback>>,
-    /// A receive that the engine still holds. UCP cancels nothing else.
-    cancellable: Cell<Option<RawRequest>>,
+    held: Cell<Option<Held>>,
     conversion: Cell<Option<Arc<Conversion>>>,
     /// Where it goes back to. `None` if the storage is the caller's.
     pool: Option<NonNull<Requests>>,
+}
+
+/// An operation that the engine still holds, and that the client can end early.
+#[derive(Clone, Copy)]
+enum Held {
+    /// `ucp_request_cancel` cancels nothing else.
+    Receive(RawRequest),
+    /// Its key among the worker's sends.
+    Send(usize),
 }
 
 /// A pooled request is reused once its callback has returned and the client has released it.
@@ -58,13 +68,6 @@ pub fn info_of(received: Received) -> ucp_tag_recv_info_t {
 }
 
 type Ended = (NonNull<c_void>, ucs_status_t, Received);
-
-fn next_ended(engine: &ucr::Worker) -> Option<Ended> {
-    let completion = engine.next_completion()?;
-    let status = completion.result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK);
-    let request = NonNull::new(ptr::with_exposed_provenance_mut(completion.token as usize));
-    Some((request.expect("a token is a request"), status, completion.received))
-}
 
 /// How the client wants its requests made.
 #[derive(Clone, Copy)]
@@ -93,6 +96,8 @@ pub struct Requests {
     free: RefCell<Vec<NonNull<c_void>>>,
     /// Those that have ended outside progress, and wait for their callback.
     deferred: RefCell<VecDeque<Ended>>,
+    /// The sends in flight, for a forced close: the engine does not tell one peer's endpoints apart.
+    sends: RefCell<Slab<(Serial, RawRequest)>>,
 }
 
 impl Requests {
@@ -102,6 +107,7 @@ impl Requests {
             allocated: Default::default(),
             free: Default::default(),
             deferred: Default::default(),
+            sends: Default::default(),
         }
     }
 
@@ -122,9 +128,11 @@ impl Requests {
     }
 
     /// Has `post` start an operation under a token. Returns null if that is done, or its request.
+    /// A send names its `endpoint`.
     #[inline(always)]
     pub fn start(
         &self,
+        endpoint: Option<Serial>,
         options: &Options,
         conversion: Option<Arc<Conversion>>,
         post: impl FnOnce(u64) -> Outcome<Posted>,
@@ -136,7 +144,7 @@ impl Requests {
             life: Cell::new(Life::Running),
             info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
             callback: Cell::new(options.callback),
-            cancellable: Cell::new(None),
+            held: Cell::new(None),
             conversion: Cell::new(conversion),
             pool: options.storage.is_none().then(|| self.into()),
         };
@@ -147,7 +155,10 @@ impl Requests {
         };
         let status = match post(request.as_ptr().expose_provenance() as u64) {
             Ok(Posted::Pending(raw)) => {
-                header.cancellable.set((options.direction == Direction::Recv).then_some(raw));
+                header.held.set(match endpoint {
+                    Some(serial) => Some(Held::Send(self.sends.borrow_mut().insert((serial, raw)))),
+                    None => (options.direction == Direction::Recv).then_some(Held::Receive(raw)),
+                });
                 return Ok(request.as_ptr());
             }
             Ok(Posted::Done(received)) if options.always_request => {
@@ -172,6 +183,31 @@ impl Requests {
         if status == UCS_OK { Ok(ptr::null_mut()) } else { Err(Failure(status)) }
     }
 
+    /// Takes the engine's oldest completion.
+    #[inline]
+    fn next_ended(&self, engine: &ucr::Worker) -> Option<Ended> {
+        let completion = engine.next_completion()?;
+        let status = completion.result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK);
+        let request = NonNull::new(ptr::with_exposed_provenance_mut(completion.token as usize));
+        let request = request.expect("a token is a request");
+        // SAFETY: only `start` makes tokens, and a request lasts at least until its callback.
+        if let Some(Held::Send(key)) = unsafe { header(request) }.held.take() {
+            self.sends.borrow_mut().remove(key);
+        }
+        Some((request, status, completion.received))
+    }
+
+    /// Ends an endpoint's sends without its peer's help. Their callbacks wait for progress.
+    pub fn abort_sends(&self, engine: &ucr::Worker, endpoint: Serial) {
+        for (_, &(_, raw)) in self.sends.borrow().iter().filter(|(_, send)| send.0 == endpoint) {
+            engine.abort_raw(raw);
+        }
+        // A failure that has not been taken would fail the close of another endpoint to that peer.
+        while let Some(ended) = self.next_ended(engine) {
+            self.deferred.borrow_mut().push_back(ended);
+        }
+    }
+
     /// Runs the callbacks of the operations that have ended, and counts those.
     pub fn complete_due(&self, engine: &ucr::Worker) -> c_uint {
         let mut count = 0;
@@ -181,11 +217,11 @@ impl Requests {
             let Some((request, status, received)) = self.deferred.borrow_mut().pop_front() else {
                 break;
             };
-            // SAFETY: `start` queued it, once.
+            // SAFETY: it was queued once, when its operation ended.
             unsafe { self.complete(request, status, received) };
             count += 1;
         }
-        while let Some((request, status, received)) = next_ended(engine) {
+        while let Some((request, status, received)) = self.next_ended(engine) {
             // SAFETY: only `start` makes tokens, and the engine gives each back once.
             unsafe { self.complete(request, status, received) };
             count += 1;
@@ -215,7 +251,6 @@ impl Header {
     /// Records the end of the operation. Returns its status, in which a failed conversion counts.
     #[inline(always)]
     fn settle(&self, status: ucs_status_t) -> ucs_status_t {
-        self.cancellable.set(None);
         let converted = self.conversion.take().map_or(UCS_OK, |conversion| conversion.finish());
         self.status.set(if status == UCS_OK { converted } else { status });
         self.status.get()
@@ -276,16 +311,16 @@ unsafe extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: *mut c
         let worker = given(worker, "worker")?;
         // SAFETY: by the contract, the request is live.
         let header = unsafe { header(given(NonNull::new(request), "request")?) };
-        if let Some(raw) = header.cancellable.take() {
+        if let Some(Held::Receive(raw)) = header.held.get() {
             worker.engine.cancel_raw(raw);
-            while let Some(ended @ (other, status, received)) = next_ended(&worker.engine) {
+            while let Some(ended @ (other, status, received)) =
+                worker.requests.next_ended(&worker.engine)
+            {
                 if other.as_ptr() == request && status == UCS_ERR_CANCELED {
                     // SAFETY: the engine has just given its token back.
                     unsafe { worker.requests.complete(other, status, received) };
                     break;
                 }
-                // SAFETY: a request lasts at least until its callback.
-                unsafe { self::header(other) }.cancellable.set(None);
                 worker.requests.deferred.borrow_mut().push_back(ended);
             }
         }

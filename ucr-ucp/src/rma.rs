@@ -30,7 +30,7 @@ unsafe extern "C" fn ucp_worker_flush_nb(
         let options = unsafe { Options::send(datatype::BYTES, callback) };
         worker
             .requests
-            .start(&options, None, |token| Ok(worker.engine.iflush_windows().post(token)?))
+            .start(None, &options, None, |token| Ok(worker.engine.iflush_windows().post(token)?))
     })
 }
 

@@ -47,7 +47,7 @@ unsafe fn send(
     };
     // SAFETY: the caller lends the buffer until the request completes.
     let post = |token| Ok(unsafe { endpoint.engine.post_send(tag, data, mode, token) }?);
-    endpoint.worker().requests.start(options, conversion, post)
+    endpoint.worker().requests.start(Some(endpoint.serial), options, conversion, post)
 }
 
 /// # Safety
@@ -64,7 +64,7 @@ unsafe fn recv(
     let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
     // SAFETY: the caller lends the buffer until the request completes.
     let post = |token| Ok(unsafe { worker.engine.post_recv(filter, data, token) }?);
-    worker.requests.start(options, conversion, post)
+    worker.requests.start(None, options, conversion, post)
 }
 
 /// # Safety
@@ -78,7 +78,7 @@ unsafe fn recv_claimed(
     let worker = given(worker, "worker")?;
     // SAFETY: passed on to the caller.
     let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
-    worker.requests.start(options, conversion, |token| {
+    worker.requests.start(None, options, conversion, |token| {
         let message = worker.claimed.borrow_mut().try_remove(handle.wrapping_sub(1));
         let message =
             message.ok_or_else(|| Failure::invalid("no probe has removed this message"))?;

@@ -151,6 +151,8 @@ constants! {
         UCP_AM_FLAG_WHOLE_MSG = 1 << 0,
         UCP_AM_SEND_FLAG_EAGER = 1 << 1,
         UCP_AM_SEND_FLAG_COPY_HEADER = 1 << 3,
+
+        UCP_EP_CLOSE_FLAG_FORCE = 1 << 0,
     }
     c_int {
         UCM_EVENT_VM_UNMAPPED = 1 << 17,

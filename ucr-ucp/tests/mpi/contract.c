@@ -121,6 +121,21 @@ static void an_eager_active_message_does_not_wait_for_its_handler(void) {
     while (!strchr(order, 'e')) progress();
 }
 
+static void a_forced_close_ends_only_its_own_sends(ucp_ep_params_t *peer) {
+    ucp_request_param_t plain = {0}, force = {UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    ucp_ep_h forced, flushed;
+    CHECK(ucp_ep_create(worker, peer, &forced) == UCS_OK && ucp_ep_create(worker, peer, &flushed) == UCS_OK);
+    void *lost = ucp_tag_send_nbx(forced, large, sizeof large, 8, &plain);
+    void *kept = ucp_tag_send_sync_nbx(flushed, "data", 4, 9, &plain);
+    progress();
+    CHECK(ucp_ep_close_nbx(forced, &force) == NULL);
+    void *closing = ucp_ep_close_nbx(flushed, &plain);
+    progress();
+    CHECK(ucp_request_check_status(lost) == UCS_ERR_CANCELED);
+    CHECK(ucp_request_check_status(closing) == UCS_INPROGRESS);
+    ucp_request_free(lost), wait_for(recv_tag(9, NULL)), wait_for(kept), wait_for(closing);
+}
+
 static void refusals_have_their_status(ucp_context_h context) {
     ucp_context_h no_context;
     ucp_worker_h no_worker;
@@ -161,7 +176,6 @@ int main(void) {
     peer->field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, peer->address = attr->address;
     ucp_ep_h twin;
     CHECK(ucp_ep_create(worker, peer, &self) == UCS_OK && ucp_ep_create(worker, peer, &twin) == UCS_OK);
-    ucp_worker_release_address(worker, attr->address);
     // Closing one endpoint leaves the other to the same peer open.
     wait_for(ucp_tag_send_nb(twin, "data", 4, ucp_dt_make_contig(1), 0, NULL));
     ucp_ep_destroy(twin);
@@ -172,8 +186,10 @@ int main(void) {
     requests_are_reused();
     a_small_active_message_does_not_overtake_a_large_one();
     an_eager_active_message_does_not_wait_for_its_handler();
+    a_forced_close_ends_only_its_own_sends(peer);
     refusals_have_their_status(context);
 
+    ucp_worker_release_address(worker, attr->address);
     ucp_worker_destroy(worker), ucp_cleanup(context);
     CHECK(made > 0 && cleaned == made);
     puts("passed");

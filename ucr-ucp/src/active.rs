@@ -17,7 +17,7 @@ use crate::datatype::{self, Payload};
 use crate::endpoint::Endpoint;
 use crate::options::{Direction, Options};
 use crate::status::{Failure, Outcome};
-use crate::worker::{Handle, Worker};
+use crate::worker::{Handle, Worker, enter};
 
 /// The limit of `Endpoint::send_active`.
 pub const MAX_HEADER: usize = 1024;
@@ -153,7 +153,7 @@ extern "C" fn ucp_worker_set_am_handler(
     flags: u32,
 ) -> ucs_status_t {
     let handler = callback.map(|callback| Handler::Plain(callback, arg));
-    guard(|| set_handler(given(worker, "worker")?, id, handler, flags))
+    guard(|| set_handler(&*enter(worker)?, id, handler, flags))
 }
 
 #[unsafe(no_mangle)]
@@ -175,7 +175,7 @@ unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let (id, callback) =
             id.zip(callback).ok_or_else(|| Failure::invalid("a handler needs its id and cb"))?;
         let handler = callback.map(|callback| Handler::WithHeader(callback, arg));
-        set_handler(given(worker, "worker")?, short_id(id)?, handler, flags)
+        set_handler(&*enter(worker)?, short_id(id)?, handler, flags)
     })
 }
 

@@ -9,10 +9,11 @@ use ucr::Address;
 
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
+use crate::lock::Locked;
 use crate::options::{Direction, Options};
 use crate::status::{Failure, Outcome};
 use crate::traffic::Tally;
-use crate::worker::{Handle, Worker};
+use crate::worker::{Handle, Worker, enter};
 use crate::{address, request};
 
 /// Tells a worker's endpoints apart. Their addresses do not, since a send can outlast its endpoint.
@@ -27,9 +28,9 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn worker(&self) -> &Worker {
+    pub fn worker(&self) -> Locked<'_, Worker> {
         // SAFETY: the worker owns its endpoints, and does not move.
-        unsafe { self.worker.as_ref() }
+        unsafe { self.worker.as_ref() }.lock()
     }
 }
 
@@ -79,7 +80,7 @@ unsafe extern "C" fn ucp_ep_create(
     handle: Option<&mut MaybeUninit<NonNull<Endpoint>>>,
 ) -> ucs_status_t {
     guard(|| {
-        let (worker, handle): (&Worker, _) = (given(worker, "worker")?, given(handle, "ep_p")?);
+        let (worker, handle) = (enter(worker)?, given(handle, "ep_p")?);
         not_null(params, "params")?;
         // SAFETY: by the contract, the struct has the fields of its mask, and the address is whole.
         let peer = unsafe {
@@ -105,7 +106,7 @@ unsafe extern "C" fn ucp_ep_create(
         handle.write(worker.endpoints.add(Endpoint {
             engine,
             serial,
-            worker: worker.into(),
+            worker: NonNull::from(&*worker),
             peer,
         }));
         Ok(UCS_OK)
@@ -126,6 +127,7 @@ unsafe fn close<'a>(
     }
     // SAFETY: passed on to the caller. The worker outlives the endpoint.
     let (worker, serial) = unsafe { (handle.as_ref().worker.as_ref(), handle.as_ref().serial) };
+    let _locked = worker.lock();
     // SAFETY: passed on to the caller.
     let engine = unsafe { worker.endpoints.remove(handle) }?;
     if options.flags & UCP_EP_CLOSE_FLAG_FORCE != 0 {
@@ -159,7 +161,7 @@ unsafe extern "C" fn ucp_ep_destroy(handle: Option<NonNull<Endpoint>>) {
         let (worker, request) = close(handle, &Options::default())?;
         if !request.is_null() {
             while request::ucp_request_check_status(request) == UCS_INPROGRESS {
-                worker.progress()?;
+                worker.lock().progress()?;
             }
             request::ucp_request_free(request);
         }

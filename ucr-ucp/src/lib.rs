@@ -3,7 +3,8 @@
 //! Each module is one concept of UCP, and exports that concept's C functions. Their safety contract
 //! is UCP's own, which comments call "the contract": a handle is null or live, a pointer covers what
 //! its length or field mask says, a buffer stays lent until its operation ends, and one thread at a
-//! time uses a worker and all that belongs to it.
+//! time uses a worker and all that belongs to it. In `UCS_THREAD_MODE_MULTI` the worker's lock sees
+//! to that, so each function holds it while it uses them.
 
 #[macro_use]
 mod abi;
@@ -16,6 +17,7 @@ mod config;
 mod context;
 mod datatype;
 mod endpoint;
+mod lock;
 mod options;
 mod request;
 mod rma;

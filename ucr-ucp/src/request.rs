@@ -18,9 +18,10 @@ use crate::abi::*;
 use crate::boundary::{given, guard};
 use crate::datatype::Conversion;
 use crate::endpoint::Serial;
+use crate::lock::{Lock, Locked};
 use crate::options::{Callback, Direction, Options};
 use crate::status::{Failure, Outcome};
-use crate::worker::Handle;
+use crate::worker::{Handle, enter};
 
 /// That of `malloc`, which the client's bytes may need.
 const ALIGNMENT: usize = 16;
@@ -35,8 +36,9 @@ struct Header {
     callback: Cell<Option<Callback>>,
     held: Cell<Option<Held>>,
     conversion: Cell<Option<Arc<Conversion>>>,
-    /// Where it goes back to. `None` if the storage is the caller's.
-    pool: Option<NonNull<Requests>>,
+    owner: NonNull<Requests>,
+    /// It goes back to its owner. Otherwise the storage is the caller's.
+    is_pooled: bool,
 }
 
 /// An operation that the engine still holds, and that the client can end early.
@@ -61,6 +63,18 @@ enum Life {
 unsafe fn header<'a>(request: NonNull<c_void>) -> &'a Header {
     // SAFETY: passed on to the caller.
     unsafe { request.byte_sub(HEADER_SIZE).cast().as_ref() }
+}
+
+/// The header of a request that the client has passed, under its worker's lock.
+///
+/// # Safety
+/// The request is null, or it and its worker are live for `'a`.
+unsafe fn locked<'a>(request: *mut c_void) -> Outcome<Locked<'a, Header>> {
+    // SAFETY: passed on to the caller. Neither `owner` nor its `lock` changes meanwhile.
+    unsafe {
+        let header = header(given(NonNull::new(request), "request")?);
+        Ok(header.owner.as_ref().lock.hold(header))
+    }
 }
 
 pub fn info_of(received: Received) -> ucp_tag_recv_info_t {
@@ -91,6 +105,8 @@ impl Shape {
 
 /// One worker's requests. It must not move once it has started one.
 pub struct Requests {
+    /// The whole worker's. It lies here because some calls are given only a request.
+    pub lock: Lock,
     shape: Shape,
     allocated: RefCell<Vec<NonNull<c_void>>>,
     free: RefCell<Vec<NonNull<c_void>>>,
@@ -101,8 +117,9 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(shape: Shape, lock: Lock) -> Self {
         Self {
+            lock,
             shape,
             allocated: Default::default(),
             free: Default::default(),
@@ -146,7 +163,8 @@ impl Requests {
             callback: Cell::new(options.callback),
             held: Cell::new(None),
             conversion: Cell::new(conversion),
-            pool: options.storage.is_none().then(|| self.into()),
+            owner: self.into(),
+            is_pooled: options.storage.is_none(),
         };
         // SAFETY: pooled storage has room for a header, and by the contract so has the caller's.
         let header = unsafe {
@@ -177,7 +195,7 @@ impl Requests {
         };
         // Open MPI ignores what a receive returns, and reads the status from its own storage.
         let status = header.settle(status);
-        if header.pool.is_some() {
+        if header.is_pooled {
             self.free.borrow_mut().push(request);
         }
         if status == UCS_OK { Ok(ptr::null_mut()) } else { Err(Failure(status)) }
@@ -235,7 +253,7 @@ impl Requests {
         // SAFETY: its storage lasts at least until the callback.
         let header = unsafe { header(request) };
         header.info.set(info_of(received));
-        let (status, pooled) = (header.settle(status), header.pool.is_some());
+        let (status, pooled) = (header.settle(status), header.is_pooled);
         if let Some(callback) = header.callback.take() {
             // SAFETY: it came with the request.
             unsafe { callback.call(request.as_ptr(), status, info_of(received)) };
@@ -279,7 +297,7 @@ impl Drop for Requests {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
     // SAFETY: by the contract, the request is live.
-    guard(|| Ok(unsafe { header(given(NonNull::new(request), "request")?) }.status.get()))
+    guard(|| Ok(unsafe { locked(request) }?.status.get()))
 }
 
 #[unsafe(no_mangle)]
@@ -295,7 +313,7 @@ unsafe extern "C" fn ucp_request_test(
 ) -> ucs_status_t {
     guard(|| {
         // SAFETY: by the contract, the request is live.
-        let header = unsafe { header(given(NonNull::new(request), "request")?) };
+        let header = unsafe { locked(request) }?;
         if let Some(info) = info.filter(|_| header.status.get() != UCS_INPROGRESS) {
             info.write(header.info.get());
         }
@@ -308,9 +326,9 @@ unsafe extern "C" fn ucp_request_test(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: *mut c_void) {
     guard(|| {
-        let worker = given(worker, "worker")?;
+        let worker = enter(worker)?;
         // SAFETY: by the contract, the request is live.
-        let header = unsafe { header(given(NonNull::new(request), "request")?) };
+        let header = unsafe { locked(request) }?;
         if let Some(Held::Receive(raw)) = header.held.get() {
             worker.engine.cancel_raw(raw);
             while let Some(ended @ (other, status, received)) =
@@ -332,14 +350,14 @@ unsafe extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: *mut c
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
     guard(|| {
-        let request = given(NonNull::new(request), "request")?;
         // SAFETY: by the contract, the request is live.
-        let header = unsafe { header(request) };
-        let pool =
-            header.pool.ok_or_else(|| Failure::invalid("the request is the caller's own"))?;
+        let header = unsafe { locked(request) }?;
+        if !header.is_pooled {
+            return Err(Failure::invalid("the request is the caller's own"));
+        }
         if header.life.replace(Life::Released) == Life::Ended {
             // SAFETY: a live request's worker is live.
-            unsafe { pool.as_ref() }.free.borrow_mut().push(request);
+            unsafe { header.owner.as_ref() }.free.borrow_mut().extend(NonNull::new(request));
         }
         Ok(())
     });
@@ -349,10 +367,9 @@ unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     // SAFETY: by the contract, the request is live.
-    unsafe {
-        if let Some(request) = NonNull::new(request) {
-            header(request).callback.set(None);
-        }
+    guard(|| unsafe {
+        locked(request)?.callback.set(None);
         ucp_request_release(request);
-    }
+        Ok(())
+    });
 }

@@ -5,11 +5,11 @@
 use std::ffi::c_uint;
 
 use crate::abi::*;
-use crate::boundary::{given, guard};
+use crate::boundary::guard;
 use crate::datatype;
 use crate::options::Options;
 use crate::status::Failure;
-use crate::worker::Handle;
+use crate::worker::{Handle, enter};
 
 /// MPICH tries this for every window, and then uses active messages.
 #[unsafe(no_mangle)]
@@ -25,7 +25,7 @@ unsafe extern "C" fn ucp_worker_flush_nb(
     callback: Option<ucp_send_callback_t>,
 ) -> ucs_status_ptr_t {
     guard(|| {
-        let worker = given(worker, "worker")?;
+        let worker = enter(worker)?;
         // SAFETY: by the contract.
         let options = unsafe { Options::send(datatype::BYTES, callback) };
         worker

@@ -14,7 +14,7 @@ use crate::endpoint::Endpoint;
 use crate::options::{Direction, Options};
 use crate::request::info_of;
 use crate::status::{Failure, Outcome};
-use crate::worker::Handle;
+use crate::worker::{Handle, enter};
 
 /// UCX buffers blocking sends below this size, and programs have come to rely on that.
 const BUFFERED_BELOW: usize = 256 << 10;
@@ -59,7 +59,7 @@ unsafe fn recv(
     filter: Match,
     options: &Options,
 ) -> Outcome<ucs_status_ptr_t> {
-    let worker = given(worker, "worker")?;
+    let worker = enter(worker)?;
     // SAFETY: passed on to the caller.
     let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
     // SAFETY: the caller lends the buffer until the request completes.
@@ -75,7 +75,7 @@ unsafe fn recv_claimed(
     handle: MessageHandle,
     options: &Options,
 ) -> Outcome<ucs_status_ptr_t> {
-    let worker = given(worker, "worker")?;
+    let worker = enter(worker)?;
     // SAFETY: passed on to the caller.
     let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
     worker.requests.start(None, options, conversion, |token| {
@@ -190,7 +190,7 @@ extern "C" fn ucp_tag_probe_nb(
     info: Option<&mut MaybeUninit<ucp_tag_recv_info_t>>,
 ) -> MessageHandle {
     guard(|| {
-        let (worker, info) = (given(worker, "worker")?, given(info, "info")?);
+        let (worker, info) = (enter(worker)?, given(info, "info")?);
         let filter = Match::masked(tag, mask);
         let found = if remove == 0 {
             worker.engine.peek(filter)?.map(|received| (received, UNCLAIMED))

@@ -8,6 +8,7 @@ use ucr::Portable;
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::context::Context;
+use crate::lock::{Lock, Locked};
 use crate::status::{Failure, Outcome};
 use crate::{active, address, endpoint, request, tag};
 
@@ -24,7 +25,18 @@ pub struct Worker {
     thread_mode: ucs_thread_mode_t,
 }
 
+/// The worker behind a handle, for one call.
+#[inline(always)]
+pub fn enter(handle: Option<&Handle>) -> Outcome<Locked<'_, Worker>> {
+    Ok(given(handle, "worker")?.lock())
+}
+
 impl Worker {
+    #[inline(always)]
+    pub fn lock(&self) -> Locked<'_, Self> {
+        self.requests.lock.hold(self)
+    }
+
     /// Runs the callbacks and the handlers. Nothing is borrowed meanwhile.
     pub fn progress(&self) -> Outcome<c_uint> {
         let worked = self.engine.progress()?;
@@ -51,8 +63,8 @@ unsafe extern "C" fn ucp_worker_create(
             )
         };
         let thread_mode = match thread_mode.unwrap_or(UCS_THREAD_MODE_SINGLE) {
-            mode @ (UCS_THREAD_MODE_SINGLE | UCS_THREAD_MODE_SERIALIZED) => mode,
-            UCS_THREAD_MODE_MULTI => return Err(Failure::unsupported("UCS_THREAD_MODE_MULTI")),
+            mode
+            @ (UCS_THREAD_MODE_SINGLE | UCS_THREAD_MODE_SERIALIZED | UCS_THREAD_MODE_MULTI) => mode,
             mode => return Err(Failure::invalid(format_args!("{mode} is not a thread mode"))),
         };
         if event_fd.is_some() || alignment.is_some_and(|alignment| alignment > 1) {
@@ -63,10 +75,14 @@ unsafe extern "C" fn ucp_worker_create(
             claimed: Default::default(),
             inbox: Default::default(),
             engine: context.engine.worker()?,
-            requests: request::Requests::new(context.requests),
+            requests: request::Requests::new(
+                context.requests,
+                Lock::new(thread_mode == UCS_THREAD_MODE_MULTI),
+            ),
             thread_mode,
         };
-        // SAFETY: it owns every handle of the engine, and by the contract threads take turns on it.
+        // SAFETY: it owns every handle of the engine, and threads take turns on it, by the contract
+        // or by its lock.
         handle.write(Box::new(unsafe { Portable::new(worker) }));
         Ok(UCS_OK)
     })
@@ -79,7 +95,7 @@ extern "C" fn ucp_worker_destroy(worker: Option<Box<Handle>>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: Option<&Handle>) -> c_uint {
-    guard(|| given(worker, "worker")?.progress())
+    guard(|| enter(worker)?.progress())
 }
 
 /// One address serves local and remote peers, so `address_flags` changes nothing.
@@ -93,7 +109,7 @@ unsafe extern "C" fn ucp_worker_query(
         | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS
         | UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER;
     guard(|| {
-        let worker = given(worker, "worker")?;
+        let worker = enter(worker)?;
         not_null(attr, "attr")?;
         // SAFETY: by the contract, the struct has the fields of its mask.
         unsafe {
@@ -127,7 +143,7 @@ extern "C" fn ucp_worker_get_address(
 ) -> ucs_status_t {
     guard(|| {
         let (address, length) = (given(address, "address_p")?, given(length, "address_length_p")?);
-        let (bytes, len) = address::export(given(worker, "worker")?.engine.address());
+        let (bytes, len) = address::export(enter(worker)?.engine.address());
         address.write(bytes);
         length.write(len);
         Ok(UCS_OK)

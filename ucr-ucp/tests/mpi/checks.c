@@ -2,6 +2,7 @@
 //
 // usage: checks CASE...
 #include <mpi.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -221,14 +222,44 @@ static void receiver_sleeps(void) {
     }
 }
 
+enum { THREADS = 3, ROUNDS = 4, WINDOW = 250, LONG = 400000 };
+
+// Each window has one long message. Windows keep the threads in the library together, and spare
+// them a wait for the processor at each message.
+static void *exchange(void *number) {
+    int tag = (long)number;
+    unsigned char *sent = malloc(LONG + WINDOW), *received = malloc(LONG + WINDOW);
+    for (int round = 0; round < ROUNDS; round++) {
+        MPI_Request requests[2 * WINDOW];
+        for (int i = 0; i < LONG + WINDOW; i++) sent[i] = byte_at(rank + 2 * tag + round, i);
+        for (int i = 0; i < WINDOW; i++) {
+            int size = i == WINDOW - 1 ? LONG + 1 : 1;
+            MPI_Irecv(received + i, size, MPI_BYTE, !rank, tag, WORLD, &requests[2 * i]);
+            MPI_Isend(sent + i, size, MPI_BYTE, !rank, tag, WORLD, &requests[2 * i + 1]);
+        }
+        MPI_Waitall(2 * WINDOW, requests, MPI_STATUSES_IGNORE);
+        for (int i = 0; i < LONG + WINDOW; i++) CHECK(received[i] == byte_at(!rank + 2 * tag + round, i));
+    }
+    free(sent), free(received);
+    return NULL;
+}
+
+static void threads(void) {
+    pthread_t all[THREADS];
+    for (long i = 0; i < THREADS; i++) CHECK(pthread_create(&all[i], NULL, exchange, (void *)i) == 0);
+    for (int i = 0; i < THREADS; i++) pthread_join(all[i], NULL);
+}
+
 int main(int argc, char **argv) {
 #define CASE(name) {#name, name}
     static const struct { const char *name; void (*run)(void); } CASES[] = {
         CASE(sizes), CASE(any_source), CASE(any_source_from_self), CASE(synchronous),
         CASE(truncation), CASE(probe), CASE(cancel), CASE(derived), CASE(one_sided),
-        CASE(both_send_first), CASE(receiver_sleeps), {NULL, NULL},
+        CASE(both_send_first), CASE(receiver_sleeps), CASE(threads), {NULL, NULL},
     };
-    MPI_Init(&argc, &argv);
+    int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, granted;
+    MPI_Init_thread(&argc, &argv, wanted, &granted);
+    CHECK(granted >= wanted);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &ranks);
     for (int i = 1; i < argc; i++) {
         int at = 0;

@@ -141,12 +141,12 @@ static void refusals_have_their_status(ucp_context_h context) {
     ucp_worker_h no_worker;
     ucp_ep_h no_endpoint;
     ucp_params_t streams = {UCP_PARAM_FIELD_FEATURES, UCP_FEATURE_STREAM};
-    ucp_worker_params_t shared = {UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI};
+    ucp_worker_params_t no_mode = {UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_LAST};
     ucp_ep_params_t junk = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, (void *)"\4\0junk"};
     ucp_request_param_t plain = {0};
     ucp_request_param_t gpu = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_CUDA};
     CHECK(ucp_init(&streams, NULL, &no_context) == UCS_ERR_UNSUPPORTED);
-    CHECK(ucp_worker_create(context, &shared, &no_worker) == UCS_ERR_UNSUPPORTED);
+    CHECK(ucp_worker_create(context, &no_mode, &no_worker) == UCS_ERR_INVALID_PARAM);
     CHECK(ucp_ep_create(worker, &junk, &no_endpoint) == UCS_ERR_INVALID_ADDR);
     CHECK(ucp_put_nbi(self, large, 1, 0, NULL) == UCS_ERR_UNSUPPORTED);
     CHECK(UCS_PTR_STATUS(ucp_tag_send_nbx(self, large, 1, 0, &gpu)) == UCS_ERR_UNSUPPORTED);

@@ -92,6 +92,7 @@ macro_rules! setups {
                 derived_datatypes_keep_their_gaps: SETUP.check(2, "derived", 8 * MIB);
                 puts_and_gets_arrive: SETUP.check(2, "one_sided", SETUP.one_sided(24 * MIB));
                 a_first_send_ends_while_its_receiver_sleeps: SETUP.check(8, "receiver_sleeps", 8);
+                threads_share_a_rank: SETUP.check(2, "threads", 8 * MIB);
                 $($more)*
             }
         }
@@ -108,6 +109,11 @@ setups! {
     }
     mpich_on_shared_memory: "mpich", false {}
     mpich_on_tcp: "mpich", true {}
+}
+
+fn shares_a_worker() {
+    let run = Program::build("ompi", "tests/mpi/threads.c", "ucp").run("ucr-run ./program");
+    assert!(run.status.success() && run.stdout == "passed\n" && run.stderr.is_empty(), "{run}");
 }
 
 fn closes_alone(setting: &str, lane: &str) {
@@ -134,13 +140,14 @@ fn runs_inside_the_launcher() {
 fn keeps_the_contract() {
     let run = Program::build("ompi", "tests/mpi/contract.c", "ucp").run("ucr-run ./program");
     assert!(run.status.success() && run.stdout == "passed\n", "{run}");
-    assert!(run.stderr.contains("ucr does not support UCS_THREAD_MODE_MULTI"), "{run}");
+    assert!(run.stderr.contains("ucr does not support ucp_put_nbi"), "{run}");
 }
 
 tests! {
     the_real_ucx_is_hidden: does_not_load_without_ucr_run();
     ucr_run_may_follow_the_launcher: runs_inside_the_launcher();
     the_library_keeps_the_contract_of_ucp: keeps_the_contract();
+    threads_share_a_worker: shares_a_worker();
     endpoints_close_while_the_peer_makes_no_call: closes_alone("", "mm");
     endpoints_close_on_tcp_while_the_peer_makes_no_call: closes_alone("UCR_TLS=tcp ", "tcp");
 }

@@ -42,7 +42,7 @@ impl Program {
         compiler.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(source));
         compiler.args([format!("-I{at}/include"), format!("-L{at}/lib"), format!("-l{library}")]);
         compiler.arg(format!("-Wl,-rpath,{at}/lib,--allow-shlib-undefined"));
-        compiler.args(["-O2", "-o"]).arg(directory.join("program"));
+        compiler.args(["-O2", "-pthread", "-o"]).arg(directory.join("program"));
         assert!(compiler.status().unwrap().success(), "{compiler:?}");
         Self { prefix, directory }
     }

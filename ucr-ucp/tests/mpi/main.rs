@@ -137,6 +137,13 @@ fn runs_inside_the_launcher() {
     }
 }
 
+/// MPICH cancels the receive in ucr when a message comes by its own path.
+fn shares_receives_with_mpich() {
+    let program = Program::build("mpich", "tests/mpi/checks.c", "mpi");
+    let run = program.run("MPIR_CVAR_NOLOCAL=0 ucr-run mpiexec -n 3 ./program any_source");
+    assert!(run.status.success() && run.stdout == "any_source passed\n", "{run}");
+}
+
 fn keeps_the_contract() {
     let run = Program::build("ompi", "tests/mpi/contract.c", "ucp").run("ucr-run ./program");
     assert!(run.status.success() && run.stdout == "passed\n", "{run}");
@@ -146,6 +153,7 @@ fn keeps_the_contract() {
 tests! {
     the_real_ucx_is_hidden: does_not_load_without_ucr_run();
     ucr_run_may_follow_the_launcher: runs_inside_the_launcher();
+    any_source_includes_the_shared_memory_of_mpich: shares_receives_with_mpich();
     the_library_keeps_the_contract_of_ucp: keeps_the_contract();
     threads_share_a_worker: shares_a_worker();
     endpoints_close_while_the_peer_makes_no_call: closes_alone("", "mm");

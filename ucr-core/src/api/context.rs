@@ -40,7 +40,8 @@ impl Context {
     /// Reads the `UCR_*` variables and probes the system.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`] if a variable has a bad value. A fact that cannot be read is no error.
+    /// [`Config`](crate::ErrorKind::Config) if a variable has a bad value. A fact that cannot be
+    /// read is no error.
     pub fn new() -> Result<Self> {
         Self::with_config(Config::from_env()?)
     }

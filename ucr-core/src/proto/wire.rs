@@ -219,10 +219,14 @@ impl Wire {
         self.postponed = true;
     }
 
-    /// Offers a frame to the lane. `None` if that has no room.
+    /// Offers a frame to the lane. `None` if that has no room, or small frames wait for it: some of
+    /// those, such as a `Cut` or a `CountPuts`, speak of exactly the frames before them.
     #[inline]
     pub(super) fn offer(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> Option<Sent> {
-        let sent = self.lane.try_send(header, prefix, payload);
+        let sent = match self.control.is_empty() {
+            true => self.lane.try_send(header, prefix, payload),
+            false => Sent::Full,
+        };
         self.refused |= sent == Sent::Full;
         (sent != Sent::Full).then_some(sent)
     }
@@ -249,8 +253,7 @@ impl Wire {
         self.has_work = true;
         if self.control.len() >= self.most_unread_answers {
             self.fail(ErrorKind::Protocol, "it keeps asking and never reads the answers");
-        } else if !self.control.is_empty() || self.offer(frame.header, &frame.fields, &[]).is_none()
-        {
+        } else if self.offer(frame.header, &frame.fields, &[]).is_none() {
             self.control.push_back(frame);
         }
     }

@@ -269,7 +269,11 @@ impl Sender {
     /// it has to wait.
     fn leave(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<bool> {
         let eager_below = self.eager_below;
-        let Some((send, op)) = self.find(&conn.wire, ops, id) else { return Some(true) };
+        let Some((send, op)) = self.find(&conn.wire, ops, id) else {
+            // A send that has ended keeps its place until its `Cut` has left. The fast paths look
+            // only at the queue, and their message would otherwise pass for this one.
+            return (!conn.wire.has_unsent_answers()).then_some(true);
+        };
         let (space, tag, len) = (send.space, op.info().tag, op.info().len);
         let cost = Cost::eager(send.header.len().saturating_add(len).min(isize::MAX as usize));
         let is_eager = match (send.step, send.mode) {

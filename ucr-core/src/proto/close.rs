@@ -191,19 +191,22 @@ impl Closing {
 
     /// Ends the waiters of a peer that has been retired, and these flushes. True if any has failed.
     pub fn on_retired(&mut self, conn: &mut Connection, ops: &mut Ops, flushes: Vec<OpId>) -> bool {
-        let mut waiters = std::mem::take(&mut self.waiters);
-        waiters.extend(flushes.into_iter().map(|id| (id, Milestone::Closed)));
+        // A flush reports only the failures before it, and leaves the later ones to the next.
+        let covered = |id| Some((id, Milestone::Closed, ops.pending(id)?.info().tag));
+        let mut waiters: Vec<_> = flushes.into_iter().filter_map(covered).collect();
+        waiters.extend(self.waiters.drain(..).map(|(id, milestone)| (id, milestone, u64::MAX)));
         let mut any_failed = false;
-        for (id, milestone) in waiters {
+        for (id, milestone, serial) in waiters {
             ops.complete_if_pending(id, || {
-                self.verdict(conn, milestone).err().inspect(|_| any_failed = true)
+                self.verdict(conn, milestone, serial).err().inspect(|_| any_failed = true)
             });
         }
         any_failed
     }
 
-    /// What waiting for a milestone comes to, once the peer has been retired.
-    pub fn verdict(&self, conn: &mut Connection, milestone: Milestone) -> Result<()> {
+    /// What waiting for a milestone comes to, once the peer has been retired. It reports the unseen
+    /// failures of the operations up to `serial`.
+    pub fn verdict(&self, conn: &mut Connection, milestone: Milestone, serial: u64) -> Result<()> {
         let fault = conn.wire.refusal();
         if milestone == Milestone::Connected || fault.kind() != ErrorKind::Closed || self.aborted {
             return Err(fault);
@@ -214,7 +217,7 @@ impl Closing {
             return Err(conn.wire.error(ErrorKind::Closed, text));
         }
         self.has_let_go(&conn.wire)?;
-        conn.delivery.report_unseen().map_or(Ok(()), Err)
+        conn.delivery.report_unseen(serial).map_or(Ok(()), Err)
     }
 
     /// Whether a peer that has been retired can no longer write any memory of this process.

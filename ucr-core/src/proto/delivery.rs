@@ -107,9 +107,9 @@ impl Delivery {
         self.unseen.first(u64::MAX)
     }
 
-    /// The error for a flush of all operations, if one of them has failed unseen.
-    pub fn report_unseen(&mut self) -> Option<Error> {
-        self.unseen.report(u64::MAX)
+    /// The error for a flush of the operations up to `serial`, if one of them has failed unseen.
+    pub fn report_unseen(&mut self, serial: u64) -> Option<Error> {
+        self.unseen.report(serial)
     }
 
     pub fn note_cut_short(&mut self) {

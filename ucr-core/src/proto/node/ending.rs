@@ -35,7 +35,7 @@ impl Node {
             return self
                 .start(id, |peer, ops| peer.closing.wait_for(&peer.conn.wire, ops, milestone));
         } else if peer.wire().is_retired() {
-            let verdict = peer.closing.verdict(&mut peer.conn, milestone);
+            let verdict = peer.closing.verdict(&mut peer.conn, milestone, u64::MAX);
             return verdict.map(|()| Started::DONE).inspect_err(|_| _ = self.blame(id));
         }
         Ok(Started::Pending(peer.closing.wait_for(

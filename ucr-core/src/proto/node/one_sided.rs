@@ -112,7 +112,7 @@ impl Node {
             let peer = self.peers.get(id);
             let unseen = peer
                 .filter(|it| it.conn.wire.is_retired())
-                .map(|it| it.conn.delivery.report_unseen());
+                .map(|it| it.conn.delivery.report_unseen(u64::MAX));
             let started = match unseen {
                 Some(unseen) => unseen.map_or(Ok(Started::DONE), Err),
                 None => self.flush_one_sided(id).or_else(|_| self.flush(id)),

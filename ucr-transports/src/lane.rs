@@ -255,39 +255,52 @@ impl AnyLane {
         }
     }
 
-    /// [`Lane::peek`], inlined.
+    /// Whether the frames that come next can be read with `INLINE` set.
+    #[inline(always)]
+    pub fn reads_inline(&self) -> bool {
+        matches!(self, Self::Inlined(lane) if !lane.has_aside())
+    }
+
+    /// [`Lane::peek`]. With `INLINE` it finds only frames for which it needs no call.
     ///
     /// # Safety
     /// As for that.
     #[inline(always)]
-    pub unsafe fn peek(&mut self) -> Result<Option<Frame>, Violation> {
+    pub unsafe fn peek<const INLINE: bool>(&mut self) -> Result<Option<Frame>, Violation> {
         // SAFETY: passed on to the caller.
         unsafe {
             match self {
-                Self::Inlined(lane) => lane.peek(),
-                Self::Boxed(lane) => lane.peek(),
+                _ if !INLINE => (**self).peek(),
+                Self::Inlined(lane) => lane.peek_segment(),
+                Self::Boxed(_) => Ok(None),
             }
         }
     }
 
-    /// [`Lane::release`], inlined.
+    /// [`Lane::release`], for a frame that was found with the same `INLINE`.
     #[inline(always)]
-    pub fn release(&mut self, len: usize) {
+    pub fn release<const INLINE: bool>(&mut self, len: usize) {
         match self {
-            Self::Inlined(lane) => lane.release(len),
-            Self::Boxed(lane) => lane.release(len),
+            _ if !INLINE => (**self).release(len),
+            Self::Inlined(lane) => lane.release_segment(len),
+            Self::Boxed(_) => {}
         }
     }
 
-    /// Whether [`Self::peek`] has anything to report.
+    /// Whether [`Lane::peek`] has anything to report.
     #[inline(always)]
     pub fn is_readable(&mut self) -> bool {
         match self {
             Self::Inlined(lane) => lane.is_readable(),
-            // SAFETY: the frame is dropped at once.
-            Self::Boxed(lane) => !matches!(unsafe { lane.peek() }, Ok(None)),
+            Self::Boxed(lane) => has_frame(&mut **lane),
         }
     }
+}
+
+#[inline(never)]
+fn has_frame(lane: &mut dyn Lane) -> bool {
+    // SAFETY: the frame is dropped at once.
+    !matches!(unsafe { lane.peek() }, Ok(None))
 }
 
 impl Deref for AnyLane {

@@ -121,9 +121,8 @@ impl Endpoint {
     /// The fast path.
     #[inline(always)]
     pub(super) fn send_inline(&self, envelope: &Envelope, payload: &[u8]) -> bool {
-        self.worker
-            .inspect()
-            .is_ok_and(|mut engine| engine.node.send_inline(self.id, envelope, payload))
+        let Ok(mut engine) = self.worker.inspect() else { return false };
+        engine.node.send_inline(self.id, envelope, payload)
     }
 
     /// # Safety

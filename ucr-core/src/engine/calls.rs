@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Engine;
+use super::turn::SPINS;
 use crate::error::Result;
 use crate::proto::id::{PeerId, Space};
 use crate::proto::memory::Memory;
@@ -50,12 +51,29 @@ impl Engine {
         }
     }
 
-    /// Reads the recent ring for a receive that is being posted, and for which no message is held.
+    /// Reads the recent ring for a receive that is being posted, after `spins` if that is given.
     /// That counts as a turn.
     #[inline(always)]
-    fn read_for(&mut self, space: Space, filter: Match, memory: &Memory) -> Option<Received> {
-        let received =
-            self.node.read_for(self.rings.recent(), Newcomer::new(space, filter, memory)?)?;
+    fn read_for(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: &Memory,
+        spins: Option<u32>,
+    ) -> Option<Received> {
+        if self.node.peek(space, filter).is_some() {
+            return None;
+        }
+        self.expect(filter.source);
+        let received = self.node.read_for(
+            self.rings.recent(),
+            Newcomer::new(space, filter, memory)?,
+            #[inline(always)]
+            |lane| match spins {
+                Some(spins) => self.rings.spin(lane, spins),
+                None => true,
+            },
+        )?;
         self.pace.count_message(received.len);
         Some(received)
     }
@@ -66,12 +84,9 @@ impl Engine {
         let in_line = self.node.in_line(space);
         if (in_line == 0 || in_line % POSTS_PER_LOOK == POSTS_PER_LOOK - 1)
             && (!self.pace.is_due() || scope != 0 && self.look_around_in_passing())
-            && self.node.peek(space, filter).is_none()
+            && let Some(received) = self.read_for(space, filter, &memory, None)
         {
-            self.expect(filter.source);
-            if let Some(received) = self.read_for(space, filter, &memory) {
-                return Started::Done(received, self.node.ops().next_age());
-            }
+            return Started::Done(received, self.node.ops().next_age());
         }
         Started::Pending(self.node.post(scope, space, filter, memory))
     }
@@ -98,11 +113,7 @@ impl Engine {
         if self.pace.is_due() && !self.look_around_in_passing() || !self.may_spin() {
             return None;
         }
-        self.expect(filter.source);
-        if self.node.peek(space, filter).is_some() || !self.await_frame(spins) {
-            return None;
-        }
-        self.read_for(space, filter, memory)
+        self.read_for(space, filter, memory, Some(if spins { SPINS } else { 0 }))
     }
 
     /// A turn that is sure to look at every ring.

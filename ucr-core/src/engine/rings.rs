@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 
+use ucr_transports::lane::AnyLane;
 use ucr_transports::mm::{MmLane, Watch};
 
 use crate::proto::id::PeerId;
@@ -124,6 +125,24 @@ impl Rings {
     #[inline(always)]
     pub fn search_slice(&mut self) -> Option<PeerId> {
         if self.watched.len() <= 1 { None } else { self.search(SLICE) }
+    }
+
+    /// Spins for a moment until the recent ring's `lane` has a frame. It gives up early if another
+    /// ring may have one, which the next search then finds first.
+    #[inline(always)]
+    pub fn spin(&mut self, lane: &mut AnyLane, mut spins: u32) -> bool {
+        while !lane.is_readable() {
+            if spins == 0 {
+                return false;
+            } else if self.search_slice().is_some() {
+                self.cursor -= 1;
+                return false;
+            }
+            spins -= 1;
+            // Measured: looking more often takes the line from a peer that is about to write it.
+            std::hint::spin_loop();
+        }
+        true
     }
 
     #[inline(never)]

@@ -24,7 +24,7 @@ const AFTERGLOW: Duration = Duration::from_micros(50);
 /// around, or after two in a row that follow no work.
 const LOOKS_PER_POLL: u32 = 64;
 /// A blocking call spins on the rings this often before it takes whole turns.
-const SPINS: u32 = 128;
+pub const SPINS: u32 = 128;
 
 /// When a worker looks around next.
 #[derive(Default)]
@@ -101,42 +101,13 @@ impl Engine {
     /// Reads a ring whose watch is raised, and makes it the recent one if it has a frame.
     #[inline(never)]
     fn read_quiet(&mut self, id: PeerId) -> bool {
-        let has_frame = self.note_raised(id);
-        self.pace.has_flowed |= has_frame;
-        has_frame && self.node.read(id)
-    }
-
-    fn note_raised(&mut self, id: PeerId) -> bool {
         let has_frame = self.node.is_readable(id);
         match has_frame {
             true => self.rings.favour(&mut self.node, id),
             false => self.rings.note_active(&mut self.node, id),
         }
-        has_frame
-    }
-
-    /// Spins for a moment until a ring has a frame, which is then the recent one. False if none has.
-    #[inline(always)]
-    pub(super) fn await_frame(&mut self, spins: bool) -> bool {
-        let mut left = if spins { SPINS } else { 0 };
-        loop {
-            let Some(peer) = self.node.peer(self.rings.recent()) else { return false };
-            let lane = peer.wire().lane();
-            let raised = loop {
-                if lane.is_readable() {
-                    return true;
-                } else if left == 0 {
-                    return false;
-                } else if let Some(id) = self.rings.search_slice() {
-                    break id;
-                }
-                left -= 1;
-                // Measured: looking more often takes the line from a peer that is about to write it.
-                std::hint::spin_loop();
-            };
-            left -= 1;
-            self.note_raised(raised);
-        }
+        self.pace.has_flowed |= has_frame;
+        has_frame && self.node.read(id)
     }
 
     /// Whether a blocking call should start by spinning on the rings.
@@ -148,8 +119,10 @@ impl Engine {
     /// A turn that first waits a moment for a frame, if rings are the likeliest to bring one.
     #[inline(always)]
     pub fn spin_and_progress(&mut self) -> bool {
-        if self.may_spin() {
-            self.await_frame(true);
+        if self.may_spin()
+            && let Some(peer) = self.node.peer(self.rings.recent())
+        {
+            self.rings.spin(peer.wire().lane(), SPINS);
         }
         self.progress(false)
     }

@@ -251,7 +251,7 @@ impl Memory {
     }
 
     /// Stores as much of `bytes` as fits.
-    #[inline]
+    #[inline(always)]
     pub fn store_bytes(&mut self, bytes: &[u8]) {
         // SAFETY: the frame ends with this statement.
         self.store(0, unsafe { Frame::new(Header::new(0, 0), bytes.as_ptr(), bytes.len()) });

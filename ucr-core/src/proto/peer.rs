@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ucr_transports::frame::Frame;
-use ucr_transports::lane::{AnyLane, Event, Fetched};
+use ucr_transports::lane::{AnyLane, Event, Fetched, Violation};
 
 use super::close::{Closing, Goodbye};
 use super::connection::{Connection, Identity};
@@ -227,56 +227,90 @@ impl Peer {
         Source { conn: &mut self.conn, receiver: &mut self.receiver }
     }
 
-    /// Handles the frames in its lane, as far as is fair to others. Every frame comes this way.
+    /// Handles the next frame in its lane, and returns its length. Every frame comes this way.
     ///
-    /// With a `newcomer` it goes only as far as messages have receives, and returns the newcomer's.
+    /// With a `newcomer`, a frame that is not a message for a receive is left where it is.
     #[inline(always)]
-    pub(super) fn read(
+    fn read_frame<const INLINE: bool>(
         &mut self,
         common: &mut Common,
         newcomer: Option<Newcomer>,
-    ) -> Option<Received> {
-        let mut share = BYTES_PER_TURN;
-        while self.conn.wire.fault().is_none() {
-            // SAFETY: the frame ends before the release, and no handler fetches, trims or stops the lane.
-            let frame = match unsafe { self.conn.wire.lane().peek() } {
-                Ok(frame) => frame?,
-                Err(violation) => {
-                    self.conn.wire.fail_for(violation);
-                    break;
-                }
-            };
-            let len = frame.remaining();
-            let taken = match Eager::of(frame.header) {
-                Some(eager) => {
-                    common.inbox.on_eager(&mut self.conn, &mut common.ops, (eager, frame), newcomer)
-                }
-                None if newcomer.is_some() => return None,
-                None => self.handle(common, frame).map(|()| Taken::Yes),
-            };
-            match taken {
-                Ok(Taken::No) => return None,
-                Ok(Taken::ByNewcomer(received)) => {
-                    self.conn.wire.lane().release(len);
-                    return Some(received);
-                }
-                Ok(Taken::ByLastReceive) if newcomer.is_none() => share = 0,
-                Ok(_) => share = share.saturating_sub(len + FRAME_BYTES),
-                Err(violation) => self.conn.wire.fail_for(violation),
+    ) -> (Taken, usize) {
+        // SAFETY: the frame ends before the release, and no handler fetches, trims or stops the lane.
+        let frame = match unsafe { self.conn.wire.lane().peek::<INLINE>() } {
+            Ok(Some(frame)) if self.conn.wire.fault().is_none() => frame,
+            Ok(_) => return (Taken::No, 0),
+            Err(violation) => return self.give_up_reading(violation),
+        };
+        let len = frame.remaining();
+        let taken = match Eager::of(frame.header) {
+            Some(eager) => {
+                common.inbox.on_eager(&mut self.conn, &mut common.ops, (eager, frame), newcomer)
             }
-            self.conn.wire.lane().release(len);
-            // What has been fetched from the system is bounded already, and nothing would recall it.
-            if share == 0 && self.conn.wire.limits().is_memory {
-                break;
+            None if newcomer.is_some() => Ok(Taken::No),
+            None => self.handle(common, frame).map(|()| Taken::Yes),
+        };
+        match taken {
+            Ok(Taken::No) => (Taken::No, 0),
+            Ok(taken) => {
+                self.conn.wire.lane().release::<INLINE>(len);
+                (taken, len)
             }
+            Err(violation) => self.give_up_reading(violation),
         }
-        None
     }
 
-    /// [`Self::read`], out of line.
-    #[inline(never)]
+    #[inline(always)]
+    fn give_up_reading(&mut self, violation: Violation) -> (Taken, usize) {
+        self.conn.wire.fail_for(violation);
+        (Taken::No, 0)
+    }
+
+    /// Handles the frames in its lane, as far as is fair to others.
+    #[inline(always)]
     pub(super) fn read_frames(&mut self, common: &mut Common) {
-        self.read(common, None);
+        match self.conn.wire.lane().reads_inline() {
+            true => self.read_share::<true>(common),
+            false => self.read_share::<false>(common),
+        }
+    }
+
+    #[inline(never)]
+    fn read_share<const INLINE: bool>(&mut self, common: &mut Common) {
+        let mut share = BYTES_PER_TURN;
+        loop {
+            share = match self.read_frame::<INLINE>(common, None) {
+                (Taken::No, _) => return,
+                (Taken::ByLastReceive, _) => 0,
+                (_, len) => share.saturating_sub(len + FRAME_BYTES),
+            };
+            // What has been fetched from the system is bounded already, and nothing would recall it.
+            if share == 0 && (INLINE || self.conn.wire.limits().is_memory) {
+                return;
+            }
+        }
+    }
+
+    /// Handles messages for as long as they have receives, up to the one for the `newcomer`.
+    #[inline(always)]
+    pub(super) fn read_for(&mut self, common: &mut Common, newcomer: Newcomer) -> Option<Received> {
+        match self.read_frame::<true>(common, Some(newcomer)).0 {
+            Taken::ByNewcomer(received) => Some(received),
+            Taken::No => None,
+            Taken::Yes | Taken::ByLastReceive => self.catch_up(common, newcomer),
+        }
+    }
+
+    /// The rest of [`Self::read_for`]. It ends, since each further frame uses up a receive.
+    #[inline(never)]
+    fn catch_up(&mut self, common: &mut Common, newcomer: Newcomer) -> Option<Received> {
+        loop {
+            match self.read_frame::<true>(common, Some(newcomer)).0 {
+                Taken::ByNewcomer(received) => return Some(received),
+                Taken::No => return None,
+                Taken::Yes | Taken::ByLastReceive => {}
+            }
+        }
     }
 
     /// Hands a frame that is not a whole message to its protocol.

@@ -129,7 +129,29 @@ impl MmLane {
     /// Whether [`Lane::peek`] has anything to report.
     #[inline(always)]
     pub(crate) fn is_readable(&self) -> bool {
-        self.segment.is_readable() || !self.aside.is_empty()
+        self.segment.is_readable() || self.has_aside()
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_aside(&self) -> bool {
+        !self.aside.is_empty()
+    }
+
+    /// [`Lane::peek`] for the segment alone.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(crate) unsafe fn peek_segment(&mut self) -> Result<Option<Frame>, Violation> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.segment.peek() }.map_err(|_| Violation("its shared ring holds junk"))
+    }
+
+    #[inline(always)]
+    pub(crate) fn release_segment(&mut self, len: usize) {
+        if self.segment.release(len) {
+            self.publish();
+        }
     }
 
     /// Brings a watch of this lane up to date.
@@ -165,20 +187,6 @@ impl MmLane {
                 }
             }
         }
-    }
-
-    #[cold]
-    fn peek_aside(&mut self) -> Option<Frame> {
-        let Aside { header, payload, .. } = self.aside.front()?;
-        self.peeked_aside = true;
-        // SAFETY: the payload stays until the release, by `peek`'s contract.
-        Some(unsafe { Frame::new(*header, payload.as_ptr(), payload.len()) })
-    }
-
-    #[cold]
-    fn release_aside(&mut self) {
-        self.peeked_aside = false;
-        self.aside.pop_front();
     }
 }
 
@@ -232,22 +240,24 @@ impl Lane for MmLane {
         fetched
     }
 
-    #[inline(always)]
     unsafe fn peek(&mut self) -> Result<Option<Frame>, Violation> {
         // The socket comes first, or a ring that is never empty would keep its frames waiting.
-        if !self.aside.is_empty() {
-            return Ok(self.peek_aside());
+        self.peeked_aside = self.has_aside();
+        // SAFETY: a payload stays until the release, and the caller vouches for the rest.
+        unsafe {
+            match self.aside.front() {
+                Some(Aside { header, payload, .. }) => {
+                    Ok(Some(Frame::new(*header, payload.as_ptr(), payload.len())))
+                }
+                None => self.peek_segment(),
+            }
         }
-        // SAFETY: passed on to the caller.
-        unsafe { self.segment.peek() }.map_err(|_| Violation("its shared ring holds junk"))
     }
 
-    #[inline(always)]
     fn release(&mut self, len: usize) {
-        if self.peeked_aside {
-            self.release_aside();
-        } else if self.segment.release(len) {
-            self.publish();
+        match std::mem::take(&mut self.peeked_aside) {
+            true => _ = self.aside.pop_front(),
+            false => self.release_segment(len),
         }
     }
 

@@ -117,7 +117,7 @@ impl Producer {
         slot.body.with_mut(|body| write(body.cast()));
         slot.word.store(header.word, Relaxed);
         let kind = u64::from(header.kind) << 16 | u64::from(header.flags) << 24;
-        // Release: pairs with the load in `Consumer::peek`.
+        // Release: pairs with the load in `Consumer::control`.
         slot.control.store(u64::from(lap(position)) | kind | (len as u64) << 32, Release);
     }
 }
@@ -133,18 +133,30 @@ impl Consumer {
     /// The next slot's header, payload length and body, if it has been written.
     #[inline(always)]
     pub fn peek(&self, ring: &Ring) -> Result<Option<(Header, usize, *const u8)>, Corrupt> {
-        let slot = &ring.slots[(self.position % SLOTS) as usize];
+        self.decode(ring, self.control(ring))
+    }
+
+    /// The first half of [`Self::peek`]: the next slot's first word.
+    #[inline(always)]
+    pub fn control(&self, ring: &Ring) -> u64 {
         // Acquire: pairs with the store in `Producer::push`.
-        let control = slot.control.load(Acquire);
-        match lap(self.position).wrapping_sub(control as u16) {
-            0 => {
-                let (kind, flags) = ((control >> 16) as u8, (control >> 24) as u8);
-                let header = Header { kind, flags, word: slot.word.load(Relaxed) };
-                Ok(Some((header, (control >> 32) as usize, slot.body.with(|body| body.cast()))))
-            }
-            1 => Ok(None),
-            _ => Err(Corrupt),
+        self.awaited(ring).0.load(Acquire)
+    }
+
+    /// The second half.
+    #[inline(always)]
+    pub fn decode(
+        &self,
+        ring: &Ring,
+        control: u64,
+    ) -> Result<Option<(Header, usize, *const u8)>, Corrupt> {
+        let slot = &ring.slots[(self.position % SLOTS) as usize];
+        if control as u16 != lap(self.position) {
+            return if control as u16 == self.awaited(ring).1 { Ok(None) } else { Err(Corrupt) };
         }
+        let (kind, flags) = ((control >> 16) as u8, (control >> 24) as u8);
+        let header = Header { kind, flags, word: slot.word.load(Relaxed) };
+        Ok(Some((header, (control >> 32) as usize, slot.body.with(|body| body.cast()))))
     }
 
     /// The word that the next slot's frame changes, and its low bits until then.

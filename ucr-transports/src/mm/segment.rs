@@ -304,25 +304,34 @@ impl Segment {
     #[inline(always)]
     pub(super) unsafe fn peek(&mut self) -> Result<Option<Frame>, Corrupt> {
         let ring = &self.directions().1.ring;
-        let slot = self.consumer.peek(ring);
-        let reply = self.turn.peek(self.line(), self.consumer.position)?;
-        self.peeked_reply = reply.is_some();
-        let (header, len, payload) = match (reply, slot?) {
-            (Some(reply), _) => reply,
-            (None, None) => return self.check_empty(),
-            // Without looking ahead, a stream waits for one cache miss after another. The distances
-            // are the best that were measured.
-            (None, Some((header, len @ ..=FIRST_LINE_BYTES, body))) => {
-                self.consumer.prefetch(ring, 2, len);
-                (header, len, body)
+        let control = self.consumer.control(ring);
+        if self.turn.is_offered(self.line()) {
+            if let Some((header, len, body)) =
+                self.turn.peek(self.line(), self.consumer.position)?
+            {
+                self.peeked_reply = true;
+                // SAFETY: the payload lies on the line.
+                return Ok(Some(unsafe { Frame::new(header, body, len) }));
             }
-            (None, Some((header, len @ ..=INLINE_BYTES, body))) => {
-                self.consumer.prefetch(ring, 1, len);
-                (header, len, body)
-            }
-            (None, Some((header, len, body))) => (header, len, self.look_outside(body, len)?),
+            // A frame on the line that is not next must have one before it, which shows by now.
+            self.consumer.peek(ring)?.ok_or(Corrupt)?;
+        }
+        let Some((header, len, body)) = self.consumer.decode(ring, control)? else {
+            return Ok(None);
         };
-        // SAFETY: the payload lies in a slot, on the line or in the payload area.
+        self.peeked_reply = false;
+        // Without looking ahead, a stream waits for one cache miss after another. The distances are
+        // the best that were measured.
+        let payload = if len <= FIRST_LINE_BYTES {
+            self.consumer.prefetch(ring, 2, len);
+            body
+        } else if len <= INLINE_BYTES {
+            self.consumer.prefetch(ring, 1, len);
+            body
+        } else {
+            self.look_outside(body, len)?
+        };
+        // SAFETY: the payload lies in a slot or in the payload area.
         Ok(Some(unsafe { Frame::new(header, payload, len) }))
     }
 
@@ -351,23 +360,12 @@ impl Segment {
         self.locate(body, len)
     }
 
-    /// A frame on the line that is not next must have one before it, which shows by now.
-    #[inline(always)]
-    fn check_empty(&self) -> Result<Option<Frame>, Corrupt> {
-        let waiting = self.turn.is_offered(self.line())
-            && self.turn.peek(self.line(), self.consumer.position)?.is_none();
-        if waiting && self.consumer.peek(&self.directions().1.ring)?.is_none() {
-            Err(Corrupt)
-        } else {
-            Ok(None)
-        }
-    }
-
     /// Whether [`peek`](Self::peek) has anything to report.
     #[inline(always)]
     pub(super) fn is_readable(&self) -> bool {
+        let ring = &self.directions().1.ring;
         self.turn.is_offered(self.line())
-            || !matches!(self.consumer.peek(&self.directions().1.ring), Ok(None))
+            || self.consumer.control(ring) as u16 != self.consumer.awaited(ring).1
     }
 
     pub(super) fn watch(&self) -> Watch {

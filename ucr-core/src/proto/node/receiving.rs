@@ -1,5 +1,7 @@
 //! Starting receives, and what a worker does with the messages that it holds.
 
+use ucr_transports::lane::AnyLane;
+
 use super::Node;
 use crate::error::{Error, Result};
 use crate::proto::frames::Failure;
@@ -31,11 +33,20 @@ impl Node {
         self.common.inbox.take(space, filter)
     }
 
-    /// Reads a peer's lane for a receive that is being posted, for which no message is held.
+    /// Reads a peer's lane for a receive that is being posted, and for which no message is held.
+    /// `wait` may first wait for a frame, and tells whether to go on.
     #[inline(always)]
-    pub fn read_for(&mut self, id: PeerId, newcomer: Newcomer) -> Option<Received> {
+    pub fn read_for(
+        &mut self,
+        id: PeerId,
+        newcomer: Newcomer,
+        wait: impl FnOnce(&mut AnyLane) -> bool,
+    ) -> Option<Received> {
         let peer = self.peers.get(id)?;
-        let received = peer.read(&mut self.common, Some(newcomer));
+        if !wait(peer.wire().lane()) {
+            return None;
+        }
+        let received = peer.read_for(&mut self.common, newcomer);
         self.agenda.note(peer);
         received
     }

@@ -65,7 +65,7 @@ pub(super) enum Payload {
 
 impl Contents {
     /// What its receive reports. For an active message the tag is the handler's id.
-    #[inline]
+    #[inline(always)]
     pub fn received(&self) -> Received {
         match self.space {
             Space::Active => {
@@ -81,13 +81,13 @@ impl Contents {
     }
 
     /// The header, and the payload if it is here.
-    #[inline]
+    #[inline(always)]
     pub fn parts(&self) -> (&[u8], Option<&[u8]>) {
         let (header, rest) = self.split();
         (header, matches!(self.payload, Payload::Here).then_some(rest))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn split(&self) -> (&[u8], &[u8]) {
         self.bytes.split_at(header_len(self.space, self.info.tag))
     }

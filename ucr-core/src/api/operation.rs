@@ -43,6 +43,11 @@ impl Due {
     }
 }
 
+#[inline(never)]
+fn release(ops: &mut Ops, id: OpId) -> Result<Received> {
+    ops.release(id).0.result()
+}
+
 impl Waiters {
     #[inline(always)]
     fn replace(&self, id: OpId, waiter: Waiter) -> Waiter {
@@ -58,8 +63,12 @@ impl Waiters {
     pub fn next(&self, ops: &mut Ops) -> Option<Due> {
         let id = ops.next_due()?;
         let waiter = self.replace(id, Waiter::None);
-        let result = matches!(waiter, Waiter::Call(_) | Waiter::Parked(_))
-            .then(|| ops.release_plain(id).map_or_else(|| ops.release(id).0.result(), Ok));
+        let result =
+            match (&waiter, matches!(waiter, Waiter::Call(_)).then(|| ops.release_plain(id))) {
+                (_, Some(Some(received))) => Some(Ok(received)),
+                (Waiter::Call(_) | Waiter::Parked(_), _) => Some(release(ops, id)),
+                _ => None,
+            };
         Some(Due(waiter, result))
     }
 

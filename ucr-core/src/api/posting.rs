@@ -111,7 +111,7 @@ impl Worker {
     /// the operation is done.
     #[inline(always)]
     pub unsafe fn post_recv(&self, filter: Match, data: Data, token: u64) -> Result<Posted> {
-        self.posted(self.post(0, filter, data.0)?, token)
+        self.posted(self.post((0, false), filter, data.0)?, token)
     }
 
     /// Takes the oldest completion. This makes no progress.

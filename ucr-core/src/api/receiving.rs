@@ -22,7 +22,12 @@ const SURELY_FITS_BYTES: usize = 64 << 20;
 
 impl Worker {
     #[inline(always)]
-    pub(super) fn post(&self, scope: u32, filter: Match, memory: Memory) -> Result<Started> {
+    pub(super) fn post(
+        &self,
+        scope: (u32, bool),
+        filter: Match,
+        memory: Memory,
+    ) -> Result<Started> {
         Ok(self.enter()?.receive(scope, self.space, filter, memory))
     }
 

@@ -382,7 +382,7 @@ impl<B> Request<Received, B> {
         // SAFETY: passed on to the caller.
         let memory = || unsafe { Memory::new(room.cast(), room.len()) };
         let pending = |id| State::Pending { worker: worker.clone(), id, finish };
-        let state = match worker.post(depth, filter, memory()) {
+        let state = match worker.post((depth, depth == 0), filter, memory()) {
             Ok(Started::Done(info, age)) => match filled(lent, info.len).map(<[u8]>::as_ptr) {
                 Some(bytes) => {
                     let age = Cell::new(if worker.space == Space::User { age } else { 0 });

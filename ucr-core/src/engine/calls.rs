@@ -78,21 +78,28 @@ impl Engine {
         Some(received)
     }
 
-    /// Starts a receive for the scope at this depth, or for none at 0.
+    /// Starts a receive for the scope at this depth, or for none at 0. If a task `may_await` it, it
+    /// is now and then left to wait, so that the task yields.
     #[inline(always)]
-    pub fn receive(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> Started {
+    pub fn receive(
+        &mut self,
+        (scope, may_await): (u32, bool),
+        space: Space,
+        filter: Match,
+        memory: Memory,
+    ) -> Started {
         let in_line = self.node.in_line(space);
         if (in_line == 0 || in_line % POSTS_PER_LOOK == POSTS_PER_LOOK - 1)
-            && (!self.pace.is_due() || scope != 0 && self.look_around_in_passing())
+            && (!self.pace.is_due() || !may_await && self.look_around_in_passing())
             && let Some(received) = self.read_for(space, filter, &memory, None)
         {
             return Started::Done(received, self.node.ops().next_age());
         }
-        Started::Pending(self.node.post(scope, space, filter, memory))
+        Started::Pending(self.node.post(scope, space, filter.copied(), memory))
     }
 
     /// Looks around for a call that is not a turn. False if that is left to a wait, which also runs
-    /// the handlers and lets a task yield.
+    /// the handlers.
     #[inline(never)]
     fn look_around_in_passing(&mut self) -> bool {
         !self.pace.prefers_network() && !self.node.has_news() && {

@@ -414,20 +414,19 @@ impl Ops {
         self.table[id.index()].watcher != Watcher::Request
     }
 
-    #[inline]
+    #[inline(always)]
     fn notify(&mut self, id: OpId) {
         match self.at(id).watcher {
-            Watcher::Request => {}
             Watcher::Handle => self.due.push_back(id),
             Watcher::Queue(_) => self.completions.push_back(id),
-            Watcher::Whole(whole) => self.end_part(id, whole),
-            Watcher::Nobody => drop(self.release(id)),
+            watcher => self.end_unseen(id, watcher),
         }
     }
 
     #[cold]
-    fn end_part(&mut self, part: OpId, whole: OpId) {
-        let error = self.release(part).0.error;
+    fn end_unseen(&mut self, id: OpId, watcher: Watcher) {
+        let error = (watcher != Watcher::Request).then(|| self.release(id).0.error).flatten();
+        let Watcher::Whole(whole) = watcher else { return };
         if let Some(Op { stage: Stage::Joining { parts }, error: first, .. }) = self.pending(whole)
         {
             (*parts, *first) = (*parts - 1, first.take().or(error));

@@ -297,7 +297,7 @@ impl Peer {
         match self.read_frame::<true>(common, Some(newcomer)).0 {
             Taken::ByNewcomer(received) => Some(received),
             Taken::No => None,
-            Taken::Yes | Taken::ByLastReceive => self.catch_up(common, newcomer),
+            Taken::Yes | Taken::ByLastReceive => self.catch_up(common, newcomer.copied()),
         }
     }
 

@@ -53,11 +53,13 @@ impl MappedWindow {
     }
 
     /// The window's first byte. The address stays the same when the window moves.
+    #[inline]
     pub fn start(&self) -> *mut u8 {
         self.mapping.start()
     }
 
     /// Whether the mapping shows the pages that the window had when its owner last said.
+    #[inline]
     pub fn is_current(&self) -> bool {
         self.is_current.load(Relaxed)
     }

@@ -51,6 +51,13 @@ impl Match {
         tag & self.mask == self.tag && (self.source == source || self.source == PeerId::ANY)
     }
 
+    /// A copy for a call that is rarely made. Passing the filter itself would have the common path
+    /// keep it in memory, and reading that back in one piece stalls the CPU.
+    #[inline(always)]
+    pub(crate) fn copied(&self) -> Self {
+        Self { mask: self.mask, tag: self.tag, source: self.source }
+    }
+
     #[inline(always)]
     pub(super) fn key(&self) -> Key {
         key(self.tag, self.source)

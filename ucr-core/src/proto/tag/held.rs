@@ -115,7 +115,13 @@ impl<M> Held<M> {
     /// The place of the oldest message that `filter` accepts.
     #[inline(always)]
     fn find(&mut self, filter: Match) -> Option<usize> {
-        if self.count == 0 || self.last_miss == Some(filter) { None } else { self.search(filter) }
+        let is_same = |it: &Match| {
+            it.tag == filter.tag && it.mask == filter.mask && it.source == filter.source
+        };
+        if self.count == 0 || self.last_miss.as_ref().is_some_and(is_same) {
+            return None;
+        }
+        self.search(filter.copied())
     }
 
     #[inline(never)]

@@ -34,6 +34,12 @@ impl Newcomer {
     pub fn new(space: Space, filter: Match, memory: &Memory) -> Option<Self> {
         Some(Self { space, filter, room: memory.whole()? })
     }
+
+    /// A copy for a call that is rarely made, as with [`Match::copied`].
+    #[inline(always)]
+    pub(in crate::proto) fn copied(&self) -> Self {
+        Self { space: self.space, filter: self.filter.copied(), room: self.room }
+    }
 }
 
 /// What has become of a frame.

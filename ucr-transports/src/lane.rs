@@ -135,6 +135,9 @@ pub trait Lane: Any + Send {
         None
     }
 
+    /// Brings a watch of this lane up to date.
+    fn refresh(&self, _: &mut Watch) {}
+
     /// Whether frames are expected on a socket, which then has to be polled often.
     fn is_on_socket(&self) -> bool {
         false

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use ucr_transports::lane::AnyLane;
-use ucr_transports::mm::{MmLane, Watch};
+use ucr_transports::mm::Watch;
 
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
@@ -86,7 +86,7 @@ impl Rings {
         if let Some(place) = self.place(id) {
             let ring = &mut self.watched[place];
             ring.active_at = self.tick;
-            wire.lane().downcast::<MmLane>().inspect(|lane| lane.refresh(&mut ring.watch));
+            wire.lane().refresh(&mut ring.watch);
         } else if let Some(watch) = wire.lane().watch() {
             wire.lane().disarm();
             self.parked.remove(&id);

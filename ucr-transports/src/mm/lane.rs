@@ -154,12 +154,6 @@ impl MmLane {
         }
     }
 
-    /// Brings a watch of this lane up to date.
-    #[inline]
-    pub fn refresh(&self, watch: &mut Watch) {
-        self.segment.refresh_watch(watch);
-    }
-
     /// Sorts the frames that have been read from the socket.
     fn sort_socket_frames(&mut self) {
         let Some(SocketLane { channel, .. }) = &mut self.socket else { return };
@@ -276,6 +270,10 @@ impl Lane for MmLane {
 
     fn watch(&self) -> Option<Watch> {
         Some(self.segment.watch())
+    }
+
+    fn refresh(&self, watch: &mut Watch) {
+        self.segment.refresh_watch(watch);
     }
 
     fn arm(&mut self, for_room: bool) -> Armed {

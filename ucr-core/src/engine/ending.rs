@@ -17,9 +17,9 @@ impl Engine {
     }
 
     /// Closes a stranger, to whom nothing can lead back, whereas `connect` finds any other peer again.
-    /// A peer that was never dialled is simply forgotten.
+    /// A peer that neither side has dialled is simply forgotten.
     pub fn on_last_handle(&mut self, id: PeerId) {
-        if self.connector.is_dormant(id)
+        if self.connector.is_untouched(id)
             || self.node.peer(id).is_some_and(|it| it.identity().is_stranger)
         {
             self.sleep.rouse_if_armed();
@@ -59,7 +59,7 @@ impl Engine {
         if self
             .node
             .peers()
-            .all(|it| it.wire().phase() != Phase::Connecting || connector.is_dormant(it.id()))
+            .all(|it| it.wire().phase() != Phase::Connecting || connector.is_untouched(it.id()))
         {
             self.connector.listeners.close_all();
         }

@@ -95,6 +95,11 @@ impl Connector {
         !self.dormant.is_empty() && self.dormant.contains_key(&id)
     }
 
+    /// Whether a peer is dormant and has not dialled this side either.
+    pub fn is_untouched(&self, id: PeerId) -> bool {
+        self.is_dormant(id) && !self.dials.contains_key(&id)
+    }
+
     pub fn dial_dormant(&mut self, node: &mut Node, id: PeerId) {
         if let Some(address) = self.dormant.remove(&id) {
             self.dials.entry(id).or_default().aim_at(&self.local, &address);

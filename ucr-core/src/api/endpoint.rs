@@ -43,8 +43,10 @@ pub struct Endpoint {
 impl Endpoint {
     #[inline(always)]
     pub(super) fn new(worker: Worker, id: PeerId) -> Self {
-        if let Ok(mut engine) = worker.inspect() {
-            engine.node.add_handle(id);
+        match worker.inspect() {
+            Ok(mut engine) => engine.node.add_handle(id),
+            // A handle that is not counted would end the connection for the others when it is dropped.
+            Err(refusal) => worker.assert_forked(&refusal),
         }
         Self { worker, id }
     }

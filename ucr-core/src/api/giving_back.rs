@@ -29,13 +29,12 @@ impl Worker {
     /// Like [`Self::is_done`], for an answer that the program gets.
     #[inline(always)]
     pub(super) fn is_seen_done(&self, id: OpId) -> bool {
-        self.inspect().map_or(true, |mut engine| {
-            let op = engine.node.ops().at(id);
-            if op.is_done() {
-                op.take_age();
-            }
-            op.is_done()
-        })
+        let Ok(mut engine) = self.inspect() else { return self.context().is_forked() };
+        let op = engine.node.ops().at(id);
+        if op.is_done() {
+            op.take_age();
+        }
+        op.is_done()
     }
 
     /// Ends an operation that only waits, and gives back what one has matched.

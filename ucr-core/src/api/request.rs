@@ -199,7 +199,8 @@ impl<T, B> Request<T, B> {
     /// Blocks until the operation ends.
     ///
     /// # Panics
-    /// If the request has already given its result as a future.
+    /// If the request has already given its result as a future, or is waited for within a
+    /// [`Pack`](crate::Pack) of its worker.
     #[inline(always)]
     pub fn wait(self) -> (Result<T>, B) {
         let this = ManuallyDrop::new(self);
@@ -284,7 +285,11 @@ impl<T, B> Request<T, B> {
                 .map_or_else(|| worker.release(id), |info| Ok(Outcome::plain(info)))
             {
                 Ok(outcome) => finish.apply(buffer, outcome, &worker),
-                Err(error) => (Err(error), buffer),
+                Err(error) => {
+                    // The operation may still be using the buffer, which this panic leaks.
+                    worker.assert_forked(&error);
+                    (Err(error), buffer)
+                }
             },
         };
         // SAFETY: it was initialized, and `Spent` keeps it from being read again.

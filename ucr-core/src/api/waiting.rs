@@ -82,10 +82,13 @@ impl Worker {
         });
     }
 
-    /// In a forked child everything is done, with an error.
+    /// In a forked child everything is done, with an error. Within a `Pack` nothing is.
     #[inline(always)]
     pub(super) fn is_done(&self, id: OpId) -> bool {
-        self.inspect().map_or(true, |mut engine| engine.node.ops().at(id).is_done())
+        match self.inspect() {
+            Ok(mut engine) => engine.node.ops().at(id).is_done(),
+            Err(_) => self.context().is_forked(),
+        }
     }
 
     #[inline(always)]

@@ -171,6 +171,12 @@ impl Worker {
         unsafe { self.shared.engine.enter() }
     }
 
+    /// For a call that has been refused the engine, and can do without it only in a forked child.
+    #[cold]
+    pub(super) fn assert_forked(&self, refusal: &Error) {
+        assert!(self.context().is_forked(), "{refusal}");
+    }
+
     /// The engine, for a call that may leave it work. An event loop that waits for it is woken.
     #[inline(always)]
     pub(super) fn enter(&self) -> Result<EngineGuard<'_>> {

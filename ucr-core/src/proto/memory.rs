@@ -17,6 +17,9 @@ const MOST_PIECES: usize = 1024;
 ///
 /// Its methods run on the thread that is calling the worker, and within that call, so anything that
 /// they ask of the same worker fails. A part may be asked for more than once. A panic fails the operation.
+///
+/// They must leave that worker's handles alone too. Waiting for a request or cloning an endpoint
+/// panics there. A request or a message that is dropped there leaks, with whatever it matches.
 pub trait Pack {
     /// Fills `bytes` with the message's bytes from `offset` on.
     fn pack(&mut self, offset: usize, bytes: &mut [u8]);

@@ -51,11 +51,9 @@ impl BiasedLock {
         // Pairs with the fence in `visit`.
         fence(SeqCst);
         // Acquire: pairs with the store that ends a visit.
-        while self.wanted.load(Acquire) {
-            self.leave();
+        if self.wanted.load(Acquire) {
+            // `inside` stays set, so a guest that comes straight back is turned away.
             drop(self.visit.lock());
-            self.inside.store(true, Relaxed);
-            fence(SeqCst);
         }
     }
 

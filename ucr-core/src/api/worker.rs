@@ -238,6 +238,8 @@ impl Drop for Shared {
         };
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.engine) };
+        // A service thread that waits on the descriptor would keep that open.
+        engine.sleep.rouse_if_armed();
         let waiting = self.handlers.get_mut().take_waiting(Match::any());
         waiting.into_iter().for_each(|arrival| engine.node.discard(arrival));
         engine.linger();

@@ -130,9 +130,12 @@ impl Engine {
         (self.sleep.is_armed, self.sleep.for_event_loop) = (false, false);
         self.pace.look_now();
         // A loop that only its timer has woken is about to arm again.
-        if self.poll(Duration::ZERO) || self.sleep.presence.is_some() {
+        let worked = self.poll(Duration::ZERO);
+        if worked || self.sleep.presence.is_some() {
             self.wake();
         }
+        // The service thread can arm the worker between a wait's last check and its sleep.
+        self.sleep.has_unreported_work |= worked && self.sleep.presence.is_some();
     }
 
     /// Sleeps until something happens, for `timeout` at most. True if something did.

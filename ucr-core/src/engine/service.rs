@@ -3,6 +3,9 @@
 //! It looks at each worker of its context every few milliseconds. One that has taken no turn since
 //! the last look is served until its thread calls again: the service thread takes the turns, arms the
 //! worker and waits on its descriptor. It runs none of the application's code.
+//!
+//! An event loop gets the same few milliseconds to answer the descriptor. After that the descriptor
+//! stays readable until the loop is back, so the service thread looks at intervals instead.
 
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
@@ -21,12 +24,14 @@ use crate::proto::memory::RUNS_APPLICATION;
 
 /// How long a worker is left to its own thread before it counts as unattended.
 const PATIENCE: Duration = Duration::from_millis(5);
+/// The shortest interval between looks at a worker whose descriptor cannot be waited on.
+const LEAST_INTERVAL: Duration = Duration::from_millis(1);
 /// Turns in a row for one worker, before the others get theirs.
 const TURNS: usize = 16;
 
 /// The worker's thread may be taking turns.
 const AWAKE: u8 = 0;
-/// It waits on the worker's descriptor.
+/// It sleeps in a blocking call.
 const ASLEEP: u8 = 1;
 /// The service thread has stopped looking at the worker, and has to be told when its thread is back.
 const UNWATCHED: u8 = 2;
@@ -73,6 +78,20 @@ struct Charge {
     /// Its poller, while the service thread waits on that.
     polled: Option<Arc<Poller>>,
     is_left_alone: bool,
+    event_loop: EventLoop,
+    /// When a turn of the service thread last found work.
+    worked_at: Duration,
+}
+
+/// What the service thread expects of a worker's event loop.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum EventLoop {
+    #[default]
+    Unknown,
+    /// It has armed the worker, and has first call on the descriptor.
+    Waiting,
+    /// The descriptor has become readable, and the loop has not come since.
+    Called,
 }
 
 struct Shared {
@@ -110,7 +129,9 @@ impl Service {
         engine.sleep.set_presence(presence.clone());
         let lock = Arc::new(EngineLock::new(engine, self.has_barrier)?);
         let (engine, due) = (Arc::downgrade(&lock), clock::precise() + PATIENCE);
-        let charge = Charge { engine, presence, turns: 0, due, polled: None, is_left_alone: false };
+        let (turns, polled, is_left_alone, event_loop, worked_at) = Default::default();
+        let charge =
+            Charge { engine, presence, turns, due, polled, is_left_alone, event_loop, worked_at };
         self.shared.new.lock().iter_mut().zip([charge]).for_each(|(new, charge)| new.push(charge));
         self.shared.alarm.ring();
         Ok(lock)
@@ -168,6 +189,9 @@ impl Charge {
         let is_attended = std::mem::replace(&mut self.turns, turns) != turns;
         (self.due, self.is_left_alone) = (now + PATIENCE, false);
         if is_back || is_attended {
+            self.event_loop = EventLoop::Unknown;
+        } else if self.event_loop == EventLoop::Waiting {
+            self.event_loop = EventLoop::Called;
         } else if self.presence.leave_asleep() {
             (self.due, self.is_left_alone) = (Duration::MAX, true);
         } else {
@@ -179,20 +203,30 @@ impl Charge {
 
     /// Takes one turn for the worker, and tells whether that was the last for now.
     fn serve(&mut self, engine: &mut Engine, poller: &Poller, now: Duration) -> bool {
-        if engine.has_event_loop() {
-            self.due = now + PATIENCE;
+        self.due = now + PATIENCE;
+        if engine.is_left_to_event_loop() && self.event_loop != EventLoop::Called {
+            self.event_loop = EventLoop::Waiting;
+            self.wait_on(engine, poller, Duration::MAX);
             return true;
         }
         let Some(longest) = engine.stand_in() else {
-            self.due = now;
+            (self.due, self.worked_at) = (now, now);
             return false;
         };
-        self.due = now + PATIENCE;
-        if poller.add(&**engine.poller(), self.token(), false).is_ok() {
-            self.presence.state.store(UNWATCHED, Ordering::Relaxed);
-            (self.due, self.is_left_alone) = (now.saturating_add(longest), true);
-            self.polled = Some(engine.poller().clone());
+        if engine.is_roused() {
+            self.due = now + (now - self.worked_at).clamp(LEAST_INTERVAL, PATIENCE);
+        } else {
+            self.wait_on(engine, poller, now.saturating_add(longest));
         }
         true
+    }
+
+    /// Leaves the worker alone until it is `due`, its descriptor is readable or its thread is back.
+    fn wait_on(&mut self, engine: &Engine, poller: &Poller, due: Duration) {
+        if poller.add(&**engine.poller(), self.token(), false).is_ok() {
+            self.presence.state.store(UNWATCHED, Ordering::Relaxed);
+            (self.due, self.is_left_alone) = (due, true);
+            self.polled = Some(engine.poller().clone());
+        }
     }
 }

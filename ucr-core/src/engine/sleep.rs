@@ -177,15 +177,10 @@ impl Engine {
         let has_news = self.node.has_news() || self.node.ops().has_completions();
         let longest = if has_work || has_news { None } else { self.prepare_to_sleep() };
         match (longest, &self.sleep.timer) {
-            (Some(longest), Some(timer)) => {
-                timer.set(longest).map_err(failed)?;
-                self.sleep.presence.iter().for_each(|presence| presence.note_sleep());
-            }
-            _ => {
-                self.sleep.presence.iter().for_each(|presence| presence.note_return());
-                self.wake();
-            }
+            (Some(longest), Some(timer)) => timer.set(longest).map_err(failed)?,
+            _ => self.wake(),
         }
+        self.sleep.presence.iter().for_each(|presence| presence.note_return());
         (self.sleep.is_armed, self.sleep.for_event_loop) = (longest.is_some(), longest.is_some());
         Ok(longest.is_some())
     }
@@ -195,9 +190,9 @@ impl Engine {
     pub(super) fn stand_in(&mut self) -> Option<Duration> {
         // The application's own turns are what the service thread counts.
         let presence = self.sleep.presence.take();
-        if self.sleep.is_roused {
-            // Otherwise the descriptor would stay readable. The application's next call rouses it anew.
-            self.sleep.set_roused(false);
+        if self.sleep.for_event_loop && !self.sleep.is_roused {
+            // This turn takes the events that would have woken the loop.
+            self.sleep.set_roused(true);
         }
         self.pace.look_now();
         let worked = self.poll(Duration::ZERO) | self.progress(true);
@@ -207,8 +202,13 @@ impl Engine {
         longest
     }
 
-    /// Whether the worker is the business of an event loop that waits for it.
-    pub(super) fn has_event_loop(&self) -> bool {
-        self.sleep.for_event_loop
+    /// Whether an event loop has armed the worker, and nothing has given it work since but the descriptor.
+    pub(super) fn is_left_to_event_loop(&self) -> bool {
+        self.sleep.for_event_loop && !self.sleep.is_roused
+    }
+
+    /// Whether the descriptor stays readable for an event loop, so that nobody else can wait on it.
+    pub(super) fn is_roused(&self) -> bool {
+        self.sleep.is_roused
     }
 }

@@ -89,6 +89,37 @@ impl BiasedLock {
     }
 }
 
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_guest_that_comes_straight_back_finds_the_waiting_owner_inside() {
+        let (lock, welcome) = (&BiasedLock::default(), &AtomicU8::new(0));
+        let ((visiting, visit), (entering, entry)) = (mpsc::channel(), mpsc::channel());
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                visit.recv().unwrap();
+                assert!(!lock.enter(welcome));
+                entering.send(()).unwrap();
+                lock.wait_for_guest();
+            });
+            let work = || {
+                visiting.send(()).unwrap();
+                entry.recv().unwrap();
+                // The pause lets the owner fall asleep.
+                thread::sleep(Duration::from_millis(30));
+            };
+            assert!(lock.visit(welcome, || false, work).is_some());
+            assert!(lock.visit(welcome, || false, || ()).is_none());
+        });
+    }
+}
+
 #[cfg(all(test, loom))]
 mod models {
     use loom::cell::UnsafeCell;

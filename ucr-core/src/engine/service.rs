@@ -5,7 +5,7 @@
 //! worker and waits on its descriptor. It runs none of the application's code.
 //!
 //! An event loop gets the same few milliseconds to answer the descriptor. After that the descriptor
-//! stays readable until the loop is back, so the service thread looks at intervals instead.
+//! stays readable until the loop is back, so the service thread waits for its edges.
 
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
@@ -24,8 +24,6 @@ use crate::proto::memory::RUNS_APPLICATION;
 
 /// How long a worker is left to its own thread before it counts as unattended.
 const PATIENCE: Duration = Duration::from_millis(5);
-/// The shortest interval between looks at a worker whose descriptor cannot be waited on.
-const LEAST_INTERVAL: Duration = Duration::from_millis(1);
 /// Turns in a row for one worker, before the others get theirs.
 const TURNS: usize = 16;
 
@@ -77,10 +75,10 @@ struct Charge {
     due: Duration,
     /// Its poller, while the service thread waits on that.
     polled: Option<Arc<Poller>>,
+    /// That wait is for edges. It lasts from one look to the next, since a new one reports at once.
+    awaits_edges: bool,
     is_left_alone: bool,
     event_loop: EventLoop,
-    /// When a turn of the service thread last found work.
-    worked_at: Duration,
 }
 
 /// What the service thread expects of a worker's event loop.
@@ -129,9 +127,17 @@ impl Service {
         engine.sleep.set_presence(presence.clone());
         let lock = Arc::new(EngineLock::new(engine, self.has_barrier)?);
         let (engine, due) = (Arc::downgrade(&lock), clock::precise() + PATIENCE);
-        let (turns, polled, is_left_alone, event_loop, worked_at) = Default::default();
-        let charge =
-            Charge { engine, presence, turns, due, polled, is_left_alone, event_loop, worked_at };
+        let (turns, polled, awaits_edges, is_left_alone, event_loop) = Default::default();
+        let charge = Charge {
+            engine,
+            presence,
+            turns,
+            due,
+            polled,
+            awaits_edges,
+            is_left_alone,
+            event_loop,
+        };
         self.shared.new.lock().iter_mut().zip([charge]).for_each(|(new, charge)| new.push(charge));
         self.shared.alarm.ring();
         Ok(lock)
@@ -183,10 +189,15 @@ impl Charge {
         if !is_back && !is_ready && now < self.due && self.engine.strong_count() > 0 {
             return true;
         }
-        self.polled.take().inspect(|polled| poller.remove(&**polled));
-        let Some(engine) = self.engine.upgrade() else { return false };
+        let Some(engine) = self.engine.upgrade() else {
+            self.stop_waiting(poller);
+            return false;
+        };
         let turns = self.presence.turns.load(Ordering::Relaxed);
         let is_attended = std::mem::replace(&mut self.turns, turns) != turns;
+        if is_back || is_attended || !self.awaits_edges {
+            self.stop_waiting(poller);
+        }
         (self.due, self.is_left_alone) = (now + PATIENCE, false);
         if is_back || is_attended {
             self.event_loop = EventLoop::Unknown;
@@ -209,24 +220,32 @@ impl Charge {
             self.wait_on(engine, poller, Duration::MAX);
             return true;
         }
+        self.event_loop = EventLoop::Unknown;
         let Some(longest) = engine.stand_in() else {
-            (self.due, self.worked_at) = (now, now);
+            self.due = now;
             return false;
         };
-        if engine.is_roused() {
-            self.due = now + (now - self.worked_at).clamp(LEAST_INTERVAL, PATIENCE);
-        } else {
-            self.wait_on(engine, poller, now.saturating_add(longest));
-        }
+        self.wait_on(engine, poller, now.saturating_add(longest));
         true
     }
 
     /// Leaves the worker alone until it is `due`, its descriptor is readable or its thread is back.
     fn wait_on(&mut self, engine: &Engine, poller: &Poller, due: Duration) {
-        if poller.add(&**engine.poller(), self.token(), false).is_ok() {
+        if std::mem::replace(&mut self.awaits_edges, engine.is_roused()) != self.awaits_edges {
+            self.stop_waiting(poller);
+        }
+        let add = || match self.awaits_edges {
+            true => poller.add_edges(&**engine.poller(), self.token()),
+            false => poller.add(&**engine.poller(), self.token(), false),
+        };
+        if self.polled.is_some() || add().is_ok() {
             self.presence.state.store(UNWATCHED, Ordering::Relaxed);
             (self.due, self.is_left_alone) = (due, true);
             self.polled = Some(engine.poller().clone());
         }
+    }
+
+    fn stop_waiting(&mut self, poller: &Poller) {
+        self.polled.take().inspect(|polled| poller.remove(&**polled));
     }
 }

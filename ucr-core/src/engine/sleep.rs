@@ -207,7 +207,7 @@ impl Engine {
         self.sleep.for_event_loop && !self.sleep.is_roused
     }
 
-    /// Whether the descriptor stays readable for an event loop, so that nobody else can wait on it.
+    /// Whether the descriptor is kept readable for an event loop.
     pub(super) fn is_roused(&self) -> bool {
         self.sleep.is_roused
     }

@@ -38,6 +38,11 @@ impl Poller {
         Ok(epoll::add(&self.0, source, EventData::new_u64(token), interest(writes))?)
     }
 
+    /// Reports `token` each time that `source` gets something new to read, and once if it has any now.
+    pub fn add_edges(&self, source: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::add(&self.0, source, EventData::new_u64(token), EventFlags::IN | EventFlags::ET)?)
+    }
+
     /// Changes what [`add`](Self::add) set.
     pub fn modify(&self, source: impl AsFd, token: u64, writes: bool) -> io::Result<()> {
         Ok(epoll::modify(&self.0, source, EventData::new_u64(token), interest(writes))?)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucr::{Context, Endpoint, ErrorKind, Match, Worker};
+use ucr::{Context, Data, Endpoint, ErrorKind, Match, Posted, SendMode, Worker};
 use ucr_testkit::{Ranks, check, fill, pattern, usage};
 
 use crate::common::{LOCAL_LANES, using};
@@ -47,6 +47,38 @@ fn steady_small_messages_allocate_nothing() {
             });
             assert!(quiet);
             assert!(carried(&pair.peer, tls.parse().unwrap()) >= 100 * WINDOW * len);
+            pair.sync();
+        });
+    }
+}
+
+#[test]
+fn steady_posting_allocates_nothing() {
+    for tls in ["mm", "tcp"] {
+        using(tls, 2).run(|rank| {
+            let pair = Pair::join(rank);
+            let (worker, sent, mut room) = (&pair.worker, pattern(1, SMALL), [0_u8; SMALL]);
+            let mut exchange = || {
+                let data = Data::contiguous(sent.as_ptr(), SMALL);
+                let room = Data::contiguous(room.as_mut_ptr(), SMALL);
+                // SAFETY: both buffers are left alone until the completions have been taken.
+                let posted = unsafe {
+                    [
+                        worker.post_recv(Match::tag(1), room, 0),
+                        pair.peer.post_send(1, data, SendMode::Standard, 1),
+                    ]
+                };
+                for _ in posted.iter().filter(|it| !matches!(it, Ok(Posted::Done(_)))) {
+                    let has_ended = || worker.next_completion().is_some_and(|it| it.result.is_ok());
+                    worker.progress_until(None, has_ended).unwrap();
+                }
+            };
+            (0..2000).for_each(|_| exchange());
+            let before = usage::allocations();
+            (0..2000).for_each(|_| exchange());
+            // A queue may still grow when a message first comes before its receive.
+            assert!(usage::allocations() - before < 10, "{}", usage::allocations() - before);
+            ucr_testkit::check(1, &room);
             pair.sync();
         });
     }

@@ -1,6 +1,8 @@
 //! What the suites share above the test kit: ranks with workers that know one another.
 #![allow(dead_code, reason = "each suite uses a part")]
 
+pub mod packs;
+pub mod posts;
 pub mod threadless;
 
 use std::fmt::Debug;

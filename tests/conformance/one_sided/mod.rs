@@ -3,6 +3,8 @@
 mod atomics;
 mod failures;
 mod keys;
+mod posted;
+mod regions;
 mod transfers;
 mod unseen;
 

@@ -22,4 +22,5 @@ mod misuse {}
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/async.md")]
 #[doc = include_str!("../docs/one-sided.md")]
+#[doc = include_str!("../docs/bindings.md")]
 mod manual {}

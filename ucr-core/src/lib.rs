@@ -22,6 +22,8 @@ mod select;
 #[cfg(feature = "serde")]
 mod serialize;
 mod shared;
+#[cfg(test)]
+mod simulation;
 mod token;
 mod wireup;
 

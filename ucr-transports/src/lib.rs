@@ -13,6 +13,8 @@ pub mod heap;
 pub mod lane;
 pub mod mm;
 pub mod reliable;
+#[cfg(feature = "sim")]
+pub mod sim;
 pub mod sys;
 pub mod tcp;
 pub mod verbs;

@@ -317,3 +317,35 @@ impl Credit {
         (self.owed, self.portion) = Default::default();
     }
 }
+
+/// One peer's [`Credit`], in bytes of the budget.
+#[cfg(test)]
+#[derive(Clone, Copy, Debug)]
+pub struct Accounts {
+    pub available: usize,
+    pub share: usize,
+    pub held: usize,
+    pub owed: usize,
+}
+
+#[cfg(test)]
+impl Accounts {
+    /// What each peer gets even beyond the budget.
+    pub const MINIMUM: usize = Cost::MINIMUM.announcements * Cost::ANNOUNCEMENT_BYTES;
+}
+
+#[cfg(test)]
+impl Credit {
+    pub fn accounts(&self) -> Accounts {
+        let [available, share, held, owed] =
+            [self.available, self.share, self.held, self.owed].map(Cost::weight);
+        Accounts { available, share, held, owed }
+    }
+}
+
+#[cfg(test)]
+impl Budget {
+    pub fn granted(&self) -> usize {
+        self.granted
+    }
+}

@@ -516,3 +516,16 @@ fn truncated(len: usize, room: usize) -> Error {
         format!("a message of {len} bytes does not fit a buffer of {room}"),
     )
 }
+
+#[cfg(test)]
+impl Ops {
+    /// How many entries have not been released.
+    pub fn in_use(&self) -> usize {
+        self.table.len() - self.free.len()
+    }
+
+    /// Whether the counts of unfinished operations are right, which ending one twice would upset.
+    pub fn is_balanced(&self) -> bool {
+        self.unfinished.iter().sum::<usize>() == self.table.iter().filter(|op| !op.is_done).count()
+    }
+}

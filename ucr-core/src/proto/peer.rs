@@ -36,6 +36,8 @@ const FRAME_BYTES: usize = BYTES_PER_TURN / 128;
 const FETCHES_PER_TURN: usize = 8;
 /// Enough turns to empty a lane one frame at a time. A peer that goes on writing gets no more.
 const LAST_TURNS: usize = 256;
+/// A newcomer reads only a lane that needs no call. The simulation has none, and must reach it too.
+const NEWCOMERS_INLINE: bool = !cfg!(test);
 
 /// The parts of a worker that all its peers share.
 pub(super) struct Common {
@@ -294,7 +296,7 @@ impl Peer {
     /// Handles messages for as long as they have receives, up to the one for the `newcomer`.
     #[inline(always)]
     pub(super) fn read_for(&mut self, common: &mut Common, newcomer: Newcomer) -> Option<Received> {
-        match self.read_frame::<true>(common, Some(newcomer)).0 {
+        match self.read_frame::<NEWCOMERS_INLINE>(common, Some(newcomer)).0 {
             Taken::ByNewcomer(received) => Some(received),
             Taken::No => None,
             Taken::Yes | Taken::ByLastReceive => self.catch_up(common, newcomer.copied()),
@@ -305,7 +307,7 @@ impl Peer {
     #[inline(never)]
     fn catch_up(&mut self, common: &mut Common, newcomer: Newcomer) -> Option<Received> {
         loop {
-            match self.read_frame::<true>(common, Some(newcomer)).0 {
+            match self.read_frame::<NEWCOMERS_INLINE>(common, Some(newcomer)).0 {
                 Taken::ByNewcomer(received) => return Some(received),
                 Taken::No => return None,
                 Taken::Yes | Taken::ByLastReceive => {}

@@ -324,3 +324,15 @@ impl Node {
         self.peers.get(id).map_or(error.clone(), |peer| peer.conn.delivery.note_refusal(&error))
     }
 }
+
+#[cfg(test)]
+impl Node {
+    pub fn accounts(&mut self, id: PeerId) -> Option<super::credit::Accounts> {
+        self.peers.get(id).map(|peer| peer.conn.credit.accounts())
+    }
+
+    /// The bytes of the budget that peers have been granted.
+    pub fn granted(&mut self) -> usize {
+        self.common.inbox.budget().granted()
+    }
+}

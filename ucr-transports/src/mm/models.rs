@@ -93,7 +93,7 @@ fn ringer_after(changes: usize, doorbell: &Doorbell) -> Ringer {
 
 /// A sleeper, or a worker that parks a ring, arms the doorbell and runs `look` while the peer runs
 /// `change`. That holds for a peer that is calm, becomes busy just now, is busy, or calms down.
-fn assert_no_wake_up_is_lost<S: Send + Sync + 'static>(
+fn assert_no_wake_up_is_lost<S: 'static>(
     reason: u64,
     make: fn() -> S,
     change: fn(&S),

@@ -110,9 +110,9 @@ impl Engine {
             let Some(peer) = self.node.peer(id) else { continue };
             let is_looped = peer.identity().worker == Some(self.connector.local.address.id);
             let (for_room, wire) = (peer.waits_for_room(), peer.wire());
-            // A doorbell that is only almost armed is surely so by the next tick.
-            let is_armed = !is_looped && wire.lane().arm(for_room) == Armed::Surely;
-            if is_armed
+            if wire.lane().arm(for_room) == Armed::Almost {
+                self.sleep.plan_second_look(clock::precise());
+            } else if !is_looped
                 && !for_room
                 && !wire.has_work()
                 && !wire.lane().is_readable()

@@ -43,6 +43,11 @@ impl Sleep {
         self.second_look.is_none_or(|due| clock::precise() >= due)
     }
 
+    /// Notes that a doorbell is only almost armed. Arming it again would not tell.
+    pub(super) fn plan_second_look(&mut self, now: Duration) {
+        self.second_look = Some(now + SECOND_LOOK);
+    }
+
     pub(super) fn set_presence(&mut self, presence: Arc<Presence>) {
         self.presence = Some(presence);
     }
@@ -103,7 +108,7 @@ impl Engine {
             let Some(peer) = self.node.peer(id) else { continue };
             let for_room = peer.waits_for_room();
             if peer.wire().lane().arm(for_room) == Armed::Almost {
-                self.sleep.second_look = Some(now + SECOND_LOOK);
+                self.sleep.plan_second_look(now);
             }
             is_quiet &= !peer.has_room_again();
         }

@@ -115,7 +115,7 @@ fn count_rest(pair: &Pair) -> usize {
 
 fn a_peer_that_is_too_slow_has_everything_or_close_fails(lane: Lane) {
     const MESSAGES: usize = 30;
-    ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "200ms").run(|rank| {
+    ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "200ms").env("UCR_SERVICE_THREAD", "n").run(|rank| {
         let pair = Pair::join(rank);
         rank.barrier();
         if pair.sends() {
@@ -156,22 +156,24 @@ fn a_send_to_a_peer_that_has_ended_fails_flush_and_close(lane: Lane) {
     for (ending, call) in
         ["killed", "returns", "closes"].into_iter().flat_map(|it| calls.map(|call| (it, call)))
     {
-        ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "100ms").run(|rank| {
-            let pair = Pair::join(rank);
-            rank.barrier();
-            if pair.receives() {
-                return match ending {
-                    "killed" => rank.kill(1),
-                    "closes" => pair.peer.close().unwrap(),
-                    _ => {}
-                };
-            }
-            rank.await_exit(1);
-            // Whether the send notices is left open, but a send that succeeds has promised nothing.
-            let _unseen = pair.peer.isend(1, "result");
-            assert!(call(&pair.peer).is_err(), "the peer {ending}");
-            assert!(pair.peer.close().is_err(), "the peer {ending}");
-        });
+        ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "100ms").env("UCR_SERVICE_THREAD", "n").run(
+            |rank| {
+                let pair = Pair::join(rank);
+                rank.barrier();
+                if pair.receives() {
+                    return match ending {
+                        "killed" => rank.kill(1),
+                        "closes" => pair.peer.close().unwrap(),
+                        _ => {}
+                    };
+                }
+                rank.await_exit(1);
+                // Whether the send notices is left open, but a send that succeeds has promised nothing.
+                let _unseen = pair.peer.isend(1, "result");
+                assert!(call(&pair.peer).is_err(), "the peer {ending}");
+                assert!(pair.peer.close().is_err(), "the peer {ending}");
+            },
+        );
     }
 }
 

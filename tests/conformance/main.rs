@@ -4,6 +4,8 @@
 //! `on_cma` turns `UCR_ADAPTIVE` off, so that cma must carry every large message. Each test also runs
 //! as `on_adaptive`, where the library chooses between cma and mm as it does by default.
 //!
+//! The suite also passes with `UCR_SERVICE_THREAD=y`, which the few tests that it would upset turn off.
+//!
 //! `on_rc` and `on_ud` need a verbs device:
 //! `cargo test --test conformance -- --ignored ::on_rc`.
 //! `UCR_TEST_DEVICES="rxe0:1 rxe1:1"` gives each rank its own `UCR_NET_DEVICES`.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use ucr::{Data, ErrorKind, Lane, Match, SendMode};
 use ucr_testkit::{check, pattern};
 
-use crate::lanes::assert_carried;
+use crate::lanes::{assert_carried, ranks};
 use crate::support::posts::Posts;
 use crate::support::{LARGE, MOMENT, Pair, SMALL, finish, kind};
 
@@ -14,10 +14,10 @@ on_every_lane!(
     posted_messages_arrive_in_every_mode,
     a_truncated_receive_tells_its_tag_and_source,
     a_taken_or_an_active_message_can_be_posted,
-    peeking_and_taking_make_no_progress,
     a_cancelled_operation_has_one_completion,
     a_request_can_end_as_a_completion,
 );
+between_processes!(peeking_and_taking_make_no_progress);
 
 fn posted_messages_arrive_in_every_mode(pair: &Pair, lane: Lane) {
     let posts = Posts::new(&pair.worker);
@@ -88,26 +88,26 @@ fn a_taken_or_an_active_message_can_be_posted(pair: &Pair, _: Lane) {
     }
 }
 
-fn peeking_and_taking_make_no_progress(pair: &Pair, _: Lane) {
-    // A service thread would take the message in.
-    if std::env::var_os("UCR_SERVICE_THREAD").is_some() {
-        return;
-    }
-    pair.rank.barrier();
-    if pair.sends() {
-        pair.peer.send(1, &pattern(1, SMALL)).unwrap();
-    }
-    pair.rank.barrier();
-    if pair.receives() {
-        std::thread::sleep(MOMENT);
-        assert_eq!(pair.worker.peek(Match::any()).unwrap(), None);
-        assert!(pair.worker.take(Match::any()).unwrap().is_none());
-        let arrived = pair.await_arrival(Match::any());
-        assert_eq!(pair.worker.peek(Match::any()).unwrap(), Some(arrived));
-        let message = pair.worker.take(Match::any()).unwrap().unwrap();
-        assert_eq!(pair.worker.peek(Match::any()).unwrap(), None);
-        check(1, &message.irecv(Vec::<u8>::with_capacity(SMALL)).wait().1[..SMALL]);
-    }
+fn peeking_and_taking_make_no_progress(lane: Lane) {
+    ranks(lane, 2).env("UCR_SERVICE_THREAD", "n").run(|rank| {
+        let pair = Pair::join(rank);
+        pair.rank.barrier();
+        if pair.sends() {
+            pair.peer.send(1, &pattern(1, SMALL)).unwrap();
+        }
+        pair.rank.barrier();
+        if pair.receives() {
+            std::thread::sleep(MOMENT);
+            assert_eq!(pair.worker.peek(Match::any()).unwrap(), None);
+            assert!(pair.worker.take(Match::any()).unwrap().is_none());
+            let arrived = pair.await_arrival(Match::any());
+            assert_eq!(pair.worker.peek(Match::any()).unwrap(), Some(arrived));
+            let message = pair.worker.take(Match::any()).unwrap().unwrap();
+            assert_eq!(pair.worker.peek(Match::any()).unwrap(), None);
+            check(1, &message.irecv(Vec::<u8>::with_capacity(SMALL)).wait().1[..SMALL]);
+        }
+        pair.sync();
+    });
 }
 
 fn a_cancelled_operation_has_one_completion(pair: &Pair, _: Lane) {

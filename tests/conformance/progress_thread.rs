@@ -18,7 +18,7 @@ fn threads() -> usize {
 }
 
 fn the_last_handle_delivers_what_was_sent_and_ends_the_thread(lane: Lane) {
-    ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "100s").run(|rank| {
+    ranks(lane, 2).env("UCR_CLOSE_TIMEOUT", "100s").env("UCR_SERVICE_THREAD", "n").run(|rank| {
         let before = threads();
         let Side { worker, peer, .. } = Side::join(rank);
         if rank.index() == 1 {

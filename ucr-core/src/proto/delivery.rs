@@ -164,7 +164,8 @@ impl Delivery {
     }
 
     /// Makes an operation that [`Self::finish_flush`] can end. Its tag is the last one's serial number.
-    pub fn create_flush(&self, wire: &Wire, ops: &mut Ops) -> OpId {
+    pub fn create_flush(&mut self, wire: &Wire, ops: &mut Ops) -> OpId {
+        self.unseen.note_flush(self.serial);
         ops.create(wire.id(), self.serial, Memory::EMPTY)
     }
 

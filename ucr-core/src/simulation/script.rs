@@ -38,6 +38,9 @@ type Draw = fn(&mut World, usize) -> Option<Call>;
 /// The calls before this place in [`CALLS`] end no connection.
 const LASTING: usize = 21;
 
+/// These make or take messages. Some runs go without, and are all the busier with windows.
+const OF_MESSAGES: std::ops::Range<usize> = 1..9;
+
 /// Each kind of call, and its usual weight.
 const CALLS: [(u32, Draw); 26] = [
     (4, |_, _| Some(Call::Connect)),
@@ -75,7 +78,11 @@ impl World {
     pub fn play(&mut self) {
         // Each run leaves some kinds of call out and favours others, and has its own slow workers.
         // That reaches states, such as a full queue, which an even mix would hardly ever build up.
-        let weights = CALLS.map(|(weight, _)| weight * self.pick(&[0, 0, 1, 1, 1, 5]));
+        let mut weights = CALLS.map(|(weight, _)| weight * self.pick(&[0, 0, 1, 1, 1, 5]));
+        if self.rng.u8(..6) == 0 {
+            weights = CALLS.map(|(weight, _)| weight * self.pick(&[0, 1, 1, 1, 1]));
+            weights[OF_MESSAGES].fill(0);
+        }
         let paces: Vec<_> = (0..self.workers.len()).map(|_| self.pick(&[1, 4, 8, 8])).collect();
         let (calling, shaking) = (self.pick(&[15, 30, 60]), self.pick(&[1, 8]));
         let flowing = self.pick(&[0, 5, 20, 60]);

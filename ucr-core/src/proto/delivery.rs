@@ -67,11 +67,21 @@ impl Delivery {
     /// Counts the operation with this serial number as done.
     pub fn end(&mut self, serial: u64) {
         self.unfinished -= 1;
-        let next = self.awaiting_operations.partition_point(|flush| flush.serial < serial);
+        let next = self.next_flush(serial);
         match self.awaiting_operations.get_mut(next) {
             Some(flush) => flush.unfinished -= 1,
             None => self.unfinished_since_flush -= 1,
         }
+    }
+
+    /// The place of the first flush that waits for the operation with this serial number.
+    fn next_flush(&self, serial: u64) -> usize {
+        self.awaiting_operations.partition_point(|flush| flush.serial < serial)
+    }
+
+    /// Whether a flush covers only one of two unfinished operations.
+    pub fn has_flush_between(&self, one: u64, other: u64) -> bool {
+        self.next_flush(one) != self.next_flush(other)
     }
 
     /// The serial number of the last operation.

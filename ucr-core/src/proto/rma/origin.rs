@@ -249,15 +249,22 @@ impl Origin {
         let is_awaited = self.steps.front() == Some(&Step::Fence)
             || conn.delivery.is_flushing()
             || conn.wire.phase() == Phase::Closing;
-        if let Some(batch) = self.open_batch.take_if(|_| is_awaited) {
-            conn.wire.send(CountPuts { sent: batch.puts });
-            self.counted_batches.push_back(batch);
-            self.in_flight += 1;
+        if is_awaited {
+            self.close_batch(&mut conn.wire);
         }
         if self.steps.is_empty() {
             self.failure = None;
         }
         steps > 0
+    }
+
+    /// Asks what has become of the puts in the open batch, if there is one.
+    fn close_batch(&mut self, wire: &mut Wire) {
+        if let Some(batch) = self.open_batch.take() {
+            wire.send(CountPuts { sent: batch.puts });
+            self.counted_batches.push_back(batch);
+            self.in_flight += 1;
+        }
     }
 
     fn step(&mut self, conn: &mut Connection, ops: &mut Ops, sender: &mut Sender) -> Option<()> {
@@ -335,6 +342,11 @@ impl Origin {
 
     /// Sends an operation's next frame. True if that was its last; `None` if it has to wait.
     fn send_frame(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<bool> {
+        let serial = self.find(&conn.wire, ops, id)?.0.serial;
+        // A batch fails as one, so a flush in its middle would take the failure of a later put.
+        if self.open_batch.is_some_and(|it| conn.delivery.has_flush_between(it.serial, serial)) {
+            self.close_batch(&mut conn.wire);
+        }
         let (it, op) = self.find(&conn.wire, ops, id)?;
         let (key, (index, done), wire) = (it.grant.key(), it.next, &mut conn.wire);
         let (offset, len) = it.ranges[index];

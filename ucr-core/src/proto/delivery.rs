@@ -122,6 +122,10 @@ impl Delivery {
         self.unseen.report(serial)
     }
 
+    pub fn into_unseen(self) -> Unseen {
+        self.unseen
+    }
+
     pub fn note_cut_short(&mut self) {
         self.cut_short = true;
     }

@@ -77,6 +77,8 @@ pub struct Peer {
     /// The endpoints that refer to it.
     pub(super) handles: usize,
     pub(super) is_on_agenda: bool,
+    /// It has had one-sided operations in flight, whose failures a flush of every peer reports.
+    pub(super) was_unflushed: bool,
     /// The system may have bytes for its lane.
     is_fetchable: bool,
     /// What its lane has reported for whoever made it.
@@ -101,6 +103,7 @@ impl Peer {
             target: Target::default(),
             handles: 0,
             is_on_agenda: false,
+            was_unflushed: false,
             is_fetchable: false,
             notices: Vec::new(),
             swept: (0, false),

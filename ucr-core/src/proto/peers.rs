@@ -8,6 +8,7 @@ use slab::Slab;
 use super::connection::Identity;
 use super::id::{PeerId, WorkerId};
 use super::peer::Peer;
+use super::unseen::Unseen;
 use super::wire::Wire;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -41,12 +42,15 @@ pub(super) struct Peers {
     /// The ranks of each job that this worker is in. Their entries in `by_worker` stay for good.
     jobs: Vec<Weak<Ranks>>,
     serial: u64,
+    /// The failures that forgotten peers have left to a flush of every peer.
+    pub unseen: Unseen,
 }
 
 impl Peers {
     /// A random `serial` keeps one worker's ids from meaning anything to another.
     pub fn new(serial: u64) -> Self {
-        Self { table: Slab::new(), by_worker: HashMap::new(), jobs: Vec::new(), serial }
+        let (table, by_worker, jobs, unseen) = Default::default();
+        Self { table, by_worker, jobs, serial, unseen }
     }
 
     pub fn insert(
@@ -108,7 +112,11 @@ impl Peers {
     /// Forgets a peer that has ended, once nothing refers to it.
     pub fn reap(&mut self, id: PeerId) {
         if self.get(id).is_some_and(|peer| peer.is_forgettable()) {
-            let worker = self.table.remove(id.index()).conn.identity.worker;
+            let peer = self.table.remove(id.index());
+            let worker = peer.conn.identity.worker;
+            if peer.was_unflushed {
+                self.unseen.absorb(peer.conn.delivery.into_unseen());
+            }
             let is_obsolete =
                 |it: &WorkerId| self.by_worker.get(it) == Some(&id) && self.rank_of(*it).is_none();
             if let Some(worker) = worker.filter(is_obsolete) {

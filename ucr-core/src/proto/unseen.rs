@@ -20,12 +20,21 @@ impl Unseen {
     /// one, since many operations may fail with one error, and each is looked at by itself.
     #[cold]
     pub fn note(&mut self, serial: u64, error: &Error) -> Error {
+        let own = Error::new(error.kind(), error.to_string());
+        self.push(serial, own.clone());
+        own
+    }
+
+    fn push(&mut self, serial: u64, error: Error) {
         if self.failures.len() == self.failures.capacity() {
             self.prune();
         }
-        let own = Error::new(error.kind(), error.to_string());
-        self.failures.push((serial, own.clone()));
-        own
+        self.failures.push((serial, error));
+    }
+
+    /// Takes over another peer's failures, for a flush of all operations.
+    pub fn absorb(&mut self, other: Self) {
+        other.failures.into_iter().for_each(|(serial, error)| self.push(serial, error));
     }
 
     /// Notes that a flush of the operations up to `serial` has started.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Node;
-use crate::error::Result;
-use crate::proto::id::PeerId;
+use crate::error::{Error, Result};
+use crate::proto::id::{OpId, PeerId};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{self, Started};
 use crate::proto::rma::access::Action;
@@ -53,6 +53,7 @@ impl Node {
             Ok(result) => result.map(Started::with_value),
             Err(op) => {
                 if was_settled {
+                    peer.was_unflushed = true;
                     self.note_unflushed(id);
                 }
                 self.nudge(id);
@@ -108,6 +109,9 @@ impl Node {
     pub fn flush_all_one_sided(&mut self) -> Started {
         self.prune_unflushed();
         let mut parts = Vec::new();
+        if let Some(error) = self.peers.unseen.report(u64::MAX) {
+            parts.push(self.failed_part(PeerId::ANY, error));
+        }
         for id in self.unflushed.clone() {
             let peer = self.peers.get(id);
             let unseen = peer
@@ -120,13 +124,16 @@ impl Node {
             match started {
                 Ok(Started::Pending(part)) => parts.push(part),
                 Ok(Started::Done(..)) => {}
-                Err(error) => {
-                    parts.push(self.common.ops.create(id, 0, Memory::EMPTY));
-                    parts.last().inspect(|&&part| self.common.ops.complete(part, Some(error)));
-                }
+                Err(error) => parts.push(self.failed_part(id, error)),
             }
         }
         self.common.ops.join(&parts)
+    }
+
+    fn failed_part(&mut self, id: PeerId, error: Error) -> OpId {
+        let part = self.common.ops.create(id, 0, Memory::EMPTY);
+        self.common.ops.complete(part, Some(error));
+        part
     }
 
     /// Sends a message once the peer's one-sided operations so far have taken effect.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Engine;
-use super::turn::SPINS;
 use crate::error::Result;
 use crate::proto::id::{PeerId, Space};
 use crate::proto::memory::Memory;
@@ -51,7 +50,7 @@ impl Engine {
         }
     }
 
-    /// Reads the recent ring for a receive that is being posted, after `spins` if that is given.
+    /// Reads the recent ring for a receive that is being posted, and first waits a moment if it `spins`.
     /// That counts as a turn.
     #[inline(always)]
     fn read_for(
@@ -59,7 +58,7 @@ impl Engine {
         space: Space,
         filter: Match,
         memory: &Memory,
-        spins: Option<u32>,
+        spins: bool,
     ) -> Option<Received> {
         if self.node.peek(space, filter).is_some() {
             return None;
@@ -69,10 +68,7 @@ impl Engine {
             self.rings.recent(),
             Newcomer::new(space, filter, memory)?,
             #[inline(always)]
-            |lane| match spins {
-                Some(spins) => self.rings.spin(lane, spins),
-                None => true,
-            },
+            |lane| !spins || self.rings.spin(lane),
         )?;
         self.pace.count_message(received.len);
         Some(received)
@@ -91,7 +87,7 @@ impl Engine {
         let in_line = self.node.in_line(space);
         if (in_line == 0 || in_line % POSTS_PER_LOOK == POSTS_PER_LOOK - 1)
             && (!self.pace.is_due() || !may_await && self.look_around_in_passing())
-            && let Some(received) = self.read_for(space, filter, &memory, None)
+            && let Some(received) = self.read_for(space, filter, &memory, false)
         {
             return Started::Done(received, self.node.ops().next_age());
         }
@@ -120,7 +116,7 @@ impl Engine {
         if self.pace.is_due() && !self.look_around_in_passing() || !self.may_spin() {
             return None;
         }
-        self.read_for(space, filter, memory, Some(if spins { SPINS } else { 0 }))
+        self.read_for(space, filter, memory, spins)
     }
 
     /// A turn that is sure to look at every ring.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ucr_transports::lane::Armed;
-use ucr_transports::sys::clock;
+use ucr_transports::sys::clock::{self, Tick};
 
 use super::Engine;
 use super::rings::MOST_IDLE;
@@ -16,7 +16,7 @@ const TIMEOUT_PERIOD: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub struct Schedule {
     /// The coarse clock at the last tick.
-    now: Duration,
+    tick: Tick,
     next_sweep: Duration,
     next_timeouts: Duration,
     /// A handshake has made a step so lately that its next is worth polling for.
@@ -26,17 +26,14 @@ pub struct Schedule {
 impl Schedule {
     /// Whether the coarse clock has moved since the last tick.
     #[inline(always)]
-    pub fn lags(&self, now: Duration) -> bool {
-        self.now != now
+    pub fn lags(&self) -> bool {
+        self.tick != Tick::now()
     }
 
     /// The same, and the caller will run [`Engine::on_tick`] if so.
     #[inline]
-    pub fn has_ticked(&mut self, now: Duration) -> bool {
-        self.lags(now) && {
-            self.now = now;
-            true
-        }
+    pub fn has_ticked(&mut self) -> bool {
+        std::mem::replace(&mut self.tick, Tick::now()) != self.tick
     }
 
     pub fn expects_handshake(&self) -> bool {
@@ -65,7 +62,7 @@ impl Engine {
     /// Notices a dead peer within a clock tick, for callers that otherwise need no progress.
     #[inline]
     pub(super) fn keep_time(&mut self) {
-        if self.schedule.lags(clock::coarse()) {
+        if self.schedule.lags() {
             self.catch_up();
         }
     }
@@ -77,7 +74,7 @@ impl Engine {
     }
 
     pub(super) fn on_tick(&mut self) -> bool {
-        let now = self.schedule.now;
+        let now = clock::coarse();
         if now >= self.schedule.next_timeouts {
             self.connector.on_time(&mut self.node, now);
             self.node.on_time(now);

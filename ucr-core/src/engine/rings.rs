@@ -17,7 +17,12 @@ pub const MOST_IDLE: usize = 96;
 /// A ring is idle after this many ticks of the coarse clock without a frame.
 const IDLE_TICKS: u32 = 3;
 /// How many watches an idle turn looks at.
-const SLICE: usize = 4;
+const SLICE: usize = 6;
+/// A wait spins on the rings this often before it takes whole turns.
+const SPINS: u32 = 128;
+/// After this many waits that the recent ring has ended, it is expected to end the next too. Other
+/// rings are then looked at as the wait begins, when no answer can be there yet, and after as many spins.
+const STREAK: u32 = 32;
 
 struct Ring {
     watch: Watch,
@@ -35,13 +40,26 @@ pub struct Rings {
     recent: PeerId,
     /// Where the next search starts, so that each ring has its turn.
     cursor: usize,
+    /// How many watches have been looked at since the last [`Self::search_rest`].
+    searched: usize,
+    /// Waits since the recent ring last changed.
+    streak: u32,
     tick: u32,
 }
 
 impl Default for Rings {
     fn default() -> Self {
         let (watched, places, parked) = Default::default();
-        Self { watched, places, parked, recent: PeerId::ANY, cursor: 0, tick: 0 }
+        Self {
+            watched,
+            places,
+            parked,
+            recent: PeerId::ANY,
+            cursor: 0,
+            searched: 0,
+            streak: 0,
+            tick: 0,
+        }
     }
 }
 
@@ -104,6 +122,7 @@ impl Rings {
     pub fn favour(&mut self, node: &mut Node, id: PeerId) {
         if self.place(id).is_some() {
             let former = std::mem::replace(&mut self.recent, id);
+            self.streak = 0;
             self.note_active(node, former);
             node.peer(id).into_iter().for_each(|peer| peer.wire().lane().disarm());
         }
@@ -130,34 +149,51 @@ impl Rings {
     /// Spins for a moment until the recent ring's `lane` has a frame. It gives up early if another
     /// ring may have one, which the next search then finds first.
     #[inline(always)]
-    pub fn spin(&mut self, lane: &mut AnyLane, mut spins: u32) -> bool {
+    pub fn spin(&mut self, lane: &mut AnyLane) -> bool {
+        let mut spins = 0;
         while !lane.is_readable() {
-            if spins == 0 {
+            if spins == SPINS {
                 return false;
-            } else if self.search_slice().is_some() {
-                self.cursor -= 1;
-                return false;
+            } else if self.watched.len() > 1 && (spins == 0 || spins >= self.streak) {
+                self.streak = STREAK.min(self.streak + u32::from(spins == 0));
+                if self.search(SLICE).is_some() {
+                    (self.cursor, self.searched) = (self.cursor - 1, self.searched - 1);
+                    return false;
+                }
+            } else {
+                // Measured: looking more often takes the line from a peer that is about to write it.
+                std::hint::spin_loop();
             }
-            spins -= 1;
-            // Measured: looking more often takes the line from a peer that is about to write it.
-            std::hint::spin_loop();
+            spins += 1;
         }
         true
     }
 
+    /// Looks at up to `most` watches, and stops at one that is raised.
     #[inline(never)]
     fn search(&mut self, most: usize) -> Option<PeerId> {
         let start = if self.cursor < self.watched.len() { self.cursor } else { 0 };
         let rings = &self.watched[start..self.watched.len().min(start + most)];
-        let found =
-            rings.iter().position(|ring| ring.watch.is_raised() && ring.peer != self.recent);
-        self.cursor = start + found.map_or(rings.len(), |found| found + 1);
+        let found = rings.iter().position(|it| it.watch.is_raised() && it.peer != self.recent);
+        let count = found.map_or(rings.len(), |found| found + 1);
+        (self.cursor, self.searched) = (start + count, self.searched.saturating_add(count));
         found.map(|found| rings[found].peer)
     }
 
-    /// Appends all the quiet rings that may have a frame to `raised`.
-    pub fn search_all(&self, raised: &mut Vec<PeerId>) {
-        let rings = self.watched.iter().filter(|it| it.watch.is_raised() && it.peer != self.recent);
-        raised.extend(rings.map(|ring| ring.peer));
+    /// Has the next [`Self::search_rest`] look at every ring.
+    pub fn forget_searches(&mut self) {
+        self.searched = 0;
+    }
+
+    /// Goes on through the quiet rings that have not been looked at since it last returned `None`,
+    /// and returns the next that may have a frame.
+    pub fn search_rest(&mut self) -> Option<PeerId> {
+        while let left @ 1.. = self.watched.len().saturating_sub(self.searched) {
+            if let Some(peer) = self.search(left) {
+                return Some(peer);
+            }
+        }
+        self.searched = 0;
+        None
     }
 }

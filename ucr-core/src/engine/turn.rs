@@ -13,18 +13,15 @@ use crate::proto::id::PeerId;
 
 /// A worker that has one ring and nothing else looks around after this many turns.
 const MOST_TURNS: i32 = 256;
-/// Any other adapts its number of turns, so that it looks around at about these intervals.
-const SHORT_INTERVAL: Duration = Duration::from_nanos(1600);
-const LONG_INTERVAL: Duration = Duration::from_nanos(3200);
+/// Any other adapts its number of turns, so that it looks around at about this interval.
+const LOOK_INTERVAL: Duration = Duration::from_nanos(3400);
 /// While frames flow on rings, quiet sockets are polled this often, which costs about a hundredth.
-const SOCKET_INTERVAL: Duration = Duration::from_micros(12);
+const SOCKET_INTERVAL: Duration = Duration::from_micros(16);
 /// Rings count as flowing, and sockets as busy, for this long after their last frame.
 const AFTERGLOW: Duration = Duration::from_micros(50);
 /// Sockets on which only a new peer or a peer's end is expected are polled after this many looks
 /// around, or after two in a row that follow no work.
 const LOOKS_PER_POLL: u32 = 64;
-/// A blocking call spins on the rings this often before it takes whole turns.
-pub const SPINS: u32 = 128;
 
 /// When a worker looks around next.
 #[derive(Default)]
@@ -32,6 +29,8 @@ pub struct Pace {
     /// Turns until then, out of `turns`.
     countdown: i32,
     turns: i32,
+    /// The last look came much later than it should have.
+    was_late: bool,
     /// A ring has had a frame since the last look.
     has_flowed: bool,
     /// Frames are expected from the network and none flow on rings, so every turn looks around.
@@ -68,11 +67,13 @@ impl Pace {
 
     fn adapt(&mut self, now: Duration) {
         let interval = now.saturating_sub(std::mem::replace(&mut self.looked_at, now));
-        if interval > LONG_INTERVAL {
-            let share = 3 * SHORT_INTERVAL.as_nanos() as u64 / 2 * self.turns as u64;
-            self.turns = (share / interval.as_nanos() as u64) as i32;
-        } else if interval < SHORT_INTERVAL {
-            self.turns += self.turns / 2 + 1;
+        if interval > 2 * LOOK_INTERVAL {
+            // The application may compute between its calls, but one interrupt should not count for much.
+            self.turns /= if std::mem::replace(&mut self.was_late, true) { 8 } else { 2 };
+        } else {
+            let step = self.turns / 8 + 1;
+            self.turns += if interval > LOOK_INTERVAL { -step } else { step };
+            self.was_late = false;
         }
         self.turns = self.turns.clamp(1, MOST_TURNS);
     }
@@ -82,7 +83,13 @@ impl Engine {
     /// One turn. With `checks_clock`, an idle one also finds out whether the caller has been away.
     #[inline(always)]
     pub fn progress(&mut self, checks_clock: bool) -> bool {
-        let mut worked = self.node.read(self.rings.recent());
+        let worked = self.node.read(self.rings.recent());
+        self.finish_turn(worked, checks_clock)
+    }
+
+    /// All of a turn but the reading of the recent ring, which has `worked` or not.
+    #[inline(always)]
+    fn finish_turn(&mut self, mut worked: bool, checks_clock: bool) -> bool {
         if worked {
             self.pace.has_flowed = true;
         } else if let Some(id) = self.rings.search_slice() {
@@ -92,7 +99,7 @@ impl Engine {
             worked |= self.serve_agenda();
         }
         self.pace.countdown -= 1;
-        if self.pace.is_due() || checks_clock && !worked && self.schedule.lags(clock::coarse()) {
+        if self.pace.is_due() || checks_clock && !worked && self.schedule.lags() {
             worked |= self.look_around(worked);
         }
         worked
@@ -119,12 +126,15 @@ impl Engine {
     /// A turn that first waits a moment for a frame, if rings are the likeliest to bring one.
     #[inline(always)]
     pub fn spin_and_progress(&mut self) -> bool {
-        if self.may_spin()
-            && let Some(peer) = self.node.peer(self.rings.recent())
-        {
-            self.rings.spin(peer.wire().lane(), SPINS);
+        if !self.may_spin() {
+            return self.progress(false);
         }
-        self.progress(false)
+        let worked = self.node.read_after(
+            self.rings.recent(),
+            #[inline(always)]
+            |lane| self.rings.spin(lane),
+        );
+        self.finish_turn(worked, false)
     }
 
     /// Gives each peer that has work one turn.
@@ -177,13 +187,17 @@ impl Engine {
 
     /// Reads every quiet ring that has a frame, and tells whether any had.
     pub(super) fn read_all_quiet(&mut self) -> bool {
-        let (mut raised, mut any) = (std::mem::take(&mut self.due), false);
-        self.rings.search_all(&mut raised);
-        for id in raised.drain(..) {
+        self.rings.forget_searches();
+        self.read_rest_of_quiet()
+    }
+
+    /// The same for the rings that idle turns have not looked at since.
+    fn read_rest_of_quiet(&mut self) -> bool {
+        let mut any = false;
+        while let Some(id) = self.rings.search_rest() {
             any |= self.node.read(id);
             self.rings.note_active(&mut self.node, id);
         }
-        self.due = raised;
         any
     }
 
@@ -191,7 +205,7 @@ impl Engine {
     #[inline(never)]
     pub(super) fn look_around(&mut self, worked: bool) -> bool {
         self.sleep.note_presence();
-        let mut found = self.rings.len() > 1 && self.read_all_quiet();
+        let mut found = self.rings.len() > 1 && self.read_rest_of_quiet();
         let has_flowed = std::mem::take(&mut self.pace.has_flowed) | found;
         self.pace.looks = self.pace.looks.wrapping_add(1);
         self.pace.idle_looks = if has_flowed | worked { 0 } else { self.pace.idle_looks + 1 };
@@ -214,8 +228,9 @@ impl Engine {
                 }
             }
         }
-        if self.schedule.has_ticked(clock::coarse()) {
-            found |= self.poll(Duration::ZERO) | self.on_tick();
+        if self.schedule.has_ticked() {
+            // The application may have been away since the idle turns looked.
+            found |= self.read_all_quiet() | self.poll(Duration::ZERO) | self.on_tick();
         } else if polls {
             self.pace.idle_looks = 0;
             found |= self.poll(Duration::ZERO);

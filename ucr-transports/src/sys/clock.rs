@@ -17,3 +17,16 @@ pub fn precise() -> Duration {
     let now = clock_gettime(ClockId::Monotonic);
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
+
+/// A reading of the [coarse] clock that is good only for telling whether that has moved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tick(u64);
+
+impl Tick {
+    /// The present one.
+    #[inline(always)]
+    pub fn now() -> Self {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        Self((now.tv_sec as u64) << 32 | now.tv_nsec as u64)
+    }
+}

@@ -12,6 +12,8 @@ mod sending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ucr_transports::lane::AnyLane;
+
 use super::connection::Identity;
 use super::credit::Cost;
 use super::id::{OpId, PeerId, WorkerId};
@@ -176,8 +178,14 @@ impl Node {
     /// Handles the frames in a peer's lane, and tells whether there were any.
     #[inline(always)]
     pub fn read(&mut self, id: PeerId) -> bool {
+        self.read_after(id, AnyLane::is_readable)
+    }
+
+    /// The same after `wait`, which may wait for a frame, and tells whether there is one.
+    #[inline(always)]
+    pub fn read_after(&mut self, id: PeerId, wait: impl FnOnce(&mut AnyLane) -> bool) -> bool {
         let Some(peer) = self.peers.get(id) else { return false };
-        peer.wire().lane().is_readable() && {
+        wait(peer.wire().lane()) && {
             peer.read_frames(&mut self.common);
             self.agenda.note(peer);
             true

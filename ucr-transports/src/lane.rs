@@ -258,6 +258,14 @@ impl AnyLane {
         }
     }
 
+    /// Hints that a frame has probably just come, and will be answered.
+    #[inline(always)]
+    pub fn expect_answer(&self) {
+        if let Self::Inlined(lane) = self {
+            lane.segment.expect_reply();
+        }
+    }
+
     /// Whether the frames that come next can be read with `INLINE` set.
     #[inline(always)]
     pub fn reads_inline(&self) -> bool {

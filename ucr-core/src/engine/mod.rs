@@ -3,6 +3,7 @@
 mod calls;
 mod ending;
 mod eviction;
+mod first_look;
 mod housekeeping;
 mod lock;
 mod notices;

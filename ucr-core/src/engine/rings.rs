@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use ucr_transports::lane::AnyLane;
 use ucr_transports::mm::Watch;
 
+use super::first_look::FirstLook;
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 
@@ -44,6 +45,7 @@ pub struct Rings {
     searched: usize,
     /// Waits since the recent ring last changed.
     streak: u32,
+    first_look: FirstLook,
     tick: u32,
 }
 
@@ -58,6 +60,7 @@ impl Default for Rings {
             cursor: 0,
             searched: 0,
             streak: 0,
+            first_look: FirstLook::default(),
             tick: 0,
         }
     }
@@ -147,26 +150,41 @@ impl Rings {
     }
 
     /// Spins for a moment until the recent ring's `lane` has a frame. It gives up early if another
-    /// ring may have one, which the next search then finds first.
+    /// ring may have one.
     #[inline(always)]
     pub fn spin(&mut self, lane: &mut AnyLane) -> bool {
-        let mut spins = 0;
-        while !lane.is_readable() {
-            if spins == SPINS {
-                return false;
-            } else if self.watched.len() > 1 && (spins == 0 || spins >= self.streak) {
-                self.streak = STREAK.min(self.streak + u32::from(spins == 0));
-                if self.search(SLICE).is_some() {
-                    (self.cursor, self.searched) = (self.cursor - 1, self.searched - 1);
-                    return false;
-                }
-            } else {
-                // Measured: looking more often takes the line from a peer that is about to write it.
-                std::hint::spin_loop();
-            }
-            spins += 1;
+        if lane.is_readable() {
+            return true;
+        } else if self.finds_other() {
+            return false;
         }
-        true
+        let is_expected = self.streak == STREAK || self.watched.len() == 1;
+        if is_expected {
+            self.first_look.wait();
+            lane.expect_answer();
+        } else {
+            self.streak += 1;
+        }
+        for spins in 0..SPINS {
+            if lane.is_readable() {
+                self.first_look.learn(if is_expected { spins } else { 0 });
+                return true;
+            } else if (!is_expected || spins >= STREAK) && self.finds_other() {
+                return false;
+            }
+            std::hint::spin_loop();
+        }
+        self.first_look.learn(SPINS);
+        false
+    }
+
+    /// Whether one of the next few quiet rings may have a frame. The next search then finds it first.
+    #[inline(always)]
+    fn finds_other(&mut self) -> bool {
+        self.search_slice().is_some() && {
+            (self.cursor, self.searched) = (self.cursor - 1, self.searched - 1);
+            true
+        }
     }
 
     /// Looks at up to `most` watches, and stops at one that is raised.

@@ -368,6 +368,15 @@ impl Segment {
             || self.consumer.control(ring) as u16 != self.consumer.awaited(ring).1
     }
 
+    /// Fetches the reply line for writing if the two sides are using it in turn. Reading the peer's
+    /// frame and answering it then cost one trip of the line instead of two.
+    #[inline(always)]
+    pub(crate) fn expect_reply(&self) {
+        if self.peeked_reply && !self.turn.held {
+            prefetch_for_write(self.line.as_ptr());
+        }
+    }
+
     pub(super) fn watch(&self) -> Watch {
         let (words, quiet) = self.awaited();
         Watch { words, quiet, _mapping: self.mapping.clone() }

@@ -189,6 +189,17 @@ pub const MOST_CHUNKS: usize = u16::MAX as usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Invitation(pub [u64; 3]);
 
+/// A part of a message that its sender has taken to write.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a> {
+    /// Names the message's target.
+    pub invitation: Invitation,
+    /// Where in the message it lies.
+    pub offset: usize,
+    /// Its bytes.
+    pub data: &'a [u8],
+}
+
 /// Lets both sides copy one message: the receiver takes chunks from the front, the sender from the back.
 pub trait SharedCopy {
     /// Whether the peer can write this process's memory.
@@ -215,17 +226,12 @@ pub trait SharedCopy {
     /// The sender takes the last chunk that is left, if there is one and it can write.
     fn take_back(&mut self, _: &mut AnyLane, _: Invitation) -> bool;
 
-    /// The sender writes a chunk that it has taken. An error is a nonzero code for the receiver.
+    /// The sender writes chunks that it has taken, of one message or of several. After an error,
+    /// which is a nonzero code for the receiver, none of them counts as written.
     ///
     /// # Safety
-    /// The receiver may be this process, so the range must be one that it has offered.
-    unsafe fn write(
-        &mut self,
-        _: &mut AnyLane,
-        _: Invitation,
-        offset: usize,
-        data: &[u8],
-    ) -> Result<(), u32>;
+    /// The receiver may be this process, so the ranges must be ones that it has offered.
+    unsafe fn write(&mut self, _: &mut AnyLane, chunks: &[Chunk]) -> Result<(), u32>;
 
     /// The receiver learns that the sender's write has failed with this code.
     fn on_failed_write(&mut self, _: &mut AnyLane, code: u32);

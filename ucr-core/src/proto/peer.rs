@@ -530,11 +530,11 @@ impl Peer {
         worked | self.take_events(ops)
     }
 
-    /// Copies one chunk in each direction, and tells whether there was any.
+    /// Copies a few chunks in each direction, and tells whether there were any.
     pub(super) fn copy(&mut self, ops: &mut Ops) -> bool {
         let copied = self.conn.wire.fault().is_none()
             && self.sender.help(&mut self.conn, ops)
-                | self.receiver.read_chunk(&mut self.conn, ops);
+                | self.receiver.read_chunks(&mut self.conn, ops);
         if copied {
             self.take_events(ops);
         }

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::gate::Gate;
 use super::process::{MOST_RANGES, Process, Range};
 use crate::bulk::{
-    Bulk, Costs, Description, Descriptions, Direction, Exposure, Invitation, Moved, Piece,
+    Bulk, Chunk, Costs, Description, Descriptions, Direction, Exposure, Invitation, Moved, Piece,
     SharedCopy, Transfer, WindowMemory,
 };
 use crate::lane::{AnyLane, Event};
@@ -303,17 +303,16 @@ impl SharedCopy for CmaCopy {
         self.writes && lane.is_some_and(|lane| lane.segment.claim(false, index).take_back(ticket))
     }
 
-    unsafe fn write(
-        &mut self,
-        lane: &mut AnyLane,
-        Invitation([target, _, gate]): Invitation,
-        offset: usize,
-        data: &[u8],
-    ) -> Result<(), u32> {
-        self.written += 1;
-        let (gate, target) = ((gate, self.written), target.wrapping_add(offset as u64));
+    unsafe fn write<'a>(&mut self, lane: &mut AnyLane, chunks: &[Chunk<'a>]) -> Result<(), u32> {
+        let Some(Invitation([.., gate])) = chunks.first().map(|it| it.invitation) else {
+            return Ok(());
+        };
+        // The gate counts chunks, so one call takes the number of its last.
+        self.written += chunks.len() as u64;
+        let gate = (gate, self.written);
+        let piece = |it: &Chunk<'a>| (it.invitation.0[0].wrapping_add(it.offset as u64), it.data);
         // SAFETY: passed on to the caller.
-        let write = |process: Process| unsafe { process.write(gate, target, data) };
+        let write = |process: Process| unsafe { process.write(gate, chunks.iter().map(piece)) };
         self.process.map_or(Err(Errno::SRCH), write).map_err(|errno| {
             self.revoke(lane, errno, |cma| &mut cma.writes);
             errno.raw_os_error() as u32

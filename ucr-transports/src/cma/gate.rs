@@ -88,7 +88,8 @@ mod tests {
         let (mut gate, mut target) = (Gate::new(7 << 20).unwrap(), [0_u8; 2]);
         let (address, place) = (gate.address(), target.as_mut_ptr().expose_provenance() as u64);
         // SAFETY: `target` is there for these writes.
-        let write = |number, at| unsafe { myself.write((address, number), place + at, &[7]) };
+        let write =
+            |number, at| unsafe { myself.write((address, number), [(place + at, &[7][..])]) };
         gate.allow(3);
         assert_eq!(write(1, 0), Ok(()));
         assert!(gate.shut());

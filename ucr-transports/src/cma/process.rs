@@ -120,14 +120,24 @@ impl Process {
     }
 
     /// Writes each piece to its address, in order, and stops at the first that faults.
-    fn write_pieces<const N: usize>(&self, pieces: [(u64, &[u8]); N]) -> Result<(), Errno> {
-        let here = pieces.map(|(_, bytes)| part(bytes.as_ptr().expose_provenance(), bytes.len()));
-        let there = pieces.map(|(address, bytes)| part(address as usize, bytes.len()));
-        // SAFETY: the local ranges are borrowed for the call, which only reads them.
-        let count = unsafe {
-            libc::process_vm_writev(self.pid, here.as_ptr(), N as _, there.as_ptr(), N as _, 0)
+    fn write_pieces<'a>(
+        &self,
+        pieces: impl IntoIterator<Item = (u64, &'a [u8])>,
+    ) -> Result<(), Errno> {
+        let parts = |(address, bytes): (u64, &[u8])| {
+            (
+                part(bytes.as_ptr().expose_provenance(), bytes.len()),
+                part(address as usize, bytes.len()),
+            )
         };
-        whole(count, pieces.iter().map(|(_, bytes)| bytes.len()).sum())
+        let (here, there): (SmallVec<[_; 12]>, SmallVec<[_; 12]>) =
+            pieces.into_iter().map(parts).unzip();
+        let count = here.len() as _;
+        // SAFETY: the local ranges are borrowed for the call, which only reads them.
+        let written = unsafe {
+            libc::process_vm_writev(self.pid, here.as_ptr(), count, there.as_ptr(), count, 0)
+        };
+        whole(written, here.iter().map(|part| part.iov_len).sum())
     }
 
     /// Tries a read, and returns the proof of it.
@@ -138,7 +148,7 @@ impl Process {
 
     /// Tries a write.
     pub fn try_write(&self) -> Result<(), Errno> {
-        self.write_pieces([(self.beacon.wrapping_add(SCRATCH as u64), &[0])])
+        self.write_pieces([(self.beacon.wrapping_add(SCRATCH as u64), &[0_u8][..])])
     }
 
     /// Copies the `remote` ranges to the front of the `local` ones. After an error those hold rubbish.
@@ -162,23 +172,26 @@ impl Process {
         Ok(())
     }
 
-    /// Copies less than 2 GiB into the process, as the write with this number through its
+    /// Copies a few pieces, of less than 2 GiB in all, to their addresses in the process, as the write with this number through its
     /// gate at this address.
     ///
     /// # Safety
-    /// The process may be this one, so `remote` must be memory that it offered for the purpose.
-    pub unsafe fn write(
+    /// The process may be this one, so those must be memory that it offered for the purpose.
+    pub unsafe fn write<'a>(
         &self,
         (gate, number): (u64, u64),
-        remote: u64,
-        data: &[u8],
+        pieces: impl IntoIterator<Item = (u64, &'a [u8])>,
     ) -> Result<(), Errno> {
         let number = &number.to_ne_bytes()[..];
         let [entered, gate, exited] = [gate::ENTERED, rustix::param::page_size(), gate::EXITED]
             .map(|offset| (gate.wrapping_add(offset as u64), number));
-        self.write_pieces([entered, gate, (remote, data), exited]).inspect_err(|_| {
-            // The receiver must not wait for a write that has failed.
-            _ = self.write_pieces([exited]);
-        })
+        #[expect(clippy::map_identity, reason = "it shortens the lifetime to that of the number")]
+        let data = pieces.into_iter().map(|(address, bytes)| (address, bytes));
+        self.write_pieces([entered, gate].into_iter().chain(data).chain([exited])).inspect_err(
+            |_| {
+                // The receiver must not wait for a write that has failed.
+                _ = self.write_pieces([exited]);
+            },
+        )
     }
 }

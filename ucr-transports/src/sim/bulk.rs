@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use super::{Link, State};
 use crate::bulk::{
-    Bulk, Costs, Description, Descriptions, Direction, Ending, Exposure, Invitation, Moved, Piece,
-    SharedCopy, Transfer, WindowMemory,
+    Bulk, Chunk, Costs, Description, Descriptions, Direction, Ending, Exposure, Invitation, Moved,
+    Piece, SharedCopy, Transfer, WindowMemory,
 };
 use crate::lane::{AnyLane, Event};
 
@@ -230,22 +230,18 @@ impl SharedCopy for SimBulk {
         self.link.0.lock().claims[claim as usize].1.next_back().is_some()
     }
 
-    unsafe fn write(
-        &mut self,
-        _: &mut AnyLane,
-        Invitation([claim, ..]): Invitation,
-        offset: usize,
-        data: &[u8],
-    ) -> Result<(), u32> {
+    unsafe fn write(&mut self, _: &mut AnyLane, chunks: &[Chunk]) -> Result<(), u32> {
         let state = &mut *self.link.0.lock();
-        let (fails, theirs) = (state.fails(), &state.sides[1 - self.side]);
-        if fails || theirs.is_dead || theirs.has_shut_out {
-            return Err(1);
+        for &Chunk { invitation: Invitation([claim, ..]), offset, data } in chunks {
+            let (fails, theirs) = (state.fails(), &state.sides[1 - self.side]);
+            if fails || theirs.is_dead || theirs.has_shut_out {
+                return Err(1);
+            }
+            let target = state.claims[claim as usize].0 + offset;
+            let target = std::ptr::with_exposed_provenance_mut::<u8>(target);
+            // SAFETY: the receiver has offered the range, and keeps it until it shuts this side out.
+            unsafe { target.copy_from(data.as_ptr(), data.len()) };
         }
-        let target = state.claims[claim as usize].0 + offset;
-        let target = std::ptr::with_exposed_provenance_mut::<u8>(target);
-        // SAFETY: the receiver has offered the range, and keeps it until it shuts this side out.
-        unsafe { target.copy_from(data.as_ptr(), data.len()) };
         Ok(())
     }
 

@@ -221,7 +221,7 @@ impl Node {
         worked
     }
 
-    /// The second half: copies a chunk for its large messages. True if there was one.
+    /// The second half: copies chunks of its large messages. True if there were any.
     pub fn copy(&mut self, id: PeerId) -> bool {
         self.peers.get(id).is_some_and(|peer| peer.copy(&mut self.common.ops))
     }

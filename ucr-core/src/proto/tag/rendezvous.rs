@@ -24,7 +24,9 @@ use crate::proto::methods::{MethodId, Order};
 use crate::proto::ops::{Op, Ops, Stage};
 use crate::proto::wire::Wire;
 
-/// Bounds the time that one turn spends on one peer.
+/// A turn begins no further chunk after this many bytes.
+const BYTES_PER_TURN: usize = 512 << 10;
+/// With that, this bounds the time that one turn spends on one peer.
 const LONGEST_CHUNK_BYTES: usize = 2 << 20;
 /// A receive whose runs are shorter than this on average is quicker in frames.
 const LEAST_MEAN_RUN_BYTES: usize = 4 << 10;
@@ -261,10 +263,19 @@ impl Receiver {
         Some(())
     }
 
-    /// Copies one chunk of the oldest receive that has one for this side.
-    pub fn read_chunk(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
-        let Some(id) = self.reading.pop_front() else { return false };
-        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return true };
+    /// Copies the next chunks that are this side's, and tells whether there were any.
+    pub fn read_chunks(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
+        let (any, mut bytes) = (self.is_reading(), 0);
+        while let Some(id) = self.reading.pop_front_if(|_| bytes < BYTES_PER_TURN) {
+            bytes += self.read_chunk(conn, ops, id);
+        }
+        any
+    }
+
+    /// Returns how many bytes it has copied.
+    fn read_chunk(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> usize {
+        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return 0 };
+        let start = inbound.missing.start;
         if let Some((invitation, _)) = inbound.invitation
             && !conn
                 .methods
@@ -275,10 +286,11 @@ impl Receiver {
         }
         let has_more = |it: &Inbound| it.is_reading && it.missing.start < it.own_end();
         // A chunk that has been taken is this side's, in however many transfers.
-        let end = inbound.missing.start.saturating_add(inbound.chunk);
+        let end = start.saturating_add(inbound.chunk);
         while has_more(inbound) && inbound.missing.start < end {
             inbound.read_next(conn, op, end - inbound.missing.start);
         }
+        let copied = inbound.missing.start - start;
         if has_more(inbound) {
             // Past the middle, later messages come first, which gives the sender time for its half.
             let waits = inbound.reader.is_some_and(|reader| !reader.costs.outruns_sender);
@@ -289,7 +301,7 @@ impl Receiver {
             }
         }
         self.advance(conn, ops, id);
-        true
+        copied
     }
 
     /// A device has finished with a receive's memory.

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use slab::Slab;
 use smallvec::SmallVec;
-use ucr_transports::bulk::{Descriptions, Exposure};
+use ucr_transports::bulk::{Chunk, Descriptions, Exposure};
 use ucr_transports::frame::Sent;
 use ucr_transports::lane::Violation;
 
@@ -27,8 +27,11 @@ use crate::proto::wire::{Phase, Wire};
 
 /// Other peers get their turn after this many frames of payloads.
 const FRAMES_PER_TURN: usize = 16;
-/// Chunks that the sender copies between two reports to the receiver.
+/// Chunks of one message that the sender copies between two reports to the receiver.
 const CHUNKS_PER_TURN: usize = 2;
+/// Short chunks of up to this many messages are written in one call, whose fixed cost they then share.
+const MOST_BATCHED: usize = 8;
+const BATCH_BYTES: usize = 512 << 10;
 
 /// When a send may complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -407,42 +410,45 @@ impl Sender {
         Ok(())
     }
 
-    /// Copies the next chunks of the oldest invitation, and reports them before the application gets
+    /// Copies the next chunks of the oldest invitations, and reports them before the application gets
     /// its thread back, so that the receiver never waits for a sender that computes.
     pub fn help(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
-        let Some(mut invite) = self.invitations.pop_front() else { return false };
-        let Some((send, op)) = self.find(&conn.wire, ops, invite.send) else { return true };
-        let (payload, lane) = (op.memory().as_slice().unwrap_or_default(), conn.wire.lane());
-        let (mut is_last, mut failure, before) = (false, 0, invite.len);
-        for _ in 0..CHUNKS_PER_TURN {
-            let copier = conn.methods.shared_copy().filter(|_| invite.len > 0);
-            let Some(copier) =
-                copier.and_then(|it| it.take_back(lane, invite.invitation).then_some(it))
-            else {
-                is_last = true;
-                break;
-            };
-            let start = (invite.len - 1) / invite.chunk * invite.chunk;
-            // SAFETY: a receiver in this process keeps its memory until the chunk that was taken is
-            // reported, or this side has been shut out.
-            match unsafe {
-                copier.write(lane, invite.invitation, start, &payload[start..invite.len])
-            } {
-                Ok(()) => invite.len = start,
-                Err(code) => {
-                    (is_last, failure) = (true, code);
-                    break;
-                }
+        let any = self.is_helping();
+        let (mut batch, mut bytes) = (SmallVec::<[Help; MOST_BATCHED]>::new(), 0_usize);
+        while let Some(invite) = self.invitations.pop_front_if(|it| {
+            bytes = bytes.saturating_add(it.chunk);
+            batch.is_empty() || batch.len() < MOST_BATCHED && bytes <= BATCH_BYTES
+        }) {
+            let payload =
+                self.find(&conn.wire, ops, invite.send).and_then(|(_, op)| op.memory().whole());
+            batch.extend(payload.map(|payload| Help {
+                invite,
+                payload,
+                from: invite.len,
+                is_last: false,
+            }));
+        }
+        let failure = (0..CHUNKS_PER_TURN).find_map(|_| write_chunks(conn, &mut batch).err());
+        for Help { invite, from, is_last, .. } in batch.iter_mut() {
+            *is_last |= failure.is_some();
+            let failure = failure.unwrap_or(0);
+            conn.wire.send(Written {
+                receive: invite.receive,
+                from: *from,
+                failure,
+                is_last: *is_last,
+            });
+        }
+        for Help { invite, from, is_last, .. } in batch.into_iter().rev() {
+            let Some((send, _)) = self.find(&conn.wire, ops, invite.send) else { continue };
+            send.written += invite.len - from;
+            if !is_last {
+                self.invitations.push_front(Invite { len: from, ..invite });
+            } else if matches!(send.step, Step::Helping(_)) {
+                send.step = Step::Announced;
             }
         }
-        send.written += before - invite.len;
-        conn.wire.send(Written { receive: invite.receive, from: invite.len, failure, is_last });
-        if !is_last {
-            self.invitations.push_front(invite);
-        } else if matches!(send.step, Step::Helping(_)) {
-            send.step = Step::Announced;
-        }
-        true
+        any
     }
 
     pub fn on_fetch(&mut self, conn: &mut Connection, ops: &mut Ops, fetch: Fetch) -> Handled {
@@ -564,6 +570,45 @@ impl Sender {
             |error| if is_cancelled { error } else { conn.delivery.note_failure(serial, &error) };
         ops.complete(id, error.map(note));
     }
+}
+
+/// An invitation that is being acted on, within one call.
+struct Help {
+    invite: Invite,
+    /// The memory of its send, which is pending.
+    payload: *mut [u8],
+    /// All from this offset on is written.
+    from: usize,
+    /// No chunk is left for this side.
+    is_last: bool,
+}
+
+/// Takes a chunk of each message that has one left, and writes them together.
+fn write_chunks(conn: &mut Connection, batch: &mut [Help]) -> Result<(), u32> {
+    let (mut copier, lane) = (conn.methods.shared_copy(), conn.wire.lane());
+    let mut chunks = SmallVec::<[_; MOST_BATCHED]>::new();
+    for help in batch.iter_mut().filter(|help| !help.is_last) {
+        let Invite { invitation, chunk, .. } = help.invite;
+        help.is_last =
+            help.from == 0 || !copier.as_mut().is_some_and(|it| it.take_back(lane, invitation));
+        if !help.is_last {
+            let offset = (help.from - 1) / chunk * chunk;
+            // SAFETY: the memory of a pending send is readable.
+            chunks.push(Chunk {
+                invitation,
+                offset,
+                data: &unsafe { &*help.payload }[offset..help.from],
+            });
+        }
+    }
+    if let (Some(copier), [_, ..]) = (copier, &chunks[..]) {
+        // SAFETY: a receiver in this process keeps its memory until the chunks that were taken are
+        // reported, or this side has been shut out.
+        unsafe { copier.write(lane, &chunks) }?;
+    }
+    let writing = batch.iter_mut().filter(|help| !help.is_last);
+    writing.zip(chunks).for_each(|(help, chunk)| help.from = chunk.offset);
+    Ok(())
 }
 
 /// Announces a send. `None` if it has to wait for room or for credit.

@@ -172,8 +172,8 @@ impl Process {
         Ok(())
     }
 
-    /// Copies a few pieces, of less than 2 GiB in all, to their addresses in the process, as the write with this number through its
-    /// gate at this address.
+    /// Copies a few pieces, of less than 2 GiB in all, to their addresses in the process, as the
+    /// write with this number through its gate at this address.
     ///
     /// # Safety
     /// The process may be this one, so those must be memory that it offered for the purpose.

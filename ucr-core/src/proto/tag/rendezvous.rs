@@ -101,10 +101,11 @@ impl Inbound {
         })
     }
 
-    fn invite(&mut self, conn: &mut Connection, target: *mut [u8], parts: usize) -> Option<()> {
+    fn invite(&mut self, conn: &mut Connection, target: *mut [u8], costs: &Costs) -> Option<()> {
         let (len, send) = (self.missing.end, self.offered.as_ref()?.send);
-        let chunk = len.div_ceil(parts).min(LONGEST_CHUNK_BYTES).max(len.div_ceil(MOST_CHUNKS));
-        let chunk = chunk.next_multiple_of(4096);
+        let chunk = len.div_ceil(costs.chunks.max(1)) + costs.head_start_bytes;
+        let chunk =
+            chunk.min(LONGEST_CHUNK_BYTES).max(len.div_ceil(MOST_CHUNKS)).next_multiple_of(4096);
         let chunks = len.div_ceil(chunk) as u16;
         // SAFETY: the receive does not end while it is exposed, unless the sender has been shut out.
         let invitation =
@@ -257,7 +258,7 @@ impl Receiver {
             inbound.read_next(conn, op, usize::MAX);
             return Some(());
         } else if let Some(target) = target.filter(|_| len >= costs.shared_from_bytes) {
-            inbound.invite(conn, target, costs.chunks.max(1));
+            inbound.invite(conn, target, &costs);
         }
         self.reading.extend(reader.map(|_| op.id()));
         Some(())

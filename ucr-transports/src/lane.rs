@@ -258,6 +258,12 @@ impl AnyLane {
         }
     }
 
+    /// Whether the peer's next frame is likely to come in the cache line that this side wrote last.
+    #[inline(always)]
+    pub fn awaits_answer(&self) -> bool {
+        matches!(self, Self::Inlined(lane) if lane.segment.awaits_reply())
+    }
+
     /// Hints that a frame has probably just come, and will be answered.
     #[inline(always)]
     pub fn expect_answer(&self) {

@@ -20,60 +20,81 @@ pub(super) enum Waiter {
     #[default]
     None,
     Task(Waker),
-    Call(Box<dyn FnOnce(Result<Received>)>),
     /// The buffer of a request that was dropped, if it has a destructor.
     Parked(#[expect(dead_code, reason = "held for its destructor")] Option<Box<dyn Any>>),
 }
 
-/// Waiters by their operation's index.
-#[derive(Default)]
-pub(super) struct Waiters(RefCell<Vec<Waiter>>);
+type Callback = Box<dyn FnOnce(Result<Received>)>;
 
-/// A waiter whose operation is done, with the result unless a request still has that.
-pub(super) struct Due(Waiter, Option<Result<Received>>);
+/// Waiters and callbacks by their operation's index. An operation has at most one of the two.
+#[derive(Default)]
+pub(super) struct Waiters {
+    waiters: RefCell<Vec<Waiter>>,
+    /// Apart, because a callback moves in two registers. A `Waiter` is copied through the stack, and
+    /// that waits for the payload's copy before it.
+    callbacks: RefCell<Vec<Option<Callback>>>,
+}
+
+/// Who is to be told that an operation is done.
+pub(super) enum Due {
+    /// With the result, unless a request still has that.
+    Waiter(
+        Waiter,
+        #[expect(dead_code, reason = "held for its destructor")] Option<Result<Received>>,
+    ),
+    Call(Callback, Result<Received>),
+}
 
 impl Due {
-    #[inline(always)]
     pub fn tell(self) {
         match self {
-            Self(Waiter::Task(waker), _) => waker.wake(),
-            Self(Waiter::Call(callback), Some(result)) => callback(result.map_err(Error::seen)),
-            _ => {}
+            Self::Waiter(Waiter::Task(waker), _) => waker.wake(),
+            Self::Waiter(..) => {}
+            Self::Call(callback, result) => callback(result.map_err(Error::seen)),
         }
     }
 }
 
-#[inline(never)]
-fn release(ops: &mut Ops, id: OpId) -> Result<Received> {
-    ops.release(id).0.result()
+#[inline(always)]
+fn replace<T: Default>(table: &RefCell<Vec<T>>, id: OpId, entry: T) -> T {
+    let mut table = table.borrow_mut();
+    if table.len() <= id.index() {
+        table.resize_with(id.index() + 1, T::default);
+    }
+    mem::replace(&mut table[id.index()], entry)
 }
 
 impl Waiters {
     #[inline(always)]
     fn replace(&self, id: OpId, waiter: Waiter) -> Waiter {
-        let mut waiters = self.0.borrow_mut();
-        if waiters.len() <= id.index() {
-            waiters.resize_with(id.index() + 1, Waiter::default);
-        }
-        mem::replace(&mut waiters[id.index()], waiter)
+        replace(&self.waiters, id, waiter)
     }
 
-    /// Takes the next waiter that is due, and releases its operation unless a request still holds it.
+    /// [`Self::take`] for a receive that has a callback and has simply succeeded.
     #[inline(always)]
-    pub fn next(&self, ops: &mut Ops) -> Option<Due> {
-        let id = ops.next_due()?;
+    pub fn take_plain(&self, ops: &mut Ops, id: OpId) -> Option<(Callback, Received)> {
+        let mut callbacks = self.callbacks.borrow_mut();
+        let callback = callbacks.get_mut(id.index()).filter(|it| it.is_some())?;
+        let received = ops.release_plain(id)?;
+        Some((callback.take()?, received))
+    }
+
+    /// Takes the waiter of an operation that is due, and releases that unless a request still holds it.
+    #[inline(never)]
+    pub fn take(&self, ops: &mut Ops, id: OpId) -> Due {
+        let mut release = || ops.release(id).0.result();
+        if let Some(callback) =
+            self.callbacks.borrow_mut().get_mut(id.index()).and_then(Option::take)
+        {
+            return Due::Call(callback, release());
+        }
         let waiter = self.replace(id, Waiter::None);
-        let result =
-            match (&waiter, matches!(waiter, Waiter::Call(_)).then(|| ops.release_plain(id))) {
-                (_, Some(Some(received))) => Some(Ok(received)),
-                (Waiter::Call(_) | Waiter::Parked(_), _) => Some(release(ops, id)),
-                _ => None,
-            };
-        Some(Due(waiter, result))
+        let result = matches!(waiter, Waiter::Parked(_)).then(release);
+        Due::Waiter(waiter, result)
     }
 
     pub fn leak(&self) {
-        mem::forget(self.0.take());
+        mem::forget((self.waiters.take(), self.callbacks.take()));
     }
 }
 
@@ -113,6 +134,15 @@ impl Worker {
             none @ Waiter::None => mem::forget(none),
             old => drop(old),
         }
+    }
+
+    /// The same for the callback of an operation that has just been started.
+    #[inline(always)]
+    pub(super) fn set_callback(&self, id: OpId, callback: Callback) {
+        let Ok(mut engine) = self.inspect() else { return mem::forget(callback) };
+        engine.node.ops().watch(id, Watcher::Handle);
+        drop(engine);
+        replace(&self.shared.waiters.callbacks, id, Some(callback));
     }
 
     /// Frees an operation if it is a receive that has simply succeeded.

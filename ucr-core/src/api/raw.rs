@@ -1,7 +1,6 @@
 //! Raw pointers with completion callbacks, for C bindings and MPI layers.
 
 use super::endpoint::Endpoint;
-use super::operation::Waiter;
 use super::worker::Worker;
 use crate::error::Result;
 use crate::proto::id::OpId;
@@ -39,7 +38,7 @@ impl Worker {
         };
         match pending {
             Ok(id) => {
-                self.set_waiter(id, Waiter::Call(Box::new(callback)));
+                self.set_callback(id, Box::new(callback));
                 self.name(id)
             }
             Err(error) => {

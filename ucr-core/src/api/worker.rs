@@ -218,8 +218,16 @@ impl Worker {
 
     fn report(&self, due: usize, active: usize) -> Result<()> {
         for _ in 0..due {
-            let Some(due) = self.shared.waiters.next(self.inspect()?.node.ops()) else { break };
-            due.tell();
+            let (mut engine, waiters) = (self.inspect()?, &self.shared.waiters);
+            let Some(id) = engine.node.ops().next_due() else { break };
+            if let Some((callback, received)) = waiters.take_plain(engine.node.ops(), id) {
+                drop(engine);
+                callback(Ok(received));
+            } else {
+                let due = waiters.take(engine.node.ops(), id);
+                drop(engine);
+                due.tell();
+            }
         }
         for _ in 0..active {
             let Some(arrival) = self.inspect()?.node.next_active() else { break };
@@ -243,7 +251,9 @@ impl Drop for Shared {
         let waiting = self.handlers.get_mut().take_waiting(Match::any());
         waiting.into_iter().for_each(|arrival| engine.node.discard(arrival));
         engine.linger();
-        let due: Vec<_> = std::iter::from_fn(|| self.waiters.next(engine.node.ops())).collect();
+        let ops = engine.node.ops();
+        let next_due = || ops.next_due().map(|id| self.waiters.take(ops, id));
+        let due: Vec<_> = std::iter::from_fn(next_due).collect();
         if engine.node.peers().any(|peer| peer.wire().phase() == Phase::Draining) {
             // A stopped peer may yet write to a receive's buffer, so those are never freed.
             std::mem::forget(std::mem::take(engine.node.ops()));

@@ -91,7 +91,7 @@ impl Engine {
         {
             return Started::Done(received, self.node.ops().next_age());
         }
-        Started::Pending(self.node.post(scope, space, filter.copied(), memory))
+        Started::Pending(self.node.post(scope, space, filter, memory))
     }
 
     /// Looks around for a call that is not a turn. False if that is left to a wait, which also runs

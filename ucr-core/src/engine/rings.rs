@@ -159,15 +159,15 @@ impl Rings {
             return false;
         }
         let is_expected = self.streak == STREAK || self.watched.len() == 1;
-        if is_expected {
+        let is_timed = is_expected && lane.awaits_answer();
+        if is_timed {
             self.first_look.wait();
             lane.expect_answer();
-        } else {
-            self.streak += 1;
         }
+        self.streak += u32::from(!is_expected);
         for spins in 0..SPINS {
             if lane.is_readable() {
-                self.first_look.learn(if is_expected { spins } else { 0 });
+                self.first_look.learn(if is_timed { spins } else { 0 });
                 return true;
             } else if (!is_expected || spins >= STREAK) && self.finds_other() {
                 return false;

@@ -6,6 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::cells::{AREA_BYTES, Cells};
 use super::claim::Claim;
@@ -73,6 +74,23 @@ unsafe fn writer(prefix: &[u8], payload: &[u8]) -> impl FnOnce(*mut u8) {
     }
 }
 
+/// The same for a slot's body, with more than [`FIRST_LINE_BYTES`]. The line that the peer polls is
+/// written last and in one go, or the peer would take it away in between.
+///
+/// # Safety
+/// As for [`writer`].
+#[inline(always)]
+unsafe fn two_line_writer(prefix: &[u8], payload: &[u8]) -> impl FnOnce(*mut u8) {
+    #[inline(always)]
+    // SAFETY: passed on to the caller.
+    |target| unsafe {
+        let (first, second) = payload.split_at(FIRST_LINE_BYTES.saturating_sub(prefix.len()));
+        copy(second.as_ptr(), target.add(prefix.len() + first.len()), second.len());
+        compiler_fence(Ordering::Release);
+        writer(prefix, first)(target);
+    }
+}
+
 /// The rings of one pair, as one side sees them. It takes pages as its traffic needs them.
 #[derive(Debug)]
 pub struct Segment {
@@ -82,6 +100,8 @@ pub struct Segment {
     turn: Turn,
     /// The frame that `peek` returned is on the reply line.
     peeked_reply: bool,
+    /// The producer's position when the last frame of more than a line was read.
+    sent_by_then: u64,
     producer: Producer,
     consumer: Consumer,
     unpublished: usize,
@@ -116,6 +136,7 @@ impl Segment {
             // A looped segment never has it.
             turn: Turn::new(outward < inward),
             peeked_reply: false,
+            sent_by_then: 0,
             producer: Producer::new(FIRST_SLOTS),
             consumer: Consumer::default(),
             unpublished: 0,
@@ -200,6 +221,9 @@ impl Segment {
             self.producer.push(&outward.ring, header, len, write);
         } else if len <= INLINE_BYTES {
             self.producer.prefetch(&outward.ring, 3, len);
+            self.producer.prefetch(&outward.ring, 1, len);
+            // SAFETY: as above.
+            let write = unsafe { two_line_writer(prefix, payload) };
             self.producer.push(&outward.ring, header, len, write);
         } else {
             let offset = self.write_outside(prefix, payload)?;
@@ -326,13 +350,22 @@ impl Segment {
             self.consumer.prefetch(ring, 2, len);
             body
         } else if len <= INLINE_BYTES {
-            self.consumer.prefetch(ring, 1, len);
+            if self.is_streaming() {
+                self.consumer.prefetch(ring, 1, len);
+            }
             body
         } else {
             self.look_outside(body, len)?
         };
         // SAFETY: the payload lies in a slot or in the payload area.
         Ok(Some(unsafe { Frame::new(header, payload, len) }))
+    }
+
+    /// Whether this side has sent nothing since it last asked. Otherwise the peer probably waits for
+    /// answers, and looking ahead would only take away the lines that it is going to write.
+    #[inline(always)]
+    fn is_streaming(&mut self) -> bool {
+        std::mem::replace(&mut self.sent_by_then, self.producer.position) == self.producer.position
     }
 
     /// Where the payload of a slot is that has more than [`INLINE_BYTES`].
@@ -348,9 +381,10 @@ impl Segment {
 
     /// Like [`Self::locate`], and starts to fetch the following frame's payload if both are short.
     #[inline(never)]
-    fn look_outside(&self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
+    fn look_outside(&mut self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
         let following = Consumer { position: self.consumer.position + 1 };
         if len <= MOST_PREFETCHED_BYTES
+            && self.is_streaming()
             && let Ok(Some((_, len, body))) = following.peek(&self.directions().1.ring)
             && (INLINE_BYTES + 1..=MOST_PREFETCHED_BYTES).contains(&len)
             && let Ok(ahead) = self.locate(body, len)
@@ -368,13 +402,17 @@ impl Segment {
             || self.consumer.control(ring) as u16 != self.consumer.awaited(ring).1
     }
 
-    /// Fetches the reply line for writing if the two sides are using it in turn. Reading the peer's
-    /// frame and answering it then cost one trip of the line instead of two.
+    /// Whether the two sides are using the reply line in turn, and the peer's turn is next.
+    #[inline(always)]
+    pub(crate) fn awaits_reply(&self) -> bool {
+        self.peeked_reply && !self.turn.held
+    }
+
+    /// Fetches the reply line for writing. Reading the peer's frame and answering it then cost one
+    /// trip of the line instead of two.
     #[inline(always)]
     pub(crate) fn expect_reply(&self) {
-        if self.peeked_reply && !self.turn.held {
-            prefetch_for_write(self.line.as_ptr());
-        }
+        prefetch_for_write(self.line.as_ptr());
     }
 
     pub(super) fn watch(&self) -> Watch {

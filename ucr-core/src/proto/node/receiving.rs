@@ -72,8 +72,29 @@ impl Node {
     }
 
     /// Starts a receive for the scope at this depth, or for none at 0.
-    #[inline(never)]
+    #[inline(always)]
     pub fn post(&mut self, scope: u32, space: Space, filter: Match, memory: Memory) -> OpId {
+        match memory.whole() {
+            Some(run) => {
+                self.post_run(scope, (space, filter.source), (filter.tag, filter.mask), run)
+            }
+            None => self.post_with(scope, (space, filter.copied()), memory, None, false),
+        }
+    }
+
+    /// All comes in words and pairs: a structure would be copied through the stack, and that waits
+    /// for the last message's copy.
+    #[inline(never)]
+    fn post_run(
+        &mut self,
+        scope: u32,
+        (space, source): (Space, PeerId),
+        (tag, mask): (u64, u64),
+        run: *mut [u8],
+    ) -> OpId {
+        let filter = Match { mask, tag, source };
+        // SAFETY: it is the caller's `Memory`, put together again.
+        let memory = unsafe { Memory::new(run.cast::<u8>(), run.len()) };
         if self.peek(space, filter).is_some() || !self.may_come(filter.source) {
             return self.post_with(scope, (space, filter), memory, None, false);
         }

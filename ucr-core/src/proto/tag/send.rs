@@ -594,11 +594,8 @@ fn write_chunks(conn: &mut Connection, batch: &mut [Help]) -> Result<(), u32> {
         if !help.is_last {
             let offset = (help.from - 1) / chunk * chunk;
             // SAFETY: the memory of a pending send is readable.
-            chunks.push(Chunk {
-                invitation,
-                offset,
-                data: &unsafe { &*help.payload }[offset..help.from],
-            });
+            let payload = unsafe { &*help.payload };
+            chunks.push(Chunk { invitation, offset, data: &payload[offset..help.from] });
         }
     }
     if let (Some(copier), [_, ..]) = (copier, &chunks[..]) {

@@ -73,19 +73,31 @@ fn registered_memory_is_reached_until_it_is_dropped(pair: &Pair, _: Lane) {
     }
 }
 
+/// The middle of a gap so wide that later mappings stay clear of it. No fixed address is free under
+/// every kernel and sanitizer.
+fn free_address() -> usize {
+    const GAP: usize = 16 << 30;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the kernel picks the place, and nothing uses it.
+    unsafe {
+        let gap = libc::mmap(std::ptr::null_mut(), GAP, libc::PROT_NONE, flags, -1, 0);
+        assert_eq!(libc::munmap(gap, GAP), 0);
+        gap.addr() + GAP / 2
+    }
+}
+
 fn a_region_at_an_address_lies_there_or_is_refused(pair: &Pair, lane: Lane) {
-    // Far from all that the kernel maps by itself, also with 39 bits of address space.
-    const ADDRESS: usize = 0x20_0000_0000;
+    let free = free_address();
     let at = |address| pair.worker.context().region_at(address, LARGE, Access::all());
-    let region = pair.receives().then(|| at(ADDRESS).unwrap());
+    let region = pair.receives().then(|| at(free).unwrap());
     if let Some(region) = &region {
-        assert_eq!(region.as_ptr().addr(), ADDRESS);
-        assert_eq!(kind(at(ADDRESS)), ErrorKind::Resource);
-        assert_eq!(kind(at(ADDRESS - (64 << 10))), ErrorKind::Resource);
-        assert!(at(2 * ADDRESS + 1).is_err());
+        assert_eq!(region.as_ptr().addr(), free);
+        assert_eq!(kind(at(free)), ErrorKind::Resource);
+        assert_eq!(kind(at(free - (64 << 10))), ErrorKind::Resource);
+        assert!(at(free + (16 << 20) + 1).is_err());
     }
     use_and_revoke(pair, region, maps(lane));
-    drop(at(ADDRESS).unwrap());
+    drop(at(free).unwrap());
 }
 
 fn a_region_opens_through_every_worker_and_a_window_through_its_own(lane: Lane) {

@@ -2,15 +2,15 @@
 
 from .cases import BASELINE_REACH, ROWS, SERIES, size_name
 from .ratios import against
-from .rounds import Samples
+from .rounds import Results
 from .runners import BASELINE, UCR
 from .tables import figure, markdown, spread
 
 
-def table(samples: Samples, keys: list[str], commit: str) -> str:
+def table(results: Results, keys: list[str], commit: str) -> str:
     rows = [["Measure", UCR, commit, f"Time against {commit} (range)", "Reached"]]
     for row in (ROWS[key] for key in keys):
-        times = samples.times[row.setup, row.size]
+        times = results[row.setup, row.size]
         ratio = against(BASELINE, times)
         figures = (figure(row.setup, row.size, times.get(name)) for name in (UCR, BASELINE))
         reached = "-" if ratio is None else "yes" if ratio.reaches(BASELINE_REACH) else "no"
@@ -18,11 +18,11 @@ def table(samples: Samples, keys: list[str], commit: str) -> str:
     return markdown(rows)
 
 
-def sweep(samples: Samples, series: list[str], sizes: list[int], commit: str) -> str:
+def sweep(results: Results, series: list[str], sizes: list[int], commit: str) -> str:
     """The ratio at each size; bold where it misses the target."""
     rows = [[f"Time against {commit}", *series]]
     for size in sizes:
-        ratios = (against(BASELINE, samples.times[SERIES[key], size]) for key in series)
+        ratios = (against(BASELINE, results[SERIES[key], size]) for key in series)
         cells = (
             f"**{spread(r)}**" if r and not r.reaches(BASELINE_REACH) else spread(r) for r in ratios
         )

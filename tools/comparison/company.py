@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from .cases import ALONE_REACH, COMPANIES, LATENCY, RATE, STRETCHES, UCX_REACH, Case, Setup
 from .ratios import against
-from .rounds import Samples
+from .rounds import Results
 from .runners import UCR, Command, Machine, Ucr, best_times
 from .tables import figure, markdown, spread
 
@@ -46,7 +46,7 @@ def cases(key: str) -> list[Case]:
     return [(replace(setup, company=COMPANIES[key]), SIZE) for setup in (LATENCY, RATE)]
 
 
-def table(samples: Samples, keys: list[str]) -> str:
+def table(results: Results, keys: list[str]) -> str:
     heading = ["Company", "8 B latency", "Time against alone", "8 B rate", "Time against alone"]
     rows = [[*heading, "UCX's latency", "Time against UCX", "Missed"]]
     for key in keys:
@@ -57,7 +57,7 @@ def table(samples: Samples, keys: list[str]) -> str:
             ("rate", rate, UCR, ALONE, ALONE_REACH),
             ("UCX", latency, UCX, UCX, UCX_REACH),
         ):
-            times = samples.times[case]
+            times = results[case]
             ratio = against(reference, times)
             cells += [figure(*case, times.get(shown)), spread(ratio)]
             judged |= ratio is not None

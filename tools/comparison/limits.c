@@ -5,6 +5,7 @@
 //   bw       up to 8 bytes a ring of small slots; above, CMA by one side, CMA by both, and a
 //            pipelined copy through shared memory
 //   memcpy   one copy on one core
+//   hop      a cache line's way from one core to the other, in a few brief trials
 #include "harness.h"
 
 #include <signal.h>
@@ -15,7 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { SLOTS = 256, WINDOW = 64, CHUNK = 32 << 10, CHUNKS = 16 };
+enum { SLOTS = 256, WINDOW = 64, CHUNK = 32 << 10, CHUNKS = 16, HOP_TRIALS = 5, HOP_TRIPS = 300 };
 
 typedef struct { _Alignas(128) _Atomic uint64_t n; } counter;
 typedef struct { _Alignas(64) _Atomic uint64_t seq; uint64_t payload; } slot;
@@ -48,6 +49,10 @@ static void round_trips(uint64_t n) {
         await(&shared->ring[!rank][i % SLOTS].seq, i);
         if (rank == 1) store(&shared->ring[1][i % SLOTS].seq, i);
     }
+}
+
+static void hops(uint64_t n) {
+    for (uint64_t i = rank; i < 2 * n; i += 2) await(&shared->head.n, i), store(&shared->head.n, i + 1);
 }
 
 // Each window is acknowledged once.
@@ -119,6 +124,14 @@ static void report(const char *name, void (*chosen)(uint64_t), int messages) {
     if (rank == 0) printf("%s %zu %g\n", name, size, seconds);
 }
 
+static void report_hops(void) {
+    method = hops;
+    for (int trial = 0; trial < HOP_TRIALS; trial++) {
+        double seconds = pass(HOP_TRIPS).counted / (2 * HOP_TRIPS);
+        if (rank == 0) printf("hop %zu %g\n", size, seconds);
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc < 6) return fputs("usage: limits TEST SECONDS CPU0 CPU1 SIZE...\n", stderr), 2;
     budget = atof(argv[2]);
@@ -137,6 +150,7 @@ int main(int argc, char **argv) {
     for (int i = 5; i < argc; i++) {
         size = atol(argv[i]);
         if (!strcmp(argv[1], "latency")) report("ring", round_trips, 2);
+        else if (!strcmp(argv[1], "hop")) report_hops();
         else if (!strcmp(argv[1], "memcpy")) report("memcpy_one_core", memcpy_one_core, 1);
         else if (size <= 8) report("ring", ring_windows, WINDOW);
         else {

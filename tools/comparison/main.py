@@ -17,6 +17,7 @@ import re
 import resource
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from . import baseline, company, footprint, quiet, tables
@@ -31,7 +32,8 @@ from .cases import (
     SWEEP_SIZES,
     size_name,
 )
-from .rounds import Samples, measure
+from .placement import observe
+from .rounds import Results, Samples, measure
 from .runners import BASELINE, UCR, Machine, Runner, Ucr, all_runners
 from .workspace import REPOSITORY, VENV, Workspace, resolve_commit
 
@@ -178,9 +180,9 @@ def compare(options: argparse.Namespace, workspace: Workspace) -> int:
     page = directory / "performance.md"
     failures = 0
     if options.table:
-        failures += run_table(options, runners, page)
+        failures += run_table(options, machine, runners, page)
     if options.sweep:
-        failures += run_sweep(options, runners, page)
+        failures += run_sweep(options, machine, runners, page)
     if options.company:
         failures += run_company(options, machine, page)
     if options.quiet:
@@ -196,34 +198,41 @@ def only_baseline(runners: list[Runner]) -> bool:
     return [runner.name for runner in runners] == [UCR, BASELINE]
 
 
-def run_table(options: argparse.Namespace, runners: list[Runner], page: Path) -> int:
+def run_table(
+    options: argparse.Namespace, machine: Machine, runners: list[Runner], page: Path
+) -> int:
     cases = {key: (ROWS[key].setup, ROWS[key].size) for key in options.table}
     rounds, seconds = options.rounds or TABLE_ROUNDS, options.seconds or TABLE_SECONDS
-    samples = measure(cases.values(), runners, rounds, seconds)
+    samples = measure(cases.values(), runners, rounds, seconds, lambda: observe(machine))
     if not only_baseline(runners):
-        print(tables.detail(samples, cases, [runner.name for runner in runners]))
-        publish(page, "table", tables.targets(samples, options.table))
+        names = [runner.name for runner in runners]
+        print(by_placement(samples, lambda it: tables.detail(it, cases, names)))
+        publish(page, "table", by_placement(samples, lambda it: tables.targets(it, options.table)))
     if options.baseline:
-        publish(page, "baseline table", baseline.table(samples, options.table, options.baseline))
+        text = by_placement(samples, lambda it: baseline.table(it, options.table, options.baseline))
+        publish(page, "baseline table", text)
     return samples.failures
 
 
-def run_sweep(options: argparse.Namespace, runners: list[Runner], page: Path) -> int:
+def run_sweep(
+    options: argparse.Namespace, machine: Machine, runners: list[Runner], page: Path
+) -> int:
     from . import plots  # matplotlib exists only in the virtual environment
 
     series, sizes = options.sweep, options.sizes
     work = [(SERIES[key], size) for key in series for size in sizes]
     rounds, seconds = options.rounds or SWEEP_ROUNDS, options.seconds or SWEEP_SECONDS
-    samples = measure(work, runners, rounds, seconds)
+    samples = measure(work, runners, rounds, seconds, lambda: observe(machine))
     if not only_baseline(runners):
         names = [runner.name for runner in runners if runner.name != BASELINE]
-        for key in series:
-            cases = {f"{key} {size_name(size)}": (SERIES[key], size) for size in sizes}
-            print(tables.detail(samples, cases, names))
-        publish(page, "sweep", tables.sweep(samples, series, sizes))
-        plots.draw(samples, series, sizes, names, page.parent)
+        cases = {f"{key} {size_name(it)}": (SERIES[key], it) for key in series for it in sizes}
+        print(by_placement(samples, lambda it: tables.detail(it, cases, names)))
+        publish(page, "sweep", by_placement(samples, lambda it: tables.sweep(it, series, sizes)))
+        for placement in samples.placements()[:1]:
+            plots.draw(samples.results[placement], placement, (series, sizes), names, page.parent)
     if options.baseline:
-        publish(page, "baseline sweep", baseline.sweep(samples, series, sizes, options.baseline))
+        text = by_placement(samples, lambda it: baseline.sweep(it, series, sizes, options.baseline))
+        publish(page, "baseline sweep", text)
     return samples.failures
 
 
@@ -233,8 +242,8 @@ def run_company(options: argparse.Namespace, machine: Machine, page: Path) -> in
         runners.append(company.UcxInCompany(machine))
     work = [case for key in options.company for case in company.cases(key)]
     rounds, seconds = options.rounds or COMPANY_ROUNDS, options.seconds or COMPANY_SECONDS
-    samples = measure(work, runners, rounds, seconds)
-    publish(page, "company", company.table(samples, options.company))
+    samples = measure(work, runners, rounds, seconds, lambda: observe(machine))
+    publish(page, "company", by_placement(samples, lambda it: company.table(it, options.company)))
     return samples.failures
 
 
@@ -252,6 +261,14 @@ def run_memory(options: argparse.Namespace, machine: Machine, page: Path) -> int
     samples = Samples()
     publish(page, "memory", footprint.table(Ucr(machine), options.memory, samples))
     return samples.failures
+
+
+def by_placement(samples: Samples, table: Callable[[Results], str]) -> str:
+    return "\n".join(
+        f"**{placement.title()}**, {samples.runs[placement]} of {samples.runs.total()} runs:\n\n"
+        + table(samples.results[placement])
+        for placement in samples.placements()
+    )
 
 
 def publish(page: Path, name: str, table: str) -> None:

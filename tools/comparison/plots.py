@@ -8,15 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .cases import SERIES, Setup, size_name
-from .rounds import Samples
+from .placement import Placement
+from .rounds import Results
 from .runners import LIMITS, UCR
 
 TITLES = {"single": "one buffer", "multiple": "a buffer per message", "touch": "written and read"}
 
 
 def draw(
-    samples: Samples, series: list[str], sizes: list[int], names: list[str], directory: Path
+    results: Results,
+    placement: Placement,
+    sweep: tuple[list[str], list[int]],
+    names: list[str],
+    directory: Path,
 ) -> None:
+    series, sizes = sweep
     for test, file, unit in (
         ("latency", "latency.svg", "Latency (µs), lower is better"),
         ("bw", "bandwidth.svg", "Bandwidth (GB/s), higher is better"),
@@ -27,8 +33,9 @@ def draw(
         figure = Figure(figsize=(max(8, 4.2 * len(setups)), 4.2), layout="constrained")
         panels = figure.subplots(1, len(setups), sharey=True, squeeze=False)[0]
         for panel, setup in zip(panels, setups, strict=True):
-            draw_panel(panel, samples, setup, sizes, names)
+            draw_panel(panel, results, setup, sizes, names)
         panels[0].set_ylabel(unit)
+        figure.suptitle(f"Cores placed {placement}", fontsize=10)
         legend = panels[0].get_legend_handles_labels()
         figure.legend(*legend, loc="outside lower center", ncols=len(names), frameon=False)
         # The same results give the same file, and its text stays text.
@@ -37,10 +44,10 @@ def draw(
 
 
 def draw_panel(
-    panel: Axes, samples: Samples, setup: Setup, sizes: list[int], names: list[str]
+    panel: Axes, results: Results, setup: Setup, sizes: list[int], names: list[str]
 ) -> None:
     for index, name in enumerate(names):
-        rounds = {size: samples.times[setup, size].get(name, {}).values() for size in sizes}
+        rounds = {size: results[setup, size].get(name, {}).values() for size in sizes}
         points = {
             size: [size / time / 1e9 if setup.test == "bw" else time * 1e6 for time in times]
             for size, times in rounds.items()

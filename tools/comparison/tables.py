@@ -4,7 +4,7 @@ from statistics import median
 
 from .cases import ROWS, SERIES, SWEEP_TOLERANCE, Case, Setup, size_name
 from .ratios import Ratio, against_fastest
-from .rounds import Samples
+from .rounds import Results
 from .runners import LIMITS, UCR
 
 LARGEST_RATE_SIZE = 256
@@ -46,10 +46,10 @@ def keeps_up(ratio: Ratio) -> bool:
     return ratio.reaches(1 - SWEEP_TOLERANCE if ratio.of_speed else 1 + SWEEP_TOLERANCE)
 
 
-def targets(samples: Samples, keys: list[str]) -> str:
+def targets(results: Results, keys: list[str]) -> str:
     rows = [["Measure", UCR, "Fastest peer", "Ratio (range)", "Target", "Reached", LIMITS]]
     for row in (ROWS[key] for key in keys):
-        times = samples.times[row.setup, row.size]
+        times = results[row.setup, row.size]
         ratio = against_fastest(row.setup, times)
         shown = {name: figure(row.setup, row.size, rounds) for name, rounds in times.items()}
         goals = [row.reach] if row.push is None else [row.reach, row.push]
@@ -68,11 +68,11 @@ def targets(samples: Samples, keys: list[str]) -> str:
     return markdown(rows)
 
 
-def detail(samples: Samples, cases: dict[str, Case], names: list[str]) -> str:
+def detail(results: Results, cases: dict[str, Case], names: list[str]) -> str:
     """Every runner's median, and the ratio of each round."""
     rows = [["", *names, "Ratio", "Each round"]]
     for title, (setup, size) in cases.items():
-        times = samples.times[setup, size]
+        times = results[setup, size]
         figures = [figure(setup, size, times.get(name)) for name in names]
         ratio = against_fastest(setup, times)
         rounds = [factor(ratio.median), " ".join(map(factor, ratio.rounds))] if ratio else ["-"] * 2
@@ -80,12 +80,12 @@ def detail(samples: Samples, cases: dict[str, Case], names: list[str]) -> str:
     return markdown(rows)
 
 
-def sweep(samples: Samples, series: list[str], sizes: list[int]) -> str:
+def sweep(results: Results, series: list[str], sizes: list[int]) -> str:
     """The ratio at each size; bold where ucr is behind by more than the tolerance."""
     rows = [["Size", *series]]
     for size in sizes:
         setups = (SERIES[key] for key in series)
-        ratios = (against_fastest(setup, samples.times[setup, size]) for setup in setups)
+        ratios = (against_fastest(setup, results[setup, size]) for setup in setups)
         cells = (f"**{spread(r)}**" if r and not keeps_up(r) else spread(r) for r in ratios)
         rows.append([size_name(size), *cells])
     return markdown(rows)

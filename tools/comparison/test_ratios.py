@@ -1,11 +1,13 @@
 """The arithmetic that turns times into verdicts."""
 
 import unittest
+from dataclasses import dataclass
 
 from . import baseline, company
-from .cases import BANDWIDTH, LATENCY, ROWS
-from .ratios import Ratio, against_fastest
-from .rounds import Samples
+from .cases import BANDWIDTH, LATENCY, ROWS, Setup
+from .placement import Placement
+from .ratios import Ratio, against, against_fastest
+from .rounds import measure, no_results
 from .runners import BASELINE, LIMITS, UCR, ucx_times
 
 # The machine is four times slower in round 1, and MPICH failed in round 2.
@@ -22,11 +24,31 @@ def last_row(table: str) -> list[str]:
     return [cell.strip() for cell in table.splitlines()[-1].strip("|").split("|")]
 
 
+@dataclass
+class Scripted:
+    name: str
+    times: list[float]
+
+    def supports(self, setup: Setup, size: int) -> bool:
+        return True
+
+    def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
+        return {sizes[0]: self.times.pop(0)}
+
+
 class Ratios(unittest.TestCase):
     def test_rounds_are_paired_with_the_fastest_peer_and_never_a_reference(self) -> None:
         self.assertEqual(against_fastest(LATENCY, TIMES), Ratio("MPICH", [0.5, 0.5], False))
         self.assertEqual(against_fastest(BANDWIDTH, TIMES), Ratio("MPICH", [2, 2], True))
         self.assertIsNone(against_fastest(LATENCY, {UCR: {0: 1.0}}))
+
+    def test_only_runs_that_stayed_in_one_placement_are_paired(self) -> None:
+        # The cores move during ucr's second run, and the order of the runners turns each round.
+        seen: list[Placement] = ["near", "near", "near", "near", "far", "far", "far"]
+        ucr, ucx = Scripted(UCR, [1, 3, 4]), Scripted("UCX", [2, 2, 5])
+        samples = measure([(LATENCY, 8)], [ucr, ucx], 3, 1, lambda: seen.pop(0))
+        ratios = [against("UCX", samples.results[it][LATENCY, 8]) for it in samples.placements()]
+        self.assertEqual(ratios, [Ratio("UCX", [0.5], False), Ratio("UCX", [0.8], False)])
 
     def test_speeds_reach_a_target_from_above_and_times_from_below(self) -> None:
         for of_speed in (True, False):
@@ -34,20 +56,20 @@ class Ratios(unittest.TestCase):
             self.assertEqual([ratio.reaches(1.5), ratio.reaches(2.5)], [of_speed, not of_speed])
 
     def test_company_names_each_target_that_it_misses(self) -> None:
-        samples = Samples()
+        results = no_results()
         latency, rate = company.cases("held")
-        self.assertEqual(last_row(company.table(samples, ["held"]))[-1], "-")
+        self.assertEqual(last_row(company.table(results, ["held"]))[-1], "-")
         for alone, ucx, missed in ((0.85, 1.3, "none"), (0.8, 1.2, "latency, rate, UCX")):
-            samples.times[latency] = {UCR: {0: 1.0}, company.ALONE: {0: alone}, "UCX": {0: ucx}}
-            samples.times[rate] = {UCR: {0: 1.0}, company.ALONE: {0: alone}}
-            self.assertEqual(last_row(company.table(samples, ["held"]))[-1], missed)
+            results[latency] = {UCR: {0: 1.0}, company.ALONE: {0: alone}, "UCX": {0: ucx}}
+            results[rate] = {UCR: {0: 1.0}, company.ALONE: {0: alone}}
+            self.assertEqual(last_row(company.table(results, ["held"]))[-1], missed)
 
     def test_a_baseline_allows_a_twentieth_more_time_for_latency_and_rate_alike(self) -> None:
         for key in ("latency", "rate-8"):
             for time, reached in ((0.5, "yes"), (1.04, "yes"), (1.06, "no")):
-                samples = Samples()
-                samples.times[ROWS[key].setup, 8] = {UCR: {0: time}, BASELINE: {0: 1.0}}
-                self.assertEqual(last_row(baseline.table(samples, [key], "old"))[-1], reached)
+                results = no_results()
+                results[ROWS[key].setup, 8] = {UCR: {0: time}, BASELINE: {0: 1.0}}
+                self.assertEqual(last_row(baseline.table(results, [key], "old"))[-1], reached)
 
     def test_ucx_perftest_is_read_from_its_more_precise_column(self) -> None:
         printed = "test,iterations\n8,9,1,1,0.091,1,1,1,11000000\n64,   9,1,1,8100.0,1,1,1,123\n"

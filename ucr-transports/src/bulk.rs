@@ -186,6 +186,8 @@ pub trait Bulk: Send {
 pub const MOST_SHARED: usize = 64;
 /// The most chunks that a shared message may be cut into.
 pub const MOST_CHUNKS: usize = u16::MAX as usize;
+/// The most chunks in one [`SharedCopy::write`].
+pub const MOST_WRITTEN: usize = 8;
 
 /// A receiver's invitation to write into its memory. Only the method reads the words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -225,8 +227,9 @@ pub trait SharedCopy {
     /// The receiver ends an invitation to `chunks` chunks, and learns the first that the sender took.
     fn close(&mut self, _: &mut AnyLane, _: Invitation, chunks: u16) -> u16;
 
-    /// The sender takes the last chunk that is left, if there is one and it can write.
-    fn take_back(&mut self, _: &mut AnyLane, _: Invitation) -> bool;
+    /// The sender takes the last chunk that is left, if there is one and it can write, and learns
+    /// how many are left then.
+    fn take_back(&mut self, _: &mut AnyLane, _: Invitation) -> Option<u16>;
 
     /// The sender writes chunks that it has taken, of one message or of several. After an error,
     /// which is a nonzero code for the receiver, none of them counts as written.

@@ -272,6 +272,12 @@ impl AnyLane {
         }
     }
 
+    /// True only if [`Lane::next_event`] has nothing to report. It needs no call.
+    #[inline(always)]
+    pub fn is_uneventful(&self) -> bool {
+        matches!(self, Self::Inlined(lane) if lane.is_uneventful())
+    }
+
     /// Whether the frames that come next can be read with `INLINE` set.
     #[inline(always)]
     pub fn reads_inline(&self) -> bool {

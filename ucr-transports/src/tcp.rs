@@ -27,6 +27,11 @@ impl SocketLane {
         let unwatched = poller.modify(channel.socket(), token, false).err();
         Self { channel, poller, token, watches_writes: false, unwatched }
     }
+
+    #[inline(always)]
+    pub(crate) fn is_watched(&self) -> bool {
+        self.unwatched.is_none()
+    }
 }
 
 impl Lane for SocketLane {

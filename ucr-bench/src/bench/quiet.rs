@@ -21,6 +21,8 @@ const EXCHANGE: u64 = tags::QUIET_TEST + 3;
 const STOP: u64 = tags::QUIET_TEST + 4;
 const ANY_KIND: Match = Match::masked(tags::QUIET_TEST, u64::MAX << 8);
 
+/// After this many, a pair has connected and its ring has all its pages, which no sample should include.
+const FIRST_MESSAGES: usize = 200;
 /// The least busy time before a sample, so that the receiver has settled on the busy peer.
 const SETTLE: Duration = Duration::from_micros(100);
 /// A quiet peer whose message takes this long may have queued it, and is progressed.
@@ -53,8 +55,7 @@ fn connect(run: &Run, receiver: &Address) -> Result<Vec<Endpoint>> {
     let context = lane::context_for(lane, run.worker().context())?;
     let connect_one = |_| {
         let endpoint = context.worker()?.connect(receiver)?;
-        // After a first message, no sample includes any setting up.
-        endpoint.send(BUSY, &[0_u64])?;
+        (0..FIRST_MESSAGES).try_for_each(|_| endpoint.send(BUSY, &[0_u64]))?;
         endpoint.flush()?;
         lane::require(lane, &endpoint).map(|()| endpoint)
     };

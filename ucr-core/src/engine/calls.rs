@@ -68,7 +68,7 @@ impl Engine {
             self.rings.recent(),
             Newcomer::new(space, filter, memory)?,
             #[inline(always)]
-            |lane| !spins || self.rings.spin(lane),
+            |lane| !spins || self.rings.spin(lane, &mut self.pace),
         )?;
         self.pace.count_message(received.len);
         Some(received)

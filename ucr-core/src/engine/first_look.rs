@@ -16,10 +16,15 @@ const EARLY_PARTS: u32 = 4;
 pub struct FirstLook(u32);
 
 impl FirstLook {
+    #[inline(always)]
+    pub fn pauses(&self) -> u32 {
+        1 + self.0 / PARTS
+    }
+
     /// Pauses until the answer is likely to be there.
     #[inline(always)]
     pub fn wait(&self) {
-        (0..=self.0 / PARTS).for_each(|_| std::hint::spin_loop());
+        (0..self.pauses()).for_each(|_| std::hint::spin_loop());
     }
 
     /// Learns that the answer has taken this many looks after the first, each behind one pause.

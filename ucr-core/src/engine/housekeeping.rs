@@ -69,6 +69,7 @@ impl Engine {
 
     #[cold]
     fn catch_up(&mut self) {
+        self.pace.look_now();
         self.look_around(false);
         self.node.read(self.rings.recent());
     }

@@ -10,6 +10,7 @@ use ucr_transports::lane::AnyLane;
 use ucr_transports::mm::Watch;
 
 use super::first_look::FirstLook;
+use super::pace::Pace;
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 
@@ -21,9 +22,11 @@ const IDLE_TICKS: u32 = 3;
 const SLICE: usize = 6;
 /// A wait spins on the rings this often before it takes whole turns.
 const SPINS: u32 = 128;
-/// After this many waits that the recent ring has ended, it is expected to end the next too. Other
-/// rings are then looked at as the wait begins, when no answer can be there yet, and after as many spins.
+/// After this many waits that the recent ring has ended, it is expected to end the next too.
 const STREAK: u32 = 32;
+/// Such a wait looks at other rings as it begins, when no answer can be there yet, and then not for
+/// this many spins.
+const UNDIVIDED_SPINS: u32 = 32;
 
 struct Ring {
     watch: Watch,
@@ -150,9 +153,9 @@ impl Rings {
     }
 
     /// Spins for a moment until the recent ring's `lane` has a frame. It gives up early if another
-    /// ring may have one.
+    /// ring may have one. Each pause counts as a turn, which takes about as long.
     #[inline(always)]
-    pub fn spin(&mut self, lane: &mut AnyLane) -> bool {
+    pub fn spin(&mut self, lane: &mut AnyLane, pace: &mut Pace) -> bool {
         if lane.is_readable() {
             return true;
         } else if self.finds_other() {
@@ -161,6 +164,7 @@ impl Rings {
         let is_expected = self.streak == STREAK || self.watched.len() == 1;
         let is_timed = is_expected && lane.awaits_answer();
         if is_timed {
+            pace.count_turns(self.first_look.pauses());
             self.first_look.wait();
             lane.expect_answer();
         }
@@ -169,9 +173,10 @@ impl Rings {
             if lane.is_readable() {
                 self.first_look.learn(if is_timed { spins } else { 0 });
                 return true;
-            } else if (!is_expected || spins >= STREAK) && self.finds_other() {
+            } else if (!is_expected || spins >= UNDIVIDED_SPINS) && self.finds_other() {
                 return false;
             }
+            pace.count_turns(1);
             std::hint::spin_loop();
         }
         self.first_look.learn(SPINS);

@@ -78,8 +78,11 @@ pub struct Encoded {
 
 impl Encoded {
     /// Appends what the frame carries after its fields.
+    #[inline]
     pub fn followed_by(mut self, bytes: &[u8]) -> Self {
-        self.fields.extend_from_slice(bytes);
+        if !bytes.is_empty() {
+            self.fields.extend_from_slice(bytes);
+        }
         self
     }
 }

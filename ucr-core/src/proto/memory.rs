@@ -175,8 +175,12 @@ impl Memory {
     }
 
     /// The first runs of the `len` bytes at `offset`, each with its offset.
+    #[inline]
     pub fn pieces(&self, mut offset: usize, len: usize) -> SmallVec<[Piece; 1]> {
-        let end = offset + len;
+        let (end, first) = (offset + len, self.run(offset, len));
+        if first.len() == len && len > 0 {
+            return SmallVec::from_buf([Piece { local: first.cast(), remote: offset as u64, len }]);
+        }
         let next = || {
             let run = Some(self.run(offset, end - offset)).filter(|run| !run.is_empty())?;
             offset += run.len();

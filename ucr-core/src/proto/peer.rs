@@ -136,6 +136,7 @@ impl Peer {
         self.sender.eager_below()
     }
 
+    #[inline]
     pub fn take_notices(&mut self) -> Vec<Box<dyn Any + Send>> {
         std::mem::take(&mut self.notices)
     }
@@ -420,9 +421,16 @@ impl Peer {
     }
 
     /// Takes what the system has for its lane, and all that the lane has. True if there was anything.
+    #[inline]
     pub(super) fn receive(&mut self, common: &mut Common) -> bool {
-        let mut any = self.read_if_readable(common);
-        for _ in 0..if std::mem::take(&mut self.is_fetchable) { FETCHES_PER_TURN } else { 0 } {
+        let any = self.read_if_readable(common)
+            | (std::mem::take(&mut self.is_fetchable) && self.read_from_system(common));
+        any | self.take_events(&mut common.ops)
+    }
+
+    fn read_from_system(&mut self, common: &mut Common) -> bool {
+        let mut any = false;
+        for _ in 0..FETCHES_PER_TURN {
             let data = self.conn.wire.lane().unfinished().and_then(Data::of);
             let landing = data.and_then(|data| self.landing(&mut common.ops, data));
             // SAFETY: `landing` is memory that a pending operation may write, and no frame exists.
@@ -444,9 +452,10 @@ impl Peer {
                 }
             }
         }
-        any | self.take_events(&mut common.ops)
+        any
     }
 
+    #[inline]
     fn read_if_readable(&mut self, common: &mut Common) -> bool {
         let is_readable = self.conn.wire.fault().is_none() && self.conn.wire.lane().is_readable();
         if is_readable {
@@ -476,7 +485,12 @@ impl Peer {
         }
     }
 
+    #[inline(always)]
     fn take_events(&mut self, ops: &mut Ops) -> bool {
+        !self.conn.wire.lane().is_uneventful() && self.handle_events(ops)
+    }
+
+    fn handle_events(&mut self, ops: &mut Ops) -> bool {
         let (conn, mut any) = (&mut self.conn, false);
         while let Some(event) = conn.wire.lane().next_event() {
             match event {
@@ -521,7 +535,7 @@ impl Peer {
             worked |= !target.is_idle() && target.pump(conn, Reachable(windows, *worker));
         }
         worked |= conn.wire.lane().flush() && sender.on_flushed(conn, ops);
-        worked |= conn.delivery.pump(&mut conn.wire, ops);
+        worked |= conn.delivery.is_flushing() && conn.delivery.pump(&mut conn.wire, ops);
         if conn.wire.phase() == Phase::Closing {
             self.closing.pump(conn, !receiver.is_idle() || !target.is_idle(), inbox.is_closed());
         }
@@ -531,14 +545,18 @@ impl Peer {
     }
 
     /// Copies a few chunks in each direction, and tells whether there were any.
+    #[inline]
     pub(super) fn copy(&mut self, ops: &mut Ops) -> bool {
-        let copied = self.conn.wire.fault().is_none()
-            && self.sender.help(&mut self.conn, ops)
-                | self.receiver.read_chunks(&mut self.conn, ops);
-        if copied {
-            self.take_events(ops);
+        let (helps, reads) = (self.sender.is_helping(), self.receiver.is_reading());
+        if !(helps || reads) || self.conn.wire.fault().is_some() {
+            return false;
         }
-        copied
+        if helps {
+            self.sender.help(&mut self.conn, ops);
+        }
+        self.receiver.read_chunks(&mut self.conn, ops);
+        self.take_events(ops);
+        true
     }
 
     /// Whether a transfer is being timed, so that [`Self::note_time`] has to follow.

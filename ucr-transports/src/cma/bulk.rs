@@ -1,7 +1,6 @@
 //! The cma bulk method, which works beside an mm lane.
 
 use rustix::io::Errno;
-use smallvec::SmallVec;
 
 use super::gate::Gate;
 use super::process::{MOST_RANGES, Process, Range};
@@ -112,14 +111,14 @@ impl CmaCopy {
         process: Process,
         (list, count): (u64, u64),
         (offset, len): (u64, usize),
-    ) -> Result<SmallVec<[Range; 4]>, Errno> {
+    ) -> Result<Vec<Range>, Errno> {
         let read = |first: u64| {
             let mut entries =
                 vec![[0_u64; 2]; count.saturating_sub(first).min(MOST_RANGES as _) as _];
             let local = Range::of(entries.as_mut_ptr().cast(), size_of_val(&entries[..]));
-            let remote = Range { address: list.wrapping_add(first.wrapping_mul(16)), ..local };
+            let remote = list.wrapping_add(first.wrapping_mul(16));
             // SAFETY: any bytes are a valid entry.
-            unsafe { process.read(&[local], &[remote]) }.map(|()| entries)
+            unsafe { process.read_run(local, remote) }.map(|()| entries)
         };
         // A transfer mostly goes on where the last one ended. The entry before tells where a run starts.
         let mut first =
@@ -136,7 +135,7 @@ impl CmaCopy {
                 return Err(Errno::FAULT);
             }
         }
-        let (mut ranges, mut start, limit) = (SmallVec::new(), 0, offset + len as u64);
+        let (mut ranges, mut start, limit) = (Vec::new(), 0, offset + len as u64);
         for (index, &[end, address]) in (first..).zip(&entries) {
             let (from, to) = (start.max(offset), end.min(limit));
             if from < to {
@@ -155,25 +154,33 @@ impl CmaCopy {
     /// The pieces must be writable.
     unsafe fn read(&mut self, source: &Source, pieces: &[Piece]) -> Result<usize, Errno> {
         let mut process = self.process.filter(|_| self.reads).ok_or(Errno::SRCH)?;
+        if let Source::Window(_, beacon, cookie) = *source {
+            // The stamp serves as the beacon, so a read of a revoked window fails.
+            process = Process { beacon, cookie, ..process };
+        }
+        let here = |it: &Piece| Range::of(it.local, it.len);
+        let there =
+            |start: u64, it: &Piece| Range { address: start.wrapping_add(it.remote), len: it.len };
         let pieces = &pieces[..pieces.len().min(MOST_RANGES)];
-        let local: SmallVec<[_; 4]> = pieces.iter().map(|it| Range::of(it.local, it.len)).collect();
-        let from = |start: u64| {
-            let range = |it: &Piece| Range { address: start.wrapping_add(it.remote), len: it.len };
-            pieces.iter().map(range).collect()
-        };
-        let remote: SmallVec<[_; 4]> = match *source {
-            Source::Run(start) => from(start),
-            Source::Window(start, beacon, cookie) => {
-                // The stamp serves as the beacon, so a read of a revoked window fails.
-                process = Process { beacon, cookie, ..process };
-                from(start)
+        let remote: Vec<_> = match (source, pieces) {
+            (
+                &(Source::Run(start) | Source::Window(start, ..)),
+                [piece @ Piece { len: 1.., .. }],
+            ) => {
+                // SAFETY: passed on to the caller.
+                return unsafe { process.read_run(here(piece), there(start, piece).address) }
+                    .map(|()| piece.len);
+            }
+            (&(Source::Run(start) | Source::Window(start, ..)), _) => {
+                pieces.iter().map(|piece| there(start, piece)).collect()
             }
             // The pieces of a message follow each other.
-            Source::List(list, count) => {
+            (&Source::List(list, count), _) => {
                 let wanted = (pieces[0].remote, pieces.iter().map(|piece| piece.len).sum());
                 self.look_up(process, (list, count), wanted)?
             }
         };
+        let local: Vec<_> = pieces.iter().map(here).collect();
         let len = remote.iter().map(|range| range.len).sum();
         // SAFETY: passed on to the caller.
         unsafe { process.read(&local, &remote) }?;
@@ -306,9 +313,9 @@ impl SharedCopy for CmaCopy {
         first
     }
 
-    fn take_back(&mut self, lane: &mut AnyLane, invitation: Invitation) -> bool {
+    fn take_back(&mut self, lane: &mut AnyLane, invitation: Invitation) -> Option<u16> {
         let ((index, ticket), lane) = (claim_of(invitation), lane.downcast::<MmLane>());
-        self.writes && lane.is_some_and(|lane| lane.segment.claim(false, index).take_back(ticket))
+        lane.filter(|_| self.writes)?.segment.claim(false, index).take_back(ticket)
     }
 
     unsafe fn write<'a>(&mut self, lane: &mut AnyLane, chunks: &[Chunk<'a>]) -> Result<(), u32> {

@@ -1,11 +1,12 @@
 //! The system calls that reach another process's memory, and how that process is recognized.
 
 use std::io;
+use std::marker::PhantomData;
 
 use rustix::io::Errno;
-use smallvec::SmallVec;
 
 use super::gate;
+use crate::bulk::MOST_WRITTEN;
 use crate::sys::mapping::Mapping;
 use crate::sys::seccomp;
 
@@ -79,6 +80,8 @@ impl Range {
     }
 }
 
+const SPARE: libc::iovec = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+
 fn part(address: usize, iov_len: usize) -> libc::iovec {
     libc::iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len }
 }
@@ -93,24 +96,21 @@ fn whole(count: isize, expected: usize) -> Result<(), Errno> {
 }
 
 impl Process {
-    /// Reads the ranges and then the beacon in one call, and returns the beacon's proof.
+    /// Reads the ranges and then the beacon in one call, and returns the beacon's proof. Each list
+    /// ends with a spare entry for that, and has `len` bytes before it.
     ///
     /// # Safety
-    /// `local` must be writable.
-    unsafe fn read_once(&self, local: &[Range], remote: &[Range]) -> Result<u64, Errno> {
-        let (mut words, len) = ([0_u64; 2], remote.iter().map(|range| range.len).sum::<usize>());
-        let parts = |ranges: &[Range], last: libc::iovec| {
-            let mut left = len;
-            let cut = ranges.iter().map(|range| {
-                let len = range.len.min(left);
-                left -= len;
-                part(range.address as usize, len)
-            });
-            cut.chain([last]).collect::<SmallVec<[_; 4]>>()
-        };
-        let here = parts(local, part(words.as_mut_ptr().expose_provenance(), 16));
-        let there = parts(remote, part(self.beacon as usize, 16));
-        // SAFETY: the caller vouches for `local`, and the kernel checks the remote ranges.
+    /// `here` must be writable.
+    unsafe fn read_once(
+        &self,
+        here: &mut [libc::iovec],
+        there: &mut [libc::iovec],
+        len: usize,
+    ) -> Result<u64, Errno> {
+        let mut words = [0_u64; 2];
+        here[here.len() - 1] = part(words.as_mut_ptr().expose_provenance(), 16);
+        there[there.len() - 1] = part(self.beacon as usize, 16);
+        // SAFETY: the caller vouches for `here`, and the kernel checks the remote ranges.
         let count = unsafe {
             let (here, there) = ((here.as_ptr(), here.len()), (there.as_ptr(), there.len()));
             libc::process_vm_readv(self.pid, here.0, here.1 as _, there.0, there.1 as _, 0)
@@ -119,36 +119,33 @@ impl Process {
         if words[0] == self.cookie { Ok(words[1]) } else { Err(Errno::SRCH) }
     }
 
-    /// Writes each piece to its address, in order, and stops at the first that faults.
-    fn write_pieces<'a>(
-        &self,
-        pieces: impl IntoIterator<Item = (u64, &'a [u8])>,
-    ) -> Result<(), Errno> {
-        let parts = |(address, bytes): (u64, &[u8])| {
-            (
-                part(bytes.as_ptr().expose_provenance(), bytes.len()),
-                part(address as usize, bytes.len()),
-            )
-        };
-        let (here, there): (SmallVec<[_; 12]>, SmallVec<[_; 12]>) =
-            pieces.into_iter().map(parts).unzip();
-        let count = here.len() as _;
-        // SAFETY: the local ranges are borrowed for the call, which only reads them.
-        let written = unsafe {
-            libc::process_vm_writev(self.pid, here.as_ptr(), count, there.as_ptr(), count, 0)
-        };
-        whole(written, here.iter().map(|part| part.iov_len).sum())
-    }
-
     /// Tries a read, and returns the proof of it.
     pub fn read_proof(&self) -> Result<u64, Errno> {
         // SAFETY: there is no range to write.
-        unsafe { self.read_once(&[], &[]) }
+        unsafe { self.read_once(&mut [SPARE], &mut [SPARE], 0) }
     }
 
     /// Tries a write.
     pub fn try_write(&self) -> Result<(), Errno> {
-        self.write_pieces([(self.beacon.wrapping_add(SCRATCH as u64), &[0_u8][..])])
+        Writing::of(self.beacon.wrapping_add(SCRATCH as u64), &[0]).to(self)
+    }
+
+    /// Fills `local` from the bytes at `remote`. After an error it holds rubbish.
+    ///
+    /// # Safety
+    /// `local` must be writable.
+    pub(super) unsafe fn read_run(&self, local: Range, remote: u64) -> Result<(), Errno> {
+        let mut at = 0;
+        loop {
+            let len = CALL_BYTES.min(local.len - at);
+            let list = |start: u64| [part((start as usize).wrapping_add(at), len), SPARE];
+            // SAFETY: the part lies within `local`.
+            unsafe { self.read_once(&mut list(local.address), &mut list(remote), len) }?;
+            at += len;
+            if at == local.len {
+                return Ok(());
+            }
+        }
     }
 
     /// Copies the `remote` ranges to the front of the `local` ones. After an error those hold rubbish.
@@ -156,27 +153,37 @@ impl Process {
     /// # Safety
     /// `local` must be writable. Beyond 1 GiB in all, the ranges of both sides must be equally long.
     pub(super) unsafe fn read(&self, local: &[Range], remote: &[Range]) -> Result<(), Errno> {
-        if remote.iter().map(|range| range.len).sum::<usize>() <= CALL_BYTES {
-            // SAFETY: passed on to the caller.
-            return unsafe { self.read_once(local, remote) }.map(drop);
-        }
-        for (local, remote) in local.iter().zip(remote) {
-            let len = local.len.min(remote.len);
-            for at in (0..len).step_by(CALL_BYTES) {
-                let len = CALL_BYTES.min(len - at);
-                let cut = |it: &Range| [Range { address: it.address.wrapping_add(at as u64), len }];
+        let len = remote.iter().map(|range| range.len).sum::<usize>();
+        if len > CALL_BYTES {
+            return local.iter().zip(remote).try_for_each(|(local, remote)| {
                 // SAFETY: the part lies within a local range.
-                unsafe { self.read_once(&cut(local), &cut(remote)) }?;
-            }
+                unsafe {
+                    self.read_run(
+                        Range { len: local.len.min(remote.len), ..*local },
+                        remote.address,
+                    )
+                }
+            });
         }
-        Ok(())
+        let list = |ranges: &[Range]| {
+            let mut left = len;
+            let cut = ranges.iter().map(|range| {
+                let len = range.len.min(left);
+                left -= len;
+                part(range.address as usize, len)
+            });
+            cut.chain([SPARE]).collect::<Vec<_>>()
+        };
+        // SAFETY: passed on to the caller.
+        unsafe { self.read_once(&mut list(local), &mut list(remote), len) }.map(drop)
     }
 
-    /// Copies a few pieces, of less than 2 GiB in all, to their addresses in the process, as the
-    /// write with this number through its gate at this address.
+    /// Copies up to [`MOST_WRITTEN`] pieces, of less than 2 GiB in all, to their addresses in the
+    /// process, as the write with this number through its gate at this address.
     ///
     /// # Safety
     /// The process may be this one, so those must be memory that it offered for the purpose.
+    #[inline]
     pub unsafe fn write<'a>(
         &self,
         (gate, number): (u64, u64),
@@ -184,14 +191,48 @@ impl Process {
     ) -> Result<(), Errno> {
         let number = &number.to_ne_bytes()[..];
         let [entered, gate, exited] = [gate::ENTERED, rustix::param::page_size(), gate::EXITED]
-            .map(|offset| (gate.wrapping_add(offset as u64), number));
-        #[expect(clippy::map_identity, reason = "it shortens the lifetime to that of the number")]
-        let data = pieces.into_iter().map(|(address, bytes)| (address, bytes));
-        self.write_pieces([entered, gate].into_iter().chain(data).chain([exited])).inspect_err(
-            |_| {
-                // The receiver must not wait for a write that has failed.
-                _ = self.write_pieces([exited]);
-            },
+            .map(|offset| gate.wrapping_add(offset as u64));
+        let mut writing = Writing::of(entered, number);
+        writing.push(gate, number);
+        pieces.into_iter().for_each(|(address, bytes)| writing.push(address, bytes));
+        writing.push(exited, number);
+        // The receiver must not wait for a write that has failed.
+        writing.to(self).inspect_err(|_| _ = Writing::of(exited, number).to(self))
+    }
+}
+
+/// The pieces of one write, each with its address in the other process.
+struct Writing<'a> {
+    here: [libc::iovec; MOST_WRITTEN + 3],
+    there: [libc::iovec; MOST_WRITTEN + 3],
+    count: usize,
+    len: usize,
+    pieces: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Writing<'a> {
+    #[inline(always)]
+    fn of(address: u64, bytes: &'a [u8]) -> Self {
+        let (here, there) = ([SPARE; _], [SPARE; _]);
+        let mut writing = Self { here, there, count: 0, len: 0, pieces: PhantomData };
+        writing.push(address, bytes);
+        writing
+    }
+
+    #[inline(always)]
+    fn push(&mut self, address: u64, bytes: &'a [u8]) {
+        self.here[self.count] = part(bytes.as_ptr().expose_provenance(), bytes.len());
+        self.there[self.count] = part(address as usize, bytes.len());
+        (self.count, self.len) = (self.count + 1, self.len + bytes.len());
+    }
+
+    /// Writes the pieces in order, and stops at the first that faults.
+    fn to(&self, process: &Process) -> Result<(), Errno> {
+        let (here, there, count) = (self.here.as_ptr(), self.there.as_ptr(), self.count as _);
+        // SAFETY: the local ranges are borrowed for the call, which only reads them.
+        whole(
+            unsafe { libc::process_vm_writev(process.pid, here, count, there, count, 0) },
+            self.len,
         )
     }
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::sync::AtomicU64;
 use crate::bulk::MOST_CHUNKS;
+use crate::copy::prefetch_for_write;
 
 /// The unclaimed chunks `front..back` of one message, and a ticket that tells it from earlier ones.
 ///
@@ -27,8 +28,10 @@ impl Claim {
         self.0.store(pack(ticket, 0, chunks), Relaxed);
     }
 
+    /// Returns how many chunks are left after this one.
+    ///
     /// Retries are bounded by the chunks that an honest peer can take, so none can hold this side.
-    fn take(&self, ticket: u32, step: impl Fn(u16, u16) -> (u16, u16)) -> bool {
+    fn take(&self, ticket: u32, step: impl Fn(u16, u16) -> (u16, u16)) -> Option<u16> {
         let mut word = self.0.load(Relaxed);
         for _ in 0..=MOST_CHUNKS {
             let (current, front, back) = unpack(word);
@@ -37,25 +40,31 @@ impl Claim {
             }
             let (front, back) = step(front, back);
             match self.0.compare_exchange(word, pack(ticket, front, back), Relaxed, Relaxed) {
-                Ok(_) => return true,
+                Ok(_) => return Some(back - front),
                 Err(changed) => word = changed,
             }
         }
-        false
+        None
     }
 
     /// The receiver takes the first unclaimed chunk, if there is one.
     pub fn take_front(&self, ticket: u32) -> bool {
-        self.take(ticket, |front, back| (front + 1, back))
+        self.take(ticket, |front, back| (front + 1, back)).is_some()
     }
 
-    /// The sender takes the last unclaimed chunk, if there is one.
-    pub fn take_back(&self, ticket: u32) -> bool {
+    /// The sender takes the last unclaimed chunk, if there is one, and learns how many are left.
+    pub fn take_back(&self, ticket: u32) -> Option<u16> {
         self.take(ticket, |front, back| (front, back - 1))
     }
 
     /// The receiver ends the offer, and learns the first of the chunks that the sender took.
     pub fn close(&self) -> u16 {
-        unpack(self.0.swap(0, Relaxed)).2
+        let (_, front, back) = unpack(self.0.load(Relaxed));
+        if front < back {
+            return unpack(self.0.swap(0, Relaxed)).2;
+        }
+        // Nothing is left to take, so only the next offer needs the line, and not just now.
+        prefetch_for_write(self);
+        back
     }
 }

@@ -137,6 +137,13 @@ impl MmLane {
         !self.aside.is_empty()
     }
 
+    #[inline(always)]
+    pub(crate) fn is_uneventful(&self) -> bool {
+        self.segment.starved.is_none()
+            && self.events.is_empty()
+            && self.socket.as_ref().is_none_or(SocketLane::is_watched)
+    }
+
     /// [`Lane::peek`] for the segment alone.
     ///
     /// # Safety

@@ -5,6 +5,7 @@ mod cells;
 mod claim;
 mod doorbell;
 mod lane;
+mod layout;
 #[cfg(all(test, loom))]
 mod models;
 mod reply;

@@ -167,8 +167,8 @@ fn every_chunk_is_claimed_once() {
         claim.open(7, 3);
         let theirs = claim.clone();
         let sender = thread::spawn(move || {
-            assert!(!theirs.take_back(6));
-            (0..).take_while(|_| theirs.take_back(7)).count()
+            assert!(theirs.take_back(6).is_none());
+            (0..).take_while(|_| theirs.take_back(7).is_some()).count()
         });
         let pulled = (0..).take_while(|_| claim.take_front(7)).count();
         assert_eq!(usize::from(claim.close()), pulled);

@@ -6,8 +6,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::ring::{Corrupt, FIRST_LINE_BYTES, SLOTS};
+use super::ring::{Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, SLOTS};
 use super::sync::{AtomicU64, UnsafeCell};
+use crate::copy::prefetch_for_write;
 use crate::frame::Header;
 
 /// The shared line. All zeros means that nobody has written it.
@@ -18,7 +19,7 @@ pub struct Line {
     /// in the writer's ring that the frame comes before (16).
     control: AtomicU64,
     word: AtomicU64,
-    body: UnsafeCell<[u64; FIRST_LINE_BYTES / 8]>,
+    body: UnsafeCell<[u64; INLINE_BYTES / 8]>,
 }
 
 /// One side's private part.
@@ -85,7 +86,7 @@ impl Turn {
         );
         if self.held
             || control as u16 != self.count.wrapping_add(1) as u16
-            || len > FIRST_LINE_BYTES
+            || len > INLINE_BYTES
             || u64::from(ahead) > SLOTS
         {
             return Err(Corrupt);
@@ -96,6 +97,15 @@ impl Turn {
             word: line.word.load(Relaxed),
         };
         Ok((ahead == 0).then(|| (header, len, line.body.with(|body| body.cast()))))
+    }
+
+    /// Fetches the part of the line that a frame of `len` bytes takes, for writing.
+    #[inline(always)]
+    pub fn prefetch(line: &Line, len: usize) {
+        prefetch_for_write(&line.control);
+        if len > FIRST_LINE_BYTES {
+            prefetch_for_write((&raw const line.control).wrapping_byte_add(64));
+        }
     }
 
     /// Takes the turn, after reading the frame that `peek` returned.

@@ -1,7 +1,6 @@
 //! One side's view of a pair's segment.
 
 use std::io;
-use std::mem::offset_of;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::ptr::NonNull;
@@ -10,7 +9,8 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::cells::{AREA_BYTES, Cells};
 use super::claim::Claim;
-use super::doorbell::{self, Doorbell, Ringer};
+use super::doorbell::{self, Ringer};
+use super::layout::{Direction, Layout, SEGMENT_BYTES};
 use super::reply::{Line, Turn};
 use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
 use super::spill::Spill;
@@ -32,33 +32,6 @@ const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
 const MOST_PREFETCHED_BYTES: usize = 512;
 /// A pair that exchanges only a few payloads is spared the memory of the cells.
 const PAYLOADS_BEFORE_CELLS: u32 = 32;
-/// Where the byte rings start: a multiple of every page size.
-const SPILL_OFFSET: usize = 64 << 10;
-const SEGMENT_BYTES: usize = SPILL_OFFSET + 2 * AREA_BYTES;
-
-/// What a quiet pair uses of each direction: its flags and its first slots.
-const FIRST_BYTES: usize = 4096;
-/// The slots that can be written before the others get their pages. A reader looks two further.
-const FIRST_SLOTS: u64 = 26;
-
-/// All that concerns messages in one direction. Any bytes are a valid value.
-#[repr(C, align(4096))]
-struct Direction {
-    /// The consumer's.
-    doorbell: Doorbell,
-    /// The producer's.
-    status: Status,
-    /// Both sides use the first direction's.
-    reply: Line,
-    ring: Ring,
-    claims: [Claim; MOST_SHARED],
-}
-
-#[cfg(not(loom))]
-const _: () = assert!(
-    size_of::<Direction>() == 24 << 10
-        && offset_of!(Direction, ring) + (1 + FIRST_SLOTS as usize + 2) * 128 == FIRST_BYTES
-);
 
 /// Something that copies both parts to the place that it is given.
 ///
@@ -100,6 +73,8 @@ pub struct Segment {
     turn: Turn,
     /// The frame that `peek` returned is on the reply line.
     peeked_reply: bool,
+    /// The length of the last frame that came there.
+    reply_len: usize,
     /// The producer's position when the last frame of more than a line was read.
     sent_by_then: u64,
     producer: Producer,
@@ -123,25 +98,29 @@ pub struct Segment {
 unsafe impl Send for Segment {}
 
 impl Segment {
-    fn new(mapping: Mapping, [outward, inward]: [usize; 2], trimmable: bool) -> io::Result<Self> {
-        (0..2)
-            .try_for_each(|index| mapping.reserve(index * size_of::<Direction>(), FIRST_BYTES))?;
+    fn new(
+        mapping: Mapping,
+        layout: Layout,
+        [outward, inward]: [usize; 2],
+        trimmable: bool,
+    ) -> io::Result<Self> {
         let first = NonNull::new(mapping.start()).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: every offset lies within the mapping.
         let at = |offset| unsafe { first.add(offset) };
         Ok(Self {
-            outward: at(outward * size_of::<Direction>()).cast(),
-            inward: at(inward * size_of::<Direction>()).cast(),
-            line: at(offset_of!(Direction, reply)).cast(),
+            outward: at(layout.direction(outward)).cast(),
+            inward: at(layout.direction(inward)).cast(),
+            line: at(layout.reply_line()).cast(),
             // A looped segment never has it.
             turn: Turn::new(outward < inward),
             peeked_reply: false,
+            reply_len: 0,
             sent_by_then: 0,
-            producer: Producer::new(FIRST_SLOTS),
+            producer: Producer::new(layout.first_slots()),
             consumer: Consumer::default(),
             unpublished: 0,
             ringer: Ringer::default(),
-            areas: [outward, inward].map(|index| at(SPILL_OFFSET + index * AREA_BYTES).as_ptr()),
+            areas: [outward, inward].map(|index| at(Layout::area(index)).as_ptr()),
             spill: Spill::default(),
             has_cells: [false; 2],
             without_cells: 0,
@@ -163,23 +142,24 @@ impl Segment {
         let trimmable = sealed.is_ok();
         let (file, mapping) =
             sealed.or_else(|_| mapping::temporary_memory(SEGMENT_BYTES, directory))?;
-        Ok((Self::new(mapping, [0, 1], trimmable)?, file))
+        let layout = Layout::choose(&mapping)?;
+        Ok((Self::new(mapping, layout, [0, 1], trimmable)?, file))
     }
 
     /// Maps the peer's segment. Only a `trusted` peer may pass a file that it could shrink.
     pub fn attach(file: BorrowedFd, trusted: bool) -> io::Result<Self> {
         let sealed = Mapping::import(file, SEGMENT_BYTES, true, false);
         let trimmable = sealed.is_ok();
-        Self::new(
-            sealed.or_else(|_| Mapping::import(file, SEGMENT_BYTES, true, trusted))?,
-            [1, 0],
-            trimmable,
-        )
+        let mapping = sealed.or_else(|_| Mapping::import(file, SEGMENT_BYTES, true, trusted))?;
+        let layout = Layout::of(&mapping)?;
+        Self::new(mapping, layout, [1, 0], trimmable)
     }
 
     /// A segment that receives what it sends.
     pub(super) fn looped() -> io::Result<Self> {
-        Self::new(Mapping::private(0, SEGMENT_BYTES)?, [0, 0], false)
+        let mapping = Mapping::private(0, SEGMENT_BYTES)?;
+        let layout = Layout::choose(&mapping)?;
+        Self::new(mapping, layout, [0, 0], false)
     }
 
     /// The lifetime is free so that the other fields stay usable; no caller lets it outlive `self`.
@@ -210,6 +190,10 @@ impl Segment {
         let write = unsafe { writer(prefix, payload) };
         if self.turn.held && len <= FIRST_LINE_BYTES {
             let line = self.line();
+            self.turn.write(line, self.producer.position, header, len, write);
+        } else if self.turn.held && len <= INLINE_BYTES {
+            // SAFETY: as above.
+            let (line, write) = (self.line(), unsafe { two_line_writer(prefix, payload) });
             self.turn.write(line, self.producer.position, header, len, write);
         } else if !self.producer.has_room(&outward.ring) && !self.grow_ring() {
             return None;
@@ -334,6 +318,7 @@ impl Segment {
                 self.turn.peek(self.line(), self.consumer.position)?
             {
                 self.peeked_reply = true;
+                self.reply_len = len;
                 // SAFETY: the payload lies on the line.
                 return Ok(Some(unsafe { Frame::new(header, body, len) }));
             }
@@ -412,7 +397,7 @@ impl Segment {
     /// trip of the line instead of two.
     #[inline(always)]
     pub(crate) fn expect_reply(&self) {
-        prefetch_for_write(self.line.as_ptr());
+        Turn::prefetch(self.line(), self.reply_len);
     }
 
     pub(super) fn watch(&self) -> Watch {
@@ -539,7 +524,7 @@ mod tests {
             follower.publish();
         };
         pass(1024);
-        assert!(pages() <= 3, "{} pages", pages());
+        assert!(pages() <= 5, "{} pages", pages());
         (0..300).for_each(|_| pass(4096));
         assert!(pages() * page_size() >= 128 << 10);
     }

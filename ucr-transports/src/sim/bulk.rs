@@ -227,8 +227,9 @@ impl SharedCopy for SimBulk {
         left.end
     }
 
-    fn take_back(&mut self, _: &mut AnyLane, Invitation([claim, ..]): Invitation) -> bool {
-        self.link.0.lock().claims[claim as usize].1.next_back().is_some()
+    fn take_back(&mut self, _: &mut AnyLane, Invitation([claim, ..]): Invitation) -> Option<u16> {
+        let Claim(_, left) = &mut self.link.0.lock().claims[claim as usize];
+        left.next_back().map(|taken| taken - left.start)
     }
 
     unsafe fn write(&mut self, _: &mut AnyLane, chunks: &[Chunk]) -> Result<(), u32> {

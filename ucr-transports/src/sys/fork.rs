@@ -5,6 +5,10 @@ use std::sync::atomic::AtomicU8;
 
 use super::mapping::Mapping;
 
+/// Where the two marks lie in their page. Every call loads one, and a load waits for any recent store
+/// to the same offset in another page, so they keep away from where buffers and slots start.
+const MARKS: usize = 4096 - 8;
+
 /// Tells the process that made it from that process's forked children.
 #[derive(Debug)]
 pub struct ForkGuard {
@@ -17,10 +21,10 @@ pub struct ForkGuard {
 impl ForkGuard {
     /// Marks the calling process as the original.
     pub fn new() -> io::Result<Self> {
-        let page = Mapping::private(0, 2)?;
+        let page = Mapping::private(0, MARKS + 2)?;
         let wiped = page.wipe_in_children().is_ok();
         // SAFETY: the page is mapped, and nobody else has it yet.
-        unsafe { page.start().write_bytes(wiped.into(), 2) };
+        unsafe { page.start().add(MARKS).write_bytes(wiped.into(), 2) };
         Ok(Self { page, pid: (!wiped).then(std::process::id) })
     }
 
@@ -28,14 +32,14 @@ impl ForkGuard {
     /// promise that, and has to be left at 0 otherwise.
     pub fn second_mark(&self) -> &AtomicU8 {
         // SAFETY: the page is mapped for as long as the guard, and this byte is used only so.
-        unsafe { AtomicU8::from_ptr(self.page.start().add(1)) }
+        unsafe { AtomicU8::from_ptr(self.page.start().add(MARKS + 1)) }
     }
 
     /// Whether the caller is a forked child. One load in the original process.
     #[inline]
     pub fn forked(&self) -> bool {
         // SAFETY: the page is mapped, and only the kernel changes it, during `fork`.
-        let mark = unsafe { self.page.start().read_volatile() };
+        let mark = unsafe { self.page.start().add(MARKS).read_volatile() };
         mark == 0 && self.pid_differs()
     }
 

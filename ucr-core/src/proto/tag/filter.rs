@@ -22,6 +22,9 @@ pub struct Match {
 }
 
 impl Match {
+    /// Accepts no message.
+    pub(super) const NOTHING: Self = Self { mask: 0, tag: 1, source: PeerId::ANY };
+
     /// Every message.
     #[inline]
     pub const fn any() -> Self {

@@ -88,13 +88,13 @@ pub struct Held<M> {
     tables: Vec<Table>,
     uses: u64,
     /// The last filter that accepted no message, which stays so until one is added.
-    last_miss: Option<Match>,
+    last_miss: Match,
 }
 
 impl<M> Default for Held<M> {
     fn default() -> Self {
         let (entries, tables) = (VecDeque::new(), Vec::new());
-        Self { entries, first: 0, count: 0, tables, uses: 0, last_miss: None }
+        Self { entries, first: 0, count: 0, tables, uses: 0, last_miss: Match::NOTHING }
     }
 }
 
@@ -102,7 +102,7 @@ impl<M> Held<M> {
     /// Adds a message whose `age` counts the messages that arrived before it, so it may be an old one.
     pub fn push(&mut self, age: u64, tag: u64, source: PeerId, message: M) {
         let entry = Entry { age, tag, source, message: Some(message) };
-        (self.count, self.last_miss) = (self.count + 1, None);
+        (self.count, self.last_miss) = (self.count + 1, Match::NOTHING);
         if self.entries.back().is_none_or(|newest| newest.age <= age) {
             return self.entries.push_back(entry);
         }
@@ -115,10 +115,9 @@ impl<M> Held<M> {
     /// The place of the oldest message that `filter` accepts.
     #[inline(always)]
     fn find(&mut self, filter: Match) -> Option<usize> {
-        let is_same = |it: &Match| {
-            it.tag == filter.tag && it.mask == filter.mask && it.source == filter.source
-        };
-        if self.count == 0 || self.last_miss.as_ref().is_some_and(is_same) {
+        let Match { mask, tag, source } = &self.last_miss;
+        if self.count == 0 || *tag == filter.tag && *mask == filter.mask && *source == filter.source
+        {
             return None;
         }
         self.search(filter.copied())
@@ -137,7 +136,7 @@ impl<M> Held<M> {
         let found = found
             .or_else(|| table.list_until(entries, first, |it| filter.accepts(it.tag, it.source)));
         if found.is_none() {
-            self.last_miss = Some(filter);
+            self.last_miss = filter;
         }
         found
     }

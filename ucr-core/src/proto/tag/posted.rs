@@ -24,6 +24,16 @@ struct Listed {
     newer: usize,
 }
 
+/// A message's tag and source. No message has the default.
+#[derive(PartialEq)]
+struct Miss(u64, PeerId);
+
+impl Default for Miss {
+    fn default() -> Self {
+        Self(0, PeerId::ANY)
+    }
+}
+
 #[derive(Default)]
 pub struct Posted {
     /// Those before `front` are gone. A plain vector is cheaper to walk than a deque.
@@ -36,7 +46,7 @@ pub struct Posted {
     /// Empty tables, kept so that traffic out of order allocates nothing.
     spare: Vec<ByKey<usize>>,
     /// The last message that no receive in the tables accepted, which stays so until one is added.
-    last_miss: Option<(u64, PeerId)>,
+    last_miss: Miss,
     serial: u64,
 }
 
@@ -59,7 +69,7 @@ impl Posted {
     #[inline(always)]
     pub fn take(&mut self, tag: u64, source: PeerId) -> Option<OpId> {
         if !self.tables.is_empty()
-            && self.last_miss != Some((tag, source))
+            && self.last_miss != Miss(tag, source)
             && let Some(op) = self.take_passed(tag, source)
         {
             return Some(op);
@@ -96,7 +106,7 @@ impl Posted {
             self.tables.iter().filter_map(|(shape, it)| it.get(&shape.key(tag, source)));
         let Some(&oldest) = candidates.min_by_key(|&&place| self.listed[place].receive.serial)
         else {
-            self.last_miss = Some((tag, source));
+            self.last_miss = Miss(tag, source);
             return None;
         };
         self.unlist(oldest);
@@ -121,7 +131,7 @@ impl Posted {
             self.listed[newest].newer = place;
             (listed.older, listed.newer) = (newest, oldest);
         }
-        (self.listed[place], self.last_miss) = (listed, None);
+        (self.listed[place], self.last_miss) = (listed, Miss::default());
     }
 
     fn unlist(&mut self, place: usize) {

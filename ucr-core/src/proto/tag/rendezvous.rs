@@ -169,6 +169,7 @@ impl Receiver {
     }
 
     /// The receive with this id, if it is one from this peer that has not ended.
+    #[inline]
     fn find<'a>(
         &mut self,
         wire: &Wire,
@@ -209,7 +210,12 @@ impl Receiver {
     }
 
     /// Starts the receives that wait, in order, and tells whether it started any.
+    #[inline]
     pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops, adaptive: bool) -> bool {
+        !self.waiting.is_empty() && self.start_waiting(conn, ops, adaptive)
+    }
+
+    fn start_waiting(&mut self, conn: &mut Connection, ops: &mut Ops, adaptive: bool) -> bool {
         let waiting = self.waiting.len();
         while self.started < MOST_SHARED
             && let Some(&id) = self.waiting.front()
@@ -264,13 +270,13 @@ impl Receiver {
         Some(())
     }
 
-    /// Copies the next chunks that are this side's, and tells whether there were any.
-    pub fn read_chunks(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
-        let (any, mut bytes) = (self.is_reading(), 0);
+    /// Copies the next chunks that are this side's.
+    #[inline]
+    pub fn read_chunks(&mut self, conn: &mut Connection, ops: &mut Ops) {
+        let mut bytes = 0;
         while let Some(id) = self.reading.pop_front_if(|_| bytes < BYTES_PER_TURN) {
             bytes += self.read_chunk(conn, ops, id);
         }
-        any
     }
 
     /// Returns how many bytes it has copied.

@@ -4,12 +4,15 @@
 //! Any other is announced. Its receiver then copies it, perhaps with the sender's help, or asks for it
 //! in frames.
 
+mod cancelling;
+mod helping;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use slab::Slab;
 use smallvec::SmallVec;
-use ucr_transports::bulk::{Chunk, Descriptions, Exposure};
+use ucr_transports::bulk::{Descriptions, Exposure};
 use ucr_transports::frame::Sent;
 use ucr_transports::lane::Violation;
 
@@ -17,21 +20,15 @@ use crate::error::{Error, ErrorKind};
 use crate::proto::connection::Connection;
 use crate::proto::credit::{Afford, Cost};
 use crate::proto::frames::{
-    Announce, Awaited, Begin, Cut, Data, Eager, Encoded, Failure, Fetch, Handled, Invite, Withdraw,
-    Written,
+    Announce, Begin, Data, Eager, Encoded, Failure, Fetch, Handled, Invite,
 };
 use crate::proto::id::{OpId, Space};
 use crate::proto::memory::{Memory, Unavailable};
-use crate::proto::ops::{self, Op, Ops, Stage};
+use crate::proto::ops::{Op, Ops, Stage};
 use crate::proto::wire::{Phase, Wire};
 
 /// Other peers get their turn after this many frames of payloads.
 const FRAMES_PER_TURN: usize = 16;
-/// Chunks of one message that the sender copies between two reports to the receiver.
-const CHUNKS_PER_TURN: usize = 2;
-/// Short chunks of up to this many messages are written in one call, whose fixed cost they then share.
-const MOST_BATCHED: usize = 8;
-const BATCH_BYTES: usize = 512 << 10;
 
 /// When a send may complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -149,10 +146,12 @@ impl Sender {
         self.eager_below
     }
 
+    #[inline]
     pub fn has_queued(&self) -> bool {
         !self.queue.is_empty()
     }
 
+    #[inline]
     pub fn is_helping(&self) -> bool {
         !self.invitations.is_empty()
     }
@@ -234,6 +233,7 @@ impl Sender {
     }
 
     /// The send with this id, if it is one to this peer that has not ended.
+    #[inline]
     fn find<'a>(
         &mut self,
         wire: &Wire,
@@ -251,7 +251,12 @@ impl Sender {
     }
 
     /// Sends what can be sent, and tells whether anything was.
+    #[inline]
     pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
+        (self.has_queued() || !self.streams.is_empty()) && self.send_frames(conn, ops)
+    }
+
+    fn send_frames(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
         let (queued, mut frames) = (self.queue.len(), 0);
         while let Some(&id) = self.queue.front()
             && frames < FRAMES_PER_TURN
@@ -389,66 +394,12 @@ impl Sender {
     }
 
     /// Ends the sends that the lane had buffered, and tells whether there were any.
+    #[inline]
     pub fn on_flushed(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
         let count = self.buffered.len();
         (0..count).for_each(|index| self.finish(conn, ops, self.buffered[index], None));
         self.buffered.clear();
         count > 0
-    }
-
-    pub fn on_invite(&mut self, wire: &mut Wire, ops: &mut Ops, invite: Invite) -> Handled {
-        let Some((send, op)) = self.find(wire, ops, invite.send) else {
-            wire.refuse(invite.receive, Failure::Withdrawn);
-            return Ok(());
-        };
-        let is_offered = op.memory().whole().is_some_and(|bytes| invite.len <= bytes.len());
-        if send.step != Step::Announced || !is_offered || invite.chunk == 0 {
-            return Err(Violation("it asked for help that was not offered"));
-        }
-        send.step = Step::Helping(invite.receive);
-        self.invitations.push_back(invite);
-        Ok(())
-    }
-
-    /// Copies the next chunks of the oldest invitations, and reports them before the application gets
-    /// its thread back, so that the receiver never waits for a sender that computes.
-    pub fn help(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
-        let any = self.is_helping();
-        let (mut batch, mut bytes) = (SmallVec::<[Help; MOST_BATCHED]>::new(), 0_usize);
-        while let Some(invite) = self.invitations.pop_front_if(|it| {
-            bytes = bytes.saturating_add(it.chunk);
-            batch.is_empty() || batch.len() < MOST_BATCHED && bytes <= BATCH_BYTES
-        }) {
-            let payload =
-                self.find(&conn.wire, ops, invite.send).and_then(|(_, op)| op.memory().whole());
-            batch.extend(payload.map(|payload| Help {
-                invite,
-                payload,
-                from: invite.len,
-                is_last: false,
-            }));
-        }
-        let failure = (0..CHUNKS_PER_TURN).find_map(|_| write_chunks(conn, &mut batch).err());
-        for Help { invite, from, is_last, .. } in batch.iter_mut() {
-            *is_last |= failure.is_some();
-            let failure = failure.unwrap_or(0);
-            conn.wire.send(Written {
-                receive: invite.receive,
-                from: *from,
-                failure,
-                is_last: *is_last,
-            });
-        }
-        for Help { invite, from, is_last, .. } in batch.into_iter().rev() {
-            let Some((send, _)) = self.find(&conn.wire, ops, invite.send) else { continue };
-            send.written += invite.len - from;
-            if !is_last {
-                self.invitations.push_front(Invite { len: from, ..invite });
-            } else if matches!(send.step, Step::Helping(_)) {
-                send.step = Step::Announced;
-            }
-        }
-        any
     }
 
     pub fn on_fetch(&mut self, conn: &mut Connection, ops: &mut Ops, fetch: Fetch) -> Handled {
@@ -475,86 +426,6 @@ impl Sender {
         Ok(())
     }
 
-    /// Cancels a send if the peer has not acted on it. It ends as cancelled only if that is sure.
-    ///
-    /// With `now` it ends at once in any case, and may still arrive, but only whole.
-    pub fn cancel(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, now: bool) {
-        let Some((send, op)) = self.find(&conn.wire, ops, id) else { return };
-        // Asking once is enough, and more would fill the lane to a peer that computes.
-        let is_first = !std::mem::replace(&mut send.is_cancelled, true);
-        if is_first && send.step == Step::Announced {
-            conn.wire.send(Withdraw { tag: op.info().tag, send: id, space: send.space });
-        }
-        if now || send.step == Step::Queued {
-            self.take_back(conn, ops, id, ops::cancelled());
-        }
-    }
-
-    /// Frees the memory of a send whose caller is unwinding. Later messages may still go, so its
-    /// receiver gets an error in its place. True if the send goes on without its memory.
-    pub fn interrupt(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> bool {
-        match self.find(&conn.wire, ops, id) {
-            Some((send, _)) if send.is_cancelled => self.cancel(conn, ops, id, true),
-            Some((send, op)) if send.step == Step::Queued => {
-                (send.step, send.described, *op.memory()) = (Step::Lost, None, Memory::EMPTY);
-                ops.lend(id, 0);
-                return true;
-            }
-            _ => self.take_back(conn, ops, id, interrupted()),
-        }
-        false
-    }
-
-    /// Fails a send at once. Its announcement stays with the peer, whose receive for it fails.
-    fn take_back(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Error) {
-        let Some((send, _)) = self.find(&conn.wire, ops, id) else { return };
-        match send.step {
-            Step::Helping(receive) | Step::Streaming(receive) => {
-                conn.wire.refuse(receive, Failure::Withdrawn)
-            }
-            Step::Spanning(sent) => conn.wire.send(Cut { sent, cancelled: send.is_cancelled }),
-            _ => {}
-        }
-        if matches!(send.step, Step::Announced | Step::Helping(_) | Step::Streaming(_)) {
-            conn.methods.withdraw(conn.wire.lane());
-        }
-        self.finish(conn, ops, id, Some(error));
-    }
-
-    /// Tells the receiver that a scope's end waits for this send. False if it is not announced yet.
-    pub fn tell_awaited(&mut self, wire: &mut Wire, ops: &mut Ops, id: OpId) -> bool {
-        let Some((send, op)) = self.find(wire, ops, id) else { return true };
-        if send.step == Step::Announced {
-            wire.send(Awaited { tag: op.info().tag, send: id, space: send.space });
-        }
-        send.step != Step::Queued
-    }
-
-    /// Fails the sends because the connection ends, and tells whether there were any. Those that the
-    /// lane has buffered are left to it unless `all`.
-    pub fn fail_all(
-        &mut self,
-        conn: &mut Connection,
-        ops: &mut Ops,
-        error: &Error,
-        all: bool,
-    ) -> bool {
-        let failing = self.table.iter().filter(|(_, send)| all || send.step != Step::Buffered);
-        let mut failing: Vec<_> =
-            failing.map(|(_, it)| (it.serial, it.op.0, it.is_cancelled)).collect();
-        failing.sort_unstable();
-        for &(_, id, is_cancelled) in &failing {
-            if !is_cancelled {
-                conn.delivery.note_cut_short();
-            }
-            match all {
-                true => self.finish(conn, ops, OpId(id), Some(error.clone())),
-                false => self.take_back(conn, ops, OpId(id), error.clone()),
-            }
-        }
-        !failing.is_empty()
-    }
-
     /// Ends a send, if `id` is one to this peer that has not ended.
     pub fn finish(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Option<Error>) {
         let Some(Stage::Sending { key }) = ops.pending_for(id, conn.wire.id()).map(|op| op.stage())
@@ -570,42 +441,6 @@ impl Sender {
             |error| if is_cancelled { error } else { conn.delivery.note_failure(serial, &error) };
         ops.complete(id, error.map(note));
     }
-}
-
-/// An invitation that is being acted on, within one call.
-struct Help {
-    invite: Invite,
-    /// The memory of its send, which is pending.
-    payload: *mut [u8],
-    /// All from this offset on is written.
-    from: usize,
-    /// No chunk is left for this side.
-    is_last: bool,
-}
-
-/// Takes a chunk of each message that has one left, and writes them together.
-fn write_chunks(conn: &mut Connection, batch: &mut [Help]) -> Result<(), u32> {
-    let (mut copier, lane) = (conn.methods.shared_copy(), conn.wire.lane());
-    let mut chunks = SmallVec::<[_; MOST_BATCHED]>::new();
-    for help in batch.iter_mut().filter(|help| !help.is_last) {
-        let Invite { invitation, chunk, .. } = help.invite;
-        help.is_last =
-            help.from == 0 || !copier.as_mut().is_some_and(|it| it.take_back(lane, invitation));
-        if !help.is_last {
-            let offset = (help.from - 1) / chunk * chunk;
-            // SAFETY: the memory of a pending send is readable.
-            let payload = unsafe { &*help.payload };
-            chunks.push(Chunk { invitation, offset, data: &payload[offset..help.from] });
-        }
-    }
-    if let (Some(copier), [_, ..]) = (copier, &chunks[..]) {
-        // SAFETY: a receiver in this process keeps its memory until the chunks that were taken are
-        // reported, or this side has been shut out.
-        unsafe { copier.write(lane, &chunks) }?;
-    }
-    let writing = batch.iter_mut().filter(|help| !help.is_last);
-    writing.zip(chunks).for_each(|(help, chunk)| help.from = chunk.offset);
-    Ok(())
 }
 
 /// Announces a send. `None` if it has to wait for room or for credit.

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,6 +59,8 @@ pub(super) struct Shared {
 #[derive(Clone)]
 pub struct Worker {
     pub(super) shared: Rc<Shared>,
+    /// What `shared` keeps alive, one load nearer.
+    engine: NonNull<EngineLock>,
     pub(super) space: Space,
 }
 
@@ -85,7 +88,7 @@ impl Worker {
 
     #[inline(always)]
     pub(super) fn of(shared: Rc<Shared>) -> Self {
-        Self { shared, space: Space::User }
+        Self { engine: NonNull::from(&**shared.engine), shared, space: Space::User }
     }
 
     /// The context that it was made from.
@@ -156,7 +159,7 @@ impl Worker {
     /// The same worker, with the tags of another space.
     #[inline(always)]
     pub(crate) fn in_space(&self, space: Space) -> Self {
-        Self { shared: self.shared.clone(), space }
+        Self { space, ..self.clone() }
     }
 
     #[inline(always)]
@@ -168,7 +171,7 @@ impl Worker {
     #[inline(always)]
     pub(super) fn inspect(&self) -> Result<EngineGuard<'_>> {
         // SAFETY: a worker's handles are all on one thread, and only its drop takes the engine.
-        unsafe { self.shared.engine.enter() }
+        unsafe { self.engine.as_ref().enter() }
     }
 
     /// For a call that has been refused the engine, and can do without it only in a forked child.

@@ -119,6 +119,7 @@ impl Rings {
             self.watched.push(Ring { watch, peer: id, active_at: self.tick });
             if self.recent == PeerId::ANY {
                 self.recent = id;
+                node.bring_near(id);
             }
         }
     }
@@ -129,6 +130,7 @@ impl Rings {
         if self.place(id).is_some() {
             let former = std::mem::replace(&mut self.recent, id);
             self.streak = 0;
+            node.bring_near(id);
             self.note_active(node, former);
             node.peer(id).into_iter().for_each(|peer| peer.wire().lane().disarm());
         }

@@ -36,7 +36,10 @@ impl Agenda {
 }
 
 pub(super) struct Peers {
-    table: Slab<Box<Peer>>,
+    /// The peer that is likeliest to be asked for. Its place in `table` is empty meanwhile.
+    nearest: Option<Box<Peer>>,
+    nearest_id: PeerId,
+    table: Slab<Option<Box<Peer>>>,
     /// The latest connection with each worker.
     by_worker: HashMap<WorkerId, PeerId>,
     /// The ranks of each job that this worker is in. Their entries in `by_worker` stay for good.
@@ -50,7 +53,7 @@ impl Peers {
     /// A random `serial` keeps one worker's ids from meaning anything to another.
     pub fn new(serial: u64) -> Self {
         let (table, by_worker, jobs, unseen) = Default::default();
-        Self { table, by_worker, jobs, serial, unseen }
+        Self { nearest: None, nearest_id: PeerId::ANY, table, by_worker, jobs, serial, unseen }
     }
 
     pub fn insert(
@@ -69,7 +72,7 @@ impl Peers {
         self.serial = self.serial.wrapping_add(1);
         let id = PeerId((self.serial << PeerId::INDEX_BITS | index) & ((1 << PeerId::BITS) - 1));
         let identity = Identity { sessions: (self.serial, 0), ..identity };
-        self.table.insert(Box::new(Peer::new(Wire::new(id, name, most_unread_answers), identity)));
+        self.table.insert(Some(Box::new(Peer::new(Wire::new(id, name, most_unread_answers), identity))));
         self.by_worker.extend(identity.worker.map(|worker| (worker, id)));
         Ok(id)
     }
@@ -98,11 +101,25 @@ impl Peers {
 
     #[inline(always)]
     pub fn get(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.table.get_mut(id.index()).map(|peer| &mut **peer).filter(|peer| peer.id() == id)
+        if id == self.nearest_id {
+            return self.nearest.as_deref_mut();
+        }
+        self.table.get_mut(id.index())?.as_deref_mut().filter(|peer| peer.id() == id)
+    }
+
+    /// Makes this peer, or none, the quickest to get.
+    pub fn bring_near(&mut self, id: PeerId) {
+        if let Some(former) = self.nearest.take() {
+            self.table[self.nearest_id.index()] = Some(former);
+        }
+        self.nearest = self.table.get_mut(id.index()).and_then(|it| it.take_if(|peer| peer.id() == id));
+        self.nearest_id = self.nearest.as_ref().map_or(PeerId::ANY, |peer| peer.id());
     }
 
     pub fn iter(&mut self) -> impl Iterator<Item = &mut Peer> {
-        self.table.iter_mut().map(|(_, peer)| &mut **peer)
+        let (nearest, place) = (&mut self.nearest, self.nearest_id.index());
+        let mut nearest = nearest.as_deref_mut();
+        self.table.iter_mut().filter_map(move |(at, peer)| if at == place { nearest.take() } else { peer.as_deref_mut() })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -112,7 +129,10 @@ impl Peers {
     /// Forgets a peer that has ended, once nothing refers to it.
     pub fn reap(&mut self, id: PeerId) {
         if self.get(id).is_some_and(|peer| peer.is_forgettable()) {
-            let peer = self.table.remove(id.index());
+            if id == self.nearest_id {
+                self.bring_near(PeerId::ANY);
+            }
+            let Some(peer) = self.table.remove(id.index()) else { return };
             let worker = peer.conn.identity.worker;
             if peer.was_unflushed {
                 self.unseen.absorb(peer.conn.delivery.into_unseen());

@@ -74,6 +74,10 @@ impl Node {
         self.peers.get(id)
     }
 
+    pub fn bring_near(&mut self, id: PeerId) {
+        self.peers.bring_near(id);
+    }
+
     pub fn peers(&mut self) -> impl Iterator<Item = &mut Peer> {
         self.peers.iter()
     }

@@ -88,8 +88,7 @@ impl Payload {
         for (buffer, index) in buffers.into_iter().zip(first.index..) {
             let (buffer, stamp) = (buffer.as_ref(), Stamp { index, ..first });
             if self.mode == Mode::Touch {
-                let words = buffer.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
-                black_box(words.fold(0, u64::wrapping_add));
+                black_box(sum(buffer));
             } else if let Some(offset) = first_difference(buffer, self.first_word(stamp)) {
                 self.fail(|| {
                     let (Stamp { sender, round, .. }, len) = (stamp, buffer.len());
@@ -141,6 +140,20 @@ fn first_difference(buffer: &[u8], first: u64) -> Option<usize> {
     }
     let expected = (0..).flat_map(|n| first.wrapping_add(WORD_STEP.wrapping_mul(n)).to_le_bytes());
     buffer.iter().zip(expected).position(|(found, expected)| *found != expected)
+}
+
+/// Reads every word. A loop over fewer at a time is a tenth slower wherever the linker lays it
+/// across two cache lines.
+#[inline]
+fn sum(bytes: &[u8]) -> u64 {
+    let add = |sum: u64, word: &[u8; 8]| sum.wrapping_add(u64::from_ne_bytes(*word));
+    let (blocks, rest) = bytes.as_chunks().0.as_chunks::<16>();
+    let mut sums = [0; 16];
+    for block in blocks {
+        sums = std::array::from_fn(|lane| add(sums[lane], &block[lane]));
+    }
+    let whole = if blocks.is_empty() { 0 } else { sums.into_iter().fold(0, u64::wrapping_add) };
+    rest.iter().fold(whole, add)
 }
 
 #[cfg(test)]

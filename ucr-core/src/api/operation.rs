@@ -123,12 +123,18 @@ impl Worker {
         taken_over
     }
 
+    /// Has the handle hear when an operation is done. False in a forked child, where it never is.
+    #[inline(always)]
+    fn watch(&self, id: OpId) -> bool {
+        self.inspect().map(|mut engine| engine.node.ops().watch(id, Watcher::Handle)).is_ok()
+    }
+
     /// Says who is to be told when an operation is done, which it may be already.
     #[inline(always)]
     pub(super) fn set_waiter(&self, id: OpId, waiter: Waiter) {
-        let Ok(mut engine) = self.inspect() else { return mem::forget(waiter) };
-        engine.node.ops().watch(id, Watcher::Handle);
-        drop(engine);
+        if !self.watch(id) {
+            return mem::forget(waiter);
+        }
         // Dropping a waker can drop a task and its requests, so that waits until the engine is free.
         match self.shared.waiters.replace(id, waiter) {
             none @ Waiter::None => mem::forget(none),
@@ -139,10 +145,11 @@ impl Worker {
     /// The same for the callback of an operation that has just been started.
     #[inline(always)]
     pub(super) fn set_callback(&self, id: OpId, callback: Callback) {
-        let Ok(mut engine) = self.inspect() else { return mem::forget(callback) };
-        engine.node.ops().watch(id, Watcher::Handle);
-        drop(engine);
-        replace(&self.shared.waiters.callbacks, id, Some(callback));
+        if !self.watch(id) {
+            return mem::forget(callback);
+        }
+        // A released operation has left no callback there.
+        mem::forget(replace(&self.shared.waiters.callbacks, id, Some(callback)));
     }
 
     /// Frees an operation if it is a receive that has simply succeeded.

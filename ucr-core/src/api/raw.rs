@@ -26,7 +26,7 @@ impl Worker {
             Ok(Started::Pending(id)) => Ok(id),
             // Callbacks that each start the next operation would otherwise overflow the stack.
             Ok(Started::Done(info, _)) if self.shared.calling_back.get() => {
-                self.finished(info, Memory::EMPTY)
+                self.finished(info.copied(), Memory::EMPTY)
             }
             Ok(Started::Done(info, _)) => {
                 self.shared.calling_back.set(true);

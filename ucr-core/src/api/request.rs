@@ -393,7 +393,9 @@ impl<B> Request<Received, B> {
                     let age = Cell::new(if worker.space == Space::User { age } else { 0 });
                     State::Matched(Matched { info, age, bytes, shared: worker.shared.clone() })
                 }
-                None => worker.finished(info, memory()).map_or_else(State::Failed, pending),
+                None => {
+                    worker.finished(info.copied(), memory()).map_or_else(State::Failed, pending)
+                }
             },
             Ok(Started::Pending(id)) => pending(id),
             Err(error) => State::Failed(error),

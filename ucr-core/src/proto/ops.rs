@@ -22,6 +22,12 @@ pub struct Received {
 }
 
 impl Received {
+    /// A copy by fields, as with [`Match::copied`](crate::Match).
+    #[inline(always)]
+    pub(crate) fn copied(&self) -> Self {
+        Self { tag: self.tag, len: self.len, source: self.source }
+    }
+
     /// The result of an operation that is no receive, with an atomic's old value as the tag.
     #[inline(always)]
     pub(crate) const fn of(value: u64) -> Self {
@@ -462,8 +468,7 @@ impl Ops {
         if !matches!((op.stage, op.watcher), (Stage::Filled, Watcher::Request)) {
             return None;
         }
-        let Received { tag, len, source } = self.recycle(id).info;
-        Some(Received { tag, len, source })
+        Some(self.recycle(id).info.copied())
     }
 
     /// How many operations are waiting for [`Self::next_due`], at most.

@@ -303,7 +303,9 @@ impl Peer {
         match self.read_frame::<NEWCOMERS_INLINE>(common, Some(newcomer)).0 {
             Taken::ByNewcomer(received) => Some(received),
             Taken::No => None,
-            Taken::Yes | Taken::ByLastReceive => self.catch_up(common, newcomer.copied()),
+            Taken::Yes | Taken::ByLastReceive => {
+                self.catch_up(common, newcomer.copied()).map(|it| it.copied())
+            }
         }
     }
 

@@ -72,7 +72,8 @@ impl Peers {
         self.serial = self.serial.wrapping_add(1);
         let id = PeerId((self.serial << PeerId::INDEX_BITS | index) & ((1 << PeerId::BITS) - 1));
         let identity = Identity { sessions: (self.serial, 0), ..identity };
-        self.table.insert(Some(Box::new(Peer::new(Wire::new(id, name, most_unread_answers), identity))));
+        self.table
+            .insert(Some(Box::new(Peer::new(Wire::new(id, name, most_unread_answers), identity))));
         self.by_worker.extend(identity.worker.map(|worker| (worker, id)));
         Ok(id)
     }
@@ -112,14 +113,17 @@ impl Peers {
         if let Some(former) = self.nearest.take() {
             self.table[self.nearest_id.index()] = Some(former);
         }
-        self.nearest = self.table.get_mut(id.index()).and_then(|it| it.take_if(|peer| peer.id() == id));
+        self.nearest =
+            self.table.get_mut(id.index()).and_then(|it| it.take_if(|peer| peer.id() == id));
         self.nearest_id = self.nearest.as_ref().map_or(PeerId::ANY, |peer| peer.id());
     }
 
     pub fn iter(&mut self) -> impl Iterator<Item = &mut Peer> {
         let (nearest, place) = (&mut self.nearest, self.nearest_id.index());
         let mut nearest = nearest.as_deref_mut();
-        self.table.iter_mut().filter_map(move |(at, peer)| if at == place { nearest.take() } else { peer.as_deref_mut() })
+        self.table.iter_mut().filter_map(move |(at, peer)| {
+            if at == place { nearest.take() } else { peer.as_deref_mut() }
+        })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -28,8 +28,10 @@ const MAX_PAYLOAD: usize = 66 << 10;
 /// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
 const PUBLISH_BYTES: usize = 16 << 10;
 const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
-/// A longer copy has enough cache misses of its own under way at once.
-const MOST_PREFETCHED_BYTES: usize = 512;
+/// A payload up to this length is fetched while the one before it is copied. A longer copy has enough
+/// cache misses of its own under way at once, so only its start is.
+const MOST_PREFETCHED_BYTES: usize = 1536;
+const PREFETCHED_START_BYTES: usize = 256;
 /// A pair that exchanges only a few payloads is spared the memory of the cells.
 const PAYLOADS_BEFORE_CELLS: u32 = 32;
 
@@ -364,16 +366,17 @@ impl Segment {
         Ok(self.areas[1].wrapping_add(offset as usize))
     }
 
-    /// Like [`Self::locate`], and starts to fetch the following frame's payload if both are short.
+    /// Like [`Self::locate`], and starts to fetch the following frame's payload if this one is short.
     #[inline(never)]
     fn look_outside(&mut self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
         let following = Consumer { position: self.consumer.position + 1 };
-        if len <= MOST_PREFETCHED_BYTES
+        if Cells::fitting(len).is_some()
             && self.is_streaming()
             && let Ok(Some((_, len, body))) = following.peek(&self.directions().1.ring)
-            && (INLINE_BYTES + 1..=MOST_PREFETCHED_BYTES).contains(&len)
+            && len > INLINE_BYTES
             && let Ok(ahead) = self.locate(body, len)
         {
+            let len = if len <= MOST_PREFETCHED_BYTES { len } else { PREFETCHED_START_BYTES };
             (0..len).step_by(64).for_each(|at| prefetch_for_read(ahead.wrapping_add(at)));
         }
         self.locate(body, len)

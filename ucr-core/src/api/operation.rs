@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::id::OpId;
+use crate::proto::id::{OpId, PeerId};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Ops, Outcome, Received, Started, Watcher};
 
@@ -24,14 +24,30 @@ pub(super) enum Waiter {
     Parked(#[expect(dead_code, reason = "held for its destructor")] Option<Box<dyn Any>>),
 }
 
-type Callback = Box<dyn FnOnce(Result<Received>)>;
+/// The application's closure. A success is passed in registers: a structure would be copied through
+/// the stack, and that waits for the payload's copy before it.
+pub(super) trait Call {
+    fn succeed(self: Box<Self>, tag: u64, len: usize, source: PeerId);
+    fn fail(self: Box<Self>, error: Error);
+}
+
+impl<F: FnOnce(Result<Received>)> Call for F {
+    fn succeed(self: Box<Self>, tag: u64, len: usize, source: PeerId) {
+        self(Ok(Received { tag, len, source }));
+    }
+
+    fn fail(self: Box<Self>, error: Error) {
+        self(Err(error));
+    }
+}
+
+type Callback = Box<dyn Call>;
 
 /// Waiters and callbacks by their operation's index. An operation has at most one of the two.
 #[derive(Default)]
 pub(super) struct Waiters {
     waiters: RefCell<Vec<Waiter>>,
-    /// Apart, because a callback moves in two registers. A `Waiter` is copied through the stack, and
-    /// that waits for the payload's copy before it.
+    /// Apart, because a callback moves in two registers, and a `Waiter` through the stack.
     callbacks: RefCell<Vec<Option<Callback>>>,
 }
 
@@ -50,7 +66,8 @@ impl Due {
         match self {
             Self::Waiter(Waiter::Task(waker), _) => waker.wake(),
             Self::Waiter(..) => {}
-            Self::Call(callback, result) => callback(result.map_err(Error::seen)),
+            Self::Call(callback, Ok(it)) => callback.succeed(it.tag, it.len, it.source),
+            Self::Call(callback, Err(error)) => callback.fail(error.seen()),
         }
     }
 }

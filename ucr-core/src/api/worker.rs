@@ -225,7 +225,7 @@ impl Worker {
             let Some(id) = engine.node.ops().next_due() else { break };
             if let Some((callback, received)) = waiters.take_plain(engine.node.ops(), id) {
                 drop(engine);
-                callback(Ok(received));
+                callback.succeed(received.tag, received.len, received.source);
             } else {
                 let due = waiters.take(engine.node.ops(), id);
                 drop(engine);

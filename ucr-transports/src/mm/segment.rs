@@ -206,7 +206,7 @@ impl Segment {
             self.producer.prefetch(&outward.ring, 2, len);
             self.producer.push(&outward.ring, header, len, write);
         } else if len <= INLINE_BYTES {
-            self.producer.prefetch(&outward.ring, 3, len);
+            self.producer.prefetch(&outward.ring, 2, len);
             self.producer.prefetch(&outward.ring, 1, len);
             // SAFETY: as above.
             let write = unsafe { two_line_writer(prefix, payload) };

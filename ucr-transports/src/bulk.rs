@@ -19,8 +19,6 @@ pub struct Costs {
     pub shared_from_bytes: usize,
     /// Such a message is best cut into this many chunks.
     pub chunks: usize,
-    /// The reader's chunk is longer by this much, because a write has the greater fixed cost.
-    pub head_start_bytes: usize,
     /// The reader is quicker than a sender that helps, and so should never wait for it.
     pub outruns_sender: bool,
     /// Whether it beats frames depends on where the two processes run, so both have to be timed.

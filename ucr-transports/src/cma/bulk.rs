@@ -198,7 +198,6 @@ impl Bulk for CmaCopy {
             from_bytes,
             shared_from_bytes,
             chunks: 2,
-            head_start_bytes: 4 << 10,
             varies: true,
             ..Costs::default()
         }

@@ -108,7 +108,6 @@ impl SimBulk {
         let mut state = link.0.lock();
         let (rng, shares) = (&mut state.rng, method == Method::Shared);
         let costs = Costs {
-            head_start_bytes: 0,
             id: method as u8,
             from_bytes: rng.usize(..600),
             shared_from_bytes: rng.usize(..6000),

@@ -1,6 +1,6 @@
 //! Tagged and active messages. Each module imports only those listed before it:
 //!
-//! `filter`, `posted`, `held`, `arrival`, `salvage`, `tuner`, `send`, `rendezvous`, `inbox`, `spanning`.
+//! `filter`, `posted`, `held`, `arrival`, `salvage`, `tuner`, `head_start`, `send`, `rendezvous`, `inbox`, `spanning`.
 
 pub mod filter;
 
@@ -13,6 +13,8 @@ pub mod arrival;
 pub mod salvage;
 
 mod tuner;
+
+mod head_start;
 
 pub mod send;
 

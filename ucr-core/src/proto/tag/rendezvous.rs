@@ -14,6 +14,7 @@ use ucr_transports::bulk::{
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
+use super::head_start::HeadStart;
 use super::salvage::{self, Kept};
 use super::tuner::{Route, Tuner};
 use crate::error::Error;
@@ -101,11 +102,10 @@ impl Inbound {
         })
     }
 
-    fn invite(&mut self, conn: &mut Connection, target: *mut [u8], costs: &Costs) -> Option<()> {
+    fn invite(&mut self, conn: &mut Connection, target: *mut [u8], chunk: usize) -> Option<()> {
         let (len, send) = (self.missing.end, self.offered.as_ref()?.send);
-        let chunk = len.div_ceil(costs.chunks.max(1)) + costs.head_start_bytes;
         let chunk =
-            chunk.min(LONGEST_CHUNK_BYTES).max(len.div_ceil(MOST_CHUNKS)).next_multiple_of(4096);
+            chunk.min(LONGEST_CHUNK_BYTES).max(len.div_ceil(MOST_CHUNKS)).next_multiple_of(512);
         let chunks = len.div_ceil(chunk) as u16;
         // SAFETY: the receive does not end while it is exposed, unless the sender has been shut out.
         let invitation =
@@ -146,6 +146,7 @@ pub struct Receiver {
     reading: VecDeque<OpId>,
     started: usize,
     tuner: Tuner,
+    head_start: HeadStart,
 }
 
 impl Receiver {
@@ -264,7 +265,8 @@ impl Receiver {
             inbound.read_next(conn, op, usize::MAX);
             return Some(());
         } else if let Some(target) = target.filter(|_| len >= costs.shared_from_bytes) {
-            inbound.invite(conn, target, &costs);
+            let head_start = if costs.outruns_sender { 0 } else { self.head_start.bytes(len) };
+            inbound.invite(conn, target, len.div_ceil(costs.chunks.max(1)) + head_start);
         }
         self.reading.extend(reader.map(|_| op.id()));
         Some(())
@@ -281,8 +283,10 @@ impl Receiver {
 
     /// Returns how many bytes it has copied.
     fn read_chunk(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> usize {
+        let is_alone = self.started == 1;
         let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return 0 };
-        let start = inbound.missing.start;
+        let (start, len) = (inbound.missing.start, inbound.missing.end);
+        let is_halved = matches!(inbound.invitation, Some((_, 2)));
         if let Some((invitation, _)) = inbound.invitation
             && !conn
                 .methods
@@ -306,6 +310,9 @@ impl Receiver {
             } else {
                 self.reading.push_front(id);
             }
+        }
+        if is_alone && is_halved && start == 0 && copied > 0 {
+            self.head_start.learn(len, conn.wire.lane().is_readable());
         }
         self.advance(conn, ops, id);
         copied

@@ -6,6 +6,8 @@
 
 use std::time::Duration;
 
+use ucr_transports::bulk::MOST_SHARED;
+
 /// How a large payload travels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Route {
@@ -22,16 +24,17 @@ const BLOCK_BYTES: usize = 2 << 20;
 const TRIAL_BLOCKS: usize = 2;
 /// A route that keeps winning runs this many blocks between trials, which keeps their cost near 1%.
 const LONGEST_RUN_BLOCKS: usize = 256;
+/// A speed that changes by this factor has not done so by chance.
+const LEAP_FACTOR: f64 = 1.5;
 /// Classes double from 16 KiB; the last holds everything from 32 MiB.
 const CLASSES: usize = 12;
 
-/// All the messages since the route was last chosen.
+/// Messages that are timed as one.
 #[derive(Clone, Copy, Debug, Default)]
-struct Run {
+struct Block {
+    messages: usize,
     bytes: usize,
     time: Duration,
-    /// Some of its direct copies were under way together.
-    overlapped: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,24 +44,17 @@ struct Class {
     /// Messages that the current run may still start.
     left: usize,
     run_blocks: usize,
-    block: (usize, usize, Duration),
+    block: Block,
     /// Seconds per byte in the current run's last two blocks.
     recent: [Option<f64>; 2],
-    run: Run,
     /// What the other route achieved when it last ran.
     rival: Option<f64>,
 }
 
 impl Class {
     /// The better of two blocks, since one may have been preempted.
-    fn recent_cost(&self) -> Option<f64> {
-        self.recent.into_iter().flatten().reduce(f64::min)
-    }
-
-    /// Overlapping direct copies end in bursts, so that a run's last blocks look quicker than it was.
     fn cost(&self) -> Option<f64> {
-        let Run { bytes, time, overlapped } = self.run;
-        if overlapped { Some(time.as_secs_f64() / bytes as f64) } else { self.recent_cost() }
+        self.recent.into_iter().flatten().reduce(f64::min)
     }
 
     fn switch(&mut self) {
@@ -83,7 +79,7 @@ impl Class {
         }
         self.left =
             block_messages(len) * if self.on_trial { TRIAL_BLOCKS } else { self.run_blocks };
-        (self.block, self.recent, self.run) = Default::default();
+        (self.block, self.recent) = Default::default();
     }
 }
 
@@ -146,25 +142,23 @@ impl Tuner {
     fn account(&mut self, len: usize, now: Duration) {
         self.in_flight -= 1;
         let took = self.mark.replace(now).map_or(Duration::ZERO, |mark| now.saturating_sub(mark));
-        let overlaps = self.in_flight > 0;
+        let in_flight = self.in_flight;
         let class = self.class(len);
-        class.run.overlapped |= overlaps && class.route == Route::Direct;
-        class.run.bytes += len;
-        class.run.time += took;
-        let (messages, bytes, time) =
-            (class.block.0 + 1, class.block.1 + len, class.block.2 + took);
-        class.block = (messages, bytes, time);
-        if messages >= block_messages(len) {
-            let before = class.recent_cost();
-            class.block = Default::default();
-            class.recent = [class.recent[1], Some(time.as_secs_f64() / bytes as f64)];
-            // When its own speed leaps, the cores have moved, and the rival's figure is stale.
-            let leapt = before
-                .zip(class.recent_cost())
-                .is_some_and(|(old, new)| new > old * 1.5 || old > new * 1.5);
-            if leapt && !class.on_trial {
-                class.left = class.left.min(block_messages(len));
-            }
+        let Block { messages, bytes, time } = class.block;
+        let (messages, bytes, time) = (messages + 1, bytes + len, time + took);
+        class.block = Block { messages, bytes, time };
+        // Direct copies overlap and end in bursts, so a block must dwarf what is left half done.
+        let half_done = if class.route == Route::Direct { in_flight } else { 0 };
+        if messages < block_messages(len) || half_done > 0 && messages < 4 * MOST_SHARED {
+            return;
+        }
+        let before = class.cost();
+        class.block = Block::default();
+        class.recent = [class.recent[1], Some(time.as_secs_f64() / bytes as f64)];
+        // When its own speed leaps, the cores have moved, and the rival's figure is stale.
+        let has_leapt = |(old, new): (f64, f64)| old.max(new) > old.min(new) * LEAP_FACTOR;
+        if !class.on_trial && before.zip(class.cost()).is_some_and(has_leapt) {
+            class.left = class.left.min(block_messages(len));
         }
     }
 }
@@ -196,6 +190,21 @@ mod tests {
             }
         }
         assert!(direct < 100, "{direct} of 2000 went direct");
+    }
+
+    #[test]
+    fn bursts_are_not_taken_for_a_move_of_the_cores() {
+        let (mut tuner, mut now, mut in_frames) = (Tuner::default(), Duration::ZERO, 0);
+        for _ in 0..100 {
+            let started: Vec<_> = (0..16).map_while(|_| start(&mut tuner, now)).collect();
+            for (place, &route) in started.iter().enumerate() {
+                let direct = if place % 8 == 0 { 330 } else { 10 };
+                now += Duration::from_micros(if route == Route::Direct { direct } else { 150 });
+                finish(&mut tuner, now);
+                in_frames += usize::from(route == Route::Frames);
+            }
+        }
+        assert!(in_frames <= 16, "{in_frames} went in frames");
     }
 
     /// The share of 1 MiB messages that went direct, when the routes take these microseconds.

@@ -6,7 +6,6 @@
 //            pipelined copy through shared memory
 //   memcpy   one copy on one core
 //   hop      a cache line's way from one core to the other, in a few brief trials
-//   quiet    the time until a spinning core sees a store; each SIZE is a percentile
 #include "harness.h"
 
 #include <signal.h>
@@ -17,7 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { SLOTS = 256, WINDOW = 64, CHUNK = 32 << 10, CHUNKS = 16, HOP_TRIALS = 5, HOP_TRIPS = 300, SAMPLES = 2000 };
+enum { SLOTS = 256, WINDOW = 64, CHUNK = 32 << 10, CHUNKS = 16, HOP_TRIALS = 5, HOP_TRIPS = 300 };
 
 typedef struct { _Alignas(128) _Atomic uint64_t n; } counter;
 typedef struct { _Alignas(64) _Atomic uint64_t seq; uint64_t payload; } slot;
@@ -133,28 +132,6 @@ static void report_hops(void) {
     }
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-// Both cores are always busy, so a sample is late only if one of them was interrupted.
-static void report_quiet(void) {
-    static double delays[SAMPLES];
-    static uint64_t sent;
-    for (int i = 0; i < SAMPLES; i++) {
-        sent++;
-        if (rank == 0) {
-            for (double due = now() + budget / SAMPLES; now() < due;) {}
-            shared->took = now(), store(&shared->head.n, sent), await(&shared->tail.n, sent);
-        } else {
-            await(&shared->head.n, sent);
-            delays[i] = now() - shared->took, store(&shared->tail.n, sent);
-        }
-    }
-    qsort(delays, SAMPLES, sizeof *delays, ascending);
-    if (rank == 1) printf("quiet %zu %g\n", size, delays[SAMPLES * (size % 100) / 100]);
-}
-
 int main(int argc, char **argv) {
     if (argc < 6) return fputs("usage: limits TEST SECONDS CPU0 CPU1 SIZE...\n", stderr), 2;
     budget = atof(argv[2]);
@@ -174,7 +151,6 @@ int main(int argc, char **argv) {
         size = atol(argv[i]);
         if (!strcmp(argv[1], "latency")) report("ring", round_trips, 2);
         else if (!strcmp(argv[1], "hop")) report_hops();
-        else if (!strcmp(argv[1], "quiet")) report_quiet();
         else if (!strcmp(argv[1], "memcpy")) report("memcpy_one_core", memcpy_one_core, 1);
         else if (size <= 8) report("ring", ring_windows, WINDOW);
         else {

@@ -10,7 +10,7 @@ from .tables import digits, markdown
 
 WINDOWS = {"Ping-pong": 1, "A stream": 64}
 LANE_NAMES = {"mm": "Shared memory", "tcp": "TCP"}
-PERCENTILES = ("p50_us", "p99_us")
+PERCENTILES = ("p50_us", "p90_us", "p99_us")
 
 
 def table(ucr: Ucr, lanes: list[str], rounds: int, iterations: int, samples: Samples) -> str:
@@ -25,16 +25,16 @@ def table(ucr: Ucr, lanes: list[str], rounds: int, iterations: int, samples: Sam
                 results[lane, busy, company] += found
             except RunError as error:
                 samples.fail(f"quiet_latency on {lane}", error)
-    rows = [["Quiet peer", "Busy with", "Company", "Median", "P99", "Target", "Reached"]]
+    rows = [["Quiet peer", "Busy with", "Company", "Median", "P90", "P99", "Target", "Reached by"]]
     for (lane, busy, company), runs in results.items():
         figures = [median(run[key] for run in runs) for key in PERCENTILES] if runs else []
         reached = sum(figure <= QUIET_REACH[lane] for figure in figures)
         rows.append(
             [
                 *(LANE_NAMES[lane], busy, COMPANIES[company].title),
-                *([f"{digits(figure)} us" for figure in figures] or ["-", "-"]),
+                *([f"{digits(figure)} us" for figure in figures] or ["-"] * len(PERCENTILES)),
                 f"{QUIET_REACH[lane]} us",
-                ("no", "median", "both")[reached] if runs else "-",
+                ("none", "median", "P90", "P99")[reached] if runs else "-",
             ]
         )
     return markdown(rows)

@@ -59,12 +59,14 @@ impl Descriptions {
     }
 
     /// Adds a method's part: its id, the number of words, and the words.
+    #[inline]
     pub fn push(&mut self, id: u8, words: &[u64]) {
         self.0.extend_from_slice(&[id, words.len() as u8]);
         words.iter().for_each(|word| self.0.extend_from_slice(&word.to_le_bytes()));
     }
 
     /// The part of the method with this id.
+    #[inline]
     pub fn find(&self, id: u8) -> Option<Description<'_>> {
         let mut rest = &self.0[..];
         loop {

@@ -170,7 +170,8 @@ impl Worker {
     /// The engine, for a call that leaves it no new work.
     #[inline(always)]
     pub(super) fn inspect(&self) -> Result<EngineGuard<'_>> {
-        // SAFETY: a worker's handles are all on one thread, and only its drop takes the engine.
+        // SAFETY: `shared` keeps the lock alive, a worker's handles are all on one thread, and only
+        // its drop takes the engine.
         unsafe { self.engine.as_ref().enter() }
     }
 

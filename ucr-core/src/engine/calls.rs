@@ -33,7 +33,7 @@ impl Engine {
         // A sender that never waits has not read the credit that has come back.
         if self.node.lacks_credit(id, envelope.header.len().saturating_add(memory.len())) {
             if self.node.peer(id).is_some_and(|peer| peer.wire().limits().is_memory) {
-                self.node.read(id);
+                self.read_ring(id);
             } else {
                 self.poll_fabric(false);
                 self.node.fetch(id);

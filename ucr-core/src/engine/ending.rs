@@ -41,7 +41,7 @@ impl Engine {
     pub(super) fn retire(&mut self, id: PeerId) {
         self.connector.forget(id);
         self.on_sockets.remove(&id);
-        self.rings.remove(id, false);
+        self.rings.remove(&mut self.node, id, false);
         self.node.begin_retirement(id);
         self.evict(id);
         self.node.retire(id);

@@ -71,7 +71,7 @@ impl Engine {
     fn catch_up(&mut self) {
         self.pace.look_now();
         self.look_around(false);
-        self.node.read(self.rings.recent());
+        self.read_ring(self.rings.recent());
     }
 
     pub(super) fn on_tick(&mut self) -> bool {
@@ -116,7 +116,7 @@ impl Engine {
                 && !wire.lane().is_readable()
                 && self.sleep.is_settled()
             {
-                self.rings.remove(id, true);
+                self.rings.remove(&mut self.node, id, true);
             }
         }
     }

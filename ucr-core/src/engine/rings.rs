@@ -137,13 +137,14 @@ impl Rings {
     }
 
     /// Stops watching a peer. If it is to be `parked`, its doorbell must be armed.
-    pub fn remove(&mut self, id: PeerId, parked: bool) {
+    pub fn remove(&mut self, node: &mut Node, id: PeerId, parked: bool) {
         if let Some(place) = self.place(id) {
             self.watched.swap_remove(place);
             self.watched.get(place).inspect(|moved| self.places[moved.peer.index()] = place);
         }
         if self.recent == id {
             self.recent = self.watched.first().map_or(PeerId::ANY, |ring| ring.peer);
+            node.bring_near(self.recent);
         }
         _ = if parked { self.parked.insert(id) } else { self.parked.remove(&id) };
     }

@@ -115,7 +115,7 @@ impl Engine {
         // A peer that only now finds its ring full has not asked to be told of room.
         is_quiet &= self.node.is_stalled();
         is_quiet &=
-            !(self.node.read(self.rings.recent()) | self.read_all_quiet() | self.serve_agenda());
+            !(self.read_ring(self.rings.recent()) | self.read_all_quiet() | self.serve_agenda());
         let second_look = self.sleep.second_look.map_or(Duration::MAX, |due| due - now);
         is_quiet.then(|| Some(self.time_to_tick().min(second_look).min(self.arm_fabric()?)))?
     }

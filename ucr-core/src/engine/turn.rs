@@ -24,6 +24,7 @@ impl Engine {
     fn finish_turn(&mut self, mut worked: bool, checks_clock: bool) -> bool {
         if worked {
             self.pace.note_flow(true);
+            self.tell_time(self.rings.recent());
         } else if let Some(id) = self.rings.search_slice() {
             worked = self.read_quiet(id);
         }
@@ -46,7 +47,14 @@ impl Engine {
             false => self.rings.note_active(&mut self.node, id),
         }
         self.pace.note_flow(has_frame);
-        has_frame && self.node.read(id)
+        has_frame && self.read_ring(id)
+    }
+
+    /// Handles a ring's frames, which may end a transfer that is being timed.
+    pub(super) fn read_ring(&mut self, id: PeerId) -> bool {
+        let any = self.node.read(id);
+        self.tell_time(id);
+        any
     }
 
     /// Whether a blocking call should start by spinning on the rings.
@@ -100,6 +108,7 @@ impl Engine {
         worked
     }
 
+    #[inline(always)]
     fn tell_time(&mut self, id: PeerId) {
         if let Some(peer) = self.node.peer(id).filter(|peer| peer.awaits_time()) {
             peer.note_time(clock::precise());
@@ -127,7 +136,7 @@ impl Engine {
     fn read_rest_of_quiet(&mut self) -> bool {
         let mut any = false;
         while let Some(id) = self.rings.search_rest() {
-            any |= self.node.read(id);
+            any |= self.read_ring(id);
             self.rings.note_active(&mut self.node, id);
         }
         any

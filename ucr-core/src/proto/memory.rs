@@ -145,6 +145,7 @@ impl Memory {
     }
 
     /// Its runs. Packed memory has none.
+    #[inline]
     pub fn runs(&self) -> SmallVec<[*mut [u8]; 1]> {
         match &self.layout {
             Some(layout) => layout.runs.iter().map(|&(_, run)| run).collect(),

@@ -22,7 +22,7 @@ pub struct Received {
 }
 
 impl Received {
-    /// A copy by fields, as with [`Match::copied`](crate::Match).
+    /// A copy by fields, as with `Match::copied`.
     #[inline(always)]
     pub(crate) fn copied(&self) -> Self {
         Self { tag: self.tag, len: self.len, source: self.source }

@@ -119,11 +119,10 @@ impl Peers {
     }
 
     pub fn iter(&mut self) -> impl Iterator<Item = &mut Peer> {
-        let (nearest, place) = (&mut self.nearest, self.nearest_id.index());
-        let mut nearest = nearest.as_deref_mut();
-        self.table.iter_mut().filter_map(move |(at, peer)| {
-            if at == place { nearest.take() } else { peer.as_deref_mut() }
-        })
+        let mut nearest = self.nearest.as_deref_mut();
+        self.table
+            .iter_mut()
+            .filter_map(move |(_, peer)| peer.as_deref_mut().or_else(|| nearest.take()))
     }
 
     pub fn is_empty(&self) -> bool {

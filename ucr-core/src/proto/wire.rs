@@ -250,11 +250,13 @@ impl Wire {
         if self.is_retired() {
             return;
         }
-        self.has_work = true;
+        // Only an open lane in memory needs nothing further once it has taken a frame.
+        self.has_work |= !self.limits.is_memory || self.phase != Phase::Open;
         if self.control.len() >= self.most_unread_answers {
             self.fail(ErrorKind::Protocol, "it keeps asking and never reads the answers");
         } else if self.offer(frame.header, &frame.fields, &[]).is_none() {
             self.control.push_back(frame);
+            self.has_work = true;
         }
     }
 

@@ -193,14 +193,7 @@ impl Bulk for CmaCopy {
         // Below the first size, frames beat a system call. From the second, two system calls on two
         // cores beat one.
         let (from_bytes, shared_from_bytes) = (4 << 10, 32 << 10);
-        Costs {
-            id: ID,
-            from_bytes,
-            shared_from_bytes,
-            chunks: 2,
-            varies: true,
-            ..Costs::default()
-        }
+        Costs { id: ID, from_bytes, shared_from_bytes, chunks: 2, varies: true, ..Costs::default() }
     }
 
     unsafe fn describe(

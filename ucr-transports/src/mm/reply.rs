@@ -1,4 +1,4 @@
-//! One cache line that the two sides write in turn, for replies.
+//! One slot that the two sides write in turn, for replies. Most take only its first cache line.
 //!
 //! Through rings, a reply has to take a line away from the side that polls it, and then that side
 //! fetches it back. Written to the line that the request just came in, it saves most of one of

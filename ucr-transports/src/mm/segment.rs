@@ -515,6 +515,22 @@ mod tests {
     }
 
     #[test]
+    fn answers_up_to_a_slots_length_take_no_slot() {
+        let (leader, file) = Segment::create(None).unwrap();
+        let mut sides = [leader, Segment::attach(file.as_fd(), false).unwrap()];
+        for len in 0..=INLINE_BYTES + 1 {
+            let bytes: Vec<u8> = (0..len).map(|at| (at + len) as u8).collect();
+            let (prefix, payload) = bytes.split_at(len * 7 % (len + 1));
+            assert!(sides[0].try_send(Header::new(1, 0), prefix, payload).is_some());
+            // SAFETY: the frame is dropped at once.
+            assert_eq!(unsafe { sides[1].peek() }.unwrap().unwrap().take_vec(), bytes);
+            sides[1].release(len);
+            assert_eq!(sides[0].producer.position, u64::from(len > INLINE_BYTES));
+            sides.swap(0, 1);
+        }
+    }
+
+    #[test]
     fn a_pair_takes_pages_as_its_traffic_needs_them() {
         let (mut leader, file) = Segment::create(None).unwrap();
         let mut follower = Segment::attach(file.as_fd(), false).unwrap();

@@ -74,6 +74,7 @@ impl Node {
         self.peers.get(id)
     }
 
+    /// Makes this peer the quickest to reach, since it is expected to have the next work.
     pub fn bring_near(&mut self, id: PeerId) {
         self.peers.bring_near(id);
     }

@@ -267,6 +267,7 @@ impl Inbox {
     }
 
     /// Removes the oldest receive that accepts this message.
+    #[inline]
     pub(super) fn take_receive(&mut self, space: Space, info: Received) -> Option<OpId> {
         self.posted[space.index()].take(info.tag, info.source)
     }

@@ -158,6 +158,7 @@ impl Receiver {
         !self.reading.is_empty()
     }
 
+    #[inline]
     pub fn awaits_time(&self) -> bool {
         self.tuner.awaits_time()
     }
@@ -268,7 +269,9 @@ impl Receiver {
             let head_start = if costs.outruns_sender { 0 } else { self.head_start.bytes(len) };
             inbound.invite(conn, target, len.div_ceil(costs.chunks.max(1)) + head_start);
         }
-        self.reading.extend(reader.map(|_| op.id()));
+        if reader.is_some() {
+            self.reading.push_back(op.id());
+        }
         Some(())
     }
 
@@ -371,6 +374,7 @@ impl Receiver {
     pub fn on_written(&mut self, conn: &mut Connection, ops: &mut Ops, frame: Written) -> Handled {
         if let (Some(copier), 1..) = (conn.methods.shared_copy(), frame.failure) {
             copier.on_failed_write(conn.wire.lane(), frame.failure);
+            conn.wire.note_work();
         }
         let id = frame.receive;
         let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return Ok(()) };
@@ -386,7 +390,10 @@ impl Receiver {
             let is_abandoned = inbound.is_exposed() && inbound.is_reading;
             inbound.close_invitation(conn);
             inbound.taken = frame.from;
-            self.reading.extend(is_abandoned.then_some(id));
+            if is_abandoned {
+                self.reading.push_back(id);
+                conn.wire.note_work();
+            }
         }
         self.advance(conn, ops, id);
         Ok(())
@@ -487,7 +494,10 @@ impl Receiver {
         }
         inbound.reader.inspect(|it| it.count(&mut conn.meter, false, inbound.read));
         conn.methods.helper().inspect(|it| it.count(&mut conn.meter, false, inbound.written));
-        conn.wire.note_work();
+        // A close or the next receive may have been waiting for it.
+        if !conn.wire.is_open() || !self.waiting.is_empty() {
+            conn.wire.note_work();
+        }
         if error.is_some() {
             // The sender may have reused its memory while this side was copying from it.
             op.memory().wipe(inbound.touched);

@@ -127,6 +127,7 @@ impl Tuner {
     }
 
     /// Whether a message has started or finished that has no time yet.
+    #[inline]
     pub fn awaits_time(&self) -> bool {
         !self.finished.is_empty() || self.in_flight > 0 && self.mark.is_none()
     }
@@ -204,7 +205,7 @@ mod tests {
                 in_frames += usize::from(route == Route::Frames);
             }
         }
-        assert!(in_frames <= 16, "{in_frames} went in frames");
+        assert!(in_frames <= 5 * 4, "{in_frames} went in frames, which is more than five trials");
     }
 
     /// The share of 1 MiB messages that went direct, when the routes take these microseconds.

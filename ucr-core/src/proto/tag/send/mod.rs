@@ -422,6 +422,7 @@ impl Sender {
         } else {
             send.step = Step::Streaming(receive);
             self.streams.push_back(Stream { send: fetch.send, receive, range });
+            conn.wire.note_work();
         }
         Ok(())
     }
@@ -435,7 +436,10 @@ impl Sender {
         // This drops the exposures, before the memory is its owner's again.
         let Outbound { serial, is_cancelled, .. } = self.table.remove(key);
         conn.delivery.end(serial);
-        conn.wire.note_work();
+        // A flush, a close or the queue may have been waiting for it.
+        if conn.delivery.is_flushing() || !conn.wire.is_open() || self.has_queued() {
+            conn.wire.note_work();
+        }
         // What the application has cancelled, it does not expect to arrive.
         let note =
             |error| if is_cancelled { error } else { conn.delivery.note_failure(serial, &error) };

@@ -103,8 +103,9 @@ impl Pace {
         self.adapt(now);
         self.flowed_at = if has_flowed { now } else { self.flowed_at };
         self.prefers_network = has_network && now.saturating_sub(self.flowed_at) > AFTERGLOW;
-        (self.countdown, self.glances_left) =
-            if self.prefers_network { (0, 0) } else { (self.turns, GLANCES) };
+        self.countdown = if self.prefers_network { 0 } else { self.turns };
+        // An application that calls rarely must not spend its calls on glances.
+        self.glances_left = if self.prefers_network || self.was_late { 0 } else { GLANCES };
     }
 
     fn adapt(&mut self, now: Duration) {
@@ -161,6 +162,12 @@ mod tests {
             }
         }
         longest
+    }
+
+    #[test]
+    fn a_worker_that_is_progressed_rarely_polls_in_every_turn() {
+        let (mut now, turn) = (Duration::from_secs(1), Duration::from_micros(100));
+        assert_eq!(longest_gaps(&mut Pace::default(), &mut now, turn), [turn; 2]);
     }
 
     #[test]

@@ -32,7 +32,10 @@ impl Engine {
             worked |= self.serve_agenda();
         }
         self.pace.count_turns(1);
-        if self.pace.is_due() || checks_clock && !worked && self.schedule.lags() {
+        if checks_clock && !worked && self.schedule.lags() {
+            self.pace.look_now();
+        }
+        if self.pace.is_due() {
             worked |= self.look_around(worked);
         }
         worked

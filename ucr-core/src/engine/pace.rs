@@ -110,9 +110,7 @@ impl Pace {
 
     fn adapt(&mut self, now: Duration) {
         let interval = now.saturating_sub(std::mem::replace(&mut self.looked_at, now));
-        if self.prefers_network {
-            return;
-        } else if interval > 2 * LOOK_INTERVAL {
+        if interval > 2 * LOOK_INTERVAL {
             // The application may compute between its calls, but one interrupt should not count for much.
             self.turns /= if std::mem::replace(&mut self.was_late, true) { 8 } else { 2 };
         } else {

@@ -6,9 +6,10 @@ from .cases import ALONE_REACH, COMPANIES, LATENCY, RATE, STRETCHES, UCX_REACH, 
 from .ratios import against
 from .rounds import Results
 from .runners import UCR, Command, Machine, Ucr, best_times
-from .tables import figure, markdown, spread
+from .tables import bounded, figure, markdown
 
 ALONE, UCX = "ucr alone", "UCX"
+TARGETS = {ALONE: ALONE_REACH, UCX: UCX_REACH}
 SIZE = 8
 
 
@@ -59,7 +60,7 @@ def table(results: Results, keys: list[str]) -> str:
         ):
             times = results[case]
             ratio = against(reference, times)
-            cells += [figure(*case, times.get(shown)), spread(ratio)]
+            cells += [figure(*case, times.get(shown)), bounded(ratio)]
             judged |= ratio is not None
             if ratio and not ratio.reaches(reach):
                 missed.append(name)

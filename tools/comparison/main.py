@@ -22,6 +22,7 @@ from pathlib import Path
 
 from . import baseline, company, footprint, quiet, tables
 from .cases import (
+    BASELINE_REACH,
     COMPANIES,
     FOOTPRINT_RANKS,
     KIB,
@@ -30,10 +31,11 @@ from .cases import (
     ROWS,
     SERIES,
     SWEEP_SIZES,
+    Case,
     size_name,
 )
 from .placement import observe
-from .rounds import Results, Samples, measure
+from .rounds import Bench, Results, Samples
 from .runners import BASELINE, UCR, Machine, Runner, Ucr, all_runners
 from .workspace import REPOSITORY, VENV, Workspace, resolve_commit
 
@@ -101,6 +103,13 @@ def parse() -> argparse.Namespace:
         help=f"for a figure (table {TABLE_SECONDS}, sweep {SWEEP_SECONDS}, "
         f"company {COMPANY_SECONDS})",
     )
+    add(
+        "--settle",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="for each group, on more rounds where a baseline's or company's target is in doubt",
+    )
     add("--docs", action="store_true", help="update docs/performance.md and the plots in docs/")
     add("--smoke", action="store_true", help="only prove that all runs, with a debug build of ucr")
     add("--prepared", action="store_true", help=argparse.SUPPRESS)
@@ -131,6 +140,8 @@ def parse() -> argparse.Namespace:
             parser.error(f"--baseline takes a commit of this repository, not {revision!r}")
     if any(value is not None and not value > 0 for value in (options.rounds, options.seconds)):
         parser.error("--rounds and --seconds must be positive")
+    if not options.settle >= 0:
+        parser.error("--settle must not be negative")
     if options.smoke:
         if options.docs:
             parser.error("the figures of --smoke mean nothing, so they do not go into --docs")
@@ -193,6 +204,22 @@ def compare(options: argparse.Namespace, workspace: Workspace) -> int:
     return 1 if failures else 0
 
 
+def measure(
+    options: argparse.Namespace,
+    machine: Machine,
+    runners: list[Runner],
+    cases: list[Case],
+    effort: tuple[int, float],
+) -> Samples:
+    rounds, seconds = effort
+    bench = Bench(runners, seconds, lambda: observe(machine))
+    bench.measure(cases, rounds)
+    in_company = any(setup.company for setup, _ in cases)
+    targets = company.TARGETS if in_company else {BASELINE: BASELINE_REACH}
+    bench.settle(cases, targets, options.settle)
+    return bench.samples
+
+
 def only_baseline(runners: list[Runner]) -> bool:
     """Whether no peer runs, so that the page must keep the tables and plots that show the peers."""
     return [runner.name for runner in runners] == [UCR, BASELINE]
@@ -203,7 +230,7 @@ def run_table(
 ) -> int:
     cases = {key: (ROWS[key].setup, ROWS[key].size) for key in options.table}
     rounds, seconds = options.rounds or TABLE_ROUNDS, options.seconds or TABLE_SECONDS
-    samples = measure(cases.values(), runners, rounds, seconds, lambda: observe(machine))
+    samples = measure(options, machine, runners, list(cases.values()), (rounds, seconds))
     if not only_baseline(runners):
         names = [runner.name for runner in runners]
         print(by_placement(samples, lambda it: tables.detail(it, cases, names)))
@@ -222,7 +249,7 @@ def run_sweep(
     series, sizes = options.sweep, options.sizes
     work = [(SERIES[key], size) for key in series for size in sizes]
     rounds, seconds = options.rounds or SWEEP_ROUNDS, options.seconds or SWEEP_SECONDS
-    samples = measure(work, runners, rounds, seconds, lambda: observe(machine))
+    samples = measure(options, machine, runners, work, (rounds, seconds))
     if not only_baseline(runners):
         names = [runner.name for runner in runners if runner.name != BASELINE]
         cases = {f"{key} {size_name(it)}": (SERIES[key], it) for key in series for it in sizes}
@@ -242,7 +269,7 @@ def run_company(options: argparse.Namespace, machine: Machine, page: Path) -> in
         runners.append(company.UcxInCompany(machine))
     work = [case for key in options.company for case in company.cases(key)]
     rounds, seconds = options.rounds or COMPANY_ROUNDS, options.seconds or COMPANY_SECONDS
-    samples = measure(work, runners, rounds, seconds, lambda: observe(machine))
+    samples = measure(options, machine, runners, work, (rounds, seconds))
     publish(page, "company", by_placement(samples, lambda it: company.table(it, options.company)))
     return samples.failures
 

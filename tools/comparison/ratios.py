@@ -1,11 +1,23 @@
 """ucr against another runner, round by round."""
 
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from math import comb
 from statistics import median
 
 from .cases import Setup
-from .rounds import Times
 from .runners import BASELINE, LIMITS, UCR
+
+Times = dict[str, dict[int, float]]
+"""Seconds per message, by runner and round."""
+
+
+@cache
+def interval_rank(count: int) -> int:
+    """The highest rank among `count` rounds that lies above the median at most once in 40 times."""
+    ways = accumulate(comb(count, below) for below in range(count))
+    return sum(way * 40 <= 2**count for way in ways)
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,16 @@ class Ratio:
     @property
     def median(self) -> float:
         return median(self.rounds)
+
+    def interval(self) -> tuple[float, float] | None:
+        """Where the median of endless rounds lies, with 95% confidence and whatever their
+        distribution. Fewer than six rounds give none."""
+        ordered, rank = sorted(self.rounds), interval_rank(len(self.rounds))
+        return (ordered[rank - 1], ordered[-rank]) if rank else None
+
+    def is_in_doubt(self, target: float) -> bool:
+        interval = self.interval()
+        return interval is None or interval[0] <= target < interval[1]
 
     def reaches(self, target: float) -> bool:
         return self.median >= target if self.of_speed else self.median <= target

@@ -42,6 +42,14 @@ def spread(ratio: Ratio | None) -> str:
     return f"{factor(ratio.median)} ({factor(min(ratio.rounds))} to {factor(max(ratio.rounds))})"
 
 
+def bounded(ratio: Ratio | None) -> str:
+    """The median with its confidence interval."""
+    if ratio is None:
+        return "-"
+    interval = ratio.interval()
+    return f"{factor(ratio.median)} ({' to '.join(map(factor, interval)) if interval else '?'})"
+
+
 def keeps_up(ratio: Ratio) -> bool:
     return ratio.reaches(1 - SWEEP_TOLERANCE if ratio.of_speed else 1 + SWEEP_TOLERANCE)
 

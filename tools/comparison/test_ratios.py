@@ -7,7 +7,7 @@ from . import baseline, company
 from .cases import BANDWIDTH, LATENCY, ROWS, Setup
 from .placement import Placement
 from .ratios import Ratio, against, against_fastest
-from .rounds import measure, no_results
+from .rounds import Bench, no_results
 from .runners import BASELINE, LIMITS, UCR, ucx_times
 
 # The machine is four times slower in round 1, and MPICH failed in round 2.
@@ -46,9 +46,25 @@ class Ratios(unittest.TestCase):
         # The cores move during ucr's second run, and the order of the runners turns each round.
         seen: list[Placement] = ["near", "near", "near", "near", "far", "far", "far"]
         ucr, ucx = Scripted(UCR, [1, 3, 4]), Scripted("UCX", [2, 2, 5])
-        samples = measure([(LATENCY, 8)], [ucr, ucx], 3, 1, lambda: seen.pop(0))
+        bench = Bench([ucr, ucx], 1, lambda: seen.pop(0))
+        bench.measure([(LATENCY, 8)], 3)
+        samples = bench.samples
         ratios = [against("UCX", samples.results[it][LATENCY, 8]) for it in samples.placements()]
         self.assertEqual(ratios, [Ratio("UCX", [0.5], False), Ratio("UCX", [0.8], False)])
+
+    def test_the_interval_has_the_ranks_of_the_sign_test(self) -> None:
+        for count, ranks in ((5, None), (6, (1, 6)), (20, (6, 15)), (100, (40, 61))):
+            rounds = [float(rank) for rank in range(count, 0, -1)]
+            self.assertEqual(Ratio("UCX", rounds, False).interval(), ranks)
+
+    def test_more_rounds_follow_until_a_target_is_clearly_met_or_missed(self) -> None:
+        for usual, odd in ((1.0, 1.1), (1.1, 1.0)):
+            ucr, old = Scripted(UCR, [odd] + [usual] * 20), Scripted(BASELINE, [1] * 21)
+            bench = Bench([ucr, old], 1, lambda: "near")
+            bench.measure([(LATENCY, 8)], 3)
+            bench.settle([(LATENCY, 8)], {BASELINE: 1.05}, 60)
+            # The interval of nine rounds is the first that leaves the odd one out.
+            self.assertEqual(bench.rounds[LATENCY, 8], 9)
 
     def test_speeds_reach_a_target_from_above_and_times_from_below(self) -> None:
         for of_speed in (True, False):

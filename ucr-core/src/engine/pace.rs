@@ -31,6 +31,8 @@ pub struct Pace {
     has_flowed: bool,
     /// Frames are expected from the network and none flow on rings, so every turn looks around.
     prefers_network: bool,
+    /// That was so before this look.
+    looked_each_turn: bool,
     looked_at: Duration,
     flowed_at: Duration,
     polled_at: Duration,
@@ -88,7 +90,8 @@ impl Pace {
     /// Counts a look, and plans the next as for a worker without company. True if it is time to poll
     /// the sockets on which no frame is expected.
     pub fn count_look(&mut self, follows_work: bool) -> bool {
-        (self.countdown, self.glances_left, self.prefers_network) = (MOST_TURNS, 0, false);
+        (self.countdown, self.glances_left) = (MOST_TURNS, 0);
+        self.looked_each_turn = std::mem::take(&mut self.prefers_network);
         self.looks = self.looks.wrapping_add(1);
         self.idle_looks = if follows_work { 0 } else { self.idle_looks.saturating_add(1) };
         self.idle_looks >= 2 || self.looks.is_multiple_of(LOOKS_PER_POLL)
@@ -113,7 +116,7 @@ impl Pace {
         if interval > 2 * LOOK_INTERVAL {
             // The application may compute between its calls, but one interrupt should not count for much.
             self.turns /= if std::mem::replace(&mut self.was_late, true) { 8 } else { 2 };
-        } else {
+        } else if !self.looked_each_turn {
             let step = self.turns / 8 + 1;
             self.turns += if interval > LOOK_INTERVAL { -step } else { step };
             self.was_late = false;
@@ -166,6 +169,19 @@ mod tests {
     fn a_worker_that_is_progressed_rarely_polls_in_every_turn() {
         let (mut now, turn) = (Duration::from_secs(1), Duration::from_micros(100));
         assert_eq!(longest_gaps(&mut Pace::default(), &mut now, turn), [turn; 2]);
+    }
+
+    #[test]
+    fn a_pause_on_the_rings_does_not_spoil_the_pace_for_when_they_flow_again() {
+        let (mut pace, mut now) = (Pace::default(), Duration::from_secs(1));
+        longest_gaps(&mut pace, &mut now, Duration::from_nanos(300));
+        let turns = pace.turns;
+        for _ in 0..1000 {
+            now += if pace.prefers_network() { Duration::from_nanos(500) } else { LOOK_INTERVAL };
+            pace.count_look(false);
+            pace.keep_up(now, false, true);
+        }
+        assert!(pace.prefers_network() && pace.turns < 4 * turns, "{} after {turns}", pace.turns);
     }
 
     #[test]

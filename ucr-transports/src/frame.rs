@@ -71,6 +71,14 @@ impl Frame {
         Self { header, payload, len }
     }
 
+    /// The same frame, for a call that is rarely made. Passing it on whole would have the common path
+    /// store it in memory.
+    #[inline(always)]
+    pub fn moved(self) -> Self {
+        let Self { header: Header { kind, flags, word }, payload, len } = self;
+        Self { header: Header { kind, flags, word }, payload, len }
+    }
+
     /// Payload bytes not yet taken.
     #[inline]
     pub fn remaining(&self) -> usize {

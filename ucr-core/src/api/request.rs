@@ -47,9 +47,9 @@ impl<T, B> Finish<T, B> {
         if self.0.is_some() || size_of::<T>() == 0 {
             return None;
         }
-        let Received { tag, len, source } = worker.release_plain(id)?;
+        let received = worker.release_plain(id)?.copied();
         // SAFETY: only the two constants have no function, and their `T` is `()` or `Received`.
-        Some(unsafe { mem::transmute_copy(&Received { tag, len, source }) })
+        Some(unsafe { mem::transmute_copy(&received) })
     }
 
     #[inline(always)]
@@ -214,7 +214,7 @@ impl<T, B> Request<T, B> {
                     drop(ptr::read(&matched.shared));
                     Ok(ptr::read(&matched.info))
                 }
-                State::Failed(error) => Err(ptr::read(error).seen()),
+                State::Failed(error) => Err(seen(ptr::read(error))),
                 State::Pending { worker, id, finish } => {
                     let (worker, finish) = (ptr::read(worker), ptr::read(finish));
                     match finish.plain(&worker, *id) {
@@ -232,6 +232,7 @@ impl<T, B> Request<T, B> {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn wait_long(
         worker: Worker,
@@ -452,4 +453,11 @@ impl<T, B> fmt::Debug for Request<T, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request").field("done", &!self.is_pending()).finish_non_exhaustive()
     }
+}
+
+/// Being cold spares the usual states of a request a jump table.
+#[cold]
+#[inline(never)]
+fn seen(error: Error) -> Error {
+    error.seen()
 }

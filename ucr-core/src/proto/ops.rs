@@ -196,6 +196,12 @@ impl Op {
         self.info.tag = value;
     }
 
+    #[inline(always)]
+    fn recycle(&mut self) {
+        self.id.0 = self.id.0.wrapping_add(1 << 32);
+        (self.has_deadline, self.watcher, self.stage) = (false, Watcher::Request, Stage::Waiting);
+    }
+
     /// The memory of a receive, if a message that fits needs no more than a copy to there.
     #[inline(always)]
     pub(super) fn plain_room(&self) -> Option<*mut [u8]> {
@@ -365,17 +371,22 @@ impl Ops {
         let age = self.next_age();
         let op = self.at(id);
         (op.info, op.age, op.stage) = (info, age, Stage::Filled);
-        self.complete(id, None);
+        self.end(id);
     }
 
     /// Ends an operation, whose memory nothing touches from here on.
     #[inline(always)]
     pub fn complete(&mut self, id: OpId, error: Option<Error>) {
+        if error.is_some() {
+            self.at(id).error = error;
+        }
+        self.end(id);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, id: OpId) {
         let op = &mut self.table[id.index()];
         op.is_done = true;
-        if error.is_some() {
-            op.error = error;
-        }
         self.unfinished[op.scope as usize % 16] -= 1;
         if op.watcher != Watcher::Request {
             self.notify(id);
@@ -444,31 +455,26 @@ impl Ops {
 
     /// Frees the entry of an operation that is done. Dropping the memory may run the application's code.
     pub fn release(&mut self, id: OpId) -> (Outcome, Memory) {
-        let op = self.recycle(id);
+        self.free.push(id.index() as u32);
+        let op = self.at(id);
+        op.recycle();
         op.allocator = None;
         let memory = mem::replace(&mut op.memory, Memory::EMPTY);
         let (error, product) = (op.error.take(), op.product.take());
         (Outcome { info: op.info, filled: memory.len(), error, product }, memory)
     }
 
-    #[inline(always)]
-    fn recycle(&mut self, id: OpId) -> &mut Op {
-        self.free.push(id.index() as u32);
-        let op = self.at(id);
-        op.id.0 = op.id.0.wrapping_add(1 << 32);
-        (op.has_deadline, op.watcher, op.stage) = (false, Watcher::Request, Stage::Waiting);
-        op
-    }
-
     /// [`Self::release`] for the commonest case, which has nothing to drop: a receive that a small
     /// message has filled, and that nobody watches. Any other operation is left alone.
     #[inline(always)]
     pub fn release_plain(&mut self, id: OpId) -> Option<Received> {
-        let op = self.table.get(id.index())?;
+        let op = self.table.get_mut(id.index())?;
         if !matches!((op.stage, op.watcher), (Stage::Filled, Watcher::Request)) {
             return None;
         }
-        Some(self.recycle(id).info.copied())
+        op.recycle();
+        self.free.push(id.index() as u32);
+        Some(op.info.copied())
     }
 
     /// How many operations are waiting for [`Self::next_due`], at most.

@@ -200,7 +200,7 @@ impl Inbox {
                         unsafe { frame.take_into(room.cast(), info.len) };
                         ops.complete_plainly(id, info);
                     }
-                    None => fill_otherwise(ops, id, info, frame),
+                    None => fill_otherwise(ops, id, info.copied(), frame.moved()),
                 }
                 if posted.in_line() == 0 { Taken::ByLastReceive } else { Taken::Yes }
             }

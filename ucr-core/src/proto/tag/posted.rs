@@ -90,14 +90,17 @@ impl Posted {
         if self.front == self.line.len() {
             self.front = 0;
             self.line.clear();
-        } else if self.front > 64 && self.front * 2 > self.line.len() {
+        } else if self.front.is_multiple_of(128) {
             self.close_up();
         }
     }
 
+    /// Frees the room of those that are gone, once they are the majority.
     #[cold]
     fn close_up(&mut self) {
-        self.line.drain(..std::mem::take(&mut self.front));
+        if self.front * 2 > self.line.len() {
+            self.line.drain(..std::mem::take(&mut self.front));
+        }
     }
 
     #[inline(never)]

@@ -1,6 +1,7 @@
 //! The contract for moving a range of bytes between two processes without frames.
 
 use std::any::Any;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -209,7 +210,7 @@ pub trait SharedCopy {
     /// Whether the peer can write this process's memory.
     fn may_invite(&self) -> bool;
 
-    /// Offers the sender `chunks` chunks of the memory at `target`.
+    /// Offers the sender these chunks of the memory at `target`. Any before them are the receiver's.
     ///
     /// # Safety
     /// The memory stays writable until the invitation is closed, and the sender has reported the
@@ -218,14 +219,14 @@ pub trait SharedCopy {
         &mut self,
         _: &mut AnyLane,
         target: *mut u8,
-        chunks: u16,
+        chunks: Range<u16>,
     ) -> Option<Invitation>;
 
     /// The receiver takes the first chunk that is left, if there is one.
     fn take_front(&mut self, _: &mut AnyLane, _: Invitation) -> bool;
 
-    /// The receiver ends an invitation to `chunks` chunks, and learns the first that the sender took.
-    fn close(&mut self, _: &mut AnyLane, _: Invitation, chunks: u16) -> u16;
+    /// The receiver ends an invitation, and learns the first chunk that the sender took.
+    fn close(&mut self, _: &mut AnyLane, _: Invitation) -> u16;
 
     /// The sender takes the last chunk that is left, if there is one and it can write, and learns
     /// how many are left then.

@@ -77,6 +77,16 @@ pub trait Lane: Any + Send {
     /// Reserves room for a frame whose payload is `prefix` and then `payload`, and commits it.
     fn try_send(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> Sent;
 
+    /// Copies a payload ahead of its frame, and tells whether it has. The lane may drop it again.
+    fn stage(&mut self, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// Sends the payload that was staged last. False if that has been dropped, or there is no room.
+    fn send_staged(&mut self, _: Header) -> bool {
+        false
+    }
+
     /// Sends a small frame that keeps its order only with others sent this way, with a descriptor if
     /// one is given. False, and nothing sent, if the lane cannot do that, or cannot do it now.
     fn send_aside(&mut self, _: Header, _payload: &[u8], _: Option<BorrowedFd>) -> bool {

@@ -227,7 +227,9 @@ frames! {
         send: OpId,
         receive: OpId,
         len: usize,
-        chunk: usize,
+        /// The lengths of the first chunk, and of each later one.
+        first: u32,
+        later: u32,
         invitation: Invitation,
     }
     /// The sender says how far it has got with that.
@@ -238,6 +240,16 @@ frames! {
         /// The bulk method's code for a write that has failed, or 0.
         failure: u32,
         is_last: bool,
+        /// The sender will take [`Copied`] as the end of the send.
+        accepts_copied: bool,
+    }
+    /// The receiver has copied all that the sender has not taken, and awaits its report. Both sides so
+    /// finish one frame after the later of them.
+    Copied = 28 {
+        send: OpId,
+        /// As in [`Fetch`].
+        read: usize,
+        method: u8,
     }
     /// The receiver has all of the payload but a range, which it asks for in [`Data`] frames. If the
     /// range is empty, the send is done.

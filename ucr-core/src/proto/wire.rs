@@ -246,6 +246,16 @@ impl Wire {
         self.send_encoded(frame.into());
     }
 
+    /// Sends a small frame only if the peer can read it from now on, whatever becomes of this process.
+    pub(super) fn send_at_once(&mut self, frame: impl Into<Encoded>) -> bool {
+        self.limits.is_memory && self.phase == Phase::Open && self.offer_frame(frame, &[]).is_some()
+    }
+
+    /// Offers the payload that the lane has staged, if it still has it.
+    pub(super) fn offer_staged(&mut self, header: Header) -> bool {
+        self.control.is_empty() && self.lane.send_staged(header)
+    }
+
     fn send_encoded(&mut self, frame: Encoded) {
         if self.is_retired() {
             return;

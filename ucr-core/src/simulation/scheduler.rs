@@ -11,6 +11,11 @@ use crate::proto::wire::Phase;
 impl World {
     /// One turn of a worker, which overlooks some of its lanes unless it is `thorough`.
     pub fn turn(&mut self, worker: usize, thorough: bool) -> bool {
+        self.turn_beside(worker, thorough, true)
+    }
+
+    /// If it `overlaps`, another worker may take a turn between its reading and its copying.
+    fn turn_beside(&mut self, worker: usize, thorough: bool, overlaps: bool) -> bool {
         if self.workers[worker].life == Life::Gone {
             return false;
         }
@@ -21,7 +26,7 @@ impl World {
             }
         }
         self.node(worker).take_agenda(&mut due);
-        due.into_iter().for_each(|id| worked |= self.serve(worker, id));
+        due.into_iter().for_each(|id| worked |= self.serve(worker, id, overlaps));
         worked | self.linger(worker)
     }
 
@@ -37,9 +42,14 @@ impl World {
         is_memory && !is_retired && node.read(id)
     }
 
-    fn serve(&mut self, worker: usize, id: PeerId) -> bool {
+    fn serve(&mut self, worker: usize, id: PeerId, overlaps: bool) -> bool {
         let mut worked = self.node(worker).exchange(id);
         self.tell_time(worker, id);
+        let other = self.rng.usize(..self.workers.len());
+        if overlaps && other != worker {
+            note!(self, "  meanwhile, a turn of {other}");
+            worked |= self.turn_beside(other, false, false);
+        }
         if self.node(worker).copy(id) {
             self.tell_time(worker, id);
             worked = true;

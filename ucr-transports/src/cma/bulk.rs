@@ -5,11 +5,12 @@ use rustix::io::Errno;
 use super::gate::Gate;
 use super::process::{MOST_RANGES, Process, Range};
 use crate::bulk::{
-    Bulk, Chunk, Costs, Description, Descriptions, Direction, Exposure, Invitation, Moved, Piece,
-    SharedCopy, Transfer, WindowMemory,
+    Bulk, Chunk, Costs, Description, Descriptions, Direction, Exposure, Invitation, MOST_SHARED,
+    Moved, Piece, SharedCopy, Transfer, WindowMemory,
 };
+use crate::copy::prefetch_for_write;
 use crate::lane::{AnyLane, Event};
-use crate::mm::{self, MmLane};
+use crate::mm::{self, MmLane, Offer};
 
 const ID: u8 = 3;
 /// The kernel pins the pages of each run by itself, so shorter runs are quicker in frames.
@@ -69,7 +70,8 @@ pub struct CmaCopy {
     written: u64,
     /// One bit for each claim that is open.
     claims: u64,
-    last_ticket: u32,
+    /// The last offer of each claim.
+    tickets: [u32; MOST_SHARED],
     /// Where in its list the last read from scattered memory ended: the list's address and an index.
     list_cursor: (u64, u64),
 }
@@ -86,7 +88,7 @@ impl CmaCopy {
             gate: None,
             written: 0,
             claims: 0,
-            last_ticket: 0,
+            tickets: [0; _],
             list_cursor: (0, 0),
         }
     }
@@ -202,8 +204,11 @@ impl Bulk for CmaCopy {
         runs: &[*mut [u8]],
         descriptions: &mut Descriptions,
     ) -> Option<Exposure> {
-        let withdrawals = lane.downcast::<MmLane>()?.segment.own_status().withdrawals();
+        let segment = &lane.downcast::<MmLane>()?.segment;
+        let withdrawals = segment.own_status().withdrawals();
         if let [run] = runs {
+            // A message that travels alone gets the first claim, which is here by then.
+            prefetch_for_write(segment.claim(false, 0));
             descriptions.push(ID, &[withdrawals, run.expose_provenance() as u64]);
             return None;
         }
@@ -263,9 +268,10 @@ impl Bulk for CmaCopy {
     }
 }
 
-/// An invitation is the target's address, the claim's index under its ticket, and the gate's address.
-fn claim_of(Invitation([_, claim, _]): Invitation) -> (usize, u32) {
-    (claim as u32 as usize, (claim >> 32) as u32)
+/// An invitation is the target's address, a claim's index and its offer, and the gate's address.
+fn claim_of(Invitation([_, word, _]): Invitation) -> (usize, Offer) {
+    let chunks = u16::from((word >> 8) as u8)..(word >> 16) as u16;
+    (usize::from(word as u8), Offer { ticket: (word >> 32) as u32, chunks })
 }
 
 impl SharedCopy for CmaCopy {
@@ -277,8 +283,9 @@ impl SharedCopy for CmaCopy {
         &mut self,
         lane: &mut AnyLane,
         target: *mut u8,
-        chunks: u16,
+        chunks: std::ops::Range<u16>,
     ) -> Option<Invitation> {
+        let first = u8::try_from(chunks.start).ok()?;
         let segment = &lane.downcast::<MmLane>().filter(|_| self.claims != u64::MAX)?.segment;
         if self.gate.is_none() {
             segment.reserve_claims().ok()?;
@@ -286,28 +293,32 @@ impl SharedCopy for CmaCopy {
         }
         let (gate, index) = (self.gate.as_ref()?.address(), self.claims.trailing_ones());
         self.claims |= 1 << index;
-        self.last_ticket = self.last_ticket.wrapping_add(1).max(1);
-        segment.claim(true, index as usize).open(self.last_ticket, chunks);
-        let claim = u64::from(index) | u64::from(self.last_ticket) << 32;
+        let ticket = &mut self.tickets[index as usize];
+        *ticket = ticket.wrapping_add(1);
+        let offer = u64::from(first) | u64::from(chunks.end) << 8 | u64::from(*ticket) << 24;
+        let claim = u64::from(index) | offer << 8;
         Some(Invitation([target.expose_provenance() as u64, claim, gate]))
     }
 
     fn take_front(&mut self, lane: &mut AnyLane, invitation: Invitation) -> bool {
-        let (index, ticket) = claim_of(invitation);
-        lane.downcast::<MmLane>().is_some_and(|it| it.segment.claim(true, index).take_front(ticket))
+        let (index, offer) = claim_of(invitation);
+        lane.downcast::<MmLane>().is_some_and(|it| it.segment.claim(true, index).take_front(&offer))
     }
 
-    fn close(&mut self, lane: &mut AnyLane, invitation: Invitation, chunks: u16) -> u16 {
-        let (index, _) = claim_of(invitation);
-        let first = lane.downcast::<MmLane>().map_or(0, |it| it.segment.claim(true, index).close());
-        self.gate.iter_mut().for_each(|gate| gate.allow(chunks.saturating_sub(first).into()));
+    fn close(&mut self, lane: &mut AnyLane, invitation: Invitation) -> u16 {
+        let (index, offer) = claim_of(invitation);
+        let first =
+            lane.downcast::<MmLane>().map_or(0, |it| it.segment.claim(true, index).close(&offer));
+        self.gate
+            .iter_mut()
+            .for_each(|gate| gate.allow(offer.chunks.end.saturating_sub(first).into()));
         self.claims &= !(1 << index);
         first
     }
 
     fn take_back(&mut self, lane: &mut AnyLane, invitation: Invitation) -> Option<u16> {
-        let ((index, ticket), lane) = (claim_of(invitation), lane.downcast::<MmLane>());
-        lane.filter(|_| self.writes)?.segment.claim(false, index).take_back(ticket)
+        let ((index, offer), lane) = (claim_of(invitation), lane.downcast::<MmLane>());
+        lane.filter(|_| self.writes)?.segment.claim(false, index).take_back(&offer)
     }
 
     unsafe fn write<'a>(&mut self, lane: &mut AnyLane, chunks: &[Chunk<'a>]) -> Result<(), u32> {

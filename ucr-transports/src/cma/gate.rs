@@ -12,8 +12,10 @@ use rustix::param::page_size;
 
 use crate::sys::mapping::Mapping;
 
+/// Offsets from a gate's address. The numbers end their page, so the last one is in the gate page.
 pub const ENTERED: usize = 0;
 pub const EXITED: usize = 8;
+pub const GATE: usize = 16;
 
 /// The page with the two numbers, and then the gate page. Like a beacon, they lie at a random
 /// address, so that a write to any other process faults before it changes a byte.
@@ -35,7 +37,11 @@ impl Gate {
 
     /// What the peer passes to [`Process::write`](super::Process::write).
     pub fn address(&self) -> u64 {
-        self.pages.start().expose_provenance() as u64
+        self.numbers().expose_provenance() as u64
+    }
+
+    fn numbers(&self) -> *mut u8 {
+        self.pages.start().wrapping_add(self.pages.size() / 2 - GATE)
     }
 
     /// Counts writes that the peer has made or is about to make.
@@ -51,7 +57,7 @@ impl Gate {
     fn number(&self, offset: usize) -> u64 {
         // SAFETY: the first page stays readable until the drop, and only the kernel writes it.
         // SeqCst: this follows the system call that has removed the gate page.
-        unsafe { AtomicU64::from_ptr(self.pages.start().add(offset).cast()) }.load(Ordering::SeqCst)
+        unsafe { AtomicU64::from_ptr(self.numbers().add(offset).cast()) }.load(Ordering::SeqCst)
     }
 
     /// Stops the writes that have not begun, and tells whether none is under way.

@@ -190,7 +190,7 @@ impl Process {
         pieces: impl IntoIterator<Item = (u64, &'a [u8])>,
     ) -> Result<(), Errno> {
         let number = &number.to_ne_bytes()[..];
-        let [entered, gate, exited] = [gate::ENTERED, rustix::param::page_size(), gate::EXITED]
+        let [entered, gate, exited] = [gate::ENTERED, gate::GATE, gate::EXITED]
             .map(|offset| gate.wrapping_add(offset as u64));
         let mut writing = Writing::of(entered, number);
         writing.push(gate, number);

@@ -200,6 +200,18 @@ impl Lane for MmLane {
         if self.push(header, prefix, payload) { Sent::Gone } else { Sent::Full }
     }
 
+    fn stage(&mut self, payload: &[u8]) -> bool {
+        self.segment.stage(payload)
+    }
+
+    fn send_staged(&mut self, header: Header) -> bool {
+        let must_wake = self.segment.send_staged(header);
+        if must_wake == Some(true) {
+            self.wake();
+        }
+        must_wake.is_some()
+    }
+
     fn send_aside(&mut self, header: Header, payload: &[u8], file: Option<BorrowedFd>) -> bool {
         let Some(SocketLane { channel, .. }) = &mut self.socket else { return false };
         match file {

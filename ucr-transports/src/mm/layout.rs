@@ -58,17 +58,22 @@ impl Layout {
     /// Gives a new segment its colour, which is kept in its first byte.
     pub fn choose(mapping: &Mapping) -> io::Result<Self> {
         mapping.reserve(0, 1)?;
+        let byte = getrandom::u32().unwrap_or(0) as u8;
         // SAFETY: the byte is mapped, and nobody else has the segment yet.
-        unsafe { mapping.start().write(getrandom::u32().unwrap_or(0) as u8) };
-        Self::of(mapping)
+        unsafe { mapping.start().write(byte) };
+        Self::reserve(mapping, byte)
     }
 
-    /// Reads a segment's colour, and gives what a quiet pair uses its pages.
+    /// Reads a segment's colour.
     pub fn of(mapping: &Mapping) -> io::Result<Self> {
         mapping.reserve(0, 1)?;
         // SAFETY: the byte is mapped. It is read once, and every value gives a layout within bounds.
-        let colour = unsafe { mapping.start().read_volatile() } % COLOURS;
-        let layout = Self { shift: (1 + usize::from(colour)) * BLOCK_BYTES };
+        Self::reserve(mapping, unsafe { mapping.start().read_volatile() })
+    }
+
+    /// Gives what a quiet pair uses its pages.
+    fn reserve(mapping: &Mapping, first_byte: u8) -> io::Result<Self> {
+        let layout = Self { shift: (1 + usize::from(first_byte % COLOURS)) * BLOCK_BYTES };
         (0..2)
             .try_for_each(|index| mapping.reserve(layout.direction(index), layout.first_bytes()))?;
         Ok(layout)

@@ -18,6 +18,7 @@ mod watch;
 mod window;
 
 pub use bulk::{HeapCopy, SelfCopy};
+pub(crate) use claim::Offer;
 pub use lane::{MmLane, Terms};
 pub use segment::Segment;
 pub use watch::Watch;

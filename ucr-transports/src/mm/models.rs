@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::Arc;
 use loom::thread;
 
-use super::claim::Claim;
+use super::claim::{Claim, Offer};
 use super::doorbell::{self, Doorbell, Ringer};
 use super::reply::{Line, Turn};
 use super::ring::{Consumer, Producer, Ring, SLOTS};
@@ -164,14 +164,15 @@ fn a_sleeping_sender_sees_the_room_or_is_woken_or_looks_again() {
 fn every_chunk_is_claimed_once() {
     loom::model(|| {
         let claim = Arc::new(Claim::default());
-        claim.open(7, 3);
+        let offer = |ticket| Offer { ticket, chunks: 0..3 };
+        claim.close(&offer(1));
         let theirs = claim.clone();
         let sender = thread::spawn(move || {
-            assert!(theirs.take_back(6).is_none());
-            (0..).take_while(|_| theirs.take_back(7).is_some()).count()
+            assert!(theirs.take_back(&offer(1)).is_none());
+            (0..).take_while(|_| theirs.take_back(&offer(2)).is_some()).count()
         });
-        let pulled = (0..).take_while(|_| claim.take_front(7)).count();
-        assert_eq!(usize::from(claim.close()), pulled);
+        let pulled = (0..).take_while(|_| claim.take_front(&offer(2))).count();
+        assert_eq!(usize::from(claim.close(&offer(2))), pulled);
         assert_eq!(pulled + sender.join().unwrap(), 3);
     });
 }

@@ -3,38 +3,74 @@
 //! Each slot says where its payload is, so the consumer needs none of this.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The byte ring's full size.
 pub const SPILL_BYTES: usize = 512 << 10;
 /// How much of it a pair's first payloads take.
 const FIRST_BYTES: usize = 4 << 10;
 /// Traffic grows it up to here, since a shorter one would have both cores work on the same lines.
-/// It grows further only when it is full.
 const STEADY_BYTES: usize = 128 << 10;
+/// After this many laps it takes its full size, if it gets a [`Permit`]. Lines have then left the
+/// consumer's own cache before they are written again, which saves up to a fifth of the time.
+/// Without a permit it grows only when it is full.
+const BUSY_LAPS: u32 = 8;
+
+/// The permits that are left in this process.
+static PERMITS: AtomicUsize = AtomicUsize::new(8);
+
+/// Lets one ring grow for speed alone. There are few, so that memory does not follow the job's size.
+#[derive(Debug)]
+struct Permit(&'static AtomicUsize);
+
+impl Permit {
+    fn take(left: &'static AtomicUsize) -> Option<Self> {
+        left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).ok().map(|_| Self(left))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
 
 #[derive(Debug, Default)]
 pub struct Spill {
     /// Ring position and offset of each payload that may be unread, oldest first.
     unread: VecDeque<(u64, usize)>,
     head: usize,
+    /// The offset and length of a payload that has no slot yet. The next one takes its room.
+    staged: Option<(usize, usize)>,
     /// Bytes whose pages are reserved.
     pub limit: usize,
+    laps: u32,
+    permit: Option<Permit>,
 }
 
 impl Spill {
-    /// Finds room for the payload of the slot at `position`, and returns its offset.
+    /// Finds room for a payload, and returns its offset.
     #[inline]
-    pub fn place(&mut self, position: u64, len: usize) -> Option<usize> {
-        let len = len.next_multiple_of(64);
+    pub fn stage(&mut self, len: usize) -> Option<usize> {
+        let room = len.next_multiple_of(64);
         let tail = self.unread.front().map(|&(_, offset)| offset);
         let offset = match tail {
-            Some(tail) if self.head <= tail => (self.head + len <= tail).then_some(self.head),
-            _ if self.head + len <= self.limit => Some(self.head),
-            _ => (len <= tail.unwrap_or(self.limit)).then_some(0),
-        }?;
+            Some(tail) if self.head <= tail => (self.head + room <= tail).then_some(self.head),
+            _ if self.head + room <= self.limit => Some(self.head),
+            _ => (room <= tail.unwrap_or(self.limit)).then_some(0),
+        };
+        self.staged = offset.map(|offset| (offset, len));
+        offset
+    }
+
+    /// Gives the staged payload to the slot at `position`, and returns its offset and length.
+    #[inline]
+    pub fn commit(&mut self, position: u64) -> Option<(usize, usize)> {
+        let (offset, len) = self.staged.take()?;
         self.unread.push_back((position, offset));
-        self.head = offset + len;
-        Some(offset)
+        self.head = offset + len.next_multiple_of(64);
+        Some((offset, len))
     }
 
     /// Frees the payloads of the slots before `consumed`.
@@ -47,8 +83,20 @@ impl Spill {
 
     /// Whether it should grow rather than start again at the front for `len` more bytes.
     #[inline]
-    pub fn is_outgrown(&self, len: usize) -> bool {
-        self.limit < STEADY_BYTES && self.head + len.next_multiple_of(64) > self.limit
+    pub fn is_outgrown(&mut self, len: usize) -> bool {
+        self.head + len.next_multiple_of(64) > self.limit && self.deserves_more(&PERMITS)
+    }
+
+    /// Counts a lap that is about to end.
+    fn deserves_more(&mut self, permits: &'static AtomicUsize) -> bool {
+        if !(STEADY_BYTES..SPILL_BYTES).contains(&self.limit) {
+            return self.limit < STEADY_BYTES;
+        }
+        self.laps = self.laps.saturating_add(1);
+        if self.laps >= BUSY_LAPS && self.permit.is_none() {
+            self.permit = Permit::take(permits);
+        }
+        self.permit.is_some()
     }
 
     /// The limit to grow to for a payload of `len` bytes, unless this is the full size.
@@ -65,6 +113,18 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn only_so_many_busy_rings_grow_and_one_that_ends_makes_way() {
+        static TWO: AtomicUsize = AtomicUsize::new(2);
+        let steady = |_| Spill { limit: STEADY_BYTES, ..Spill::default() };
+        let mut rings: Vec<_> = (0..3).map(steady).collect();
+        let grows_at = |ring: &mut Spill| (1..100).find(|_| ring.deserves_more(&TWO));
+        let laps: Vec<_> = rings.iter_mut().map(grows_at).collect();
+        assert_eq!(laps, [Some(BUSY_LAPS), Some(BUSY_LAPS), None]);
+        rings[0] = Spill::default();
+        assert_eq!(grows_at(&mut rings[2]), Some(1));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
         #[test]
@@ -74,11 +134,15 @@ mod tests {
                 consumed = position.min(consumed + read);
                 spill.reclaim(consumed);
                 live.retain(|payload| payload.0 >= consumed);
-                let Some(start) = spill.place(position, len) else {
+                // One that is staged and never sent must leave no trace.
+                spill.stage(len / 2 + 20_000);
+                let Some(start) = spill.stage(len) else {
+                    prop_assert_eq!(spill.commit(position), None);
                     prop_assert!(!live.is_empty() || spill.limit < len.next_multiple_of(64));
                     spill.limit = spill.next_limit(len).unwrap_or(spill.limit);
                     continue;
                 };
+                prop_assert_eq!(spill.commit(position), Some((start, len)));
                 prop_assert!(start + len <= spill.limit);
                 prop_assert!(live.iter().all(|&(_, from, to)| start + len <= from || to <= start));
                 live.push((position, start, start + len));

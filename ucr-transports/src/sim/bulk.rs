@@ -209,10 +209,15 @@ impl SharedCopy for SimBulk {
         self.peer_writes
     }
 
-    unsafe fn invite(&mut self, _: &mut AnyLane, to: *mut u8, chunks: u16) -> Option<Invitation> {
+    unsafe fn invite(
+        &mut self,
+        _: &mut AnyLane,
+        to: *mut u8,
+        chunks: Range<u16>,
+    ) -> Option<Invitation> {
         let state = &mut *self.link.0.lock();
         let invitation = Invitation([state.claims.len() as u64, 0, 0]);
-        state.claims.push(Claim(to.expose_provenance(), 0..chunks));
+        state.claims.push(Claim(to.expose_provenance(), chunks));
         (!state.fails()).then_some(invitation)
     }
 
@@ -220,7 +225,7 @@ impl SharedCopy for SimBulk {
         self.link.0.lock().claims[claim as usize].1.next().is_some()
     }
 
-    fn close(&mut self, _: &mut AnyLane, Invitation([claim, ..]): Invitation, _: u16) -> u16 {
+    fn close(&mut self, _: &mut AnyLane, Invitation([claim, ..]): Invitation) -> u16 {
         let Claim(_, left) = &mut self.link.0.lock().claims[claim as usize];
         left.start = left.end;
         left.end

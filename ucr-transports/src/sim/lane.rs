@@ -10,12 +10,13 @@ pub(super) struct SimLane {
     side: usize,
     limits: Limits,
     input: Deframer,
+    staged: Option<Vec<u8>>,
 }
 
 impl SimLane {
     pub fn new(link: Link, side: usize) -> Self {
         let limits = link.0.lock().habits.limits;
-        Self { link, side, limits, input: Deframer::default() }
+        Self { link, side, limits, input: Deframer::default(), staged: None }
     }
 }
 
@@ -54,6 +55,16 @@ impl Lane for SimLane {
             ours.backlog.extend_from_slice(part);
         }
         if state.rng.bool() && state.flush(self.side) { Sent::Gone } else { Sent::Buffered }
+    }
+
+    fn stage(&mut self, payload: &[u8]) -> bool {
+        let is_kept = self.link.0.lock().rng.u8(..4) > 0;
+        self.staged = (self.limits.is_memory && is_kept).then(|| payload.to_vec());
+        self.limits.is_memory
+    }
+
+    fn send_staged(&mut self, header: Header) -> bool {
+        self.staged.take().is_some_and(|payload| self.try_send(header, &[], &payload) == Sent::Gone)
     }
 
     fn flush(&mut self) -> bool {

@@ -47,7 +47,7 @@ impl Peer {
                 common.inbox.on_eager(&mut self.conn, &mut common.ops, (eager, frame), newcomer)
             }
             None if newcomer.is_some() => Ok(Taken::No),
-            None => self.handle(common, frame).map(|()| Taken::Yes),
+            None => self.handle(common, frame.moved()).map(|()| Taken::Yes),
         };
         match taken {
             Ok(Taken::No) => (Taken::No, 0),
@@ -125,7 +125,10 @@ impl Peer {
         let Common { ops, inbox, windows, worker, .. } = common;
         let (parsed, windows) = (Parsed::of(&mut frame)?, Reachable(windows, *worker));
         // These note their own work, since a large message waits for every needless turn.
-        if !matches!(parsed, Parsed::Data(_) | Parsed::Fetch(_) | Parsed::Written(_)) {
+        if !matches!(
+            parsed,
+            Parsed::Data(_) | Parsed::Copied(_) | Parsed::Fetch(_) | Parsed::Written(_)
+        ) {
             conn.wire.note_work();
         }
         match parsed {
@@ -144,7 +147,8 @@ impl Peer {
             Parsed::Announce(it) => inbox.on_announce(Source { conn, receiver }, ops, it, frame)?,
             Parsed::Invite(it) => sender.on_invite(&mut conn.wire, ops, it)?,
             Parsed::Written(it) => receiver.on_written(conn, ops, it)?,
-            Parsed::Fetch(it) => sender.on_fetch(conn, ops, it)?,
+            Parsed::Copied(it) => sender.on_copied(conn, ops, it),
+            Parsed::Fetch(it) => sender.on_fetch(conn, ops, it, receiver.is_idle())?,
             Parsed::Withdraw(it) => inbox.on_withdraw(conn, ops, it),
             Parsed::Awaited(it) => inbox.on_awaited(conn, it),
             Parsed::Failed(it) => self.on_failed(ops, it),

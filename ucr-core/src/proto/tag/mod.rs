@@ -12,9 +12,8 @@ pub mod arrival;
 
 pub mod salvage;
 
+mod split;
 mod tuner;
-
-mod head_start;
 
 pub mod send;
 

@@ -37,16 +37,29 @@ struct Block {
     time: Duration,
 }
 
+/// Why a class is using its route.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Run {
+    /// It won the last trial.
+    #[default]
+    Settled,
+    /// These are the first few messages of a trial, which ends with them if all are far too slow.
+    Probe,
+    Trial,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Class {
     route: Route,
-    on_trial: bool,
+    run: Run,
     /// Messages that the current run may still start.
     left: usize,
     run_blocks: usize,
     block: Block,
     /// Seconds per byte in the current run's last two blocks.
     recent: [Option<f64>; 2],
+    /// The same for a probe's quickest message.
+    quickest: Option<f64>,
     /// What the other route achieved when it last ran.
     rival: Option<f64>,
 }
@@ -63,23 +76,35 @@ impl Class {
     }
 
     fn next_run(&mut self, len: usize) {
-        if self.run_blocks == 0 {
-            self.run_blocks = TRIAL_BLOCKS;
-        } else if !self.on_trial {
-            self.on_trial = true;
-            self.switch();
-        } else {
-            self.on_trial = false;
-            if self.cost() < self.rival {
-                self.run_blocks = 8 * TRIAL_BLOCKS;
-            } else {
-                self.run_blocks = (self.run_blocks * 8).min(LONGEST_RUN_BLOCKS);
+        let block = block_messages(len);
+        let (trial, probe) = (block * TRIAL_BLOCKS, (block / 4).max(2));
+        let is_promising = self.quickest < self.rival.map(|rival| rival * LEAP_FACTOR);
+        match self.run {
+            Run::Settled if self.run_blocks == 0 => self.run_blocks = TRIAL_BLOCKS,
+            Run::Settled => {
+                // The first trial is slow while the ring gets its pages.
+                let probes = self.run_blocks > TRIAL_BLOCKS && probe < trial;
+                self.run = if probes { Run::Probe } else { Run::Trial };
+                self.switch();
+            }
+            Run::Probe if is_promising => {
+                return (self.run, self.left) = (Run::Trial, trial - probe);
+            }
+            Run::Trial if self.cost() < self.rival => {
+                (self.run, self.run_blocks) = (Run::Settled, 8 * TRIAL_BLOCKS);
+            }
+            Run::Probe | Run::Trial => {
+                (self.run, self.run_blocks) =
+                    (Run::Settled, (self.run_blocks * 8).min(LONGEST_RUN_BLOCKS));
                 self.switch();
             }
         }
-        self.left =
-            block_messages(len) * if self.on_trial { TRIAL_BLOCKS } else { self.run_blocks };
-        (self.block, self.recent) = Default::default();
+        self.left = match self.run {
+            Run::Settled => block * self.run_blocks,
+            Run::Probe => probe,
+            Run::Trial => trial,
+        };
+        (self.block, self.recent, self.quickest) = Default::default();
     }
 }
 
@@ -145,6 +170,10 @@ impl Tuner {
         let took = self.mark.replace(now).map_or(Duration::ZERO, |mark| now.saturating_sub(mark));
         let in_flight = self.in_flight;
         let class = self.class(len);
+        if class.run == Run::Probe {
+            let cost = took.as_secs_f64() / len as f64;
+            class.quickest = Some(class.quickest.map_or(cost, |quickest| quickest.min(cost)));
+        }
         let Block { messages, bytes, time } = class.block;
         let (messages, bytes, time) = (messages + 1, bytes + len, time + took);
         class.block = Block { messages, bytes, time };
@@ -158,7 +187,7 @@ impl Tuner {
         class.recent = [class.recent[1], Some(time.as_secs_f64() / bytes as f64)];
         // When its own speed leaps, the cores have moved, and the rival's figure is stale.
         let has_leapt = |(old, new): (f64, f64)| old.max(new) > old.min(new) * LEAP_FACTOR;
-        if !class.on_trial && before.zip(class.cost()).is_some_and(has_leapt) {
+        if class.run == Run::Settled && before.zip(class.cost()).is_some_and(has_leapt) {
             class.left = class.left.min(block_messages(len));
         }
     }
@@ -224,6 +253,13 @@ mod tests {
         let (mut tuner, mut now) = (Tuner::default(), Duration::ZERO);
         assert!(direct_share(&mut tuner, &mut now, 55, 30) < 0.03);
         assert!(direct_share(&mut tuner, &mut now, 55, 120) > 0.96);
+    }
+
+    #[test]
+    fn a_route_that_is_far_slower_gets_only_a_probe_after_its_first_trial() {
+        let (mut tuner, mut now) = (Tuner::default(), Duration::ZERO);
+        // Trials start at the 5th, the 41st, and then after 256 and 512 more messages.
+        assert_eq!(direct_share(&mut tuner, &mut now, 55, 150), (1000 - 4 - 3 * 2) as f64 / 1000.0);
     }
 
     #[test]

@@ -6,8 +6,9 @@ use ucr_transports::lane::Violation;
 
 use super::{Sender, Step};
 use crate::proto::connection::Connection;
-use crate::proto::frames::{Failure, Handled, Invite, Written};
+use crate::proto::frames::{Copied, Failure, Handled, Invite, Written};
 use crate::proto::ops::Ops;
+use crate::proto::tag::split::Chunks;
 use crate::proto::wire::Wire;
 
 /// Chunks of one message that the sender copies between two reports to the receiver.
@@ -24,6 +25,19 @@ struct Help {
     from: usize,
     /// No chunk is left for this side.
     is_last: bool,
+    accepts_copied: bool,
+}
+
+impl Help {
+    fn report(&mut self, wire: &mut Wire, failure: u32) {
+        let (receive, from, is_last) = (self.invite.receive, self.from, self.is_last);
+        let report = |accepts_copied| Written { receive, from, failure, is_last, accepts_copied };
+        // A send must outlast a report that waits for room: its process could exit with that.
+        self.accepts_copied = is_last && failure == 0 && wire.send_at_once(report(true));
+        if !self.accepts_copied {
+            wire.send(report(false));
+        }
+    }
 }
 
 impl Sender {
@@ -33,7 +47,7 @@ impl Sender {
             return Ok(());
         };
         let is_offered = op.memory().whole().is_some_and(|bytes| invite.len <= bytes.len());
-        if send.step != Step::Announced || !is_offered || invite.chunk == 0 {
+        if send.step != Step::Announced || !is_offered || invite.first.min(invite.later) == 0 {
             return Err(Violation("it asked for help that was not offered"));
         }
         send.step = Step::Helping(invite.receive);
@@ -41,18 +55,37 @@ impl Sender {
         Ok(())
     }
 
+    /// Every chunk that this side took has been reported by now. Unless the last report said that this
+    /// frame would do, a `Fetch` follows.
+    pub fn on_copied(&mut self, conn: &mut Connection, ops: &mut Ops, frame: Copied) {
+        if let Some((send, op)) = self.find(&conn.wire, ops, frame.send)
+            && send.accepts_copied
+            && send.step == Step::Announced
+        {
+            send.count_copies(conn, frame.method, frame.read.min(op.info().len));
+            self.expects_frames = false;
+            self.finish(conn, ops, frame.send, None);
+        }
+    }
+
     /// Copies the next chunks of the oldest invitations, and reports them before the application gets
     /// its thread back, so that the receiver never waits for a sender that computes.
     pub fn help(&mut self, conn: &mut Connection, ops: &mut Ops) {
         let (mut batch, mut bytes) = (SmallVec::<[Help; MOST_WRITTEN]>::new(), 0_usize);
         while let Some(invite) = self.invitations.pop_front_if(|it| {
-            bytes = bytes.saturating_add(it.chunk);
+            bytes = bytes.saturating_add(it.later as usize);
             batch.is_empty() || batch.len() < MOST_WRITTEN && bytes <= BATCH_BYTES
         }) {
             if let Some((_, op)) = self.find(&conn.wire, ops, invite.send)
                 && let Some(payload) = op.memory().whole()
             {
-                batch.push(Help { invite, payload, from: invite.len, is_last: false });
+                batch.push(Help {
+                    invite,
+                    payload,
+                    from: invite.len,
+                    is_last: false,
+                    accepts_copied: false,
+                });
             }
         }
         let (batch, mut failure) = (&mut batch[..], 0);
@@ -62,12 +95,11 @@ impl Sender {
                 break;
             }
         }
-        for &Help { invite: Invite { receive, .. }, from, is_last, .. } in &*batch {
-            conn.wire.send(Written { receive, from, failure, is_last });
-        }
-        for &Help { ref invite, from, is_last, .. } in batch.iter().rev() {
+        batch.iter_mut().for_each(|help| help.report(&mut conn.wire, failure));
+        for &Help { ref invite, from, is_last, accepts_copied, .. } in batch.iter().rev() {
             let Some((send, _)) = self.find(&conn.wire, ops, invite.send) else { continue };
-            send.written += invite.len - from;
+            (send.written, send.accepts_copied) =
+                (send.written + invite.len - from, accepts_copied);
             if !is_last {
                 self.invitations.push_front(Invite { len: from, ..*invite });
             } else if matches!(send.step, Step::Helping(_)) {
@@ -83,12 +115,13 @@ fn write_chunks(conn: &mut Connection, batch: &mut [Help]) -> Result<(), u32> {
     let (mut copier, lane) = (conn.methods.shared_copy(), conn.wire.lane());
     let (mut chunks, mut places) = (SmallVec::<[_; MOST_WRITTEN]>::new(), [0; MOST_WRITTEN]);
     for (place, help) in batch.iter_mut().enumerate().filter(|(_, help)| !help.is_last) {
-        let Invite { invitation, chunk, .. } = help.invite;
+        let Invite { invitation, first, later, .. } = help.invite;
         let copier = copier.as_mut().filter(|_| help.from > 0);
         let left = copier.and_then(|copier| copier.take_back(lane, invitation));
         help.is_last = left.is_none_or(|left| left == 0);
         if left.is_some() {
-            let offset = (help.from - 1) / chunk * chunk;
+            let offset =
+                Chunks { first: first as usize, later: later as usize }.start_at(help.from - 1);
             // SAFETY: the memory of a pending send is readable.
             let payload = unsafe { &*help.payload };
             places[chunks.len()] = place;

@@ -86,6 +86,17 @@ struct Outbound {
     described: Option<Box<(Descriptions, SmallVec<[Exposure; 1]>)>>,
     /// The bytes that this side has written into the receiver's memory.
     written: usize,
+    /// It has told the receiver that `Copied` will end it.
+    accepts_copied: bool,
+}
+
+impl Outbound {
+    /// Counts the bytes that the receiver has `read` by the method with this id, and those written.
+    fn count_copies(&self, conn: &mut Connection, method: u8, read: usize) {
+        let (reader, helper) = (conn.methods.named(method), conn.methods.helper());
+        reader.inspect(|method| method.count(&mut conn.meter, true, read));
+        helper.inspect(|method| method.count(&mut conn.meter, true, self.written));
+    }
 }
 
 /// A range of a send that its receive has asked for in frames.
@@ -106,6 +117,10 @@ pub(in crate::proto) struct Sender {
     whole_below: usize,
     table: Slab<Outbound>,
     streams: VecDeque<Stream>,
+    /// The last receive has asked for all of its message in frames.
+    expects_frames: bool,
+    /// The send whose first frame the lane has staged, and that frame's length.
+    staged: Option<(OpId, usize)>,
     /// Invitations to help. In each, `len` is the offset from which all is written.
     invitations: VecDeque<Invite>,
     /// Sends that complete when the lane's own buffer is empty.
@@ -223,6 +238,7 @@ impl Sender {
             is_cancelled: false,
             described: None,
             written: 0,
+            accepts_copied: false,
         });
         op.set_stage(Stage::Sending { key });
         op.id()
@@ -311,6 +327,8 @@ impl Sender {
                 announce(conn, send, op)?;
                 if std::mem::replace(&mut send.step, Step::Announced) == Step::Lost {
                     self.finish(conn, ops, id, Some(interrupted()));
+                } else if self.expects_frames && self.table.len() == 1 {
+                    self.stage(&mut conn.wire, op);
                 }
                 Some(true)
             }
@@ -362,6 +380,15 @@ impl Sender {
         Some(false)
     }
 
+    /// Copies the first frame of an announced send while its receiver decides.
+    fn stage(&mut self, wire: &mut Wire, op: &mut Op) {
+        if let Some(payload) = op.memory().whole() {
+            let len = next_frame_len(wire, payload.len());
+            // SAFETY: the memory of a pending send is readable.
+            self.staged = wire.lane().stage(&unsafe { &*payload }[..len]).then_some((op.id(), len));
+        }
+    }
+
     /// Sends the next frame of the oldest range that a receive has asked for.
     fn stream(&mut self, conn: &mut Connection, ops: &mut Ops) -> Option<()> {
         let Stream { send, receive, range } = self.streams.front_mut()?;
@@ -371,7 +398,12 @@ impl Sender {
             Some(Err(why)) => return self.do_without(conn, ops, send, why).map(drop),
             None => return self.streams.pop_front().map(drop),
         };
-        let sent = conn.wire.offer(Data::OfMessage(*receive).header(), &[], bytes)?;
+        let header = Data::OfMessage(*receive).header();
+        let is_staged = range.start == 0 && self.staged.take() == Some((send, bytes.len()));
+        let sent = match is_staged && conn.wire.offer_staged(header) {
+            true => Sent::Gone,
+            false => conn.wire.offer(header, &[], bytes)?,
+        };
         conn.meter.frames().sent += bytes.len() as u64;
         conn.delivery.count_sent(bytes.len());
         range.start += bytes.len();
@@ -402,7 +434,14 @@ impl Sender {
         count > 0
     }
 
-    pub fn on_fetch(&mut self, conn: &mut Connection, ops: &mut Ops, fetch: Fetch) -> Handled {
+    /// With `is_one_way`, no large message is coming from the peer meanwhile.
+    pub fn on_fetch(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        fetch: Fetch,
+        is_one_way: bool,
+    ) -> Handled {
         let (receive, range) = (fetch.receive, fetch.start..fetch.end);
         let Some((send, op)) = self.find(&conn.wire, ops, fetch.send) else {
             if !range.is_empty() {
@@ -414,13 +453,13 @@ impl Sender {
         if !matches!(send.step, Step::Announced | Step::Helping(_)) || range.end > len {
             return Err(Violation("it asked for bytes that were not offered"));
         }
-        let (reader, helper) = (conn.methods.named(fetch.method), conn.methods.helper());
-        reader.inspect(|method| method.count(&mut conn.meter, true, fetch.read.min(len)));
-        helper.inspect(|method| method.count(&mut conn.meter, true, send.written));
+        send.count_copies(conn, fetch.method, fetch.read.min(len));
+        send.step = Step::Streaming(receive);
+        // In an exchange, staging would hold up the answer to the peer's own announcement.
+        self.expects_frames = range == (0..len) && is_one_way;
         if range.is_empty() {
             self.finish(conn, ops, fetch.send, None);
         } else {
-            send.step = Step::Streaming(receive);
             self.streams.push_back(Stream { send: fetch.send, receive, range });
             conn.wire.note_work();
         }
@@ -435,6 +474,7 @@ impl Sender {
         };
         // This drops the exposures, before the memory is its owner's again.
         let Outbound { serial, is_cancelled, .. } = self.table.remove(key);
+        self.staged.take_if(|(send, _)| *send == id);
         conn.delivery.end(serial);
         // A flush, a close or the queue may have been waiting for it.
         if conn.delivery.is_flushing() || !conn.wire.is_open() || self.has_queued() {

@@ -3,32 +3,30 @@
 //! The receiver fills its memory from the front, the sender from the back, and whatever remains
 //! between them when neither can go on is asked for in frames.
 
+mod inbound;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
 use slab::Slab;
-use ucr_transports::bulk::{
-    Costs, Descriptions, Direction, Ending, Invitation, MOST_CHUNKS, MOST_SHARED, Moved,
-};
+use ucr_transports::bulk::{Costs, Descriptions, Direction, Ending, MOST_SHARED};
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
-use super::head_start::HeadStart;
+use self::inbound::Inbound;
 use super::salvage::{self, Kept};
+use super::split::{Balance, Chunks};
 use super::tuner::{Route, Tuner};
 use crate::error::Error;
 use crate::proto::connection::Connection;
-use crate::proto::frames::{Fetch, Handled, Invite, Written};
+use crate::proto::frames::{Fetch, Handled, Written};
 use crate::proto::id::OpId;
-use crate::proto::methods::{MethodId, Order};
 use crate::proto::ops::{Op, Ops, Stage};
 use crate::proto::wire::Wire;
 
 /// A turn begins no further chunk after this many bytes.
 const BYTES_PER_TURN: usize = 512 << 10;
-/// With that, this bounds the time that one turn spends on one peer.
-const LONGEST_CHUNK_BYTES: usize = 2 << 20;
 /// A receive whose runs are shorter than this on average is quicker in frames.
 const LEAST_MEAN_RUN_BYTES: usize = 4 << 10;
 
@@ -38,102 +36,6 @@ pub struct Offered {
     pub descriptions: Descriptions,
     /// The sender can help to copy it.
     pub helps: bool,
-}
-
-/// A receive whose payload is on its way.
-struct Inbound {
-    op: OpId,
-    /// `None` if the payload comes in frames without being asked for.
-    offered: Option<Offered>,
-    /// `None` while it waits for its turn.
-    route: Option<Route>,
-    /// The tuner chose the route, and wants to know how long it takes.
-    is_timed: bool,
-    /// The method by which this side reads, and whether it still can.
-    reader: Option<MethodId>,
-    is_reading: bool,
-    /// The bytes that a device is moving just now.
-    moving: Option<usize>,
-    /// Bytes that nobody has copied yet, as far as the receiver knows.
-    missing: Range<usize>,
-    chunk: usize,
-    /// The invitation to the sender while it is open, and to how many chunks.
-    invitation: Option<(Invitation, u16)>,
-    /// Once that is closed: the sender took the bytes from here on.
-    taken: usize,
-    /// `missing` is coming in frames.
-    is_streaming: bool,
-    /// The bytes that this side has read, and that the sender has written.
-    read: usize,
-    written: usize,
-    /// The end of what this side has copied out of the sender's memory, or has tried to.
-    touched: usize,
-    /// The receive has been given back, and its message is for this keeper.
-    keeper: Option<OpId>,
-}
-
-impl Inbound {
-    /// Whether the sender holds a chunk that it has not reported written.
-    fn is_exposed(&self) -> bool {
-        self.taken < self.missing.end
-    }
-
-    /// The end of what is this side's to read.
-    fn own_end(&self) -> usize {
-        self.taken.min(self.missing.end)
-    }
-
-    /// Stops the sender from taking more chunks, and notes which it has taken.
-    fn close_invitation(&mut self, conn: &mut Connection) {
-        if let Some((invitation, chunks)) = self.invitation.take()
-            && let Some(copier) = conn.methods.shared_copy()
-        {
-            let first = usize::from(copier.close(conn.wire.lane(), invitation, chunks));
-            self.taken =
-                first.saturating_mul(self.chunk).clamp(self.missing.start, self.missing.end);
-        }
-    }
-
-    /// Whether the sender had left its memory alone while this side read it.
-    fn is_intact(&self, conn: &mut Connection) -> bool {
-        let read_from = self.reader.zip(self.offered.as_ref());
-        read_from.is_none_or(|(reader, offered)| {
-            conn.methods.is_intact(conn.wire.lane(), reader, &offered.descriptions)
-        })
-    }
-
-    fn invite(&mut self, conn: &mut Connection, target: *mut [u8], chunk: usize) -> Option<()> {
-        let (len, send) = (self.missing.end, self.offered.as_ref()?.send);
-        let chunk =
-            chunk.min(LONGEST_CHUNK_BYTES).max(len.div_ceil(MOST_CHUNKS)).next_multiple_of(512);
-        let chunks = len.div_ceil(chunk) as u16;
-        // SAFETY: the receive does not end while it is exposed, unless the sender has been shut out.
-        let invitation =
-            unsafe { conn.methods.shared_copy()?.invite(conn.wire.lane(), target.cast(), chunks) }?;
-        (self.invitation, self.chunk) = (Some((invitation, chunks)), chunk);
-        conn.wire.send(Invite { send, receive: self.op, len, chunk, invitation });
-        Some(())
-    }
-
-    /// Reads the next bytes, up to `most`, or starts to.
-    fn read_next(&mut self, conn: &mut Connection, op: &mut Op, most: usize) {
-        let (Some(reader), Some(offered)) = (self.reader, &self.offered) else { return };
-        let (start, len) = (self.missing.start, most.min(self.own_end() - self.missing.start));
-        let order = Order {
-            op: self.op,
-            direction: Direction::Read,
-            remote: &offered.descriptions,
-            pieces: &op.memory().pieces(start, len),
-            is_one_allocation: false,
-        };
-        self.touched = self.touched.max(start + len);
-        // SAFETY: the pieces are the receive's, which does not end while they are moving.
-        match unsafe { conn.methods.transfer(conn.wire.lane(), reader, order) } {
-            Moved::Done(len) => (self.read, self.missing.start) = (self.read + len, start + len),
-            Moved::Started(len) => self.moving = Some(len),
-            Moved::Refused => self.is_reading = false,
-        }
-    }
 }
 
 /// All the receives whose payload is coming from one peer.
@@ -146,7 +48,7 @@ pub struct Receiver {
     reading: VecDeque<OpId>,
     started: usize,
     tuner: Tuner,
-    head_start: HeadStart,
+    balance: Balance,
 }
 
 impl Receiver {
@@ -186,24 +88,7 @@ impl Receiver {
     /// Takes on a receive that has matched a message whose payload is `offered`, or is coming unasked.
     pub fn accept(&mut self, wire: &mut Wire, op: &mut Op, offered: Option<Offered>) {
         let (len, is_streaming) = (op.info().len.min(op.memory().len()), offered.is_none());
-        let key = self.table.insert(Inbound {
-            op: op.id(),
-            offered,
-            route: None,
-            is_timed: false,
-            reader: None,
-            is_reading: false,
-            moving: None,
-            missing: 0..len,
-            chunk: LONGEST_CHUNK_BYTES,
-            invitation: None,
-            taken: len,
-            is_streaming,
-            read: 0,
-            written: 0,
-            touched: 0,
-            keeper: None,
-        });
+        let key = self.table.insert(Inbound::new(op.id(), len, offered));
         op.set_stage(Stage::Receiving { key });
         if !is_streaming {
             self.waiting.push_back(op.id());
@@ -266,8 +151,11 @@ impl Receiver {
             inbound.read_next(conn, op, usize::MAX);
             return Some(());
         } else if let Some(target) = target.filter(|_| len >= costs.shared_from_bytes) {
-            let head_start = if costs.outruns_sender { 0 } else { self.head_start.bytes(len) };
-            inbound.invite(conn, target, len.div_ceil(costs.chunks.max(1)) + head_start);
+            let chunks = match costs.outruns_sender {
+                true => Chunks::equal(len, costs.chunks),
+                false => self.balance.chunks(len, costs.chunks),
+            };
+            inbound.invite(conn, target, chunks, reader.is_some() && self.started == 1);
         }
         if reader.is_some() {
             self.reading.push_back(op.id());
@@ -289,8 +177,9 @@ impl Receiver {
         let is_alone = self.started == 1;
         let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return 0 };
         let (start, len) = (inbound.missing.start, inbound.missing.end);
-        let is_halved = matches!(inbound.invitation, Some((_, 2)));
-        if let Some((invitation, _)) = inbound.invitation
+        let is_halved = inbound.invitation.is_some() && inbound.chunks.count(len) == 2;
+        if let Some(invitation) = inbound.invitation
+            && !std::mem::take(&mut inbound.holds_chunk)
             && !conn
                 .methods
                 .shared_copy()
@@ -300,7 +189,7 @@ impl Receiver {
         }
         let has_more = |it: &Inbound| it.is_reading && it.missing.start < it.own_end();
         // A chunk that has been taken is this side's, in however many transfers.
-        let end = start.saturating_add(inbound.chunk);
+        let end = start.saturating_add(inbound.chunks.len_at(start));
         while has_more(inbound) && inbound.missing.start < end {
             inbound.read_next(conn, op, end - inbound.missing.start);
         }
@@ -315,7 +204,7 @@ impl Receiver {
             }
         }
         if is_alone && is_halved && start == 0 && copied > 0 {
-            self.head_start.learn(len, conn.wire.lane().is_readable());
+            self.balance.learn(len, conn.wire.lane().is_readable());
         }
         self.advance(conn, ops, id);
         copied
@@ -350,10 +239,12 @@ impl Receiver {
         }
         let is_copying =
             inbound.invitation.is_some() || inbound.is_reading && !inbound.missing.is_empty();
-        if is_copying || inbound.is_exposed() || inbound.is_streaming {
+        if inbound.is_exposed() {
+            return inbound.report_own_part(conn);
+        } else if is_copying || inbound.is_streaming {
             return;
         }
-        if inbound.read > 0 && !inbound.is_intact(conn) {
+        if inbound.read > inbound.reported.unwrap_or(0) && !inbound.is_intact(conn) {
             // What was read may be rubbish. If this send is still there, frames bring it again.
             (inbound.read, inbound.missing.start) = (0, 0);
         }
@@ -385,7 +276,10 @@ impl Receiver {
         }
         inbound.written += inbound.missing.end - frame.from;
         inbound.missing.end = frame.from;
-        if frame.is_last {
+        if frame.accepts_copied && inbound.reported.is_some() && inbound.missing.is_empty() {
+            self.finish(conn, ops, id, None);
+            return Ok(());
+        } else if frame.is_last {
             // A chunk that the sender took but failed to write is this side's again.
             let is_abandoned = inbound.is_exposed() && inbound.is_reading;
             inbound.close_invitation(conn);

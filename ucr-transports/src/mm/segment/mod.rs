@@ -1,5 +1,7 @@
 //! One side's view of a pair's segment.
 
+mod outside;
+
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -7,7 +9,6 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::cells::{AREA_BYTES, Cells};
 use super::claim::Claim;
 use super::doorbell::{self, Ringer};
 use super::layout::{Direction, Layout, SEGMENT_BYTES};
@@ -18,7 +19,7 @@ use super::status::Status;
 use super::sync::AtomicU64;
 use super::watch::Watch;
 use crate::bulk::MOST_SHARED;
-use crate::copy::{copy, prefetch_for_read, prefetch_for_write};
+use crate::copy::copy;
 use crate::frame::{Frame, Header};
 use crate::lane::Armed;
 use crate::sys::mapping::{self, Mapping};
@@ -28,12 +29,6 @@ const MAX_PAYLOAD: usize = 66 << 10;
 /// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
 const PUBLISH_BYTES: usize = 16 << 10;
 const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
-/// A payload up to this length is fetched while the one before it is copied. A longer copy has enough
-/// cache misses of its own under way at once, so only its start is.
-const MOST_PREFETCHED_BYTES: usize = 1536;
-const PREFETCHED_START_BYTES: usize = 256;
-/// A pair that exchanges only a few payloads is spared the memory of the cells.
-const PAYLOADS_BEFORE_CELLS: u32 = 32;
 
 /// Something that copies both parts to the place that it is given.
 ///
@@ -213,9 +208,7 @@ impl Segment {
             self.producer.push(&outward.ring, header, len, write);
         } else {
             let offset = self.write_outside(prefix, payload)?;
-            // SAFETY: a slot's body is aligned and longer than a word.
-            let write = |body: *mut u8| unsafe { body.cast::<u64>().write(offset as u64) };
-            self.producer.push(&outward.ring, header, len, write);
+            self.push_outside(header, offset, len);
             self.prefetch_outside(len);
         }
         Some(self.ringer.must_wake(&outward.doorbell, doorbell::FRAME))
@@ -233,66 +226,6 @@ impl Segment {
             return self.producer.has_room(ring);
         }
         false
-    }
-
-    /// Puts the next slot's payload in its cell or in the byte ring, and returns its offset there.
-    fn write_outside(&mut self, prefix: &[u8], payload: &[u8]) -> Option<usize> {
-        let len = prefix.len() + payload.len();
-        let offset = match Cells::fitting(len) {
-            Some(cells) if self.has_cells[cells.class] || self.reserve_cells(cells) => {
-                cells.offset(self.producer.position)
-            }
-            _ => self.place(len)?,
-        };
-        // SAFETY: there is room for `len` bytes at `offset`.
-        unsafe { writer(prefix, payload)(self.areas[0].add(offset)) };
-        Some(offset)
-    }
-
-    fn prefetch_outside(&self, len: usize) {
-        self.producer.prefetch(&self.directions().0.ring, 1, 0);
-        if let Some(cells) = Cells::fitting(len).filter(|cells| self.has_cells[cells.class]) {
-            let later = self.areas[0].wrapping_add(cells.offset(self.producer.position + 3));
-            (0..len).step_by(64).for_each(|at| prefetch_for_write(later.wrapping_add(at)));
-        }
-    }
-
-    #[cold]
-    fn reserve_cells(&mut self, cells: Cells) -> bool {
-        self.without_cells = self.without_cells.saturating_add(1);
-        self.has_cells[cells.class] = self.without_cells > PAYLOADS_BEFORE_CELLS
-            && self
-                .mapping
-                .reserve(self.offset_of(self.areas[0]) + cells.start, cells.size())
-                .is_ok();
-        self.has_cells[cells.class]
-    }
-
-    fn place(&mut self, len: usize) -> Option<usize> {
-        if len > MAX_PAYLOAD {
-            return None;
-        }
-        self.spill.reclaim(self.producer.consumed);
-        if self.spill.is_outgrown(len) {
-            self.grow_spill(len);
-        }
-        self.spill.place(self.producer.position, len).or_else(|| {
-            self.refresh();
-            self.spill.place(self.producer.position, len).or_else(|| {
-                self.grow_spill(len);
-                self.spill.place(self.producer.position, len)
-            })
-        })
-    }
-
-    #[cold]
-    fn grow_spill(&mut self, len: usize) {
-        let Some(limit) = self.spill.next_limit(len) else { return };
-        match self.mapping.reserve(self.offset_of(self.areas[0]), limit) {
-            Ok(()) => self.spill.limit = limit,
-            Err(error) if self.spill.limit < len => self.starved = Some(error),
-            Err(_) => {}
-        }
     }
 
     /// Whether the peer has freed anything since this side last looked.
@@ -314,31 +247,31 @@ impl Segment {
     #[inline(always)]
     pub(super) unsafe fn peek(&mut self) -> Result<Option<Frame>, Corrupt> {
         let ring = &self.directions().1.ring;
-        let control = self.consumer.control(ring);
+        // A copy stays in a register, where the field would be read again after each acquiring load.
+        let consumer = Consumer { position: self.consumer.position };
+        let control = consumer.control(ring);
         if self.turn.is_offered(self.line()) {
-            if let Some((header, len, body)) =
-                self.turn.peek(self.line(), self.consumer.position)?
-            {
+            if let Some((header, len, body)) = self.turn.peek(self.line(), consumer.position)? {
                 self.peeked_reply = true;
                 self.reply_len = len;
                 // SAFETY: the payload lies on the line.
                 return Ok(Some(unsafe { Frame::new(header, body, len) }));
             }
             // A frame on the line that is not next must have one before it, which shows by now.
-            self.consumer.peek(ring)?.ok_or(Corrupt)?;
+            consumer.peek(ring)?.ok_or(Corrupt)?;
         }
-        let Some((header, len, body)) = self.consumer.decode(ring, control)? else {
+        let Some((header, len, body)) = consumer.decode(ring, control)? else {
             return Ok(None);
         };
         self.peeked_reply = false;
         // Without looking ahead, a stream waits for one cache miss after another. The distances are
         // the best that were measured.
         let payload = if len <= FIRST_LINE_BYTES {
-            self.consumer.prefetch(ring, 2, len);
+            consumer.prefetch(ring, 2, len);
             body
         } else if len <= INLINE_BYTES {
             if self.is_streaming() {
-                self.consumer.prefetch(ring, 1, len);
+                consumer.prefetch(ring, 1, len);
             }
             body
         } else {
@@ -353,33 +286,6 @@ impl Segment {
     #[inline(always)]
     fn is_streaming(&mut self) -> bool {
         std::mem::replace(&mut self.sent_by_then, self.producer.position) == self.producer.position
-    }
-
-    /// Where the payload of a slot is that has more than [`INLINE_BYTES`].
-    #[inline(always)]
-    fn locate(&self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
-        // SAFETY: a slot's body is aligned and longer than a word.
-        let offset = unsafe { body.cast::<u64>().read_volatile() };
-        if len > MAX_PAYLOAD || offset > (AREA_BYTES - len) as u64 {
-            return Err(Corrupt);
-        }
-        Ok(self.areas[1].wrapping_add(offset as usize))
-    }
-
-    /// Like [`Self::locate`], and starts to fetch the following frame's payload if this one is short.
-    #[inline(never)]
-    fn look_outside(&mut self, body: *const u8, len: usize) -> Result<*const u8, Corrupt> {
-        let following = Consumer { position: self.consumer.position + 1 };
-        if Cells::fitting(len).is_some()
-            && self.is_streaming()
-            && let Ok(Some((_, len, body))) = following.peek(&self.directions().1.ring)
-            && len > INLINE_BYTES
-            && let Ok(ahead) = self.locate(body, len)
-        {
-            let len = if len <= MOST_PREFETCHED_BYTES { len } else { PREFETCHED_START_BYTES };
-            (0..len).step_by(64).for_each(|at| prefetch_for_read(ahead.wrapping_add(at)));
-        }
-        self.locate(body, len)
     }
 
     /// Whether [`peek`](Self::peek) has anything to report.
@@ -454,21 +360,6 @@ impl Segment {
 
     pub(super) fn disarm(&mut self) {
         self.directions().1.doorbell.disarm();
-    }
-
-    /// Gives back the pages of the byte ring and the cells if all has been read. True if it has none now.
-    pub(super) fn trim(&mut self) -> bool {
-        self.ringer.calm_down(&self.directions().0.doorbell);
-        self.refresh();
-        let holds_pages =
-            self.trimmable && (self.spill.limit > 0 || self.has_cells.contains(&true));
-        if holds_pages && self.producer.consumed != self.producer.position {
-            return false;
-        } else if holds_pages {
-            self.mapping.release(self.offset_of(self.areas[0]), AREA_BYTES);
-            (self.spill, self.has_cells, self.without_cells) = Default::default();
-        }
-        true
     }
 
     /// Gives the claims on the messages that this side receives their pages.

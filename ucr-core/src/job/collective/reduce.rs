@@ -15,6 +15,9 @@ const DOUBLING_BYTES: usize = 4096;
 /// Long vectors go in segments, so that what arrives is still in the cache when it is combined and
 /// sent on, and so that the scratch memory is bounded.
 const SEGMENT_BYTES: usize = 512 << 10;
+/// Two ranks that share memory do better with halves that are sent eagerly and fit a core's own
+/// cache. With more ranks or a network, the further steps would cost more.
+const PAIR_SEGMENT_BYTES: usize = 128 << 10;
 
 /// The lowest ranks pair up, so that a power of two of leaves remains. Neighbouring leaves combine
 /// first, then neighbouring results, and so on.
@@ -162,13 +165,13 @@ impl<T: Plain, R: Reduce<T>> Partial<'_, T, R> {
 }
 
 #[inline(always)]
-fn segment_len<T: Plain, R>() -> usize {
-    (SEGMENT_BYTES / size_of::<T>().max(1)).max(1).next_multiple_of(fold::block_len::<T, R>())
+fn segment_len<T: Plain, R>(bytes: usize) -> usize {
+    (bytes / size_of::<T>().max(1)).max(1).next_multiple_of(fold::block_len::<T, R>())
 }
 
 /// The segments of `len` elements. An empty vector has one, whose messages let ranks compare calls.
-fn segments<T: Plain, R>(len: usize) -> impl Iterator<Item = Range<usize>> {
-    let segment = segment_len::<T, R>();
+fn segments<T: Plain, R>(len: usize, bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    let segment = segment_len::<T, R>(bytes);
     (0..len.max(1)).step_by(segment).map(move |start| start..start + segment.min(len - start))
 }
 
@@ -190,8 +193,11 @@ pub fn allreduce<T: Plain, R: Reduce<T>>(
         return Ok(());
     }
     let needs_spare = execution.size > 2 || !fold::is_built_in::<T, R>();
-    let spare =
-        if needs_spare { scratch.take(input.len().min(segment_len::<T, R>())) } else { &mut [] };
+    let spare = if needs_spare {
+        scratch.take(input.len().min(segment_len::<T, R>(SEGMENT_BYTES)))
+    } else {
+        &mut []
+    };
     if doubles {
         return allreduce_segment::<T, R, true>(execution, input, output, spare, operation);
     }
@@ -206,7 +212,9 @@ fn allreduce_by_halving<T: Plain, R: Reduce<T>>(
     spare: &mut [T],
     operation: &R,
 ) -> Result<()> {
-    segments::<T, R>(input.len()).try_for_each(|segment| {
+    let is_local_pair = execution.size == 2 && execution.shares_memory(execution.rank ^ 1)?;
+    let bytes = if is_local_pair { PAIR_SEGMENT_BYTES } else { SEGMENT_BYTES };
+    segments::<T, R>(input.len(), bytes).try_for_each(|segment| {
         let (input, output) = (&input[segment.clone()], &mut output[segment]);
         allreduce_segment::<T, R, false>(execution, input, output, spare, operation)
     })
@@ -256,9 +264,9 @@ pub fn reduce<T: Plain, R: Reduce<T>>(
     // At each level, the partner whose bit agrees with the root's goes on.
     let mate = tree.mate(execution.rank).map(|mate| (mate, tree.speaker(leaf) == execution.rank));
     let level = |bit| (tree.speaker(leaf ^ bit), (leaf ^ root_leaf) & bit == 0);
-    let longest = segment_len::<T, R>().min(input.len());
+    let longest = segment_len::<T, R>(SEGMENT_BYTES).min(input.len());
     let (spare, own) = scratch.take(2 * longest).split_at_mut(longest);
-    for segment in segments::<T, R>(input.len()) {
+    for segment in segments::<T, R>(input.len(), SEGMENT_BYTES) {
         let input = &input[segment.clone()];
         let output =
             if execution.rank == root { &mut output[segment] } else { &mut own[..input.len()] };

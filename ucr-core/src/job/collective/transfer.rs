@@ -72,6 +72,11 @@ impl Execution<'_> {
         self.exchange_bytes(to, as_bytes(outgoing), from, as_bytes_mut(incoming))
     }
 
+    /// Both ends of a connection give the same answer.
+    pub fn shares_memory(&self, rank: usize) -> Result<bool> {
+        Ok(self.peer(rank)?.shares_memory)
+    }
+
     // The functions on bytes hold the engine's inlined fast paths, and so are not compiled for each
     // type.
     fn send_bytes(&self, to: usize, data: &[u8]) -> Result<()> {

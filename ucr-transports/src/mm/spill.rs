@@ -81,17 +81,22 @@ impl Spill {
         }
     }
 
-    /// Whether it should grow rather than start again at the front for `len` more bytes.
+    /// Whether it should grow rather than start again at the front for `len` more bytes. Only one that
+    /// `can_shrink` gets a permit, since another would keep it for life.
     #[inline]
-    pub fn is_outgrown(&mut self, len: usize) -> bool {
-        self.head + len.next_multiple_of(64) > self.limit && self.deserves_more(&PERMITS)
+    pub fn is_outgrown(&mut self, len: usize, can_shrink: bool) -> bool {
+        self.head + len.next_multiple_of(64) > self.limit
+            && (self.limit < STEADY_BYTES
+                || can_shrink && self.limit < SPILL_BYTES && self.deserves_more(&PERMITS))
+    }
+
+    /// Notes that there was no memory to grow with.
+    pub fn stay(&mut self) {
+        (self.laps, self.permit) = (0, None);
     }
 
     /// Counts a lap that is about to end.
     fn deserves_more(&mut self, permits: &'static AtomicUsize) -> bool {
-        if !(STEADY_BYTES..SPILL_BYTES).contains(&self.limit) {
-            return self.limit < STEADY_BYTES;
-        }
         self.laps = self.laps.saturating_add(1);
         if self.laps >= BUSY_LAPS && self.permit.is_none() {
             self.permit = Permit::take(permits);
@@ -123,6 +128,8 @@ mod tests {
         assert_eq!(laps, [Some(BUSY_LAPS), Some(BUSY_LAPS), None]);
         rings[0] = Spill::default();
         assert_eq!(grows_at(&mut rings[2]), Some(1));
+        rings[1].stay();
+        assert_eq!(grows_at(&mut rings[0]), Some(BUSY_LAPS));
     }
 
     proptest! {

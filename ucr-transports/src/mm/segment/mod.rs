@@ -422,6 +422,18 @@ mod tests {
     }
 
     #[test]
+    fn only_a_payload_that_has_to_be_sent_starves_the_lane() {
+        let (file, mapping) = mapping::temporary_memory(SEGMENT_BYTES, None).unwrap();
+        let layout = Layout::choose(&mapping).unwrap();
+        let mut segment = Segment::new(mapping, layout, [0, 1], false).unwrap();
+        // No page can be had beyond the end of the file.
+        rustix::fs::ftruncate(&file, Layout::area(0) as u64).unwrap();
+        assert!(!segment.stage(&[7; 32 << 10]) && segment.starved.is_none());
+        assert!(segment.try_send(Header::new(1, 0), &[], &[7; 32 << 10]).is_none());
+        assert!(segment.starved.is_some());
+    }
+
+    #[test]
     fn a_pair_takes_pages_as_its_traffic_needs_them() {
         let (mut leader, file) = Segment::create(None).unwrap();
         let mut follower = Segment::attach(file.as_fd(), false).unwrap();

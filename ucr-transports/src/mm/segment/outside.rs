@@ -38,10 +38,13 @@ impl Segment {
 
     /// Copies a long payload to the byte ring ahead of its slot, and tells whether it has.
     pub(in crate::mm) fn stage(&mut self, payload: &[u8]) -> bool {
-        let is_long = Cells::fitting(payload.len()).is_none();
-        let Some(offset) = is_long.then(|| self.find_room(payload.len())).flatten() else {
+        if Cells::fitting(payload.len()).is_some() || self.starved.is_some() {
             return false;
-        };
+        }
+        let offset = self.find_room(payload.len());
+        // The message may never need the ring, so a lack of memory must not end the lane.
+        self.starved = None;
+        let Some(offset) = offset else { return false };
         // SAFETY: there is room for the payload at `offset`.
         unsafe { writer(&[], payload)(self.areas[0].add(offset)) };
         true
@@ -82,7 +85,7 @@ impl Segment {
             return None;
         }
         self.spill.reclaim(self.producer.consumed);
-        if self.spill.is_outgrown(len) {
+        if self.spill.is_outgrown(len, self.trimmable) {
             self.grow_spill(len);
         }
         self.spill.stage(len).or_else(|| {
@@ -100,7 +103,7 @@ impl Segment {
         match self.mapping.reserve(self.offset_of(self.areas[0]), limit) {
             Ok(()) => self.spill.limit = limit,
             Err(error) if self.spill.limit < len => self.starved = Some(error),
-            Err(_) => {}
+            Err(_) => self.spill.stay(),
         }
     }
 

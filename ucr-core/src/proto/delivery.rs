@@ -1,8 +1,9 @@
 //! Finding out that the peer's worker has what was sent.
 //!
 //! A send may end when the lane has its bytes, which says nothing of their arrival. So both sides
-//! count one for each eager message and one for each byte that a receive has asked for, and a flush
-//! waits first for the operations before it and then for a receipt of the count.
+//! count one for each eager message, for each byte that a receive has asked for, and for each report
+//! that completes a shared copy. A flush waits first for the operations before it and then for a
+//! receipt of the count.
 
 use std::collections::VecDeque;
 

@@ -137,10 +137,30 @@ impl World {
             }
         }
         let deaf_from = self.end(at.other()).deaf_from;
+        // Another flush may have found a message in the ring while the peer still read that.
+        let worker = self.end(at).worker;
+        let is_first_to_ask = !self.operations[..index]
+            .iter()
+            .any(|it| it.worker == worker && matches!(it.kind, Kind::Flush | Kind::Close));
         for earlier in promised {
             let is_unheard = deaf_from.is_some_and(|deaf_from| deaf_from <= earlier);
             assert!(!is_unheard, "#{index} is Ok, but the peer had left before #{earlier}");
+            if is_first_to_ask && deaf_from.is_some_and(|deaf_from| deaf_from <= index) {
+                let is_lost = self.is_lost(earlier);
+                assert!(!is_lost, "#{index} is Ok, but the receive of #{earlier} had been lost");
+            }
             self.message(earlier).is_promised = true;
+        }
+    }
+
+    /// Whether the receive of a message has ended with its connection or its worker.
+    fn is_lost(&mut self, send: usize) -> bool {
+        let Some(taker) = self.message(send).taker else { return false };
+        let taker = &self.operations[taker];
+        match taker.outcome {
+            Some(Err(ErrorKind::PeerLost | ErrorKind::TimedOut | ErrorKind::Closed)) => true,
+            Some(_) => false,
+            None => self.workers[taker.worker].life == Life::Gone,
         }
     }
 

@@ -92,6 +92,7 @@ impl World {
         let steps = self.pick(&[40, 200, 600]);
         // Connections that end early would leave little to do.
         let lasts = self.pick(&[0, steps / 2, steps * 4 / 5]);
+        let is_unlucky = self.rng.u8(..4) == 0;
         for step in 0..steps {
             let worker = self.rng.usize(..self.workers.len());
             let at = At(self.rng.usize(..self.connections.len()), self.rng.usize(..2));
@@ -116,7 +117,25 @@ impl World {
                 }
             }
             self.observe();
+            if is_unlucky {
+                self.exit_under_a_finished_send();
+            }
         }
+    }
+
+    /// Kills a receiver whose sender has finished first, and has that flush. Chance alone hardly ever
+    /// hits so short a moment.
+    fn exit_under_a_finished_send(&mut self) -> Option<()> {
+        let (at, taker) = self.operations.iter().filter(|it| it.is_ok()).find_map(|it| {
+            let (at, taker) = (it.at?, &self.operations[it.message()?.taker?]);
+            let is_pending = taker.outcome.is_none() && self.is_running(taker.worker);
+            let may_flush = self.end(at).has_handle && it.worker != taker.worker;
+            (is_pending && may_flush).then_some((at, taker.worker))
+        })?;
+        self.make(taker, Call::Exit);
+        self.make(self.end(at).worker, Call::Flush(at));
+        self.observe();
+        Some(())
     }
 
     fn move_bytes(&mut self, at: At) {

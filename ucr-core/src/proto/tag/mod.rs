@@ -1,6 +1,6 @@
 //! Tagged and active messages. Each module imports only those listed before it:
 //!
-//! `filter`, `posted`, `held`, `arrival`, `salvage`, `tuner`, `head_start`, `send`, `rendezvous`, `inbox`, `spanning`.
+//! `filter`, `posted`, `held`, `arrival`, `salvage`, `tuner`, `split`, `send`, `rendezvous`, `inbox`, `spanning`.
 
 pub mod filter;
 

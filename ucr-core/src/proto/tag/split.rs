@@ -5,7 +5,7 @@
 
 use ucr_transports::bulk::MOST_CHUNKS;
 
-/// This bounds the time that one turn spends on one peer.
+/// This bounds the time that one turn spends on one peer. An uneven cut adds up to half as much.
 const LONGEST_CHUNK_BYTES: usize = 2 << 20;
 /// Chunks start at multiples of this.
 const ALIGNMENT: usize = 512;

@@ -274,6 +274,7 @@ impl Receiver {
         } else if !(inbound.missing.start..=inbound.missing.end).contains(&frame.from) {
             return Err(Violation("it wrote bytes that were not its to write"));
         }
+        conn.delivery.count_taken(frame.accepts_copied.into());
         inbound.written += inbound.missing.end - frame.from;
         inbound.missing.end = frame.from;
         if frame.accepts_copied && inbound.reported.is_some() && inbound.missing.is_empty() {

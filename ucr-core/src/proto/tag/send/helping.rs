@@ -29,13 +29,16 @@ struct Help {
 }
 
 impl Help {
-    fn report(&mut self, wire: &mut Wire, failure: u32) {
+    fn report(&mut self, conn: &mut Connection, failure: u32) {
         let (receive, from, is_last) = (self.invite.receive, self.from, self.is_last);
         let report = |accepts_copied| Written { receive, from, failure, is_last, accepts_copied };
+        let completes = is_last && failure == 0 && from < self.invite.len;
         // A send must outlast a report that waits for room: its process could exit with that.
-        self.accepts_copied = is_last && failure == 0 && wire.send_at_once(report(true));
-        if !self.accepts_copied {
-            wire.send(report(false));
+        self.accepts_copied = completes && conn.wire.send_at_once(report(true));
+        match self.accepts_copied {
+            // The send may now end before the receive, so a flush has to ask after this frame.
+            true => conn.delivery.count_sent(1),
+            false => conn.wire.send(report(false)),
         }
     }
 }
@@ -73,7 +76,7 @@ impl Sender {
     pub fn help(&mut self, conn: &mut Connection, ops: &mut Ops) {
         let (mut batch, mut bytes) = (SmallVec::<[Help; MOST_WRITTEN]>::new(), 0_usize);
         while let Some(invite) = self.invitations.pop_front_if(|it| {
-            bytes = bytes.saturating_add(it.later as usize);
+            bytes = bytes.saturating_add(it.first.max(it.later) as usize);
             batch.is_empty() || batch.len() < MOST_WRITTEN && bytes <= BATCH_BYTES
         }) {
             if let Some((_, op)) = self.find(&conn.wire, ops, invite.send)
@@ -95,7 +98,7 @@ impl Sender {
                 break;
             }
         }
-        batch.iter_mut().for_each(|help| help.report(&mut conn.wire, failure));
+        batch.iter_mut().for_each(|help| help.report(conn, failure));
         for &Help { ref invite, from, is_last, accepts_copied, .. } in batch.iter().rev() {
             let Some((send, _)) = self.find(&conn.wire, ops, invite.send) else { continue };
             (send.written, send.accepts_copied) =

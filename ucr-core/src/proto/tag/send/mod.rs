@@ -455,8 +455,10 @@ impl Sender {
         }
         send.count_copies(conn, fetch.method, fetch.read.min(len));
         send.step = Step::Streaming(receive);
-        // In an exchange, staging would hold up the answer to the peer's own announcement.
-        self.expects_frames = range == (0..len) && is_one_way;
+        if len >= self.eager_below {
+            // In an exchange, staging would hold up the answer to the peer's own announcement.
+            self.expects_frames = range == (0..len) && is_one_way;
+        }
         if range.is_empty() {
             self.finish(conn, ops, fetch.send, None);
         } else {

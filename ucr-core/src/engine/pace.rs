@@ -13,6 +13,8 @@ const LOOK_INTERVAL: Duration = Duration::from_nanos(6600);
 const GLANCES: u32 = 2;
 /// While frames flow on rings, quiet sockets are polled at the first look after this time.
 const SOCKET_INTERVAL: Duration = Duration::from_micros(17);
+/// While the only socket with frames is read outright, a poll can only find room, or a new peer.
+const LONE_SOCKET_INTERVAL: Duration = Duration::from_micros(100);
 /// Rings count as flowing, and sockets as busy, for this long after their last frame.
 const AFTERGLOW: Duration = Duration::from_micros(50);
 /// Sockets on which only a new peer or a peer's end is expected are polled after this many looks
@@ -133,8 +135,9 @@ impl Pace {
     }
 
     /// Whether it is time to poll the quiet sockets, which is then counted as done.
-    pub fn take_poll(&mut self, now: Duration) -> bool {
-        let is_up = now.saturating_sub(self.polled_at) >= SOCKET_INTERVAL;
+    pub fn take_poll(&mut self, now: Duration, is_read_outright: bool) -> bool {
+        let interval = if is_read_outright { LONE_SOCKET_INTERVAL } else { SOCKET_INTERVAL };
+        let is_up = now.saturating_sub(self.polled_at) >= interval;
         self.polled_at = if is_up { now } else { self.polled_at };
         is_up
     }
@@ -155,7 +158,7 @@ mod tests {
             let polls = glances && !pace.take_glance() && {
                 pace.count_look(true);
                 pace.keep_up(*now, true, true);
-                pace.take_poll(*now)
+                pace.take_poll(*now, false)
             };
             for (index, _) in [glances, polls].iter().enumerate().filter(|(_, is)| **is) {
                 let gap = *now - std::mem::replace(&mut last[index], *now);

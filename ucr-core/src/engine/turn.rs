@@ -166,8 +166,7 @@ impl Engine {
             self.pace.keep_up(now, has_flowed, has_network);
             if has_network || self.rings.has_parked() {
                 polls = false;
-                let (is_busy, is_up) = (self.pace.is_network_busy(now), self.pace.take_poll(now));
-                if self.look_at_network(is_busy && !worked, is_up) {
+                if self.look_at_network(now, self.pace.is_network_busy(now) && !worked) {
                     self.pace.note_network_work(now);
                     found = true;
                 }
@@ -187,17 +186,20 @@ impl Engine {
         found
     }
 
-    /// Takes the devices' completions, and polls the sockets if they are `busy` or their time `is_up`.
-    fn look_at_network(&mut self, is_busy: bool, is_up: bool) -> bool {
+    /// Takes the devices' completions, and polls the sockets if they are `busy` or their time is up.
+    fn look_at_network(&mut self, now: Duration, is_busy: bool) -> bool {
         let has_completions = self.poll_fabric(false);
         let is_only_source = !self.schedule.expects_handshake() && !self.rings.has_parked();
+        let is_read_outright =
+            is_busy && !has_completions && is_only_source && self.on_sockets.len() == 1;
+        let is_up = self.pace.take_poll(now, is_read_outright);
         has_completions
             | match (self.on_sockets.first(), self.on_sockets.len()) {
                 _ if is_up => self.poll(Duration::ZERO),
                 _ if !is_busy || has_completions => false,
                 (None, _) if is_only_source => false,
                 // Reading the only socket outright saves asking the poller first.
-                (Some(&only), 1) if is_only_source => self.node.fetch(only),
+                (Some(&only), _) if is_read_outright => self.node.fetch(only),
                 _ => self.poll(Duration::ZERO),
             }
     }

@@ -1,11 +1,13 @@
 //! Starting sends, and ending them early.
 
+use ucr_transports::frame::Sent;
+
 use super::Node;
 use crate::error::Result;
 use crate::proto::credit::Cost;
 use crate::proto::id::{OpId, PeerId};
 use crate::proto::memory::Memory;
-use crate::proto::ops::{Stage, Started};
+use crate::proto::ops::{self, Stage, Started};
 use crate::proto::tag::send::Envelope;
 
 impl Node {
@@ -31,12 +33,22 @@ impl Node {
         })
     }
 
+    /// A small message that the lane takes for good needs no operation.
     pub fn send(&mut self, id: PeerId, envelope: &Envelope, memory: Memory) -> Result<Started> {
-        self.start(id, |peer, ops| {
-            let op = peer.sender.create(&mut peer.conn, ops, envelope, memory);
-            peer.sender.enqueue(op);
-            op
-        })
+        let peer = self.usable(id)?;
+        let sent = memory.as_slice().and_then(|it| peer.sender.offer(&mut peer.conn, envelope, it));
+        if sent == Some(Sent::Gone) {
+            self.nudge(id);
+            return Ok(Started::DONE);
+        }
+        let peer = self.peers.get(id).ok_or_else(ops::forgotten)?;
+        let op = peer.sender.create(&mut peer.conn, &mut self.common.ops, envelope, memory);
+        match sent {
+            Some(sent) => peer.sender.on_left(&mut peer.conn, &mut self.common.ops, op, sent),
+            None => peer.sender.enqueue(op),
+        }
+        self.nudge(id);
+        Ok(Started::Pending(op))
     }
 
     /// Frees the memory of an operation whose caller is unwinding. True if it goes on without.

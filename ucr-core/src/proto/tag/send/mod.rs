@@ -201,6 +201,22 @@ impl Sender {
         is_sent
     }
 
+    /// Offers a small message to any lane, if it would be the next to leave.
+    pub fn offer(
+        &self,
+        conn: &mut Connection,
+        envelope: &Envelope,
+        payload: &[u8],
+    ) -> Option<Sent> {
+        let Envelope { space, tag, header, .. } = *envelope;
+        let may_leave = self.is_next_in_one_frame(&conn.wire, envelope, payload.len())
+            && conn.credit.covers(Cost::eager(header.len() + payload.len()));
+        may_leave.then_some(())?;
+        let sent = conn.wire.offer(Eager { space, tag }.header(), header, payload)?;
+        charge_eager(conn, header.len(), payload.len());
+        Some(sent)
+    }
+
     /// Hands a small message to any lane, or does nothing but ask for the credit.
     pub fn try_send(&mut self, conn: &mut Connection, envelope: &Envelope, payload: &[u8]) -> bool {
         let Envelope { space, tag, header, .. } = *envelope;
@@ -415,7 +431,7 @@ impl Sender {
     }
 
     /// The last byte of a send has been handed to the lane.
-    fn on_left(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, sent: Sent) {
+    pub fn on_left(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, sent: Sent) {
         match self.find(&conn.wire, ops, id) {
             Some((send, _)) if sent == Sent::Buffered => {
                 send.step = Step::Buffered;

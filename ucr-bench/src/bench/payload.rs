@@ -142,18 +142,25 @@ fn first_difference(buffer: &[u8], first: u64) -> Option<usize> {
     buffer.iter().zip(expected).position(|(found, expected)| *found != expected)
 }
 
-/// Reads every word. A loop over fewer at a time is a tenth slower wherever the linker lays it
-/// across two cache lines.
-#[inline]
+/// Reads every word.
+#[inline(always)]
 fn sum(bytes: &[u8]) -> u64 {
-    let add = |sum: u64, word: &[u8; 8]| sum.wrapping_add(u64::from_ne_bytes(*word));
-    let (blocks, rest) = bytes.as_chunks().0.as_chunks::<16>();
+    let (blocks, rest) = bytes.as_chunks().0.as_chunks();
+    rest.iter().fold(if blocks.is_empty() { 0 } else { sum_blocks(blocks) }, add)
+}
+
+fn add(sum: u64, word: &[u8; 8]) -> u64 {
+    sum.wrapping_add(u64::from_ne_bytes(*word))
+}
+
+/// A loop over fewer words at a time is a tenth slower wherever the linker lays it across two cache lines.
+#[inline(never)]
+fn sum_blocks(blocks: &[[[u8; 8]; 16]]) -> u64 {
     let mut sums = [0; 16];
     for block in blocks {
         sums = std::array::from_fn(|lane| add(sums[lane], &block[lane]));
     }
-    let whole = if blocks.is_empty() { 0 } else { sums.into_iter().fold(0, u64::wrapping_add) };
-    rest.iter().fold(whole, add)
+    sums.into_iter().fold(0, u64::wrapping_add)
 }
 
 #[cfg(test)]

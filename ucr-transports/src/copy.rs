@@ -19,7 +19,7 @@ pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
             }
         } else if len <= 32 {
             copy_ends::<16>(source, target, len);
-        } else if len <= 48 {
+        } else if len <= 64 {
             copy_ends::<32>(source, target, len);
         } else {
             std::ptr::copy_nonoverlapping(source, target, len);

@@ -30,3 +30,35 @@ impl Tick {
         Self((now.tv_sec as u64) << 32 | now.tv_nsec as u64)
     }
 }
+
+/// Time for timeouts, which leaves out the periods in which this process was stopped.
+///
+/// Without a signal handler a stop shows only as a gap between two readings. So whoever waits for a
+/// timeout reads this at least every [`Self::LONGEST_GAP`], and no longer gap counts for more.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stopwatch {
+    read_at: Duration,
+    elapsed: Duration,
+}
+
+impl Stopwatch {
+    /// The most that the time between two readings counts for.
+    pub const LONGEST_GAP: Duration = Duration::from_millis(250);
+
+    /// A stopwatch that shows zero now.
+    pub fn start() -> Self {
+        Self { read_at: precise(), elapsed: Duration::ZERO }
+    }
+
+    /// The time that has counted so far.
+    pub fn read(&mut self) -> Duration {
+        self.read_at(precise())
+    }
+
+    /// The same for a caller that has read the clock.
+    pub fn read_at(&mut self, now: Duration) -> Duration {
+        self.elapsed += now.saturating_sub(self.read_at).min(Self::LONGEST_GAP);
+        self.read_at = self.read_at.max(now);
+        self.elapsed
+    }
+}

@@ -3,6 +3,7 @@
 pub mod barrier;
 pub mod biased;
 pub mod clock;
+pub mod descriptor;
 pub mod fork;
 pub mod interfaces;
 pub mod mapping;

@@ -1,0 +1,1 @@
+//! Running short of descriptors and ports, and strangers who would use them up.

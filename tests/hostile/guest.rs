@@ -1,0 +1,1 @@
+//! Leaving the application its signals, its standard streams and its tools.

@@ -1,0 +1,1 @@
+//! Shared handles, whatever their progress thread is doing.

@@ -1,0 +1,1 @@
+//! Connecting, closing and connecting again, from both sides.

@@ -1,0 +1,1 @@
+//! What counts towards a timeout, and what does not.

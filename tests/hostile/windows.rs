@@ -1,0 +1,1 @@
+//! The memory, the mappings and the descriptors that a window takes.

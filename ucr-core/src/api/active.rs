@@ -1,7 +1,6 @@
 //! Active messages: they go to a handler instead of a receive.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::Rc;
 
@@ -11,19 +10,19 @@ use super::message::Message;
 use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::id::{PeerId, Space};
+use crate::proto::id::Space;
 use crate::proto::ops::Received;
 use crate::proto::tag::arrival::{ActiveTag, Arrival, MAX_ACTIVE_HEADER};
-use crate::proto::tag::filter::Match;
 use crate::proto::tag::send::{Envelope, SendMode};
 
 type Handler = Box<dyn FnMut(ActiveMessage)>;
 
-/// An id's handler, and the messages that wait because it has none or it is running.
+/// An id's handler.
 #[derive(Default)]
 struct Slot {
     handler: RefCell<Option<Handler>>,
-    waiting: RefCell<VecDeque<Arrival>>,
+    /// The worker has parked messages because the handler was running.
+    is_awaited: Cell<bool>,
 }
 
 /// Slots by id.
@@ -45,31 +44,16 @@ impl Handlers {
         self.0.resize(self.0.len().max(id + 1), None);
         &mut self.0[id]
     }
-
-    /// Removes the waiting messages that `filter` accepts.
-    pub fn take_waiting(&self, filter: Match) -> Vec<Arrival> {
-        let mut taken = Vec::new();
-        for slot in self.0.iter().flatten() {
-            let accepted = |arrival: &Arrival| filter.accepts(0, arrival.received().source);
-            let (theirs, others) =
-                slot.waiting.take().into_iter().partition::<VecDeque<_>, _>(accepted);
-            slot.waiting.replace(others);
-            taken.extend(theirs);
-        }
-        taken
-    }
 }
 
-/// Has the messages that wait in a slot dispatched anew, as when its handler has panicked.
-struct Rescue<'a>(&'a Worker, &'a Slot);
+/// Has the messages that were parked while a handler ran offered again, even if it has panicked.
+struct Running<'a>(&'a Worker, &'a Slot, u16);
 
-impl Drop for Rescue<'_> {
+impl Drop for Running<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        let mut waiting = self.1.waiting.borrow_mut();
-        if !waiting.is_empty()
-            && let Ok(mut engine) = self.0.enter()
-        {
-            waiting.drain(..).rev().for_each(|arrival| engine.node.put_back_active(arrival));
+        if self.1.is_awaited.take() {
+            self.0.resume_active(self.2);
         }
     }
 }
@@ -152,29 +136,25 @@ impl fmt::Debug for ActiveMessage {
 }
 
 impl Worker {
-    /// Runs the handler for a message, after the earlier ones with its id.
+    /// Runs the handler for a message, or leaves that with the worker until the handler is free.
     pub(super) fn dispatch(&self, arrival: Arrival) {
-        let slot = self.shared.handlers.borrow_mut().slot(arrival.received().tag as u16);
-        let Ok(mut handler) = slot.handler.try_borrow_mut() else {
-            return slot.waiting.borrow_mut().push_back(arrival);
-        };
-        let Some(handler) = handler.as_mut() else {
-            return slot.waiting.borrow_mut().push_back(arrival);
-        };
-        let rescue = Rescue(self, &slot);
-        let mut next = Some(arrival);
-        while let Some(arrival) = next {
-            handler(ActiveMessage { message: Message::new(self, arrival) });
-            next = slot.waiting.borrow_mut().pop_front();
+        let id = arrival.received().tag as u16;
+        let slot = self.shared.handlers.borrow_mut().slot(id);
+        match slot.handler.try_borrow_mut().as_deref_mut() {
+            Ok(Some(handler)) => {
+                let _running = Running(self, &slot, id);
+                handler(ActiveMessage { message: Message::new(self, arrival) });
+            }
+            _ => {
+                slot.is_awaited.set(true);
+                _ = self.inspect().map(|mut engine| engine.node.park_active(arrival));
+            }
         }
-        // Nothing waits any more, so only a panic needs it.
-        std::mem::forget(rescue);
     }
 
-    /// Drops the messages of one peer that wait for a handler.
-    pub(super) fn discard_unhandled(&self, source: PeerId) {
-        let waiting = self.shared.handlers.borrow().take_waiting(Match::any().from(source));
-        waiting.into_iter().for_each(|arrival| drop(Message::new(self, arrival)));
+    #[cold]
+    fn resume_active(&self, id: u16) {
+        _ = self.enter().map(|mut engine| engine.node.resume_active(id));
     }
 
     /// Sets the handler for active messages with this id. Those that came earlier have waited for it.
@@ -184,7 +164,9 @@ impl Worker {
     pub fn on_active_message(&self, id: u16, handler: impl FnMut(ActiveMessage) + 'static) {
         let new = Slot { handler: RefCell::new(Some(Box::new(handler))), ..Slot::default() };
         let old = self.shared.handlers.borrow_mut().entry(id).replace(Rc::new(new));
-        drop(old.as_deref().map(|old| Rescue(self, old)));
+        if old.is_some_and(|old| old.is_awaited.get()) {
+            self.resume_active(id);
+        }
     }
 }
 

@@ -91,7 +91,6 @@ impl Endpoint {
     /// for the peer within `UCR_CLOSE_TIMEOUT`. The connection has ended either way, and another
     /// `abort` tries again.
     pub fn abort(&self) -> Result<()> {
-        self.worker.discard_unhandled(self.id);
         let deadline = Instant::now().checked_add(self.worker.context().config().close_timeout);
         loop {
             let result = self.worker.enter()?.abort(self.id);

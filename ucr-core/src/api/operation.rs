@@ -81,6 +81,16 @@ fn replace<T: Default>(table: &RefCell<Vec<T>>, id: OpId, entry: T) -> T {
     mem::replace(&mut table[id.index()], entry)
 }
 
+/// The entries that it drops are empty, since their operations have been released.
+#[inline(always)]
+fn fit<T>(table: &RefCell<Vec<T>>, extent: usize) {
+    let mut table = table.borrow_mut();
+    if table.len() > extent {
+        table.truncate(extent);
+        table.shrink_to_fit();
+    }
+}
+
 impl Waiters {
     #[inline(always)]
     fn replace(&self, id: OpId, waiter: Waiter) -> Waiter {
@@ -108,6 +118,13 @@ impl Waiters {
         let waiter = self.replace(id, Waiter::None);
         let result = matches!(waiter, Waiter::Parked(_)).then(release);
         Due::Waiter(waiter, result)
+    }
+
+    /// Follows the table of operations when that has shrunk to `extent`.
+    #[inline]
+    pub fn fit(&self, extent: usize) {
+        fit(&self.waiters, extent);
+        fit(&self.callbacks, extent);
     }
 
     pub fn leak(&self) {
@@ -181,10 +198,10 @@ impl Worker {
         let mut engine = self.inspect()?;
         let is_watched = engine.node.ops().is_watched(id);
         let (mut outcome, memory) = engine.node.ops().release(id);
+        let waiter = is_watched.then(|| self.shared.waiters.replace(id, Waiter::None));
+        self.shared.waiters.fit(engine.node.ops().extent());
         drop(engine);
-        if is_watched {
-            drop(self.shared.waiters.replace(id, Waiter::None));
-        }
+        drop(waiter);
         if !memory.finish() {
             outcome
                 .error

@@ -60,7 +60,10 @@ impl Worker {
 
     /// Like [`recv`](Self::recv), but gives up at the deadline, even if the sender is stopped.
     ///
-    /// No message is lost: one that had begun to arrive goes to the next receive that accepts it.
+    /// No message is lost: one that had begun to arrive goes to the next receive that accepts it. From
+    /// 1 MiB on it then starts again. If that keeps happening, the worker gathers it in memory of its
+    /// own, and the receive that gets it takes as long as one copy of it, whatever its deadline. To
+    /// wait for a large message in steps, use [`irecv`](Self::irecv) and [`Request::wait_until`].
     #[inline]
     pub fn recv_until<T: Plain>(
         &self,
@@ -86,7 +89,7 @@ impl Worker {
         let id = self.enter()?.node.post_with(0, (self.space, filter), memory, None, true);
         let loan = Loan { worker: self, id };
         if let Err(error) = self.wait_for(id, Some(deadline))
-            && self.enter()?.node.time_out(self.space, id, &error)
+            && let Some(error) = self.enter()?.node.time_out(self.space, id, error)
         {
             std::mem::forget(loan);
             return Err(error);
@@ -173,7 +176,7 @@ impl Worker {
         let node = &mut self.inspect()?.node;
         match node.peek(self.space, filter) {
             // A collective also looks at ranks that it does not need, which may have left.
-            None => node.check_source(filter.source, self.space == Space::User).map(|()| None),
+            None => node.note_probe(filter.source, self.space == Space::User).map(|()| None),
             found => Ok(found),
         }
     }

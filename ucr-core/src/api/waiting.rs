@@ -92,10 +92,15 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn turn(&self, callbacks: Callbacks, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
-        match callbacks {
-            Callbacks::Run => self.drive(turn),
-            Callbacks::Defer => Ok(turn(&mut *self.take_over()?)),
+    fn turn(
+        &self,
+        manner: (Callbacks, Option<Instant>),
+        turn: impl FnOnce(&mut Engine) -> bool,
+    ) -> Result<bool> {
+        match manner {
+            (Callbacks::Run, None) => self.drive(turn),
+            (Callbacks::Run, Some(deadline)) => self.drive_until(deadline, turn),
+            (Callbacks::Defer, _) => Ok(turn(&mut *self.take_over()?)),
         }
     }
 
@@ -109,7 +114,7 @@ impl Worker {
         if done() {
             return Ok(());
         } else if !self.shared.patience.get().crowded {
-            self.turn(callbacks, Engine::spin_and_progress)?;
+            self.turn((callbacks, deadline), Engine::spin_and_progress)?;
         }
         let mut idle_since = None;
         loop {
@@ -119,7 +124,7 @@ impl Worker {
                 if done() {
                     return Ok(());
                 }
-                worked |= self.turn(callbacks, |engine| engine.progress(false))?;
+                worked |= self.turn((callbacks, deadline), |engine| engine.progress(false))?;
                 if worked && deadline.is_some() {
                     break;
                 }
@@ -149,7 +154,7 @@ impl Worker {
         };
         if left(now).is_err() {
             // What has arrived by the deadline counts, even from a peer that is not being polled.
-            self.turn(callbacks, |engine| {
+            self.turn((callbacks, deadline), |engine| {
                 engine.poll(Duration::ZERO) | engine.progress_everywhere()
             })?;
             return if done() { Ok(()) } else { Err(timed_out()) };
@@ -171,7 +176,7 @@ impl Worker {
             patience.crowded = now - before >= SWITCH;
             patience.no_yield = if now - before >= YIELD_FOR { WAITS_WITHOUT_YIELD } else { 0 };
             self.shared.patience.set(patience);
-            if self.turn(callbacks, |engine| {
+            if self.turn((callbacks, deadline), |engine| {
                 engine.progress_everywhere() || engine.poll(Duration::ZERO)
             })? || done()
             {
@@ -180,7 +185,7 @@ impl Worker {
         }
         loop {
             let left = left(Instant::now())?;
-            if self.turn(callbacks, |engine| engine.doze(left))? || done() {
+            if self.turn((callbacks, deadline), |engine| engine.doze(left))? || done() {
                 return Ok(());
             }
         }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::active::Handlers;
@@ -14,12 +14,11 @@ use super::context::Context;
 use super::endpoint::Endpoint;
 use super::operation::Waiters;
 use super::waiting::Patience;
-use crate::engine::{Engine, EngineGuard, EngineLock};
+use crate::engine::{Cutoff, Engine, EngineGuard, EngineLock};
 use crate::error::{Error, Result};
 use crate::proto::id::{PeerId, Space, WorkerId};
 use crate::proto::ops;
 use crate::proto::peers::Ranks;
-use crate::proto::tag::filter::Match;
 use crate::proto::wire::Phase;
 use crate::wireup::address::Address;
 
@@ -204,6 +203,25 @@ impl Worker {
     pub(super) fn drive(&self, turn: impl FnOnce(&mut Engine) -> bool) -> Result<bool> {
         let mut engine = self.take_over()?;
         let worked = turn(&mut engine);
+        self.tell_news(engine, worked, Cutoff::default())
+    }
+
+    /// The same, and both leave what they have no time for to the next call.
+    #[inline(always)]
+    pub(super) fn drive_until(
+        &self,
+        deadline: Instant,
+        turn: impl FnOnce(&mut Engine) -> bool,
+    ) -> Result<bool> {
+        let mut engine = self.take_over()?;
+        engine.cutoff = Cutoff::at(deadline);
+        let worked = turn(&mut engine);
+        engine.cutoff = Cutoff::default();
+        self.tell_news(engine, worked, Cutoff::at(deadline))
+    }
+
+    #[inline(always)]
+    fn tell_news(&self, mut engine: EngineGuard, worked: bool, cutoff: Cutoff) -> Result<bool> {
         if !engine.node.has_news() {
             return Ok(worked);
         }
@@ -217,11 +235,11 @@ impl Worker {
             return Ok(true);
         }
         drop(engine);
-        self.report(due, active).map(|()| true)
+        self.report(due, active, cutoff).map(|()| true)
     }
 
-    fn report(&self, due: usize, active: usize) -> Result<()> {
-        for _ in 0..due {
+    fn report(&self, due: usize, active: usize, mut cutoff: Cutoff) -> Result<()> {
+        for _ in (0..due).take_while(|&told| told == 0 || !cutoff.has_passed()) {
             let (mut engine, waiters) = (self.inspect()?, &self.shared.waiters);
             let Some(id) = engine.node.ops().next_due() else { break };
             if let Some((callback, received)) = waiters.take_plain(engine.node.ops(), id) {
@@ -233,7 +251,10 @@ impl Worker {
                 due.tell();
             }
         }
-        for _ in 0..active {
+        if due > 1 {
+            self.shared.waiters.fit(self.inspect()?.node.ops().extent());
+        }
+        for _ in (0..active).take_while(|&handled| handled == 0 || !cutoff.has_passed()) {
             let Some(arrival) = self.inspect()?.node.next_active() else { break };
             self.dispatch(arrival);
         }
@@ -252,8 +273,6 @@ impl Drop for Shared {
         unsafe { ManuallyDrop::drop(&mut self.engine) };
         // A service thread that waits on the descriptor would keep that open.
         engine.sleep.rouse_if_armed();
-        let waiting = self.handlers.get_mut().take_waiting(Match::any());
-        waiting.into_iter().for_each(|arrival| engine.node.discard(arrival));
         engine.linger();
         let ops = engine.node.ops();
         let next_due = || ops.next_due().map(|id| self.waiters.take(ops, id));

@@ -1,6 +1,7 @@
 //! The scheduler: what a worker looks at next, and when it sleeps. It alone reads the clock and the poller.
 
 mod calls;
+mod cutoff;
 mod ending;
 mod eviction;
 mod first_look;
@@ -17,9 +18,11 @@ mod turn;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use ucr_transports::sys::mapping::check_fits_in_memory;
 use ucr_transports::sys::poller::Poller;
 
 pub use self::calls::LONG_ACCESS_BYTES;
+pub use self::cutoff::Cutoff;
 use self::housekeeping::Schedule;
 pub use self::lock::{EngineGuard, EngineLock};
 use self::pace::Pace;
@@ -30,6 +33,7 @@ use crate::error::{Error, Result};
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 use crate::proto::rma::windows::Windows;
+use crate::proto::settings::Settings;
 use crate::wireup::connector::Connector;
 use crate::wireup::local::{Host, Local};
 use crate::wireup::random;
@@ -39,6 +43,8 @@ pub struct Engine {
     pub node: Node,
     pub connector: Connector,
     pub sleep: Sleep,
+    /// Set for the turns of a call that has a deadline.
+    pub cutoff: Cutoff,
     poller: Arc<Poller>,
     rings: Rings,
     pace: Pace,
@@ -59,10 +65,12 @@ impl Engine {
             Arc::new(Poller::new().map_err(|error| Error::system("create a poller", error))?);
         let connector = Connector::new(Local::new(host)?, poller.clone())?;
         let Local { address, host, .. } = &connector.local;
+        let settings = Settings::new(&host.config, check_fits_in_memory);
         Ok(Self {
-            node: Node::new(address.id, (&host.config).into(), windows, random()? as u64),
+            node: Node::new(address.id, settings, windows, random()? as u64),
             connector,
             sleep: Sleep::default(),
+            cutoff: Cutoff::default(),
             poller,
             rings: Rings::default(),
             pace: Pace::default(),

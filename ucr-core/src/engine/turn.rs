@@ -85,7 +85,14 @@ impl Engine {
     pub(super) fn serve_agenda(&mut self) -> bool {
         let (mut due, mut worked) = (std::mem::take(&mut self.due), false);
         self.node.take_agenda(&mut due);
-        due.drain(..).for_each(|id| worked |= self.serve(id));
+        let mut rest = due.drain(..);
+        while let Some(id) = rest.next() {
+            worked |= self.serve(id);
+            if rest.len() > 0 && self.cutoff.has_passed() {
+                self.node.put_off(&mut rest);
+            }
+        }
+        drop(rest);
         self.due = due;
         if worked && self.has_company() {
             // Such a turn may have been long.
@@ -141,6 +148,9 @@ impl Engine {
         while let Some(id) = self.rings.search_rest() {
             any |= self.read_ring(id);
             self.rings.note_active(&mut self.node, id);
+            if any && self.cutoff.has_passed() {
+                break;
+            }
         }
         any
     }

@@ -1,8 +1,10 @@
 //! The parts of a peer that every protocol uses.
 
+use std::collections::HashMap;
+
 use super::credit::Credit;
 use super::delivery::Delivery;
-use super::id::WorkerId;
+use super::id::{Space, WorkerId};
 use super::meter::Meter;
 use super::methods::Methods;
 use super::wire::Wire;
@@ -27,6 +29,14 @@ impl Identity {
     }
 }
 
+/// Where a message is held.
+#[derive(Clone, Copy)]
+pub(super) struct Whereabouts {
+    pub space: Space,
+    pub age: u64,
+    pub tag: u64,
+}
+
 pub(super) struct Connection {
     pub wire: Wire,
     pub credit: Credit,
@@ -34,4 +44,6 @@ pub(super) struct Connection {
     pub meter: Meter,
     pub methods: Methods,
     pub identity: Identity,
+    /// The peer's announcements that have had to wait, by the id of their send.
+    pub announced: HashMap<u64, Whereabouts, foldhash::fast::RandomState>,
 }

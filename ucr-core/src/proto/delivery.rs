@@ -11,6 +11,7 @@ use super::frames::Receipt;
 use super::id::OpId;
 use super::memory::Memory;
 use super::ops::Ops;
+use super::trim::Trim;
 use super::unseen::Unseen;
 use super::wire::Wire;
 use crate::error::Error;
@@ -186,8 +187,14 @@ impl Delivery {
 
     /// Starts a flush of the operations so far.
     pub fn flush(&mut self, wire: &Wire, ops: &mut Ops) -> OpId {
-        let (op, unfinished) =
+        let (op, mut unfinished) =
             (self.create_flush(wire, ops), std::mem::take(&mut self.unfinished_since_flush));
+        // Flushes that are given up one after another would pile up behind an operation that waits.
+        while let Some(last) =
+            self.awaiting_operations.pop_back_if(|it| ops.pending(it.op).is_none())
+        {
+            unfinished += last.unfinished;
+        }
         self.awaiting_operations.push_back(Flush { op, serial: self.serial, unfinished });
         op
     }
@@ -198,6 +205,7 @@ impl Delivery {
 
     /// Has the flushes whose operations are done wait for a receipt, and tells whether there were any.
     pub fn pump(&mut self, wire: &mut Wire, ops: &mut Ops) -> bool {
+        while self.awaiting_receipt.pop_back_if(|(op, _)| ops.pending(*op).is_none()).is_some() {}
         let waiting = self.awaiting_receipt.len();
         while let Some(flush) = self.awaiting_operations.pop_front_if(|it| it.unfinished == 0) {
             self.awaiting_receipt.push_back((flush.op, self.sent));
@@ -232,5 +240,12 @@ impl Delivery {
         self.unfinished_since_flush = self.unfinished;
         let unconfirmed = self.awaiting_receipt.drain(..).map(|(op, _)| op);
         unconfirmed.chain(self.awaiting_operations.drain(..).map(|flush| flush.op)).collect()
+    }
+}
+
+impl Trim for Delivery {
+    fn trim(&mut self, kept: usize) {
+        self.awaiting_operations.trim(kept);
+        self.awaiting_receipt.trim(kept);
     }
 }

@@ -261,18 +261,20 @@ frames! {
         /// The bytes that the receiver has copied, and the id of the bulk method that it used.
         read: usize,
         method: u8,
+        /// The send is not done after the range either, since the receive may yet be rewound.
+        is_tentative: bool,
+    }
+    /// The receive of an announced message has given up, and the next one will start again.
+    Rewind = 29 {
+        send: OpId,
     }
     /// The sender asks to have an announcement back.
     Withdraw = 8 {
-        tag: u64,
         send: OpId,
-        space: Space,
     }
     /// The sender waits for this announced message at the end of a scope.
     Awaited = 9 {
-        tag: u64,
         send: OpId,
-        space: Space,
     }
     /// An operation of the frame's receiver has failed.
     Failed = 10 {

@@ -3,10 +3,12 @@
 //! Nothing here reads a clock or a socket, or knows which lane or bulk method it is using. Each
 //! module imports only those listed before it:
 //!
-//! `id`, `settings`, `memory`, `frames`, `ops`, `wire`, `unseen`, `delivery`, `credit`, `meter`,
+//! `id`, `trim`, `settings`, `memory`, `frames`, `ops`, `wire`, `unseen`, `delivery`, `credit`, `meter`,
 //! `methods`, `connection`, `tag`, `rma`, `close`, `peer`, `peers`, `node`.
 
 pub mod id;
+
+pub mod trim;
 
 pub mod settings;
 

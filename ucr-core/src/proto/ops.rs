@@ -7,7 +7,11 @@ use std::mem;
 
 use super::id::{OpId, PeerId, Space};
 use super::memory::Memory;
+use super::trim::{Trim, UNTIL_SWEEP};
 use crate::error::{Error, ErrorKind, Result};
+
+/// In the place of a scope.
+const FREE: u32 = u32::MAX;
 
 /// What is known of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,7 +121,7 @@ pub struct Op {
     id: OpId,
     is_done: bool,
     has_deadline: bool,
-    /// The depth of the scope that lent the memory, from 1, or 0.
+    /// The depth of the scope that lent the memory, from 1, or 0. [`FREE`] once it is released.
     scope: u32,
     info: Received,
     age: u64,
@@ -199,6 +203,7 @@ impl Op {
     #[inline(always)]
     fn recycle(&mut self) {
         self.id.0 = self.id.0.wrapping_add(1 << 32);
+        self.scope = FREE;
         (self.has_deadline, self.watcher, self.stage) = (false, Watcher::Request, Stage::Waiting);
     }
 
@@ -234,6 +239,10 @@ impl Outcome {
 pub struct Ops {
     table: Vec<Op>,
     free: Vec<u32>,
+    /// With this many free entries it is time to see whether a burst is over.
+    trim_at: usize,
+    /// The count of uses that a new entry starts with, above that of any which has been trimmed.
+    first_use: u64,
     /// Done, and watched by the handle. It runs the application's code, so only between turns.
     due: VecDeque<OpId>,
     completions: VecDeque<OpId>,
@@ -271,8 +280,9 @@ impl Ops {
     #[cold]
     fn grow(&mut self) -> u32 {
         let index = self.table.len() as u32;
+        self.trim_at = (self.table.len() - self.table.len() / 16).max(UNTIL_SWEEP);
         self.table.push(Op {
-            id: OpId(index.into()),
+            id: OpId(self.first_use << 32 | u64::from(index)),
             is_done: true,
             has_deadline: false,
             scope: 0,
@@ -455,13 +465,46 @@ impl Ops {
 
     /// Frees the entry of an operation that is done. Dropping the memory may run the application's code.
     pub fn release(&mut self, id: OpId) -> (Outcome, Memory) {
-        self.free.push(id.index() as u32);
         let op = self.at(id);
         op.recycle();
         op.allocator = None;
         let memory = mem::replace(&mut op.memory, Memory::EMPTY);
         let (error, product) = (op.error.take(), op.product.take());
-        (Outcome { info: op.info, filled: memory.len(), error, product }, memory)
+        let outcome = Outcome { info: op.info, filled: memory.len(), error, product };
+        self.note_free(id);
+        (outcome, memory)
+    }
+
+    #[inline(always)]
+    fn note_free(&mut self, id: OpId) {
+        self.free.push(id.index() as u32);
+        if self.free.len() > self.trim_at {
+            self.cut_table(UNTIL_SWEEP);
+        }
+    }
+
+    /// Drops the free entries at the table's end, if they are most of it and it has more than `kept`.
+    #[cold]
+    fn cut_table(&mut self, kept: usize) {
+        let len = self.table.iter().rposition(|op| op.scope != FREE).map_or(0, |last| last + 1);
+        if self.table.len() > kept && len <= self.table.len() / 4 {
+            let uses = self.table.drain(len..).map(|op| op.id.0 >> 32);
+            self.first_use = uses.fold(self.first_use, u64::max);
+            self.free.retain(|&index| (index as usize) < len);
+            self.table.trim(kept);
+            self.free.trim(kept);
+            self.due.trim(kept);
+            self.completions.trim(kept);
+        }
+        // Each further look waits for half of the rest.
+        self.trim_at =
+            (self.free.len() + (self.table.len() - self.free.len()) / 2).max(UNTIL_SWEEP);
+    }
+
+    /// How many entries there are, in use or not. No id in use has a greater index.
+    #[inline(always)]
+    pub fn extent(&self) -> usize {
+        self.table.len()
     }
 
     /// [`Self::release`] for the commonest case, which has nothing to drop: a receive that a small
@@ -473,8 +516,9 @@ impl Ops {
             return None;
         }
         op.recycle();
-        self.free.push(id.index() as u32);
-        Some(op.info.copied())
+        let info = op.info.copied();
+        self.note_free(id);
+        Some(info)
     }
 
     /// How many operations are waiting for [`Self::next_due`], at most.
@@ -488,8 +532,9 @@ impl Ops {
     pub fn next_due(&mut self) -> Option<OpId> {
         loop {
             let id = self.due.pop_front()?;
-            let op = self.at(id);
-            if op.id == id && mem::replace(&mut op.watcher, Watcher::Request) == Watcher::Handle {
+            if let Some(op) = self.table.get_mut(id.index()).filter(|op| op.id == id)
+                && mem::replace(&mut op.watcher, Watcher::Request) == Watcher::Handle
+            {
                 return Some(id);
             }
         }
@@ -506,6 +551,18 @@ impl Ops {
         match mem::replace(&mut self.at(id).watcher, Watcher::Request) {
             Watcher::Queue(token) => Some((id, token)),
             _ => None,
+        }
+    }
+}
+
+impl Trim for Ops {
+    fn trim(&mut self, kept: usize) {
+        self.cut_table(kept);
+        let spare = self.free.len();
+        if spare > kept.max(self.table.len() / 4 * 3) {
+            // A receive that is posted again and again would otherwise keep its place at the end.
+            self.free
+                .select_nth_unstable_by_key(spare - kept.max(1), |&index| std::cmp::Reverse(index));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The settings that the protocols follow.
 
+use std::io;
 use std::time::Duration;
 
 use crate::config::Config;
@@ -16,12 +17,16 @@ pub struct Settings {
     pub peer_bytes: usize,
     pub peer_announcements: usize,
     pub close_timeout: Duration,
-    /// Answers that a peer may leave unread. One that keeps to its credit never leaves this many.
+    /// Answers that a peer may leave unread, besides those to its announcements. An honest one never does.
     pub most_unread_answers: usize,
+    /// From this size, a message whose receive has timed out starts again instead of being kept.
+    pub rewinds_from: usize,
+    /// Whether the process can take this many more bytes.
+    pub check_memory: fn(usize) -> io::Result<()>,
 }
 
-impl From<&Config> for Settings {
-    fn from(config: &Config) -> Self {
+impl Settings {
+    pub fn new(config: &Config, check_memory: fn(usize) -> io::Result<()>) -> Self {
         Self {
             rendezvous_from: config.rndv_thresh,
             adaptive: config.adaptive,
@@ -29,7 +34,9 @@ impl From<&Config> for Settings {
             peer_bytes: config.eager_limit,
             peer_announcements: config.unexpected_limit,
             close_timeout: config.close_timeout,
-            most_unread_answers: 1 << 20,
+            most_unread_answers: 1 << 16,
+            rewinds_from: 1 << 20,
+            check_memory,
         }
     }
 }

@@ -1,11 +1,17 @@
 //! Failures of one peer's operations that the program has not looked at.
 
+use std::collections::BTreeMap;
+
 use crate::error::Error;
 
 /// Each failure under its operation's serial number, until the program is given it or a flush.
 #[derive(Default)]
 pub struct Unseen {
-    failures: Vec<(u64, Error)>,
+    /// Several can have one serial number, so they are counted too.
+    failures: BTreeMap<(u64, u64), Error>,
+    count: u64,
+    /// How many were left when they were last pruned.
+    pruned_len: usize,
     /// The serial number of the last operation that any flush so far covers.
     flushed: u64,
 }
@@ -26,15 +32,16 @@ impl Unseen {
     }
 
     fn push(&mut self, serial: u64, error: Error) {
-        if self.failures.len() == self.failures.capacity() {
+        if self.failures.len() > 2 * self.pruned_len + 4 {
             self.prune();
         }
-        self.failures.push((serial, error));
+        self.count += 1;
+        self.failures.insert((serial, self.count), error);
     }
 
     /// Takes over another peer's failures, for a flush of all operations.
     pub fn absorb(&mut self, other: Self) {
-        other.failures.into_iter().for_each(|(serial, error)| self.push(serial, error));
+        other.failures.into_iter().for_each(|((serial, _), error)| self.push(serial, error));
     }
 
     /// Notes that a flush of the operations up to `serial` has started.
@@ -45,21 +52,21 @@ impl Unseen {
     /// Of the failures whose requests are gone, the first and the last stand for those between. That
     /// holds only past the latest flush, since each earlier one may be all that a flush has to report.
     fn prune(&mut self) {
-        self.failures.retain(|(_, error)| !error.is_seen());
-        let is_orphan =
-            |(serial, error): &mut (u64, Error)| *serial > self.flushed && !error.is_shared();
-        let mut orphans: Vec<_> = self.failures.extract_if(.., is_orphan).collect();
-        orphans.sort_by_key(|&(serial, _)| serial);
+        self.failures.retain(|_, error| !error.is_seen());
+        let unflushed = (self.flushed.saturating_add(1), 0)..;
+        let mut orphans: Vec<_> =
+            self.failures.extract_if(unflushed, |_, error| !error.is_shared()).collect();
         self.failures.extend(orphans.pop().into_iter().chain(orphans.into_iter().next()));
-        self.failures.reserve(self.failures.len());
+        self.pruned_len = self.failures.len();
     }
 
     /// The earliest failure among the operations up to `serial`.
     #[cold]
     pub fn first(&mut self, serial: u64) -> Option<&Error> {
-        self.failures.retain(|(_, error)| !error.is_seen());
-        let covered = self.failures.iter().filter(|failure| failure.0 <= serial);
-        covered.min_by_key(|failure| failure.0).map(|(_, error)| error)
+        while let Some(seen) = self.failures.first_entry().filter(|first| first.get().is_seen()) {
+            seen.remove();
+        }
+        self.failures.range(..=(serial, u64::MAX)).next().map(|(_, error)| error)
     }
 
     /// The error for a flush of the operations up to `serial`, if one of them has failed. It takes
@@ -71,8 +78,8 @@ impl Unseen {
         let text = first.to_string();
         let error =
             Error::new(first.kind(), format!("{EARLIER}{}", text.trim_start_matches(EARLIER)));
-        self.failures.retain(|failure| failure.0 > serial);
-        self.failures.push((serial, error.clone()));
+        self.failures = self.failures.split_off(&(serial, u64::MAX));
+        self.push(serial, error.clone());
         Some(error)
     }
 }

@@ -8,6 +8,7 @@ use ucr_transports::lane::{AnyLane, Limits, Violation};
 
 use super::frames::{Encoded, Failed, Failure};
 use super::id::{OpId, PeerId};
+use super::trim::{Trim, UNTIL_SWEEP};
 use crate::error::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,10 @@ pub struct Wire {
     /// Answers and other small frames, which pass the queued messages.
     control: VecDeque<Encoded>,
     most_unread_answers: usize,
+    /// More of them are no sign of a broken peer: answers to the most announcements that it could ever
+    /// make, and the application's own requests since none waited.
+    most_announcements: usize,
+    requests: usize,
     /// In this round the lane has refused a frame, or a payload could not be had on this thread.
     refused: bool,
     postponed: bool,
@@ -53,6 +58,8 @@ impl Wire {
             limits: Limits::default(),
             control: VecDeque::new(),
             most_unread_answers,
+            most_announcements: 0,
+            requests: 0,
             refused: false,
             postponed: false,
             closed_by_peer: false,
@@ -246,6 +253,17 @@ impl Wire {
         self.send_encoded(frame.into());
     }
 
+    /// The same for a frame that the application has caused, which a peer may leave unread for ever.
+    pub(super) fn request(&mut self, frame: impl Into<Encoded>) {
+        self.requests = if self.control.is_empty() { 1 } else { self.requests + 1 };
+        self.send(frame);
+    }
+
+    /// Notes that the peer has credit for this many announcements, each of which may get an answer.
+    pub(super) fn expect_announcements(&mut self, count: usize) {
+        self.most_announcements = self.most_announcements.max(count);
+    }
+
     /// Sends a small frame only if the peer can read it from now on, whatever becomes of this process.
     pub(super) fn send_at_once(&mut self, frame: impl Into<Encoded>) -> bool {
         self.limits.is_memory && self.phase == Phase::Open && self.offer_frame(frame, &[]).is_some()
@@ -262,7 +280,9 @@ impl Wire {
         }
         // Only an open lane in memory needs nothing further once it has taken a frame.
         self.has_work |= !self.limits.is_memory || self.phase != Phase::Open;
-        if self.control.len() >= self.most_unread_answers {
+        let answers = self.control.len().saturating_sub(self.requests);
+        // Each refusal of an announcement may come with its credit.
+        if answers >= self.most_unread_answers + 2 * self.most_announcements {
             self.fail(ErrorKind::Protocol, "it keeps asking and never reads the answers");
         } else if self.offer(frame.header, &frame.fields, &[]).is_none() {
             self.control.push_back(frame);
@@ -279,6 +299,11 @@ impl Wire {
         !self.control.is_empty()
     }
 
+    #[cfg(test)]
+    pub fn unsent_answers(&self) -> usize {
+        self.control.len()
+    }
+
     /// Begins a round of sending with the answers that wait, and tells whether any has left.
     pub(super) fn begin_round(&mut self) -> bool {
         (self.has_work, self.refused, self.postponed) = (false, false, false);
@@ -289,6 +314,7 @@ impl Wire {
                 break;
             }
             self.control.pop_front();
+            self.control.trim(UNTIL_SWEEP);
         }
         self.control.len() < waiting
     }
@@ -298,5 +324,11 @@ impl Wire {
         // A socket that was full wakes the poller when it has room. Memory has to be looked at.
         self.has_work |= more || self.postponed || self.refused && self.limits.is_memory;
         self.lane.end_round(self.refused);
+    }
+}
+
+impl Trim for Wire {
+    fn trim(&mut self, kept: usize) {
+        self.control.trim(kept);
     }
 }

@@ -65,6 +65,7 @@ impl World {
             is_snatched: false,
             is_promised: false,
             has_matched: false,
+            has_timed_out: false,
             taker: None,
             is_discarded: false,
             is_awaited: false,
@@ -189,7 +190,9 @@ impl World {
         message.kept = message.kept.min(room);
         if receive.has_deadline && is_pending {
             let error = Error::new(ErrorKind::TimedOut, "the deadline has passed");
-            assert!(self.node(worker).time_out(Space::User, id, &error), "#{index} overstays");
+            let error = self.node(worker).time_out(Space::User, id, error);
+            note!(self, "  #{index} times out: {}", error.expect("a receive overstays"));
+            self.message(send).has_timed_out = true;
             let it = &mut self.operations[index];
             (it.id, it.outcome) = (None, Some(Err(ErrorKind::TimedOut)));
             it.buffer.iter().for_each(Buffer::reuse);
@@ -284,7 +287,9 @@ impl World {
         for (send, it) in self.operations.iter().enumerate() {
             let (Some(message), Some(at)) = (it.message(), it.at) else { continue };
             if it.outcome == Some(Err(ErrorKind::Cancelled)) && !message.is_snatched {
-                assert!(!message.has_matched, "#{send} was cancelled, and has arrived");
+                let has_arrived =
+                    message.taker.is_some() || message.has_matched && !message.has_timed_out;
+                assert!(!has_arrived, "#{send} was cancelled, and has arrived");
             }
             let theirs = self.end(at.other());
             if theirs.is_aborted || !self.is_running(theirs.worker) {

@@ -57,6 +57,7 @@ fn the_seeds_reach_every_kind_of_result() {
     let mut missing = vec![
         "newcomer",
         "gives #",
+        "is left to the next receive",
         "ends: Err(Truncated",
         "ends: Err(Cancelled",
         "ends: Err(Rejected",

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucr_transports::sim::Method;
 
 use super::buffer::Buffer;
-use super::world::{Kind, Life, Operation, World, note};
+use super::world::{Kind, Life, MOST_UNREAD_ANSWERS, Operation, World, note};
 use crate::error::ErrorKind;
 use crate::proto::credit::Accounts;
 use crate::proto::rma::access::Action;
@@ -154,14 +154,18 @@ impl World {
     }
 
     fn check_books(&mut self, worker: usize) {
-        let (ends, budget) = (self.ends_of(worker), self.workers[worker].settings.budget_bytes);
+        let (ends, settings) = (self.ends_of(worker), self.workers[worker].settings);
         let node = self.node(worker);
         assert!(node.ops().is_balanced(), "an operation of worker {worker} has ended twice");
+        let is_bounded =
+            node.peers().all(|peer| peer.wire().unsent_answers() < MOST_UNREAD_ANSWERS);
+        assert!(is_bounded, "worker {worker} piles up frames");
         let accounts: Vec<_> = ends.iter().filter_map(|&(_, id)| node.accounts(id)).collect();
         assert!(accounts.iter().all(|it| it.held <= it.share), "more is held than was granted");
         let granted: usize = accounts.iter().map(|it| it.share).sum();
         assert!(granted == node.granted(), "worker {worker} has lost track of its budget");
-        let most = budget + accounts.len() * Accounts::MINIMUM;
+        let overdraft = Accounts::of_announcements(settings.peer_announcements);
+        let most = settings.budget_bytes + accounts.len() * Accounts::MINIMUM + overdraft;
         assert!(granted <= most, "worker {worker} has granted {granted} of {most} bytes");
     }
 }

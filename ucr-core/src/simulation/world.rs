@@ -115,6 +115,8 @@ pub struct Message {
     /// A receive, a claim or a handler has matched it at some time, and which has it now.
     pub has_matched: bool,
     pub taker: Option<usize>,
+    /// A receive that had matched it has reached its deadline, and may have left it with its sender.
+    pub has_timed_out: bool,
     pub is_discarded: bool,
     /// The end of a scope waits for it, and its receiver may have taken it in for that reason.
     pub is_awaited: bool,
@@ -232,6 +234,8 @@ impl World {
                 peer_announcements: world.pick(&[1, 40, 1000]),
                 close_timeout: Duration::from_secs(world.pick(&[1, 10, 1000])),
                 most_unread_answers: MOST_UNREAD_ANSWERS,
+                rewinds_from: [1, 3000, usize::MAX][seed as usize % 3],
+                check_memory: |_| Ok(()),
             };
             note!(world, "worker {index}: {settings:?}");
             let windows = Arc::new(Windows::default());

@@ -5,6 +5,8 @@
 
 mod blame;
 mod ending;
+mod giving_back;
+mod hunger;
 mod one_sided;
 mod receiving;
 mod sending;
@@ -23,6 +25,7 @@ use super::peers::{Agenda, Peers, Ranks};
 use super::rma::windows::Windows;
 use super::settings::Settings;
 use super::tag::inbox::Inbox;
+use super::trim::{IN_USE, Trim};
 use super::wire::Phase;
 use crate::error::{Error, Result};
 use crate::select::Lanes;
@@ -37,6 +40,10 @@ pub struct Node {
     unflushed: Vec<PeerId>,
     /// The peers that may be closing, and so need to be told the time.
     closing: Vec<PeerId>,
+    /// The peers that the budget may have left waiting for credit, and whether credit has been recalled
+    /// for them since the time was last told.
+    starved: Vec<PeerId>,
+    has_recalled: bool,
     /// The first rank whose end made an operation fail, here or at a rank that has ended since.
     first_failure: Option<Culprit>,
     /// A rank has aborted its job, so no receive waits for a message from any peer.
@@ -53,6 +60,8 @@ impl Node {
             agenda: Agenda::default(),
             unflushed: Vec::new(),
             closing: Vec::new(),
+            starved: Vec::new(),
+            has_recalled: false,
             first_failure: None,
             job_abort: None,
         }
@@ -160,6 +169,11 @@ impl Node {
         std::mem::swap(&mut self.agenda.0, due);
     }
 
+    /// Returns the peers in `due`, which have not been served after all, to the front of the agenda.
+    pub fn put_off(&mut self, due: impl Iterator<Item = PeerId>) {
+        self.agenda.0.splice(..0, due);
+    }
+
     /// Whether all the peers on the agenda wait for something other than a turn.
     pub fn is_stalled(&mut self) -> bool {
         self.agenda
@@ -220,8 +234,8 @@ impl Node {
         if peer.wire().phase() == Phase::Closing && self.closing.last() != Some(&id) {
             self.closing.push(id);
         }
-        if self.common.inbox.budget().take_shortage() {
-            self.recall_credit(id);
+        if peer.conn.credit.take_refusal() {
+            self.note_starved(id);
         }
         worked
     }
@@ -239,22 +253,14 @@ impl Node {
         }
     }
 
-    /// Asks all peers but the one that needs it for their unused credit.
-    #[cold]
-    fn recall_credit(&mut self, needy: PeerId) {
-        for peer in self.peers.iter().filter(|peer| peer.id() != needy) {
-            peer.conn.credit.recall(&mut peer.conn.wire, self.common.inbox.budget());
-            self.agenda.note(peer);
-        }
-    }
-
-    /// Whether a close may be under way, so that [`Self::on_time`] has work.
+    /// Whether a close may be under way or a sender starved, so that [`Self::on_time`] has work.
     pub fn has_deadlines(&self) -> bool {
-        !self.closing.is_empty()
+        !self.closing.is_empty() || !self.starved.is_empty()
     }
 
-    /// Ends the closes that are overdue.
+    /// Ends the closes that are overdue, and looks after starved senders.
     pub fn on_time(&mut self, now: Duration) {
+        self.feed_starved();
         self.closing.sort_unstable();
         self.closing.dedup();
         self.closing.retain(|&id| {
@@ -269,10 +275,19 @@ impl Node {
 
     /// Gives back the memory and the credit of quiet peers. It is meant for about once a second.
     pub fn sweep(&mut self) {
+        let Common { ops, inbox, .. } = &mut self.common;
+        let mut departed = 0;
         for peer in self.peers.iter() {
-            peer.sweep(&mut self.common.inbox);
+            peer.sweep(inbox);
+            departed += usize::from(peer.wire().is_retired() && peer.conn.credit.holds_messages());
             self.agenda.note(peer);
         }
+        inbox.budget().departed = departed;
+        inbox.sweep();
+        ops.trim(IN_USE);
+        [&mut self.agenda.0, &mut self.unflushed, &mut self.closing, &mut self.starved]
+            .into_iter()
+            .for_each(|peers| peers.trim(IN_USE));
     }
 
     /// The peer, if a new operation on it may start.

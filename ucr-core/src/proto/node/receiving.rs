@@ -3,16 +3,15 @@
 use ucr_transports::lane::AnyLane;
 
 use super::Node;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::proto::frames::Failure;
 use crate::proto::id::{OpId, PeerId, Space};
 use crate::proto::memory::Memory;
-use crate::proto::ops::{Allocator, Received, Watcher};
+use crate::proto::ops::{Allocator, Received};
 use crate::proto::peer::{Common, Peer};
 use crate::proto::tag::arrival::Arrival;
 use crate::proto::tag::filter::Match;
 use crate::proto::tag::inbox::{Newcomer, discard_payload};
-use crate::proto::tag::salvage::Kept;
 use crate::proto::wire::Phase;
 
 impl Node {
@@ -62,13 +61,19 @@ impl Node {
 
     /// Why no message will come from this source, if none will. With `is_needed`, that is a failure
     /// for which a rank gets the blame.
-    pub fn check_source(&mut self, source: PeerId, is_needed: bool) -> Result<()> {
+    fn check_source(&mut self, source: PeerId, is_needed: bool) -> Result<()> {
         match (self.may_come(source), source, self.peers.get(source)) {
             (true, ..) => Ok(()),
             (_, PeerId::ANY, _) => self.job_abort.clone().map_or(Ok(()), Err),
             (_, _, Some(peer)) if !is_needed => Err(peer.wire().refusal()),
             _ => Err(self.refuse(source)),
         }
+    }
+
+    /// The same for a probe that has found nothing, which counts as waiting for that source.
+    pub fn note_probe(&mut self, source: PeerId, is_needed: bool) -> Result<()> {
+        self.common.inbox.note_probe(Some(source));
+        self.check_source(source, is_needed)
     }
 
     /// Starts a receive for the scope at this depth, or for none at 0.
@@ -126,7 +131,7 @@ impl Node {
         id
     }
 
-    fn deliver(&mut self, arrival: Arrival, id: OpId) {
+    pub(super) fn deliver(&mut self, arrival: Arrival, id: OpId) {
         let source = arrival.received().source;
         let from = self.peers.get(source).map(Peer::source);
         self.common.inbox.deliver(from, &mut self.common.ops, arrival, id);
@@ -189,61 +194,12 @@ impl Node {
         self.common.inbox.next_active()
     }
 
-    /// Makes an active message the next again.
-    pub fn put_back_active(&mut self, arrival: Arrival) {
-        self.common.inbox.put_back_active(arrival);
+    /// Keeps an active message whose handler is missing or running, until its id is resumed.
+    pub fn park_active(&mut self, arrival: Arrival) {
+        self.common.inbox.park_active(arrival);
     }
 
-    /// Gives back the message of a receive, if it has one, so that the next receive gets it. The
-    /// receive still has to end and be released.
-    pub fn give_back(&mut self, space: Space, id: OpId) {
-        let source = self.common.ops.at(id).info().source;
-        let peer = self.peers.get(source);
-        // The messages of a peer that was aborted are dropped.
-        if !peer.as_ref().is_some_and(|peer| peer.closing.is_aborted()) {
-            self.common.inbox.give_back(peer.map(Peer::source), &mut self.common.ops, space, id);
-            self.attend(source);
-        }
-    }
-
-    /// The same for a message of this age whose receive has been released.
-    pub fn put_back(&mut self, space: Space, info: Received, age: u64, message: Result<Kept>) {
-        let peer = self.peers.get(info.source);
-        if !peer.as_ref().is_some_and(|peer| peer.closing.is_aborted()) {
-            let Common { ops, inbox, .. } = &mut self.common;
-            inbox.put_back(peer.map(Peer::source), ops, (space, info, age), message);
-        }
-    }
-
-    /// Frees the memory of a receive that has a deadline at once. False if it has ended instead, or
-    /// has to go on for want of memory. Otherwise the operation is no longer the caller's.
-    pub fn time_out(&mut self, space: Space, id: OpId, error: &Error) -> bool {
-        let Common { ops, inbox, .. } = &mut self.common;
-        if ops.at(id).is_done() || inbox.unpost(ops, id, || error.clone()) {
-            return false;
-        }
-        let peer = self.peers.get(ops.at(id).info().source);
-        let is_free =
-            peer.is_none_or(|peer| peer.receiver.detach(&mut peer.conn, ops, id).is_some());
-        if is_free {
-            self.give_back(space, id);
-            self.common.ops.watch(id, Watcher::Nobody);
-        }
-        is_free
-    }
-
-    /// Starts to take in the messages that hold up their senders' scopes. They stay to be received.
-    ///
-    /// A scope's end waits for its sends, and has dropped its receives. Two ranks that both leave a
-    /// scope early, as on an error, would otherwise wait for each other for ever.
-    pub fn relieve_scopes(&mut self, allocator: Allocator) {
-        while let Some(arrival) = self.common.inbox.take_awaited() {
-            let op = self.common.ops.create_in(0, arrival.received().source, 0, Memory::EMPTY);
-            op.configure(Some(allocator), false);
-            let id = op.id();
-            self.deliver(arrival, id);
-            self.give_back(Space::User, id);
-            self.common.ops.watch(id, Watcher::Nobody);
-        }
+    pub fn resume_active(&mut self, id: u16) {
+        self.common.inbox.resume_active(id);
     }
 }

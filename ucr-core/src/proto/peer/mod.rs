@@ -22,6 +22,7 @@ use super::tag::inbox::{Inbox, Source};
 use super::tag::rendezvous::Receiver;
 use super::tag::send::Sender;
 use super::tag::spanning::Spanning;
+use super::trim::{IN_USE, Trim};
 use super::wire::{Phase, Wire};
 use crate::error::ErrorKind;
 use crate::log::log;
@@ -79,9 +80,9 @@ pub struct Peer {
 
 impl Peer {
     pub(super) fn new(wire: Wire, identity: Identity) -> Self {
-        let (credit, delivery, meter, methods) = Default::default();
+        let (credit, delivery, meter, methods, announced) = Default::default();
         Self {
-            conn: Connection { wire, credit, delivery, meter, methods, identity },
+            conn: Connection { wire, credit, delivery, meter, methods, identity, announced },
             sender: Sender::default(),
             receiver: Receiver::default(),
             origin: Origin::default(),
@@ -287,6 +288,7 @@ impl Peer {
 
     /// Gives memory and credit back if the peer has been quiet since the last sweep.
     pub(super) fn sweep(&mut self, inbox: &mut Inbox) {
+        self.trim(if self.swept.1 { 0 } else { IN_USE });
         let Connection { wire, credit, meter, methods, .. } = &mut self.conn;
         if wire.phase() == Phase::Draining {
             // Nothing tells when the write that it had begun is over.
@@ -352,6 +354,18 @@ impl Peer {
         self.target.retire();
         conn.credit.retire(inbox.budget());
         self.spanning.give_up(conn, inbox);
+        inbox.drop_lost(conn, ops);
+        inbox.budget().departed += usize::from(conn.credit.holds_messages());
         closing.on_retired(conn, ops, flushes) | any_failed | was_receiving
+    }
+}
+
+impl Trim for Peer {
+    fn trim(&mut self, kept: usize) {
+        let Self { conn, sender, receiver, origin, target, .. } = self;
+        let Connection { wire, delivery, announced, .. } = conn;
+        let tables: [&mut dyn Trim; _] =
+            [wire, delivery, announced, sender, receiver, origin, target];
+        tables.into_iter().for_each(|table| table.trim(kept));
     }
 }

@@ -150,11 +150,15 @@ impl Peer {
             Parsed::Copied(it) => sender.on_copied(conn, ops, it),
             Parsed::Fetch(it) => sender.on_fetch(conn, ops, it, receiver.is_idle())?,
             Parsed::Withdraw(it) => inbox.on_withdraw(conn, ops, it),
+            Parsed::Rewind(it) => sender.on_rewind(&mut conn.wire, ops, it),
             Parsed::Awaited(it) => inbox.on_awaited(conn, it),
             Parsed::Failed(it) => self.on_failed(ops, it),
 
             Parsed::Credit(it) => conn.credit.on_credit(it),
-            Parsed::CreditWanted(it) => conn.credit.on_wanted(&mut conn.wire, inbox.budget(), it),
+            Parsed::CreditWanted(it) => {
+                let need = inbox.need_for(conn.wire.id());
+                conn.credit.on_wanted(&mut conn.wire, inbox.budget(), it, need);
+            }
             Parsed::CreditRecall(it) => {
                 conn.credit.on_recall(&mut conn.wire, it, sender.has_queued())
             }

@@ -24,6 +24,7 @@ use crate::proto::memory::Memory;
 use crate::proto::methods::{MethodId, Order};
 use crate::proto::ops::{self, Op, Ops, Stage};
 use crate::proto::tag::send::Sender;
+use crate::proto::trim::{IN_USE, Trim, UNTIL_SWEEP};
 use crate::proto::wire::{Phase, Wire};
 
 /// Operations that one peer has unanswered, which bounds the answers that it must hold.
@@ -79,6 +80,8 @@ struct Batch {
 #[derive(Default)]
 pub struct Origin {
     steps: VecDeque<Step>,
+    /// How many steps were left when they were last pruned.
+    pruned_len: usize,
     table: Slab<Operation>,
     in_flight: usize,
     blocks_in_flight: usize,
@@ -244,6 +247,7 @@ impl Origin {
 
     /// Takes the next steps, and tells whether it took any.
     pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops, sender: &mut Sender) -> bool {
+        self.prune(ops);
         let steps =
             (0..STEPS_PER_TURN).take_while(|_| self.step(conn, ops, sender).is_some()).count();
         let is_awaited = self.steps.front() == Some(&Step::Fence)
@@ -253,7 +257,8 @@ impl Origin {
             self.close_batch(&mut conn.wire);
         }
         if self.steps.is_empty() {
-            self.failure = None;
+            (self.failure, self.pruned_len) = (None, 0);
+            self.trim(UNTIL_SWEEP);
         }
         steps > 0
     }
@@ -516,6 +521,24 @@ impl Origin {
         }
     }
 
+    /// Drops the steps that were cancelled, which would pile up behind one that waits.
+    fn prune(&mut self, ops: &mut Ops) {
+        if self.steps.len() > 2 * self.pruned_len + IN_USE {
+            let mut last = None;
+            self.steps.retain(|&step| {
+                let is_needed = match step {
+                    Step::Operation(id) | Step::Notify(id) | Step::Flush(id) => {
+                        ops.pending(id).is_some()
+                    }
+                    Step::Fence => last != Some(Step::Fence),
+                };
+                last = if is_needed { Some(step) } else { last };
+                is_needed
+            });
+            self.pruned_len = self.steps.len();
+        }
+    }
+
     fn remove(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<Operation> {
         let Stage::OneSided { key } = ops.pending_for(id, wire.id())?.stage() else { return None };
         self.table[key].device.is_none().then_some(())?;
@@ -575,5 +598,13 @@ impl Origin {
             }
         }
         any
+    }
+}
+
+impl Trim for Origin {
+    fn trim(&mut self, kept: usize) {
+        self.steps.trim(kept);
+        self.table.trim(kept);
+        self.counted_batches.trim(kept);
     }
 }

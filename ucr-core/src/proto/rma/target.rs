@@ -18,6 +18,7 @@ use crate::proto::frames::{
 };
 use crate::proto::id::{OpId, WorkerId};
 use crate::proto::tag::send::next_frame_len;
+use crate::proto::trim::Trim;
 use crate::proto::wire::Wire;
 
 /// Other peers get their turn after this many frames.
@@ -46,6 +47,7 @@ pub struct Target {
     streams: VecDeque<Stream>,
     /// Puts without a reply that have taken effect since the peer last asked.
     counted_puts: u64,
+    last_denied: Option<OpId>,
     has_opened: bool,
     maps_fixed_window: bool,
 }
@@ -121,7 +123,7 @@ impl Target {
         let Some(target) = window.as_ref().and_then(|it| it.reach(Access::WRITE, put.offset, len))
         else {
             if put.wants_reply {
-                conn.wire.refuse(put.op, Failure::Denied);
+                self.deny(&mut conn.wire, put.op);
             }
             return;
         };
@@ -134,6 +136,16 @@ impl Target {
             (true, true) => conn.wire.send(Reply { op: put.op, value: 0 }),
             (true, false) => self.counted_puts += 1,
             (false, _) => {}
+        }
+    }
+
+    /// Fails an operation once, however many frames it has. The origin then counts none of its ranges
+    /// any more, so neither may this side.
+    fn deny(&mut self, wire: &mut Wire, op: OpId) {
+        while self.streams.pop_front_if(|stream| stream.get == op).is_some() {}
+        while self.streams.pop_back_if(|stream| stream.get == op).is_some() {}
+        if self.last_denied.replace(op) != Some(op) {
+            wire.refuse(op, Failure::Denied);
         }
     }
 
@@ -154,11 +166,10 @@ impl Target {
         while frame.remaining() > 0 {
             let range = GetRange::parse(&mut frame)?;
             let (offset, len) = (range.offset.get() as usize, range.len.get() as usize);
-            // Twice the origin's limit, since a failed batch's ranges linger while the next is asked for.
-            if self.streams.len() > 2 * MAX_BLOCKS {
+            if self.streams.len() >= MAX_BLOCKS {
                 return Err(Violation("it asked for too many ranges at once"));
             } else if window.as_ref().and_then(|it| it.reach(Access::READ, offset, len)).is_none() {
-                wire.refuse(op, Failure::Denied);
+                self.deny(wire, op);
                 break;
             }
             self.streams.push_back(Stream { key, get: op, range: offset..offset + len });
@@ -195,8 +206,8 @@ impl Target {
                 range.start += len;
             }
             None => {
-                conn.wire.refuse(*get, Failure::Denied);
-                range.start = range.end;
+                let get = *get;
+                self.deny(&mut conn.wire, get);
             }
         }
         self.streams.pop_front_if(|stream| stream.range.is_empty());
@@ -205,5 +216,11 @@ impl Target {
 
     pub fn retire(&mut self) {
         self.streams = VecDeque::new();
+    }
+}
+
+impl Trim for Target {
+    fn trim(&mut self, kept: usize) {
+        self.streams.trim(kept);
     }
 }

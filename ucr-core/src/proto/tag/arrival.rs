@@ -1,7 +1,5 @@
 //! A message that no receive has taken yet.
 
-use std::collections::VecDeque;
-
 use crate::proto::credit::Cost;
 use crate::proto::id::{OpId, Space};
 use crate::proto::ops::Received;
@@ -40,7 +38,7 @@ pub type Arrival = Box<Contents>;
 pub struct Contents {
     pub(super) space: Space,
     pub(super) info: Received,
-    /// Its place among all arrivals. An active message, which cannot be given back, has 0.
+    /// Its place among all arrivals.
     pub(super) age: u64,
     /// An active message's header, then the payload if it is here, or else its descriptions.
     pub(super) bytes: Vec<u8>,
@@ -56,6 +54,8 @@ pub(super) enum Payload {
         send: OpId,
         /// The sender can help to copy it.
         helps: bool,
+        /// The sixteenths of it that receives have spent in vain.
+        wasted: u8,
     },
     /// A receive has given it back, and this operation keeps it.
     Salvaged {
@@ -64,6 +64,20 @@ pub(super) enum Payload {
 }
 
 impl Contents {
+    /// A message whose payload is here, and still empty.
+    pub(super) fn new(space: Space, info: Received, cost: Cost) -> Self {
+        Self { space, info, age: 0, bytes: Vec::new(), payload: Payload::Here, cost }
+    }
+
+    /// Boxes it with room for `room` bytes, unless there is no memory for that.
+    pub(super) fn allocate(mut self, room: usize) -> Option<Arrival> {
+        let mut place = Vec::new();
+        self.bytes.try_reserve_exact(room).and_then(|()| place.try_reserve_exact(1)).ok()?;
+        place.push(self);
+        // SAFETY: a slice of one item has that item's layout.
+        Some(unsafe { Box::from_raw(Box::into_raw(place.into_boxed_slice()).cast()) })
+    }
+
     /// What its receive reports. For an active message the tag is the handler's id.
     #[inline(always)]
     pub fn received(&self) -> Received {
@@ -73,11 +87,6 @@ impl Contents {
             }
             _ => self.info,
         }
-    }
-
-    /// Whether it is the announcement of this operation of its sender.
-    pub(super) fn is_send(&self, id: OpId) -> bool {
-        matches!(self.payload, Payload::Announced { send, .. } if send == id)
     }
 
     /// The header, and the payload if it is here.
@@ -93,71 +102,44 @@ impl Contents {
     }
 }
 
-/// Arrivals in order. There is mostly at most one, which a deque is too slow for.
-#[derive(Default)]
-pub(super) struct Queue {
-    /// `None` only if `rest` is empty.
-    first: Option<Arrival>,
-    rest: VecDeque<Arrival>,
-}
-
-impl Queue {
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.first.is_none()
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        usize::from(self.first.is_some()) + self.rest.len()
-    }
-
-    #[inline(always)]
-    pub fn push_back(&mut self, arrival: Arrival) {
-        match self.first {
-            None => self.first = Some(arrival),
-            Some(_) => self.rest.push_back(arrival),
-        }
-    }
-
-    pub fn push_front(&mut self, arrival: Arrival) {
-        if let Some(second) = self.first.replace(arrival) {
-            self.rest.push_front(second);
-        }
-    }
-
-    #[inline(always)]
-    pub fn pop_front(&mut self) -> Option<Arrival> {
-        std::mem::replace(&mut self.first, self.rest.pop_front())
-    }
-}
+const CLASSES: usize = 18;
 
 /// Spare arrivals by their buffer's power of two, so that steady traffic allocates nothing.
 #[derive(Default)]
-pub(super) struct Pool([Vec<Arrival>; 18]);
+pub(super) struct Pool([Vec<Arrival>; CLASSES]);
 
 impl Pool {
     const SMALLEST_BYTES: usize = 32;
     const BYTES_PER_CLASS: usize = 1 << 20;
     const BUFFERS_PER_CLASS: usize = 1024;
 
-    /// An arrival whose payload is here, still empty, with room for `room` bytes.
+    /// The least size from `room` on whose buffer can be used again for as much.
     #[inline(always)]
-    pub fn take(&mut self, space: Space, info: Received, cost: Cost, room: usize) -> Arrival {
-        let size = room.max(Self::SMALLEST_BYTES).next_power_of_two();
-        let spare = match room {
+    pub fn size_for(room: usize) -> usize {
+        if room >> (CLASSES - 1) > 0 {
+            room
+        } else {
+            room.max(Self::SMALLEST_BYTES).next_power_of_two()
+        }
+    }
+
+    /// A spare arrival whose payload is here, still empty, with room for `room` bytes.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        space: Space,
+        info: Received,
+        cost: Cost,
+        room: usize,
+    ) -> Option<Arrival> {
+        let mut arrival = match room {
             // A branch, so that the commonest size need not wait for the arithmetic.
-            ..=Self::SMALLEST_BYTES => self.0.get_mut(Self::SMALLEST_BYTES.ilog2() as usize),
-            _ => self.0.get_mut(size.ilog2() as usize),
-        };
-        let capacity = if spare.is_some() { size } else { room };
-        let Some(mut arrival) = spare.and_then(Vec::pop) else {
-            let bytes = Vec::with_capacity(capacity);
-            return Box::new(Contents { space, info, age: 0, bytes, payload: Payload::Here, cost });
-        };
+            ..=Self::SMALLEST_BYTES => self.0[Self::SMALLEST_BYTES.ilog2() as usize].pop(),
+            _ => self.0.get_mut(room.checked_next_power_of_two()?.ilog2() as usize)?.pop(),
+        }?;
         (arrival.space, arrival.info, arrival.cost) = (space, info, cost);
         arrival.payload = Payload::Here;
-        arrival
+        Some(arrival)
     }
 
     #[inline(always)]

@@ -97,3 +97,50 @@ impl Shape {
         key(tag & self.mask, if self.any_source { PeerId::ANY } else { source })
     }
 }
+
+/// The bits of a tag and a source that a filter or a message needs to be ones, and zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Pattern {
+    ones: Key,
+    zeros: Key,
+}
+
+impl Pattern {
+    pub fn of_message(tag: u64, source: PeerId) -> Self {
+        Self { ones: key(tag, source), zeros: !key(tag, source) }
+    }
+
+    pub fn of_filter(filter: Match) -> Self {
+        let source_mask = if filter.source == PeerId::ANY { 0 } else { u64::MAX };
+        let (mask, value) = (key(filter.mask, PeerId(source_mask)), filter.key());
+        Self { ones: value & mask, zeros: !value & mask }
+    }
+
+    fn conflicts(self, other: Self) -> Key {
+        self.ones & other.zeros | self.zeros & other.ones
+    }
+
+    pub fn agrees_with(self, other: Self) -> bool {
+        self.conflicts(other) == 0
+    }
+
+    /// What both demand.
+    pub fn shared_with(self, other: Self) -> Self {
+        Self { ones: self.ones & other.ones, zeros: self.zeros & other.zeros }
+    }
+
+    /// 0 if it takes either value of a bit, 1 if it needs a zero, and 2 if it needs a one.
+    pub fn demand(self, bit: u32) -> usize {
+        (self.zeros >> bit & 1 | (self.ones >> bit & 1) << 1) as usize
+    }
+
+    /// A bit of which the two demand different things: opposite ones if possible, since a search then
+    /// has only one of them to look at. `None` if they are the same.
+    pub fn bit_to_tell_from(self, other: Self) -> Option<u32> {
+        let differences = self.ones ^ other.ones | self.zeros ^ other.zeros;
+        [self.conflicts(other), differences]
+            .into_iter()
+            .find(|&it| it != 0)
+            .map(Key::trailing_zeros)
+    }
+}

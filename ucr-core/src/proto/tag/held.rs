@@ -3,14 +3,17 @@
 //! They stand in the order of their arrival. Each shape of filter has a hash table of the messages
 //! that receives of that shape have passed over, and looks only at newer ones directly. So a receive
 //! costs one look-up however many messages there are, and a message is listed once for each shape.
+//! Shapes beyond the first few share one [`Trie`], and so do messages that return out of their order.
 
 use std::collections::VecDeque;
 
-use super::filter::{ByKey, Key, Match, Shape};
+use super::filter::{ByKey, Key, Match, Pattern, Shape};
+use super::trie::{Found, Trie};
 use crate::proto::id::PeerId;
+use crate::proto::trim::{Trim, UNTIL_SWEEP};
 
-/// The table that has gone unused for longest makes way for a further shape.
-const MOST_TABLES: usize = 32;
+/// Each table costs memory for every message.
+const MOST_TABLES: usize = 8;
 /// The gaps that messages have left are closed when they outnumber the messages by this many.
 const SPARE_GAPS: usize = 64;
 
@@ -20,6 +23,12 @@ struct Entry<M> {
     source: PeerId,
     /// `None` in a gap.
     message: Option<M>,
+}
+
+impl<M> Entry<M> {
+    fn pattern(&self) -> Pattern {
+        Pattern::of_message(self.tag, self.source)
+    }
 }
 
 /// Ends a list of places.
@@ -32,7 +41,8 @@ struct Table {
     lists: ByKey<(usize, usize)>,
     /// By place: the next in the same list. Messages from its end on are not listed.
     next: Vec<usize>,
-    last_use: u64,
+    /// It has been searched since the gaps were last closed.
+    is_used: bool,
 }
 
 impl Table {
@@ -73,6 +83,7 @@ impl Table {
 
     /// Forgets all places, and keeps the memory for about `count` messages.
     fn reset(&mut self, count: usize) {
+        self.is_used = false;
         self.lists.clear();
         self.lists.shrink_to(4 * (count + SPARE_GAPS));
         self.next.clear();
@@ -80,41 +91,72 @@ impl Table {
     }
 }
 
+/// Where a message is.
+#[derive(Clone, Copy)]
+enum Place {
+    InLine(usize),
+    Returned(Found),
+}
+
 pub struct Held<M> {
     entries: VecDeque<Entry<M>>,
     /// The place of the first entry. A place names one message until the gaps are closed.
     first: usize,
+    /// Messages that are older than the newest entry was when they came, by their age.
+    returned: Trie<M>,
+    /// The messages of both kinds, and those that are in `returned`.
     count: usize,
+    returned_count: usize,
     tables: Vec<Table>,
-    uses: u64,
+    /// For the shapes that have no table: the places of the entries before `unlisted`.
+    others: Trie<()>,
+    unlisted: usize,
     /// The last filter that accepted no message, which stays so until one is added.
     last_miss: Match,
 }
 
 impl<M> Default for Held<M> {
     fn default() -> Self {
-        let (entries, tables) = (VecDeque::new(), Vec::new());
-        Self { entries, first: 0, count: 0, tables, uses: 0, last_miss: Match::NOTHING }
+        let (entries, first, returned, count, returned_count, tables, others, unlisted) =
+            Default::default();
+        let last_miss = Match::NOTHING;
+        Self {
+            entries,
+            first,
+            returned,
+            count,
+            returned_count,
+            tables,
+            others,
+            unlisted,
+            last_miss,
+        }
     }
 }
 
 impl<M> Held<M> {
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    /// Makes room for further messages. False if there is no memory for that.
+    pub fn reserve(&mut self, count: usize) -> bool {
+        self.entries.try_reserve(count).is_ok()
+    }
+
     /// Adds a message whose `age` counts the messages that arrived before it, so it may be an old one.
     pub fn push(&mut self, age: u64, tag: u64, source: PeerId, message: M) {
-        let entry = Entry { age, tag, source, message: Some(message) };
         (self.count, self.last_miss) = (self.count + 1, Match::NOTHING);
-        if self.entries.back().is_none_or(|newest| newest.age <= age) {
-            return self.entries.push_back(entry);
+        if self.entries.back().is_none_or(|newest| newest.age < age) {
+            return self.entries.push_back(Entry { age, tag, source, message: Some(message) });
         }
-        let index = self.entries.partition_point(|entry| entry.age < age);
-        self.entries.insert(index, entry);
-        let outdated = self.tables.iter_mut().filter(|it| it.next.len() > self.first + index);
-        outdated.for_each(|table| table.reset(self.count));
+        self.returned.insert(Pattern::of_message(tag, source), age, message);
+        self.returned_count += 1;
     }
 
     /// The place of the oldest message that `filter` accepts.
     #[inline(always)]
-    fn find(&mut self, filter: Match) -> Option<usize> {
+    fn find(&mut self, filter: Match) -> Option<Place> {
         let Match { mask, tag, source } = &self.last_miss;
         if self.count == 0 || *tag == filter.tag && *mask == filter.mask && *source == filter.source
         {
@@ -124,91 +166,138 @@ impl<M> Held<M> {
     }
 
     #[inline(never)]
-    fn search(&mut self, filter: Match) -> Option<usize> {
-        // The first entry is never a gap.
-        if self.entries.front().is_some_and(|oldest| filter.accepts(oldest.tag, oldest.source)) {
-            return Some(self.first);
+    fn search(&mut self, filter: Match) -> Option<Place> {
+        let mut found = self.search_line(filter).map(Place::InLine);
+        if !self.returned.is_empty() {
+            let is_older = |returned: &Found| match found {
+                Some(Place::InLine(place)) => returned.order < self.entries[place - self.first].age,
+                _ => true,
+            };
+            let returned = self.returned.oldest(Pattern::of_filter(filter));
+            found = returned.filter(is_older).map(Place::Returned).or(found);
         }
-        let table = self.table_for(filter.shape());
-        let (table, entries, first) = (&mut self.tables[table], &self.entries, self.first);
-        let is_gap = |place: usize| place < first || entries[place - first].message.is_none();
-        let found = table.first(filter.key(), is_gap);
-        let found = found
-            .or_else(|| table.list_until(entries, first, |it| filter.accepts(it.tag, it.source)));
         if found.is_none() {
             self.last_miss = filter;
         }
         found
     }
 
-    fn table_for(&mut self, shape: Shape) -> usize {
-        let index =
-            self.tables.iter().position(|table| table.shape == shape).unwrap_or_else(|| {
-                if self.tables.len() == MOST_TABLES {
-                    let stalest = self.tables.iter().map(|table| table.last_use).min();
-                    self.tables.retain(|table| Some(table.last_use) != stalest);
-                }
-                self.tables.push(Table {
-                    shape,
-                    lists: ByKey::default(),
-                    next: Vec::new(),
-                    last_use: 0,
-                });
-                self.tables.len() - 1
-            });
-        self.uses += 1;
-        self.tables[index].last_use = self.uses;
-        index
+    #[inline(always)]
+    fn search_line(&mut self, filter: Match) -> Option<usize> {
+        // The first entry is never a gap.
+        let oldest = self.entries.front()?;
+        if filter.accepts(oldest.tag, oldest.source) {
+            return Some(self.first);
+        }
+        let Some(table) = self.table_for(filter.shape()) else { return self.search_others(filter) };
+        let (table, entries, first) = (&mut self.tables[table], &self.entries, self.first);
+        table.is_used = true;
+        let is_gap = |place: usize| place < first || entries[place - first].message.is_none();
+        table
+            .first(filter.key(), is_gap)
+            .or_else(|| table.list_until(entries, first, |it| filter.accepts(it.tag, it.source)))
     }
 
-    fn remove(&mut self, place: usize) -> Option<M> {
-        let message = self.entries.get_mut(place - self.first)?.message.take()?;
+    fn table_for(&mut self, shape: Shape) -> Option<usize> {
+        self.tables.iter().position(|table| table.shape == shape).or_else(|| {
+            let (lists, next) = Default::default();
+            (self.tables.len() < MOST_TABLES).then(|| {
+                self.tables.push(Table { shape, lists, next, is_used: true });
+                self.tables.len() - 1
+            })
+        })
+    }
+
+    /// Does for a shape without a table what that would: it lists only the messages that it passes over.
+    fn search_others(&mut self, filter: Match) -> Option<usize> {
+        if let Some(found) = self.others.oldest(Pattern::of_filter(filter)) {
+            return Some(found.order as usize);
+        }
+        self.unlisted = self.unlisted.max(self.first);
+        loop {
+            let entry = self.entries.get(self.unlisted - self.first)?;
+            if entry.message.is_some() && filter.accepts(entry.tag, entry.source) {
+                return Some(self.unlisted);
+            } else if entry.message.is_some() {
+                self.others.insert(entry.pattern(), self.unlisted as u64, ());
+            }
+            self.unlisted += 1;
+        }
+    }
+
+    fn get(&self, place: Place) -> Option<&M> {
+        match place {
+            Place::InLine(place) => self.entries[place - self.first].message.as_ref(),
+            Place::Returned(found) => self.returned.get(found),
+        }
+    }
+
+    fn remove(&mut self, place: Place) -> Option<M> {
         self.count -= 1;
+        let place = match place {
+            Place::InLine(place) => place,
+            Place::Returned(found) => {
+                self.returned_count -= 1;
+                return self.returned.remove(found);
+            }
+        };
+        let entry = &mut self.entries[place - self.first];
+        if place < self.unlisted {
+            self.others.remove(Found { pattern: entry.pattern(), order: place as u64 });
+        }
+        let message = entry.message.take();
         while self.entries.pop_front_if(|entry| entry.message.is_none()).is_some() {
             self.first += 1;
         }
         // Rebuilding the tables then costs no more than the removals that led to it.
-        if self.first + self.entries.len() > 2 * self.count + SPARE_GAPS {
-            self.entries.retain(|entry| entry.message.is_some());
-            self.first = 0;
-            self.tables.iter_mut().for_each(|table| table.reset(self.count));
+        if self.first + self.entries.len() > 2 * (self.count - self.returned_count) + SPARE_GAPS {
+            self.close_gaps();
         }
-        Some(message)
+        message
+    }
+
+    fn close_gaps(&mut self) {
+        self.entries.retain(|entry| entry.message.is_some());
+        self.entries.trim(UNTIL_SWEEP);
+        (self.first, self.others, self.unlisted) = Default::default();
+        if self.tables.len() == MOST_TABLES {
+            self.tables.retain(|table| table.is_used);
+        }
+        self.tables.iter_mut().for_each(|table| table.reset(self.entries.len()));
     }
 
     /// The oldest message that `filter` accepts.
     #[inline(always)]
     pub fn peek(&mut self, filter: Match) -> Option<&M> {
-        let place = self.find(filter)?;
-        self.entries[place - self.first].message.as_ref()
+        self.find(filter).and_then(|place| self.get(place))
     }
 
     /// Removes the oldest message that `filter` accepts.
     #[inline(always)]
     pub fn take(&mut self, filter: Match) -> Option<M> {
-        let place = self.find(filter)?;
-        self.remove(place)
+        self.find(filter).and_then(|place| self.remove(place))
     }
 
-    /// The place of the oldest message that both `filter` and `chosen` accept.
-    fn find_chosen(&mut self, filter: Match, chosen: impl Fn(&M) -> bool) -> Option<usize> {
-        let table = self.table_for(filter.shape());
-        let (table, entries, first) = (&mut self.tables[table], &self.entries, self.first);
-        table.list_until(entries, first, |_| false);
-        let message = |place: usize| entries.get(place.checked_sub(first)?)?.message.as_ref();
-        let oldest = table.first(filter.key(), |place| message(place).is_none());
-        let next = |&place: &usize| Some(table.next[place]).filter(|&next| next != NOWHERE);
-        std::iter::successors(oldest, next).find(|&place| message(place).is_some_and(&chosen))
+    fn find_aged(&self, age: u64, tag: u64, source: PeerId) -> Option<Place> {
+        let index = self.entries.binary_search_by_key(&age, |entry| entry.age);
+        let in_line = index.ok().map(|index| Place::InLine(self.first + index));
+        let returned = Found { pattern: Pattern::of_message(tag, source), order: age };
+        in_line.into_iter().chain([Place::Returned(returned)]).find(|&it| self.get(it).is_some())
     }
 
-    /// Whether there is such a message.
-    pub fn has_chosen(&mut self, filter: Match, chosen: impl Fn(&M) -> bool) -> bool {
-        self.find_chosen(filter, chosen).is_some()
+    /// Whether the message that was added with this age, tag and source is still here.
+    pub fn has_aged(&self, age: u64, tag: u64, source: PeerId) -> bool {
+        self.find_aged(age, tag, source).is_some()
     }
 
     /// Removes that message.
-    pub fn take_chosen(&mut self, filter: Match, chosen: impl Fn(&M) -> bool) -> Option<M> {
-        let place = self.find_chosen(filter, chosen)?;
-        self.remove(place)
+    pub fn take_aged(&mut self, age: u64, tag: u64, source: PeerId) -> Option<M> {
+        self.find_aged(age, tag, source).and_then(|place| self.remove(place))
+    }
+}
+
+impl<M> Trim for Held<M> {
+    fn trim(&mut self, kept: usize) {
+        self.entries.trim(kept);
     }
 }

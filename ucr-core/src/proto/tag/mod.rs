@@ -1,14 +1,19 @@
 //! Tagged and active messages. Each module imports only those listed before it:
 //!
-//! `filter`, `posted`, `held`, `arrival`, `salvage`, `tuner`, `split`, `send`, `rendezvous`, `inbox`, `spanning`.
+//! `filter`, `trie`, `posted`, `held`, `arrival`, `active`, `salvage`, `tuner`, `split`, `send`,
+//! `rendezvous`, `inbox`, `spanning`.
 
 pub mod filter;
+
+mod trie;
 
 mod posted;
 
 mod held;
 
 pub mod arrival;
+
+mod active;
 
 pub mod salvage;
 

@@ -1,13 +1,21 @@
 //! Receives that wait for a message.
 //!
 //! Traffic mostly matches in order, so new receives stand in a plain line, whose front is tried.
-//! One that a message passes over moves to a hash table, once. A message therefore costs one look-up
-//! for each shape of filter in those tables, however many receives there are.
+//! One that a message passes over moves to the hash table for its shape of filter, once. A message
+//! therefore costs one look-up for each shape, however many receives there are. Shapes beyond the
+//! first few share one [`Trie`].
 
 use std::collections::hash_map::Entry;
 
-use super::filter::{ByKey, Match, Shape};
+use super::filter::{ByKey, Match, Pattern, Shape};
+use super::trie::{Found, Trie};
 use crate::proto::id::{OpId, PeerId};
+use crate::proto::trim::{Trim, UNTIL_SWEEP};
+
+/// Each table costs every message a look-up.
+const MOST_TABLES: usize = 8;
+/// Stands for no place in a list.
+const NOWHERE: usize = usize::MAX;
 
 #[derive(Clone, Copy)]
 struct Receive {
@@ -16,12 +24,64 @@ struct Receive {
     op: OpId,
 }
 
-/// A receive that was passed over, in a circular list of those with the same filter.
+/// The two circular lists that a receive is in once it has been passed over.
+#[derive(Clone, Copy)]
+enum List {
+    OfFilter,
+    OfSource,
+}
+
+#[derive(Clone, Copy)]
+struct Links {
+    older: u32,
+    newer: u32,
+}
+
 #[derive(Clone, Copy)]
 struct Listed {
     receive: Receive,
-    older: usize,
-    newer: usize,
+    /// By [`List`].
+    links: [Links; 2],
+    is_in_trie: bool,
+}
+
+/// Receives that were passed over, by their operation's index.
+#[derive(Default)]
+struct Lists(Vec<Listed>);
+
+impl Lists {
+    fn links(&mut self, list: List, place: usize) -> &mut Links {
+        &mut self.0[place].links[list as usize]
+    }
+
+    /// Makes the receive at `place`, which is linked to itself, the newest of a list.
+    fn append(&mut self, list: List, oldest: &mut usize, place: usize) {
+        if *oldest == NOWHERE {
+            *oldest = place;
+            return;
+        }
+        let newest = std::mem::replace(&mut self.links(list, *oldest).older, place as u32);
+        self.links(list, newest as usize).newer = place as u32;
+        *self.links(list, place) = Links { older: newest, newer: *oldest as u32 };
+    }
+
+    fn unlink(&mut self, list: List, oldest: &mut usize, place: usize) {
+        let Links { older, newer } = *self.links(list, place);
+        self.links(list, older as usize).newer = newer;
+        self.links(list, newer as usize).older = older;
+        if *oldest == place {
+            *oldest = if newer as usize == place { NOWHERE } else { newer as usize };
+        }
+    }
+
+    /// The places in one source's list.
+    fn of_source(&self, oldest: usize) -> impl Iterator<Item = usize> {
+        let newer = move |&place: &usize| {
+            Some(self.0[place].links[List::OfSource as usize].newer as usize)
+                .filter(|&newer| newer != oldest)
+        };
+        std::iter::successors(Some(oldest).filter(|&it| it != NOWHERE), newer)
+    }
 }
 
 /// A message's tag and source. No message has the default.
@@ -39,15 +99,25 @@ pub struct Posted {
     /// Those before `front` are gone. A plain vector is cheaper to walk than a deque.
     line: Vec<Receive>,
     front: usize,
-    /// For each shape in use, the place in `listed` of the oldest receive with each filter.
+    /// How many have been passed over, and wait in `listed`.
+    passed: usize,
+    listed: Lists,
+    /// For each shape in use, the place of the oldest receive with each filter.
     tables: Vec<(Shape, ByKey<usize>)>,
-    /// By the operation's index.
-    listed: Vec<Listed>,
+    /// The places of the receives whose shape had no table, by their serial number.
+    others: Trie<usize>,
+    /// By [`source_index`]: the place of the oldest receive that names the source.
+    sources: Vec<usize>,
     /// Empty tables, kept so that traffic out of order allocates nothing.
     spare: Vec<ByKey<usize>>,
-    /// The last message that no receive in the tables accepted, which stays so until one is added.
+    /// The last message that no listed receive accepted, which stays so until one is added.
     last_miss: Miss,
     serial: u64,
+}
+
+/// The receives that name a peer end before it does, so its index is enough.
+fn source_index(source: PeerId) -> usize {
+    if source == PeerId::ANY { 0 } else { source.index() + 1 }
 }
 
 impl Posted {
@@ -68,7 +138,7 @@ impl Posted {
     /// Removes the oldest receive that accepts this message.
     #[inline(always)]
     pub fn take(&mut self, tag: u64, source: PeerId) -> Option<OpId> {
-        if !self.tables.is_empty()
+        if self.passed > 0
             && self.last_miss != Miss(tag, source)
             && let Some(op) = self.take_passed(tag, source)
         {
@@ -100,56 +170,79 @@ impl Posted {
     fn close_up(&mut self) {
         if self.front * 2 > self.line.len() {
             self.line.drain(..std::mem::take(&mut self.front));
+            self.line.trim(UNTIL_SWEEP);
         }
     }
 
     #[inline(never)]
     fn take_passed(&mut self, tag: u64, source: PeerId) -> Option<OpId> {
-        let candidates =
+        let in_tables =
             self.tables.iter().filter_map(|(shape, it)| it.get(&shape.key(tag, source)));
-        let Some(&oldest) = candidates.min_by_key(|&&place| self.listed[place].receive.serial)
-        else {
+        let other = (!self.others.is_empty())
+            .then(|| self.others.get(self.others.oldest(Pattern::of_message(tag, source))?));
+        let oldest =
+            in_tables.chain(other.flatten()).min_by_key(|&&it| self.listed.0[it].receive.serial);
+        let Some(&oldest) = oldest else {
             self.last_miss = Miss(tag, source);
             return None;
         };
-        self.unlist(oldest);
-        Some(self.listed[oldest].receive.op)
+        Some(self.unlist(oldest))
     }
 
-    /// Moves the front of the line to its table.
+    /// Moves the front of the line to the lists.
     #[inline(never)]
     fn pass_over(&mut self) {
-        let receive = self.line[self.front];
+        let receive @ Receive { filter, serial, op } = self.line[self.front];
         self.advance();
-        let (place, shape) = (receive.op.index(), receive.filter.shape());
-        let mut listed = Listed { receive, older: place, newer: place };
-        self.listed.resize(self.listed.len().max(place + 1), listed);
-        let table = self.tables.iter().position(|table| table.0 == shape).unwrap_or_else(|| {
-            self.tables.push((shape, self.spare.pop().unwrap_or_default()));
-            self.tables.len() - 1
-        });
-        let oldest = *self.tables[table].1.entry(receive.filter.key()).or_insert(place);
-        if oldest != place {
-            let newest = std::mem::replace(&mut self.listed[oldest].older, place);
-            self.listed[newest].newer = place;
-            (listed.older, listed.newer) = (newest, oldest);
+        let (place, table) = (op.index(), self.table_for(filter.shape()));
+        let links = [Links { older: place as u32, newer: place as u32 }; 2];
+        let listed = Listed { receive, links, is_in_trie: table.is_none() };
+        self.listed.0.resize(self.listed.0.len().max(place + 1), listed);
+        self.listed.0[place] = listed;
+        match table {
+            Some(table) => {
+                let oldest = self.tables[table].1.entry(filter.key()).or_insert(NOWHERE);
+                self.listed.append(List::OfFilter, oldest, place);
+            }
+            None => self.others.insert(Pattern::of_filter(filter), serial, place),
         }
-        (self.listed[place], self.last_miss) = (listed, Miss::default());
+        let source = source_index(filter.source);
+        self.sources.resize(self.sources.len().max(source + 1), NOWHERE);
+        self.listed.append(List::OfSource, &mut self.sources[source], place);
+        (self.passed, self.last_miss) = (self.passed + 1, Miss::default());
     }
 
-    fn unlist(&mut self, place: usize) {
-        let Listed { receive: Receive { filter, .. }, older, newer } = self.listed[place];
-        self.listed[older].newer = newer;
-        self.listed[newer].older = older;
-        let Some(table) = self.tables.iter().position(|it| it.0 == filter.shape()) else { return };
-        match self.tables[table].1.entry(filter.key()) {
-            Entry::Occupied(oldest) if newer == place => _ = oldest.remove(),
-            Entry::Occupied(mut oldest) if *oldest.get() == place => _ = oldest.insert(newer),
-            _ => {}
+    fn table_for(&mut self, shape: Shape) -> Option<usize> {
+        self.tables.iter().position(|table| table.0 == shape).or_else(|| {
+            (self.tables.len() < MOST_TABLES).then(|| {
+                self.tables.push((shape, self.spare.pop().unwrap_or_default()));
+                self.tables.len() - 1
+            })
+        })
+    }
+
+    fn unlist(&mut self, place: usize) -> OpId {
+        let Listed { receive: Receive { filter, serial, op }, is_in_trie, .. } =
+            self.listed.0[place];
+        self.listed.unlink(List::OfSource, &mut self.sources[source_index(filter.source)], place);
+        if is_in_trie {
+            self.others.remove(Found { pattern: Pattern::of_filter(filter), order: serial });
+        } else if let Some(table) = self.tables.iter().position(|it| it.0 == filter.shape()) {
+            if let Entry::Occupied(mut oldest) = self.tables[table].1.entry(filter.key()) {
+                self.listed.unlink(List::OfFilter, oldest.get_mut(), place);
+                if *oldest.get() == NOWHERE {
+                    oldest.remove();
+                }
+            }
+            if self.tables[table].1.is_empty() {
+                self.spare.push(self.tables.swap_remove(table).1);
+            }
         }
-        if self.tables[table].1.is_empty() {
-            self.spare.push(self.tables.swap_remove(table).1);
+        self.passed -= 1;
+        if self.passed == 0 && self.listed.0.len() > UNTIL_SWEEP {
+            self.trim(UNTIL_SWEEP);
         }
+        op
     }
 
     /// Removes a receive that is waiting here.
@@ -158,7 +251,7 @@ impl Posted {
             if self.line[self.front].serial == serial {
                 return self.advance();
             } else if self.line.pop_if(|newest| newest.serial == serial).is_some() {
-                return;
+                return self.line.trim(UNTIL_SWEEP);
             }
             self.pass_over();
         }
@@ -166,21 +259,25 @@ impl Posted {
     }
 
     /// The receives whose filter names this source, which may be [`PeerId::ANY`], oldest first.
-    pub fn naming(&self, source: PeerId) -> Vec<OpId> {
-        let mut found = Vec::new();
-        for (_, table) in &self.tables {
-            for &oldest in
-                table.values().filter(|&&it| self.listed[it].receive.filter.source == source)
-            {
-                let next =
-                    |&place: &usize| Some(self.listed[place].newer).filter(|&it| it != oldest);
-                found.extend(
-                    std::iter::successors(Some(oldest), next).map(|it| self.listed[it].receive),
-                );
-            }
+    pub fn naming(&mut self, source: PeerId) -> impl Iterator<Item = OpId> {
+        // Each receive is listed once, whereas each peer's end would search the whole line.
+        while self.in_line() > 0 {
+            self.pass_over();
         }
-        found.sort_unstable_by_key(|receive| receive.serial);
-        found.extend(self.line[self.front..].iter().filter(|it| it.filter.source == source));
-        found.into_iter().map(|receive| receive.op).collect()
+        let oldest = self.sources.get(source_index(source)).copied().unwrap_or(NOWHERE);
+        self.listed.of_source(oldest).map(|place| self.listed.0[place].receive.op)
+    }
+}
+
+impl Trim for Posted {
+    fn trim(&mut self, kept: usize) {
+        self.line.trim(kept);
+        let in_use = self.tables.iter_mut().map(|table| &mut table.1);
+        in_use.chain(&mut self.spare).for_each(|table| table.trim(kept));
+        if self.listed.0.len() > kept.max(4 * self.passed) {
+            let last = self.sources.iter().flat_map(|&oldest| self.listed.of_source(oldest)).max();
+            self.listed.0.truncate(last.map_or(0, |last| last + 1));
+            self.listed.0.trim(kept);
+        }
     }
 }

@@ -34,8 +34,18 @@ impl<T: Plain> From<Vec<T>> for Kept {
 }
 
 impl Kept {
+    /// Room for `len` bytes, of which `fill` appends the first. `None` if there is no memory for it.
+    pub fn with_room(len: usize, fill: impl FnOnce(&mut Vec<u8>)) -> Option<Self> {
+        let mut items = Vec::new();
+        items.try_reserve_exact(len).ok()?;
+        fill(&mut items);
+        // SAFETY: as in `from`. A receive reads no byte that it has not written.
+        let memory = unsafe { Memory::new(items.as_mut_ptr(), len.min(items.capacity())) };
+        Some(Self { owner: Box::new(Items(items)), memory })
+    }
+
     /// Makes it the memory of a receive.
-    pub(super) fn become_memory_of(self, op: &mut Op) {
+    pub(in crate::proto) fn become_memory_of(self, op: &mut Op) {
         *op.product() = Some(self.owner);
         *op.memory() = self.memory;
     }

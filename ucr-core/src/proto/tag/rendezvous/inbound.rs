@@ -74,6 +74,10 @@ impl Inbound {
         }
     }
 
+    pub fn is_tentative(&self) -> bool {
+        self.offered.as_ref().is_some_and(|offered| offered.is_tentative)
+    }
+
     /// Whether the sender holds a chunk that it has not reported written.
     pub fn is_exposed(&self) -> bool {
         self.taken < self.missing.end

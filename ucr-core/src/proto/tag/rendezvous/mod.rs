@@ -3,6 +3,7 @@
 //! The receiver fills its memory from the front, the sender from the back, and whatever remains
 //! between them when neither can go on is asked for in frames.
 
+mod giving_up;
 mod inbound;
 
 use std::collections::VecDeque;
@@ -15,7 +16,7 @@ use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
 use self::inbound::Inbound;
-use super::salvage::{self, Kept};
+use super::salvage;
 use super::split::{Balance, Chunks};
 use super::tuner::{Route, Tuner};
 use crate::error::Error;
@@ -23,6 +24,7 @@ use crate::proto::connection::Connection;
 use crate::proto::frames::{Fetch, Handled, Written};
 use crate::proto::id::OpId;
 use crate::proto::ops::{Op, Ops, Stage};
+use crate::proto::trim::{Trim, UNTIL_SWEEP};
 use crate::proto::wire::Wire;
 
 /// A turn begins no further chunk after this many bytes.
@@ -36,6 +38,10 @@ pub struct Offered {
     pub descriptions: Descriptions,
     /// The sender can help to copy it.
     pub helps: bool,
+    /// The sixteenths of it that earlier receives have spent in vain.
+    pub wasted: u8,
+    /// Its receive may yet give it up, so the sender has to keep it until it has arrived whole.
+    pub is_tentative: bool,
 }
 
 /// All the receives whose payload is coming from one peer.
@@ -249,9 +255,9 @@ impl Receiver {
             (inbound.read, inbound.missing.start) = (0, 0);
         }
         let (Range { start, end }, read) = (inbound.missing.clone(), inbound.read);
-        let Some(Offered { send, .. }) = inbound.offered else { return };
+        let Some(Offered { send, is_tentative, .. }) = inbound.offered else { return };
         let method = inbound.reader.map_or(0, |reader| reader.costs.id);
-        conn.wire.send(Fetch { send, receive: id, start, end, read, method });
+        conn.wire.request(Fetch { send, receive: id, start, end, read, method, is_tentative });
         if start == end {
             return self.finish(conn, ops, id, None);
         }
@@ -307,7 +313,21 @@ impl Receiver {
         conn.meter.frames().received += len as u64;
         inbound.missing.start += len;
         // An eager message is not over before its last byte, even one that has been cut off here.
-        if inbound.missing.is_empty() && inbound.offered.is_some() {
+        if inbound.missing.is_empty()
+            && let Some(Offered { send, is_tentative, .. }) = inbound.offered
+        {
+            if is_tentative {
+                let (start, end, read, method) = Default::default();
+                conn.wire.request(Fetch {
+                    send,
+                    receive: id,
+                    start,
+                    end,
+                    read,
+                    method,
+                    is_tentative,
+                });
+            }
             self.finish(conn, ops, id, None);
         }
     }
@@ -333,29 +353,6 @@ impl Receiver {
         Ok(())
     }
 
-    /// Has the rest of a receive's transfer go to a keeper, which is returned.
-    pub fn salvage(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<OpId> {
-        self.find(wire, ops, id)?;
-        let keeper = salvage::create_keeper(ops);
-        self.find(wire, ops, id)?.0.keeper = Some(keeper);
-        Some(keeper)
-    }
-
-    /// Moves the transfer of a receive that nothing else writes into memory of its own, so that the
-    /// caller's is free at once. It fails only for want of memory.
-    pub fn detach(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<()> {
-        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return Some(()) };
-        let (mut bytes, len) = (Vec::new(), op.memory().len().min(op.info().len));
-        bytes.try_reserve_exact(len).ok()?;
-        op.memory().gather(0, inbound.missing.start, &mut bytes);
-        bytes.resize(len, 0);
-        if !inbound.is_intact(conn) {
-            op.memory().wipe(inbound.touched);
-        }
-        Kept::from(bytes).become_memory_of(op);
-        Some(())
-    }
-
     /// Fails a receive, unless a device has its memory. Its frames will then hear of the failure.
     pub fn fail(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Error) {
         if self.find(&conn.wire, ops, id).is_some_and(|(inbound, _)| inbound.moving.is_none()) {
@@ -375,11 +372,12 @@ impl Receiver {
         (self.waiting, self.reading) = Default::default();
     }
 
-    /// Ends a receive that nothing can still write to.
-    pub fn finish(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Option<Error>) {
-        let Some(op) = ops.pending_for(id, conn.wire.id()) else { return };
-        let Stage::Receiving { key } = op.stage() else { return };
+    /// Forgets the transfer of a receive from this peer, if it has one.
+    #[inline(always)]
+    fn remove(&mut self, conn: &mut Connection, op: &mut Op) -> Option<Inbound> {
+        let Stage::Receiving { key } = op.stage() else { return None };
         let mut inbound = self.table.remove(key);
+        self.table.trim(UNTIL_SWEEP);
         inbound.close_invitation(conn);
         if inbound.route.is_some() {
             self.started -= 1;
@@ -387,12 +385,19 @@ impl Receiver {
                 self.tuner.finish(op.info().len.min(op.memory().len()));
             }
         }
-        inbound.reader.inspect(|it| it.count(&mut conn.meter, false, inbound.read));
-        conn.methods.helper().inspect(|it| it.count(&mut conn.meter, false, inbound.written));
         // A close or the next receive may have been waiting for it.
         if !conn.wire.is_open() || !self.waiting.is_empty() {
             conn.wire.note_work();
         }
+        Some(inbound)
+    }
+
+    /// Ends a receive that nothing can still write to.
+    pub fn finish(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, error: Option<Error>) {
+        let Some(op) = ops.pending_for(id, conn.wire.id()) else { return };
+        let Some(inbound) = self.remove(conn, op) else { return };
+        inbound.reader.inspect(|it| it.count(&mut conn.meter, false, inbound.read));
+        conn.methods.helper().inspect(|it| it.count(&mut conn.meter, false, inbound.written));
         if error.is_some() {
             // The sender may have reused its memory while this side was copying from it.
             op.memory().wipe(inbound.touched);
@@ -405,5 +410,12 @@ impl Receiver {
             Some(_) => ops.complete(id, error),
             None => ops.complete_receive(id),
         }
+    }
+}
+
+impl Trim for Receiver {
+    fn trim(&mut self, kept: usize) {
+        self.table.trim(kept);
+        self.waiting.trim(kept);
     }
 }

@@ -3,10 +3,11 @@
 use super::{Sender, Step, interrupted};
 use crate::error::Error;
 use crate::proto::connection::Connection;
-use crate::proto::frames::{Awaited, Cut, Failure, Withdraw};
+use crate::proto::frames::{Awaited, Cut, Failure, Rewind, Withdraw};
 use crate::proto::id::OpId;
 use crate::proto::memory::Memory;
 use crate::proto::ops::{self, Ops};
+use crate::proto::trim::IN_USE;
 use crate::proto::wire::Wire;
 
 impl Sender {
@@ -14,14 +15,32 @@ impl Sender {
     ///
     /// With `now` it ends at once in any case, and may still arrive, but only whole.
     pub fn cancel(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, now: bool) {
-        let Some((send, op)) = self.find(&conn.wire, ops, id) else { return };
+        let Some((send, _)) = self.find(&conn.wire, ops, id) else { return };
         // Asking once is enough, and more would fill the lane to a peer that computes.
         let is_first = !std::mem::replace(&mut send.is_cancelled, true);
         if is_first && send.step == Step::Announced {
-            conn.wire.send(Withdraw { tag: op.info().tag, send: id, space: send.space });
+            conn.wire.request(Withdraw { send: id });
         }
         if now || send.step == Step::Queued {
             self.take_back(conn, ops, id, ops::cancelled());
+        }
+        // Behind a send that cannot leave, those that were cancelled would pile up for ever.
+        if self.queue.len() > 2 * self.table.len() + IN_USE {
+            let first = self.queue.front().copied();
+            self.queue.retain(|&id| Some(id) == first || ops.pending(id).is_some());
+        }
+    }
+
+    /// The receiver holds the announcement again, and has forgotten what was said of it.
+    pub fn on_rewind(&mut self, wire: &mut Wire, ops: &mut Ops, Rewind { send: id }: Rewind) {
+        let Some((send, _)) = self.find(wire, ops, id) else { return };
+        if let Step::Announced | Step::Streaming(_) = send.step {
+            send.step = Step::Announced;
+            if send.is_cancelled {
+                wire.send(Withdraw { send: id });
+            } else if send.is_awaited {
+                wire.send(Awaited { send: id });
+            }
         }
     }
 
@@ -64,11 +83,12 @@ impl Sender {
 
     /// Tells the receiver that a scope's end waits for this send. False if it is not announced yet.
     pub fn tell_awaited(&mut self, wire: &mut Wire, ops: &mut Ops, id: OpId) -> bool {
-        let Some((send, op)) = self.find(wire, ops, id) else { return true };
+        let Some((send, _)) = self.find(wire, ops, id) else { return true };
         if send.step == Step::Announced {
-            wire.send(Awaited { tag: op.info().tag, send: id, space: send.space });
+            wire.request(Awaited { send: id });
         }
-        send.step != Step::Queued
+        send.is_awaited = send.step != Step::Queued;
+        send.is_awaited
     }
 
     /// Fails the sends because the connection ends, and tells whether there were any. Those that the

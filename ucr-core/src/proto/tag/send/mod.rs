@@ -23,10 +23,13 @@ use crate::proto::frames::{Announce, Begin, Data, Eager, Encoded, Invite};
 use crate::proto::id::{OpId, Space};
 use crate::proto::memory::{Memory, Unavailable};
 use crate::proto::ops::{Op, Ops, Stage};
+use crate::proto::trim::{Trim, UNTIL_SWEEP};
 use crate::proto::wire::{Phase, Wire};
 
 /// Other peers get their turn after this many frames of payloads.
 const FRAMES_PER_TURN: usize = 16;
+/// This many messages that leave whole count as one such frame.
+const MESSAGES_PER_FRAME: usize = 8;
 
 /// When a send may complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -80,6 +83,8 @@ struct Outbound {
     step: Step,
     /// The application has asked for it to be cancelled.
     is_cancelled: bool,
+    /// The end of a scope waits for it, and has said so.
+    is_awaited: bool,
     /// How the bulk methods describe it, once they have been asked, and what that needs kept.
     described: Option<Box<(Descriptions, SmallVec<[Exposure; 1]>)>>,
     /// The bytes that this side has written into the receiver's memory.
@@ -102,6 +107,8 @@ struct Stream {
     send: OpId,
     receive: OpId,
     range: Range<usize>,
+    /// The send is not done after it.
+    is_tentative: bool,
 }
 
 /// All the sends to one peer.
@@ -250,6 +257,7 @@ impl Sender {
             serial: conn.delivery.begin(),
             step: Step::Queued,
             is_cancelled: false,
+            is_awaited: false,
             described: None,
             written: 0,
             accepts_copied: false,
@@ -289,7 +297,7 @@ impl Sender {
     fn send_frames(&mut self, conn: &mut Connection, ops: &mut Ops) -> bool {
         let (queued, mut frames) = (self.queue.len(), 0);
         while let Some(&id) = self.queue.front()
-            && frames < FRAMES_PER_TURN
+            && frames + (queued - self.queue.len()) / MESSAGES_PER_FRAME < FRAMES_PER_TURN
             && let Some(has_left) = self.leave(conn, ops, id)
         {
             match has_left {
@@ -300,6 +308,7 @@ impl Sender {
         while frames < FRAMES_PER_TURN && self.stream(conn, ops).is_some() {
             frames += 1;
         }
+        self.queue.trim(UNTIL_SWEEP);
         self.queue.len() < queued || frames > 0
     }
 
@@ -422,6 +431,7 @@ impl Sender {
         };
         // This drops the exposures, before the memory is its owner's again.
         let Outbound { serial, is_cancelled, .. } = self.table.remove(key);
+        self.table.trim(UNTIL_SWEEP);
         self.staged.take_if(|(send, _)| *send == id);
         conn.delivery.end(serial);
         // A flush, a close or the queue may have been waiting for it.
@@ -432,6 +442,14 @@ impl Sender {
         let note =
             |error| if is_cancelled { error } else { conn.delivery.note_failure(serial, &error) };
         ops.complete(id, error.map(note));
+    }
+}
+
+impl Trim for Sender {
+    fn trim(&mut self, kept: usize) {
+        self.table.trim(kept);
+        self.queue.trim(kept);
+        self.buffered.trim(kept);
     }
 }
 

@@ -3,7 +3,7 @@
 use ucr_transports::frame::Sent;
 use ucr_transports::lane::Violation;
 
-use super::{Sender, Step, Stream, next_frame_len};
+use super::{Outbound, Sender, Step, Stream, next_frame_len};
 use crate::proto::connection::Connection;
 use crate::proto::frames::{Data, Failure, Fetch, Handled};
 use crate::proto::ops::{Op, Ops};
@@ -18,7 +18,7 @@ impl Sender {
         fetch: Fetch,
         is_one_way: bool,
     ) -> Handled {
-        let (receive, range) = (fetch.receive, fetch.start..fetch.end);
+        let (Fetch { receive, is_tentative, .. }, range) = (fetch, fetch.start..fetch.end);
         let Some((send, op)) = self.find(&conn.wire, ops, fetch.send) else {
             if !range.is_empty() {
                 conn.wire.refuse(receive, Failure::Withdrawn);
@@ -38,7 +38,7 @@ impl Sender {
         if range.is_empty() {
             self.finish(conn, ops, fetch.send, None);
         } else {
-            self.streams.push_back(Stream { send: fetch.send, receive, range });
+            self.streams.push_back(Stream { send: fetch.send, receive, range, is_tentative });
             conn.wire.note_work();
         }
         Ok(())
@@ -55,25 +55,30 @@ impl Sender {
 
     /// Sends the next frame of the oldest range that a receive has asked for.
     pub(super) fn stream(&mut self, conn: &mut Connection, ops: &mut Ops) -> Option<()> {
-        let Stream { send, receive, range } = self.streams.front_mut()?;
-        let (send, len) = (*send, next_frame_len(&conn.wire, range.len()));
-        let bytes = match ops.pending(send).map(|op| op.memory().read(range.start, len, false)) {
-            Some(Ok(bytes)) => bytes,
-            Some(Err(why)) => return self.do_without(conn, ops, send, why).map(drop),
-            None => return self.streams.pop_front().map(drop),
+        let Stream { send: id, receive, ref range, is_tentative } = *self.streams.front()?;
+        let (start, len) = (range.start, next_frame_len(&conn.wire, range.len()));
+        let is_staged = start == 0 && self.staged.take() == Some((id, len));
+        let is_wanted = |(send, _): &(&mut Outbound, _)| send.step == Step::Streaming(receive);
+        let Some((_, op)) = self.find(&conn.wire, ops, id).filter(is_wanted) else {
+            return self.streams.pop_front().map(drop);
         };
-        let header = Data::OfMessage(*receive).header();
-        let is_staged = range.start == 0 && self.staged.take() == Some((send, bytes.len()));
+        let bytes = match op.memory().read(start, len, false) {
+            Ok(bytes) => bytes,
+            Err(why) => return self.do_without(conn, ops, id, why).map(drop),
+        };
+        let header = Data::OfMessage(receive).header();
         let sent = match is_staged && conn.wire.offer_staged(header) {
             true => Sent::Gone,
             false => conn.wire.offer(header, &[], bytes)?,
         };
         conn.meter.frames().sent += bytes.len() as u64;
         conn.delivery.count_sent(bytes.len());
-        range.start += bytes.len();
-        if range.start == range.end {
-            self.streams.pop_front();
-            self.on_left(conn, ops, send, sent);
+        self.streams[0].range.start += bytes.len();
+        if self.streams.pop_front_if(|stream| stream.range.is_empty()).is_none() {
+        } else if is_tentative {
+            self.find(&conn.wire, ops, id)?.0.step = Step::Announced;
+        } else {
+            self.on_left(conn, ops, id, sent);
         }
         Some(())
     }

@@ -3,113 +3,22 @@
 //! A worker has one budget, from which it grants each peer a share. A share starts small, and grows
 //! when the peer uses it or asks for more. When the budget runs short, unused credit is recalled.
 //! Every peer keeps a minimum with which it can announce a message, and a peer that has left keeps
-//! its share for as long as its messages are held.
+//! its share for as long as its messages are held. A peer that has been refused is told when it can
+//! have more.
+
+mod budget;
+mod cost;
 
 use ucr_transports::lane::Violation;
 
+pub use self::budget::{Budget, Need};
+pub use self::cost::Cost;
 use super::frames::{self, CreditRecall, CreditReturn, CreditWanted, Handled};
-use super::settings::Settings;
 use super::wire::Wire;
 
-/// What a message counts against a share, or the size of a share.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cost {
-    /// Of eager messages.
-    pub bytes: usize,
-    pub announcements: usize,
-}
-
-impl Cost {
-    /// The bookkeeping that comes with each eager message that is held.
-    const OVERHEAD_BYTES: usize = 128;
-    /// What one announcement counts against the budget.
-    const ANNOUNCEMENT_BYTES: usize = 256;
-    /// Enough for two announcements of the greatest cost.
-    const MINIMUM: Self = Self { bytes: 0, announcements: 32 };
-
-    #[inline(always)]
-    pub fn eager(len: usize) -> Self {
-        Self { bytes: len + Self::OVERHEAD_BYTES, announcements: 0 }
-    }
-
-    /// An announcement with this many bytes of descriptions and header.
-    #[inline]
-    pub fn announcement(len: usize) -> Self {
-        Self { bytes: 0, announcements: 1 + len / Self::OVERHEAD_BYTES }
-    }
-
-    #[inline(always)]
-    fn fits(self, limit: Self) -> bool {
-        self.bytes <= limit.bytes && self.announcements <= limit.announcements
-    }
-
-    #[inline(always)]
-    fn zip(self, other: Self, combine: fn(usize, usize) -> usize) -> Self {
-        let announcements = combine(self.announcements, other.announcements);
-        Self { bytes: combine(self.bytes, other.bytes), announcements }
-    }
-
-    #[inline(always)]
-    fn plus(self, more: Self) -> Self {
-        self.zip(more, usize::saturating_add)
-    }
-
-    #[inline(always)]
-    fn minus(self, less: Self) -> Self {
-        self.zip(less, usize::saturating_sub)
-    }
-
-    fn weight(self) -> usize {
-        self.announcements.saturating_mul(Self::ANNOUNCEMENT_BYTES).saturating_add(self.bytes)
-    }
-}
-
-/// What all peers together may make a worker hold.
-#[derive(Debug)]
-pub struct Budget {
-    limit: usize,
-    granted: usize,
-    most_for_one: Cost,
-    /// A peer has been refused since the last recall.
-    is_short: bool,
-}
-
-impl Budget {
-    /// A new peer gets this part of what is free, up to [`Self::FIRST_SHARE`].
-    const FIRST_PART: usize = 256;
-    const FIRST_SHARE: Cost = Cost { bytes: 1 << 20, announcements: 256 };
-
-    pub fn new(settings: &Settings) -> Self {
-        let most_for_one =
-            Cost { bytes: settings.peer_bytes, announcements: settings.peer_announcements };
-        Self { limit: settings.budget_bytes, granted: 0, most_for_one, is_short: false }
-    }
-
-    fn free(&self) -> usize {
-        self.limit.saturating_sub(self.granted)
-    }
-
-    /// Whether shares may grow without being asked to.
-    pub fn is_ample(&self) -> bool {
-        self.free() >= self.limit / 2
-    }
-
-    /// Whether it is time to recall unused credit.
-    #[inline]
-    pub fn take_shortage(&mut self) -> bool {
-        std::mem::take(&mut self.is_short)
-    }
-
-    /// Takes as much of `wanted` as there is, and as a peer that has `share` may have besides.
-    fn take(&mut self, share: Cost, wanted: Cost) -> Cost {
-        let wanted = wanted.zip(self.most_for_one.minus(share), usize::min);
-        let announcements = wanted.announcements.min(self.free() / Cost::ANNOUNCEMENT_BYTES);
-        let bytes = wanted.bytes.min(self.free() - announcements * Cost::ANNOUNCEMENT_BYTES);
-        let taken = Cost { bytes, announcements };
-        self.granted += taken.weight();
-        taken
-    }
-}
+/// A new peer gets this part of what is free, up to [`FIRST_SHARE`].
+const FIRST_PART: usize = 256;
+const FIRST_SHARE: Cost = Cost { bytes: 1 << 20, announcements: 256 };
 
 /// Whether a message can be paid for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,6 +45,9 @@ pub struct Credit {
     owed: Cost,
     portion: Cost,
     is_recalling: bool,
+    /// What the peer has asked for in vain, and has had no credit since.
+    refused: Option<Cost>,
+    is_newly_refused: bool,
     /// Held messages, which keep the peer from being forgotten.
     messages: usize,
 }
@@ -144,12 +56,14 @@ impl Credit {
     /// What the peer may send at first. Asking again gives the same.
     pub fn first_share(&mut self, budget: &mut Budget) -> Cost {
         if self.share == Cost::default() {
-            let part = budget.free() / Budget::FIRST_PART;
+            let part = budget.free() / FIRST_PART;
             let wanted = Cost { bytes: part, announcements: part / 16 / Cost::ANNOUNCEMENT_BYTES };
             // The minimum is granted even beyond the budget.
             budget.granted = budget.granted.saturating_add(Cost::MINIMUM.weight());
-            let wanted = wanted.zip(Budget::FIRST_SHARE, usize::min).minus(Cost::MINIMUM);
-            self.set_share(Cost::MINIMUM.plus(budget.take(Cost::MINIMUM, wanted)));
+            self.set_share(Cost::MINIMUM);
+            let wanted = wanted.zip(FIRST_SHARE, usize::min).minus(Cost::MINIMUM);
+            let more = budget.offer(self.share, wanted, Need::None);
+            self.grow(budget, more);
         }
         self.share
     }
@@ -159,6 +73,11 @@ impl Credit {
         self.share = share;
         // The caps keep credit flowing under a huge limit, which `inf` is.
         self.portion = Cost { bytes: bytes.min(2 << 20), announcements: announcements.min(1024) };
+    }
+
+    fn grow(&mut self, budget: &mut Budget, more: Cost) {
+        budget.granted = budget.granted.saturating_add(more.weight());
+        self.set_share(self.share.plus(more));
     }
 
     fn shrink(&mut self, budget: &mut Budget, less: Cost) {
@@ -220,12 +139,13 @@ impl Credit {
 
     /// Charges a message that is to be held.
     #[inline(always)]
-    pub fn hold(&mut self, cost: Cost) -> Handled {
+    pub fn hold(&mut self, budget: &mut Budget, cost: Cost) -> Handled {
         let held = self.held.plus(cost);
         if !held.fits(self.share) {
             return Err(Violation("it sent more than its credit"));
         }
         (self.held, self.messages) = (held, self.messages + 1);
+        budget.messages += 1;
         Ok(())
     }
 
@@ -233,11 +153,16 @@ impl Credit {
         self.messages > 0
     }
 
+    pub fn holds_payloads(&self) -> bool {
+        self.held.bytes > 0
+    }
+
     /// Lets go of a message that was held.
     #[inline(always)]
     pub fn let_go(&mut self, wire: &mut Wire, budget: &mut Budget, cost: Cost) {
         self.held = self.held.zip(cost, usize::wrapping_sub);
         self.messages -= 1;
+        budget.messages -= 1;
         self.repay(wire, budget, cost);
     }
 
@@ -260,33 +185,63 @@ impl Credit {
         }
         // A peer that is using its share gets more, so that it need not stop to ask.
         let wanted = if budget.is_ample() { self.owed.plus(self.owed) } else { Cost::default() };
-        self.grant(wire, budget, wanted, false);
+        let more = budget.offer(self.share, wanted, Need::None);
+        self.grant(wire, budget, more, false);
     }
 
-    fn grant(
+    fn grant(&mut self, wire: &mut Wire, budget: &mut Budget, more: Cost, is_answer: bool) {
+        self.grow(budget, more);
+        self.refused = None;
+        wire.expect_announcements(self.share.announcements);
+        let Cost { bytes, announcements } = std::mem::take(&mut self.owed).plus(more);
+        wire.send(frames::Credit { bytes, announcements, is_answer });
+    }
+
+    /// What the share can grow by for a message of this cost, unless that would not be enough.
+    fn growth_for(&self, budget: &mut Budget, cost: Cost, need: Need) -> Option<Cost> {
+        // Doubling keeps the number of requests small.
+        let doubled =
+            cost.zip(self.share, |cost, share| if cost > 0 { cost.max(share) } else { 0 });
+        let more = budget.offer(self.share, doubled, need);
+        self.held.plus(cost).fits(self.share.plus(more)).then_some(more)
+    }
+
+    pub fn on_wanted(
         &mut self,
         wire: &mut Wire,
         budget: &mut Budget,
-        wanted: Cost,
-        is_answer: bool,
-    ) -> Cost {
-        let more = budget.take(self.share, wanted);
-        self.set_share(self.share.plus(more));
-        let Cost { bytes, announcements } = std::mem::take(&mut self.owed).plus(more);
-        wire.send(frames::Credit { bytes, announcements, is_answer });
-        more
+        frame: CreditWanted,
+        need: Need,
+    ) {
+        let cost = Cost { bytes: frame.bytes, announcements: frame.announcements };
+        let more = self.growth_for(budget, cost, need);
+        self.grant(wire, budget, more.unwrap_or_default(), true);
+        if more.is_none() {
+            if cost.announcements > 0 {
+                // The next announcement that is let go may be the last before the awaited one.
+                self.portion.announcements = 0;
+            }
+            self.refused = self.held.plus(cost).fits(budget.most_for_one).then_some(cost);
+            self.is_newly_refused = self.refused.is_some();
+        }
     }
 
-    pub fn on_wanted(&mut self, wire: &mut Wire, budget: &mut Budget, frame: CreditWanted) {
-        let cost = Cost { bytes: frame.bytes, announcements: frame.announcements };
-        let lacking = self.held.plus(cost).minus(self.share);
-        // Doubling keeps the number of requests small. What can never be enough is not granted.
-        let doubled =
-            cost.zip(self.share, |cost, share| if cost > 0 { cost.max(share) } else { 0 });
-        let may_have = self.held.plus(cost).fits(budget.most_for_one);
-        let is_there = may_have && lacking.weight() <= budget.free();
-        self.grant(wire, budget, if is_there { doubled } else { Cost::default() }, true);
-        budget.is_short |= may_have && !is_there;
+    /// Whether the peer has been refused for want of budget since the last call.
+    #[inline]
+    pub fn take_refusal(&mut self) -> bool {
+        std::mem::take(&mut self.is_newly_refused)
+    }
+
+    /// Whether the budget has had no room for what the peer is waiting for.
+    pub fn is_starved(&self) -> bool {
+        self.refused.is_some()
+    }
+
+    /// Grants that if it can be had now.
+    pub fn reconsider(&mut self, wire: &mut Wire, budget: &mut Budget, need: Need) {
+        if let Some(more) = self.refused.and_then(|cost| self.growth_for(budget, cost, need)) {
+            self.grant(wire, budget, more, false);
+        }
     }
 
     /// Asks for unused credit back, if the peer may have any.
@@ -314,7 +269,7 @@ impl Credit {
     pub fn retire(&mut self, budget: &mut Budget) {
         self.shrink(budget, self.share.minus(self.held));
         // From now on each message that is let go goes back to the budget at once.
-        (self.owed, self.portion) = Default::default();
+        (self.owed, self.portion, self.refused) = Default::default();
     }
 }
 
@@ -331,7 +286,11 @@ pub struct Accounts {
 #[cfg(test)]
 impl Accounts {
     /// What each peer gets even beyond the budget.
-    pub const MINIMUM: usize = Cost::MINIMUM.announcements * Cost::ANNOUNCEMENT_BYTES;
+    pub const MINIMUM: usize = Self::of_announcements(Cost::MINIMUM.announcements);
+
+    pub const fn of_announcements(count: usize) -> usize {
+        count * Cost::ANNOUNCEMENT_BYTES
+    }
 }
 
 #[cfg(test)]
@@ -340,12 +299,5 @@ impl Credit {
         let [available, share, held, owed] =
             [self.available, self.share, self.held, self.owed].map(Cost::weight);
         Accounts { available, share, held, owed }
-    }
-}
-
-#[cfg(test)]
-impl Budget {
-    pub fn granted(&self) -> usize {
-        self.granted
     }
 }

@@ -1,23 +1,29 @@
 //! Bringing a worker's messages and receives together.
 
+mod admitting;
+mod announced;
+mod giving_back;
+
 use ucr_transports::bulk::Descriptions;
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
-use super::arrival::{self, Arrival, MAX_ACTIVE_HEADER, Payload, Pool, Queue};
+use super::active::Active;
+use super::arrival::{self, Arrival, Payload, Pool};
 use super::filter::Match;
 use super::held::Held;
 use super::posted::Posted;
 use super::rendezvous::{Offered, Receiver};
 use super::salvage::{self, Kept};
 use crate::error::{Error, Result};
-use crate::proto::connection::Connection;
-use crate::proto::credit::{Budget, Cost};
-use crate::proto::frames::{Announce, Awaited, Eager, Failure, Handled, Withdraw};
+use crate::proto::connection::{Connection, Whereabouts};
+use crate::proto::credit::{Budget, Cost, Need};
+use crate::proto::frames::{Eager, Failure};
 use crate::proto::id::{OpId, PeerId, Space};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{self, Op, Ops, Received, Stage, Watcher};
 use crate::proto::settings::Settings;
+use crate::proto::trim::{IN_USE, Trim};
 
 /// A receive that is being posted. It ranks after all those that wait, and needs no entry in any
 /// table if its message is the next in a lane.
@@ -65,12 +71,16 @@ pub(in crate::proto) struct Source<'a> {
 pub(in crate::proto) struct Inbox {
     posted: [Posted; Space::COUNT],
     held: [Held<Arrival>; Space::COUNT],
-    /// Active messages on their way to a handler.
-    active: Queue,
+    active: Active,
     pool: Pool,
+    /// Freed when memory runs out, so that there is some with which to say so.
+    ballast: Vec<u8>,
     budget: Budget,
-    /// The tags and senders of held messages whose senders wait at the end of a scope.
-    awaited: Vec<(Match, OpId)>,
+    /// The held messages whose senders wait at the end of a scope.
+    awaited: Vec<(PeerId, Whereabouts)>,
+    /// The source that a probe has last looked for in vain.
+    probed: Option<PeerId>,
+    rewinds_from: usize,
     /// The worker is being dropped, so no receive will come.
     is_closed: bool,
 }
@@ -80,10 +90,13 @@ impl Inbox {
         Self {
             posted: Default::default(),
             held: Default::default(),
-            active: Queue::default(),
+            active: Active::default(),
             pool: Pool::default(),
+            ballast: Vec::new(),
             budget: Budget::new(settings),
             awaited: Vec::new(),
+            probed: None,
+            rewinds_from: settings.rewinds_from,
             is_closed: false,
         }
     }
@@ -126,9 +139,39 @@ impl Inbox {
 
     /// Fails the receives that name this source, and tells whether there were any.
     pub fn fail_receives(&mut self, ops: &mut Ops, source: PeerId, error: &Error) -> bool {
-        let failing: Vec<_> = self.posted.iter().flat_map(|posted| posted.naming(source)).collect();
+        let failing: Vec<_> = self.posted.iter_mut().flat_map(|it| it.naming(source)).collect();
         failing.iter().for_each(|&id| _ = self.unpost(ops, id, || error.clone()));
         !failing.is_empty()
+    }
+
+    /// Notes the source that a probe is waiting for, or forgets it.
+    #[inline(always)]
+    pub fn note_probe(&mut self, source: Option<PeerId>) {
+        self.probed = source;
+    }
+
+    /// Whether the application is waiting for a peer, if the budget is short enough for that to matter.
+    pub fn need_for(&mut self, peer: PeerId) -> Need {
+        let is_ample = self.budget.is_ample();
+        let mut awaits = |source| {
+            self.probed == Some(source)
+                || self.posted.iter_mut().any(|it| it.naming(source).next().is_some())
+        };
+        match () {
+            () if is_ample => Need::None,
+            () if awaits(peer) => Need::Named,
+            () if awaits(PeerId::ANY) => Need::Possible,
+            () => Need::None,
+        }
+    }
+
+    /// Gives back the room that bursts have left.
+    pub fn sweep(&mut self) {
+        self.posted.iter_mut().for_each(|posted| posted.trim(IN_USE));
+        self.held.iter_mut().for_each(|held| held.trim(IN_USE));
+        self.active.trim(IN_USE);
+        self.awaited.trim(IN_USE);
+        self.budget.sweep();
     }
 
     /// The oldest held message that `filter` accepts.
@@ -146,36 +189,33 @@ impl Inbox {
     /// Takes all the messages from this source, or from any, that no receive or handler has been given.
     pub fn take_all(&mut self, source: PeerId) -> Vec<Arrival> {
         let (filter, mut taken) = (Match::any().from(source), Vec::new());
-        for held in &mut self.held {
+        for held in self.held.iter_mut().chain([self.active.all()]) {
             taken.extend(std::iter::from_fn(|| held.take(filter)));
-        }
-        for _ in 0..self.active.len() {
-            match self.active.pop_front() {
-                Some(it) if !filter.accepts(0, it.info.source) => self.active.push_back(it),
-                arrival => taken.extend(arrival),
-            }
         }
         taken
     }
 
     #[inline(always)]
     pub fn active_count(&self) -> usize {
-        self.active.len()
+        self.active.count()
     }
 
     #[inline(always)]
     pub fn has_active(&self) -> bool {
-        !self.active.is_empty()
+        self.active.has_next()
     }
 
     #[inline(always)]
     pub fn next_active(&mut self) -> Option<Arrival> {
-        self.active.pop_front()
+        self.active.next()
     }
 
-    /// Makes an active message the next again.
-    pub fn put_back_active(&mut self, arrival: Arrival) {
-        self.active.push_front(arrival);
+    pub fn park_active(&mut self, arrival: Arrival) {
+        self.active.park(arrival);
+    }
+
+    pub fn resume_active(&mut self, id: u16) {
+        self.active.resume(id);
     }
 
     /// Gives a whole message to the oldest receive that accepts it, or holds it.
@@ -217,6 +257,7 @@ impl Inbox {
                 frame.take_onto(&mut arrival.bytes, info.len);
                 arrival.info.len -= arrival::header_len(space, tag);
                 self.count_whole(conn, arrival.info.len);
+                arrival.age = ops.next_age();
                 self.hold(conn, ops, arrival);
                 return Ok(Taken::Yes);
             }
@@ -225,23 +266,6 @@ impl Inbox {
         conn.delivery.count_taken(1);
         conn.credit.repay(&mut conn.wire, &mut self.budget, Cost::eager(info.len));
         Ok(taken)
-    }
-
-    /// Charges a message to its sender, and makes room for `room` bytes that start with its header.
-    #[inline(always)]
-    pub(super) fn admit(
-        &mut self,
-        conn: &mut Connection,
-        space: Space,
-        info: Received,
-        cost: Cost,
-        room: usize,
-    ) -> Result<Arrival, Violation> {
-        if arrival::header_len(space, info.tag) > room.min(MAX_ACTIVE_HEADER) {
-            return Err(Violation("a message has a wrong length"));
-        }
-        conn.credit.hold(cost)?;
-        Ok(self.pool.take(space, info, cost, room))
     }
 
     /// Counts an eager message that has come whole. A worker that is being dropped does not take it.
@@ -253,14 +277,12 @@ impl Inbox {
 
     /// Queues a message that no receive is waiting for.
     #[inline(always)]
-    fn hold(&mut self, conn: &mut Connection, ops: &mut Ops, mut arrival: Arrival) {
+    fn hold(&mut self, conn: &mut Connection, ops: &mut Ops, arrival: Arrival) {
         if self.is_closed {
             self.discard(conn, ops, arrival, Failure::Refused);
         } else if arrival.space == Space::Active {
-            arrival.age = 0;
-            self.active.push_back(arrival);
+            self.active.push(arrival);
         } else {
-            arrival.age = ops.next_age();
             let Received { tag, source, .. } = arrival.info;
             self.held[arrival.space.index()].push(arrival.age, tag, source, arrival);
         }
@@ -274,65 +296,23 @@ impl Inbox {
 
     /// Gives a message that has just come to a receive, a handler or the queue.
     pub(super) fn accept(&mut self, from: Source, ops: &mut Ops, mut arrival: Arrival) {
-        match self.take_receive(arrival.space, arrival.info) {
-            Some(id) => {
-                arrival.age = ops.next_age();
-                self.deliver(Some(from), ops, arrival, id);
-            }
-            None => self.hold(from.conn, ops, arrival),
-        }
+        arrival.age = ops.next_age();
+        self.place(Some(from), ops, arrival);
     }
 
-    pub fn on_announce(
-        &mut self,
-        from: Source,
-        ops: &mut Ops,
-        announce: Announce,
-        mut frame: Frame,
-    ) -> Handled {
-        let (Announce { tag, send, len, space, helps }, room) = (announce, frame.remaining());
-        if len > isize::MAX as usize
-            || room > arrival::header_len(space, tag) + Descriptions::MOST_BYTES
-        {
-            return Err(Violation("a message has a wrong length"));
+    /// The same for any message, at the place of its age.
+    pub fn place(&mut self, mut from: Option<Source>, ops: &mut Ops, arrival: Arrival) {
+        if let Some(id) = self.take_receive(arrival.space, arrival.info) {
+            return self.deliver(from, ops, arrival, id);
         }
-        let info = Received { tag, len, source: from.conn.wire.id() };
-        let mut arrival = self.admit(from.conn, space, info, Cost::announcement(room), room)?;
-        frame.take_onto(&mut arrival.bytes, room);
-        arrival.payload = Payload::Announced { send, helps };
-        self.accept(from, ops, arrival);
-        Ok(())
-    }
-
-    pub fn on_withdraw(&mut self, conn: &mut Connection, ops: &mut Ops, frame: Withdraw) {
-        let filter = Match::tag(frame.tag).from(conn.wire.id());
-        let held = &mut self.held[frame.space.index()];
-        if let Some(arrival) = held.take_chosen(filter, |it| it.is_send(frame.send)) {
-            self.discard(conn, ops, arrival, Failure::Withdrawn);
+        let (space, age, tag) = (arrival.space, arrival.age, arrival.info.tag);
+        if let (Payload::Announced { send, .. }, Some(from)) = (arrival.payload, &mut from) {
+            from.conn.announced.insert(send.0, Whereabouts { space, age, tag });
         }
-    }
-
-    /// Notes a message whose sender waits for it at the end of a scope.
-    pub fn on_awaited(&mut self, conn: &Connection, Awaited { tag, send, space }: Awaited) {
-        // A stranger may not make this worker allocate whatever it announces.
-        if space != Space::User || conn.identity.is_stranger {
-            return;
+        match from {
+            Some(from) => self.hold(from.conn, ops, arrival),
+            None => self.held[space.index()].push(age, tag, arrival.info.source, arrival),
         }
-        let held = &mut self.held[space.index()];
-        if self.awaited.len() == self.awaited.capacity() {
-            self.awaited.sort_unstable_by_key(|&(filter, send)| (filter, send.0));
-            self.awaited.dedup();
-            self.awaited.retain(|&(filter, send)| held.has_chosen(filter, |it| it.is_send(send)));
-            self.awaited.reserve(self.awaited.len());
-        }
-        self.awaited.push((Match::tag(tag).from(conn.wire.id()), send));
-    }
-
-    /// Takes the next such message out of matching.
-    pub fn take_awaited(&mut self) -> Option<Arrival> {
-        let held = &mut self.held[Space::User.index()];
-        let mut awaited = std::iter::from_fn(|| self.awaited.pop());
-        awaited.find_map(|(filter, send)| held.take_chosen(filter, |it| it.is_send(send)))
     }
 
     /// Returns a message's credit and its buffer.
@@ -352,6 +332,7 @@ impl Inbox {
         why: Failure,
     ) {
         if let Payload::Announced { send, .. } = arrival.payload {
+            conn.announced.remove(&send.0);
             conn.wire.refuse(send, why);
         }
         discard_payload(ops, &arrival);
@@ -361,7 +342,9 @@ impl Inbox {
     /// Starts to move a message into a receive's memory. Only one that was given back can have
     /// outlasted all knowledge of its sender.
     pub fn deliver(&mut self, from: Option<Source>, ops: &mut Ops, arrival: Arrival, id: OpId) {
-        if !ops.match_with(id, arrival.received(), arrival.age) {
+        // An active message cannot be given back.
+        let age = if arrival.space == Space::Active { 0 } else { arrival.age };
+        if !ops.match_with(id, arrival.received(), age) {
             return match from {
                 Some(from) => self.discard(from.conn, ops, arrival, Failure::Refused),
                 None => discard_payload(ops, &arrival),
@@ -379,6 +362,9 @@ impl Inbox {
             (_, Some(from)) => from,
             (_, None) => return ops.complete(id, Some(ops::forgotten())),
         };
+        if let Payload::Announced { send, .. } = arrival.payload {
+            conn.announced.remove(&send.0);
+        }
         match arrival.payload {
             Payload::Announced { .. }
                 if conn.wire.fault().is_some() || conn.wire.has_finished_sending() =>
@@ -387,9 +373,12 @@ impl Inbox {
                 let text = format!("a message of {len} bytes with tag {tag} is lost: {cause}");
                 ops.complete(id, Some(Error::new(cause.kind(), text)));
             }
-            Payload::Announced { send, helps } => {
-                let offered =
-                    Offered { send, descriptions: Descriptions::from_bytes(bytes), helps };
+            Payload::Announced { send, helps, wasted } => {
+                let descriptions = Descriptions::from_bytes(bytes);
+                let op = ops.at(id);
+                let len = op.info().len.min(op.memory().len());
+                let is_tentative = op.has_deadline() && len >= self.rewinds_from;
+                let offered = Offered { send, descriptions, helps, wasted, is_tentative };
                 receiver.accept(&mut conn.wire, ops.at(id), Some(offered));
             }
             _ => {
@@ -398,58 +387,6 @@ impl Inbox {
             }
         }
         self.let_go(conn, arrival);
-    }
-
-    /// Gives back the message of a receive, if it has one. The receive still has to end and be released.
-    pub fn give_back(&mut self, mut from: Option<Source>, ops: &mut Ops, space: Space, id: OpId) {
-        let op = ops.at(id);
-        let (info, age) = (op.info(), op.take_age());
-        let keeper = match op.stage() {
-            _ if age == 0 => return,
-            _ if op.is_done() => {
-                let message = salvage::keep(op, op.error().cloned());
-                return self.put_back(from, ops, (space, info, age), message);
-            }
-            Stage::Inheriting { keeper } => {
-                ops.at(keeper).set_stage(Stage::Keeping { heir: None });
-                ops.complete(id, Some(ops::cancelled()));
-                Some(keeper)
-            }
-            _ => from.as_mut().and_then(|from| from.receiver.salvage(&from.conn.wire, ops, id)),
-        };
-        if let Some(keeper) = keeper {
-            self.requeue(from, ops, (space, info, age), keeper);
-        }
-    }
-
-    /// Returns a message whose transfer has ended to the place of this space, description and age.
-    pub fn put_back(
-        &mut self,
-        from: Option<Source>,
-        ops: &mut Ops,
-        place: (Space, Received, u64),
-        message: Result<Kept>,
-    ) {
-        let keeper = salvage::create_keeper(ops);
-        salvage::settle(ops, keeper, message);
-        self.requeue(from, ops, place, keeper);
-    }
-
-    fn requeue(
-        &mut self,
-        mut from: Option<Source>,
-        ops: &mut Ops,
-        (space, info, age): (Space, Received, u64),
-        keeper: OpId,
-    ) {
-        // It costs no credit a second time, but keeps its sender known.
-        from.iter_mut().for_each(|from| _ = from.conn.credit.hold(Cost::default()));
-        let mut arrival = self.pool.take(space, info, Cost::default(), 0);
-        (arrival.age, arrival.payload) = (age, Payload::Salvaged { keeper });
-        match self.take_receive(space, info) {
-            Some(heir) => self.deliver(from, ops, arrival, heir),
-            None => self.held[space.index()].push(age, info.tag, info.source, arrival),
-        }
     }
 }
 

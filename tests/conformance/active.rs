@@ -17,6 +17,7 @@ on_every_lane!(
     a_refused_payload_never_moves,
     limits_are_errors,
     a_handler_that_panics_is_called_again,
+    a_message_that_no_handler_has_had_can_be_cancelled,
 );
 between_processes!(
     kept_messages_hold_their_sender_back,
@@ -178,4 +179,21 @@ fn a_kept_message_of_a_dead_sender_is_an_error(lane: Lane) {
         assert_eq!(kind(small.endpoint().send_active(2, &[], b"reply")), ErrorKind::PeerLost);
         accept(small, 1, 8, SMALL);
     });
+}
+
+fn a_message_that_no_handler_has_had_can_be_cancelled(pair: &Pair, _: Lane) {
+    let mut sends: Vec<_> = (0..4).filter_map(|seed| offer(pair, 1, seed, 9, LARGE)).collect();
+    // The first of the two is withdrawn on its way, and the second while it waits for a handler.
+    sends.get(1).inspect(|send| send.cancel());
+    pair.transfer(1, SMALL);
+    for send in sends.extract_if(1.min(sends.len())..3.min(sends.len()), |_| true) {
+        (0..3).for_each(|_| send.cancel());
+        assert_eq!(kind(send.wait().0), ErrorKind::Cancelled);
+    }
+    pair.sync();
+    if pair.receives() {
+        let inbox = Inbox::new(&pair.worker, 1);
+        [0, 3].into_iter().for_each(|seed| accept(inbox.next(), seed, 9, LARGE));
+    }
+    finish(sends);
 }

@@ -5,11 +5,13 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bursts;
 mod chaos;
 mod cma;
 mod common;
 mod company;
 mod confined;
+mod deadlines;
 mod descriptors;
 mod environment;
 mod eviction;
@@ -26,5 +28,6 @@ mod process;
 mod reconnecting;
 mod regions;
 mod service;
+mod starving;
 mod timeouts;
 mod windows;

@@ -41,6 +41,7 @@ impl Worker {
     pub(super) fn abandon(&self, id: OpId) {
         let Ok(mut engine) = self.enter() else { return };
         let Engine { node, connector, .. } = &mut *engine;
+        node.ops().note_orphan(id);
         let op = node.ops().at(id);
         if op.age() == 0 {
             if let Stage::Posted { .. } | Stage::Waiting | Stage::Opening = op.stage() {

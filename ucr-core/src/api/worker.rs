@@ -239,7 +239,7 @@ impl Worker {
     }
 
     fn report(&self, due: usize, active: usize, mut cutoff: Cutoff) -> Result<()> {
-        for _ in (0..due).take_while(|&told| told == 0 || !cutoff.has_passed()) {
+        for _ in (0..due).take_while(|&told| !cutoff.has_passed() || told == 0) {
             let (mut engine, waiters) = (self.inspect()?, &self.shared.waiters);
             let Some(id) = engine.node.ops().next_due() else { break };
             if let Some((callback, received)) = waiters.take_plain(engine.node.ops(), id) {
@@ -254,7 +254,7 @@ impl Worker {
         if due > 1 {
             self.shared.waiters.fit(self.inspect()?.node.ops().extent());
         }
-        for _ in (0..active).take_while(|&handled| handled == 0 || !cutoff.has_passed()) {
+        for _ in (0..active).take_while(|&handled| !cutoff.has_passed() || handled == 0) {
             let Some(arrival) = self.inspect()?.node.next_active() else { break };
             self.dispatch(arrival);
         }

@@ -250,6 +250,8 @@ pub struct Ops {
     arrivals: u64,
     /// Unfinished operations by their scope. Depths that share a count only cost each other a search.
     unfinished: [usize; 16],
+    /// Operations of scopes whose requests have been dropped, each once. Some may be done by now.
+    orphans: Vec<OpId>,
 }
 
 impl Ops {
@@ -355,8 +357,32 @@ impl Ops {
     }
 
     /// The unfinished operations of the scope at `depth`.
-    pub fn lent(&self, depth: u32) -> Vec<OpId> {
-        if self.is_idle(depth) { Vec::new() } else { self.all_pending(|op| op.scope == depth) }
+    pub fn lent(&mut self, depth: u32) -> Vec<OpId> {
+        self.prune_orphans();
+        let mut lent = self.orphans.clone();
+        lent.retain(|id| self.table[id.index()].scope == depth);
+        match lent.len() == self.unfinished[depth as usize % 16] {
+            true => lent,
+            false => self.all_pending(|op| op.scope == depth),
+        }
+    }
+
+    /// Notes that an operation's request is gone, which spares its scope's end a search for it.
+    pub fn note_orphan(&mut self, id: OpId) {
+        if self.pending(id).is_some_and(|op| op.scope != 0) {
+            if self.orphans.len() == self.orphans.capacity() {
+                self.prune_orphans();
+                self.orphans.reserve(self.orphans.len());
+            }
+            self.orphans.push(id);
+        }
+    }
+
+    fn prune_orphans(&mut self) {
+        let table = &self.table;
+        self.orphans
+            .retain(|&id| table.get(id.index()).is_some_and(|op| op.id == id && !op.is_done));
+        self.orphans.trim(UNTIL_SWEEP);
     }
 
     /// Tells a receive which message it has matched, and allocates its memory if it has none.

@@ -13,6 +13,7 @@ impl World {
     pub fn settle(&mut self) {
         note!(self, "everybody progresses");
         self.quiesce();
+        self.check_nobody_waits_in_vain();
         while self.running().into_iter().fold(false, |any, worker| self.claim_all(worker) | any) {
             self.quiesce();
         }
@@ -67,6 +68,7 @@ impl World {
     fn quiesce(&mut self) {
         let mut idle_rounds = 0;
         for _ in 0..MOST_ROUNDS {
+            self.running().into_iter().for_each(|worker| self.node(worker).feed_starved());
             let worked = self.round();
             self.observe();
             // A turn that only moves a lane's own buffer on does not count as work.
@@ -76,6 +78,34 @@ impl World {
             }
         }
         panic!("the workers never come to rest");
+    }
+
+    /// While the programs receive nothing further, a cancellation still ends a send that nobody has
+    /// been given, and a receive that names a sender still gets that one's message.
+    fn check_nobody_waits_in_vain(&self) {
+        for (send, it) in self.operations.iter().enumerate().filter(|(_, it)| it.outcome.is_none())
+        {
+            let (Some(message), Some(at)) = (it.message(), it.at) else { continue };
+            let is_taken = message.has_matched && !message.has_timed_out || message.taker.is_some();
+            if is_taken || message.is_snatched || !self.is_running(it.worker) {
+                continue;
+            }
+            assert!(!it.is_cancelled, "#{send} outlives its cancellation");
+            // A sender's own limit is the program's to keep to.
+            let has_room =
+                self.workers[self.end(at.other()).worker].settings.peer_announcements >= 1000;
+            let is_awaited = self.operations.iter().any(|it| match &it.kind {
+                Kind::Receive(receive) if it.outcome.is_none() && receive.message.is_none() => {
+                    it.at == Some(at.other())
+                        && receive.filter.accepts(message.tag, receive.filter.source)
+                }
+                _ => false,
+            });
+            assert!(
+                !(has_room && is_awaited && message.header_len.is_none()),
+                "#{send} is starved"
+            );
+        }
     }
 
     /// Receives all that a worker holds, and tells whether there was anything.

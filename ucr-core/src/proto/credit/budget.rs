@@ -78,7 +78,7 @@ impl Budget {
 
     /// Whether shares may grow without being asked to.
     pub fn is_ample(&self) -> bool {
-        self.free() >= self.limit() / 2
+        self.free() > self.limit() / 2
     }
 
     /// Whether only small shares are left.

@@ -153,8 +153,8 @@ impl Credit {
         self.messages > 0
     }
 
-    pub fn holds_payloads(&self) -> bool {
-        self.held.bytes > 0
+    pub fn held_messages(&self) -> usize {
+        self.messages
     }
 
     /// Lets go of a message that was held.

@@ -19,7 +19,7 @@ impl Node {
     }
 
     /// Gives them what has become free, or what a receive that has been posted since entitles them to.
-    pub(super) fn feed_starved(&mut self) {
+    pub fn feed_starved(&mut self) {
         let inbox = &mut self.common.inbox;
         self.starved.sort_unstable();
         self.starved.dedup();

@@ -124,14 +124,11 @@ impl Spanning {
         let error = withdrawn(&from.conn.wire);
         match self.0.take() {
             Some((Place::Receive(id), _)) => from.receiver.fail(from.conn, ops, id, error),
-            Some((Place::Aside(arrival), _)) => {
-                let place = (arrival.space, arrival.info, ops.next_age());
-                inbox.let_go(from.conn, arrival);
-                // Otherwise the next message would pass for this one.
-                if !cut.cancelled && place.0 != Space::Active {
-                    inbox.put_back(Some(from), ops, place, Err(error));
-                }
+            Some((Place::Aside(arrival), _)) if cut.cancelled || arrival.space == Space::Active => {
+                inbox.let_go(from.conn, arrival)
             }
+            // Otherwise the next message would pass for this one.
+            Some((Place::Aside(arrival), _)) => inbox.accept_failure(from, ops, arrival, error),
             None => {}
         }
     }

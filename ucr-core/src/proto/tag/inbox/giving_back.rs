@@ -1,7 +1,7 @@
 //! Returning a message that a receive has matched to its place among the held ones.
 
 use super::{Inbox, Source};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::proto::credit::Cost;
 use crate::proto::id::{OpId, Space};
 use crate::proto::ops::{self, Ops, Received, Stage};
@@ -43,6 +43,20 @@ impl Inbox {
         let keeper = salvage::create_keeper(ops);
         salvage::settle(ops, keeper, message);
         self.requeue(from, ops, place, keeper);
+    }
+
+    /// Has the receive of a message that will not be finished fail. It costs its credit until then.
+    pub fn accept_failure(
+        &mut self,
+        from: Source,
+        ops: &mut Ops,
+        mut arrival: Arrival,
+        error: Error,
+    ) {
+        let keeper = salvage::create_keeper(ops);
+        salvage::settle(ops, keeper, Err(error));
+        (arrival.bytes, arrival.payload) = (Vec::new(), Payload::Salvaged { keeper });
+        self.accept(from, ops, arrival);
     }
 
     fn requeue(

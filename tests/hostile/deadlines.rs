@@ -137,3 +137,26 @@ fn a_cancellation_that_crosses_a_late_receive_still_ends_the_send() {
         });
     }
 }
+
+#[test]
+fn a_huge_message_whose_receive_was_dropped_is_handed_on_in_steps() {
+    using("sm", 2).run(|rank| {
+        let pair = Pair::join(rank);
+        let send = pair.offer(1, HUGE);
+        if pair.receives() {
+            pair.await_arrival(Match::tag(1));
+            drop(pair.post(Match::tag(1), HUGE));
+            let heir = pair.post(Match::tag(1), HUGE).unwrap();
+            // Each copy goes to pages that nothing has touched, so they show what a call has done.
+            while !heir.is_done() {
+                let before = usage::resident();
+                pair.progress();
+                let grown = usage::resident().saturating_sub(before);
+                assert!(grown < HUGE / 4, "one call has copied {grown} bytes");
+            }
+            crate::support::verify(heir, 1, HUGE);
+        }
+        finish(send);
+        pair.sync();
+    });
+}

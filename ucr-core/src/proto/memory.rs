@@ -261,8 +261,14 @@ impl Memory {
     /// Stores as much of `bytes` as fits.
     #[inline(always)]
     pub fn store_bytes(&mut self, bytes: &[u8]) {
+        self.store_bytes_at(0, bytes);
+    }
+
+    /// The same from `offset` on.
+    #[inline(always)]
+    pub fn store_bytes_at(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: the frame ends with this statement.
-        self.store(0, unsafe { Frame::new(Header::new(0, 0), bytes.as_ptr(), bytes.len()) });
+        self.store(offset, unsafe { Frame::new(Header::new(0, 0), bytes.as_ptr(), bytes.len()) });
     }
 
     /// Overwrites the first `len` bytes of an operation that receives with zeros.

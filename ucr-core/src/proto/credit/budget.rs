@@ -14,6 +14,7 @@ use crate::proto::settings::Settings;
 const UNPAID_BYTES: usize = 96;
 /// What is kept of a peer that has left, for as long as its messages are.
 const DEPARTED_BYTES: usize = 4 << 10;
+const MANY_DEPARTED: usize = 32;
 /// The system is asked whether it has the memory each time that the grants have grown by this much.
 const CHECKED_BYTES: usize = 4 << 20;
 
@@ -39,6 +40,7 @@ pub struct Budget {
     checked: usize,
     /// It lacks the memory for more, which stands in for the limit until the next sweep.
     ceiling: usize,
+    lack: Option<io::Error>,
     has_warned: bool,
 }
 
@@ -55,6 +57,7 @@ impl Budget {
             check_memory: settings.check_memory,
             checked: CHECKED_BYTES,
             ceiling: usize::MAX,
+            lack: None,
             has_warned: false,
         }
     }
@@ -81,14 +84,15 @@ impl Budget {
         self.free() > self.limit() / 2
     }
 
-    /// Whether only small shares are left.
-    pub fn is_full(&self) -> bool {
-        self.free() <= self.limit() / 8
+    /// Whether only small shares are left, and many peers that have left are still remembered.
+    pub fn is_crowded(&self) -> bool {
+        self.free() <= self.limit() / 8 && self.departed >= MANY_DEPARTED
     }
 
     /// Forgets what the system has said, since the application's own use of memory changes.
     pub fn sweep(&mut self) {
-        (self.checked, self.ceiling) = (self.used().max(CHECKED_BYTES), usize::MAX);
+        (self.checked, self.ceiling, self.lack) =
+            (self.used().max(CHECKED_BYTES), usize::MAX, None);
     }
 
     /// Lowers the limit to what is in use if the process may not have the memory for `more`.
@@ -100,18 +104,19 @@ impl Budget {
         // None of the grants need have been spent yet, and the application gets as much again.
         match (self.check_memory)(wanted.saturating_mul(2)) {
             Ok(()) => self.checked = wanted.saturating_add(CHECKED_BYTES),
-            Err(error) => {
-                self.ceiling = self.checked;
-                if !std::mem::replace(&mut self.has_warned, true) {
-                    log!(
-                        warn,
-                        "senders are slowed, since this process cannot hold more than {} MiB of \
-                         unreceived messages: {}",
-                        self.ceiling >> 20,
-                        explain(&error)
-                    );
-                }
-            }
+            Err(error) => (self.ceiling, self.lack) = (self.checked, Some(error)),
+        }
+    }
+
+    /// Says once that a sender has had to wait for the system's memory, if that is the cause.
+    pub(super) fn note_refusal(&mut self) {
+        if let Some(error) = self.lack.as_ref().filter(|_| !self.has_warned) {
+            let (held, cause) = (self.ceiling >> 20, explain(error));
+            log!(
+                warn,
+                "senders are slowed, since only {held} MiB of unreceived messages can be held: {cause}"
+            );
+            self.has_warned = true;
         }
     }
 

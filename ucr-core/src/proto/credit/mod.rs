@@ -223,6 +223,7 @@ impl Credit {
             }
             self.refused = self.held.plus(cost).fits(budget.most_for_one).then_some(cost);
             self.is_newly_refused = self.refused.is_some();
+            self.refused.inspect(|_| budget.note_refusal());
         }
     }
 

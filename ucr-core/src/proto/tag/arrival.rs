@@ -3,6 +3,7 @@
 use crate::proto::credit::Cost;
 use crate::proto::id::{OpId, Space};
 use crate::proto::ops::Received;
+use crate::proto::trim::{IN_USE, Trim};
 
 /// The longest header of an active message.
 pub const MAX_ACTIVE_HEADER: usize = 1024;
@@ -140,6 +141,14 @@ impl Pool {
         (arrival.space, arrival.info, arrival.cost) = (space, info, cost);
         arrival.payload = Payload::Here;
         Some(arrival)
+    }
+
+    /// Frees all but a few buffers of each size.
+    pub fn sweep(&mut self) {
+        for (class, spare) in self.0.iter_mut().enumerate() {
+            spare.truncate((Self::BUFFERS_PER_CLASS / 8).min(Self::BYTES_PER_CLASS >> (class + 4)));
+            spare.trim(IN_USE);
+        }
     }
 
     #[inline(always)]

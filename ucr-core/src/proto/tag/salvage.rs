@@ -23,25 +23,53 @@ pub struct Kept {
     /// The [`Items`] that hold them.
     owner: Product,
     memory: Memory,
+    /// A receive that has been given this many of them already.
+    passed: Option<(OpId, usize)>,
 }
 
 impl<T: Plain> From<Vec<T>> for Kept {
     fn from(mut items: Vec<T>) -> Self {
         // SAFETY: the vector stays beside the memory, and is not used in any other way meanwhile.
         let memory = unsafe { Memory::new(items.as_mut_ptr().cast(), size_of_val(&items[..])) };
-        Self { owner: Box::new(Items(items)), memory }
+        Self { owner: Box::new(Items(items)), memory, passed: None }
     }
 }
 
 impl Kept {
     /// Room for `len` bytes, of which `fill` appends the first. `None` if there is no memory for it.
     pub fn with_room(len: usize, fill: impl FnOnce(&mut Vec<u8>)) -> Option<Self> {
-        let mut items = Vec::new();
-        items.try_reserve_exact(len).ok()?;
+        let mut items = room_for(len).ok()?;
         fill(&mut items);
         // SAFETY: as in `from`. A receive reads no byte that it has not written.
         let memory = unsafe { Memory::new(items.as_mut_ptr(), len.min(items.capacity())) };
-        Some(Self { owner: Box::new(Items(items)), memory })
+        Some(Self { owner: Box::new(Items(items)), memory, passed: None })
+    }
+
+    /// Whether a receive can have the vector itself instead of a copy.
+    fn suits(&self, op: &mut Op) -> bool {
+        let same_type = |vector: &(dyn Any + Send)| vector.type_id() == (*self.owner).type_id();
+        self.memory.len() == op.info().len && op.product().as_deref().is_some_and(same_type)
+    }
+
+    /// Copies up to `most` further bytes to a receive, and tells whether there are more.
+    fn pass_to(&mut self, op: &mut Op, most: usize) -> bool {
+        let start = self.passed.filter(|&(id, _)| id == op.id()).map_or(0, |(_, len)| len);
+        let (len, bytes) = (op.memory().len(), self.memory.as_slice().unwrap_or_default());
+        let end = len.min(bytes.len()).min(start.saturating_add(most));
+        op.memory().store_bytes_at(start, &bytes[start..end]);
+        self.passed = Some((op.id(), end));
+        end < len.min(bytes.len())
+    }
+
+    /// The same for the heir of a keeper that is about to be settled with this, if it needs a copy.
+    pub(super) fn pass_ahead(&mut self, ops: &mut Ops, keeper: OpId, most: usize) -> bool {
+        let Some(Stage::Keeping { heir: Some(heir) }) = ops.pending(keeper).map(|op| op.stage())
+        else {
+            return false;
+        };
+        // One with a deadline gets all at once, or else it might never get it.
+        ops.pending(heir)
+            .is_some_and(|op| !op.has_deadline() && !self.suits(op) && self.pass_to(op, most))
     }
 
     /// Makes it the memory of a receive.
@@ -53,12 +81,17 @@ impl Kept {
 
 /// `memory` must hold no more than what a receive has filled.
 pub fn copy_of(memory: &Memory) -> Result<Vec<u8>> {
+    let mut bytes = room_for(memory.len())?;
+    memory.gather(0, memory.len(), &mut bytes);
+    Ok(bytes)
+}
+
+pub(super) fn room_for(len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(memory.len()).map_err(|_| {
-        let text = format!("a message is lost: there is no memory to keep {} bytes", memory.len());
+    bytes.try_reserve_exact(len).map_err(|_| {
+        let text = format!("a message is lost: there is no memory to keep {len} bytes");
         Error::new(ErrorKind::Resource, text)
     })?;
-    memory.gather(0, memory.len(), &mut bytes);
     Ok(bytes)
 }
 
@@ -83,7 +116,7 @@ pub(super) fn keep(op: &mut Op, error: Option<Error>) -> Result<Kept> {
     match op.product().take().map(<Box<dyn Any + Send>>::downcast::<Kept>) {
         Some(Ok(whole)) => Ok(*whole),
         Some(Err(owner)) => {
-            Ok(Kept { owner, memory: std::mem::replace(op.memory(), Memory::EMPTY) })
+            Ok(Kept { owner, memory: std::mem::replace(op.memory(), Memory::EMPTY), passed: None })
         }
         None => copy_of(op.memory()).map(Kept::from),
     }
@@ -115,19 +148,18 @@ pub(super) fn inherit(ops: &mut Ops, id: OpId, keeper: OpId) {
     }
     let (outcome, _) = ops.release(keeper);
     let op = ops.at(id);
-    let Some(Ok(kept)) = outcome.product.map(<Box<dyn Any + Send>>::downcast::<Kept>) else {
+    let Some(Ok(mut kept)) = outcome.product.map(<Box<dyn Any + Send>>::downcast::<Kept>) else {
         // Whatever the error's kind, no byte may count as filled.
         op.memory().shorten(0);
         return ops.complete(id, outcome.error);
     };
     let (len, room, have) = (op.info().len, op.memory().len(), kept.memory.len());
-    let same_type = |vector: &(dyn Any + Send)| vector.type_id() == (*kept.owner).type_id();
-    if have == len && op.product().as_deref().is_some_and(same_type) {
+    if kept.suits(op) {
         // Otherwise a receive under a timeout that is shorter than the copy would never succeed.
         kept.become_memory_of(op);
         return ops.complete_receive(id);
     }
-    op.memory().store_bytes(kept.memory.as_slice().unwrap_or_default());
+    kept.pass_to(op, usize::MAX);
     op.memory().shorten(have);
     if room < have {
         *op.product() = Some(kept);

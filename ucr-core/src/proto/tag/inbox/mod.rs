@@ -171,6 +171,7 @@ impl Inbox {
         self.held.iter_mut().for_each(|held| held.trim(IN_USE));
         self.active.trim(IN_USE);
         self.awaited.trim(IN_USE);
+        self.pool.sweep();
         self.budget.sweep();
     }
 

@@ -4,11 +4,79 @@ use super::{Offered, Receiver};
 use crate::proto::connection::Connection;
 use crate::proto::frames::Rewind;
 use crate::proto::id::OpId;
-use crate::proto::ops::Ops;
+use crate::proto::ops::{Ops, Stage};
 use crate::proto::tag::salvage::{self, Kept};
 use crate::proto::wire::Wire;
 
+/// What a turn copies of a message that has arrived for a receive that was given up.
+const STEP_BYTES: usize = if cfg!(test) { 4 << 10 } else { 1 << 20 };
+
+/// Such a message on its way to its keeper, which it takes in steps so that every turn stays short.
+pub(super) struct Handover {
+    keeper: OpId,
+    step: Step,
+}
+
+enum Step {
+    /// Out of the memory of this receive, which ends after that.
+    Leaving(OpId, Vec<u8>),
+    /// On to the next receive, if one is waiting already.
+    Passing(Kept),
+}
+
 impl Receiver {
+    /// Starts to pass on the message of a receive that has it whole, and was given up.
+    pub(super) fn hand_over(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        id: OpId,
+        keeper: OpId,
+    ) {
+        let op = ops.at(id);
+        let len = op.info().len.min(op.memory().len());
+        let step = match op.product() {
+            Some(_) => salvage::keep(op, None).map(Step::Passing),
+            None => salvage::room_for(len).map(|bytes| Step::Leaving(id, bytes)),
+        };
+        match step {
+            Ok(Step::Leaving(..)) => op.set_stage(Stage::Keeping { heir: None }),
+            _ => ops.complete_receive(id),
+        }
+        match step {
+            Ok(step) => self.handovers.push_back(Handover { keeper, step }),
+            Err(error) => salvage::settle(ops, keeper, Err(error)),
+        }
+        conn.wire.note_work();
+    }
+
+    /// Takes the next step of the oldest handover.
+    #[cold]
+    pub(super) fn continue_handovers(&mut self, conn: &mut Connection, ops: &mut Ops) {
+        let Some(Handover { keeper, step }) = self.handovers.pop_front() else { return };
+        conn.wire.note_work();
+        let step = match step {
+            Step::Leaving(id, mut bytes) => {
+                let op = ops.at(id);
+                let left = op.info().len.min(op.memory().len()) - bytes.len();
+                op.memory().gather(bytes.len(), left.min(STEP_BYTES), &mut bytes);
+                if left > STEP_BYTES {
+                    Step::Leaving(id, bytes)
+                } else {
+                    ops.complete_receive(id);
+                    Step::Passing(bytes.into())
+                }
+            }
+            Step::Passing(mut kept) => {
+                if !kept.pass_ahead(ops, keeper, STEP_BYTES) {
+                    return salvage::settle(ops, keeper, Ok(kept));
+                }
+                Step::Passing(kept)
+            }
+        };
+        self.handovers.push_front(Handover { keeper, step });
+    }
+
     /// Has the rest of a receive's transfer go to a keeper, which is returned.
     pub fn salvage(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<OpId> {
         self.find(wire, ops, id)?;

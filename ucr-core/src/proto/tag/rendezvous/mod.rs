@@ -15,6 +15,7 @@ use ucr_transports::bulk::{Costs, Descriptions, Direction, Ending, MOST_SHARED};
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
+use self::giving_up::Handover;
 use self::inbound::Inbound;
 use super::salvage;
 use super::split::{Balance, Chunks};
@@ -52,6 +53,8 @@ pub struct Receiver {
     waiting: VecDeque<OpId>,
     /// Those with a chunk for this side to copy.
     reading: VecDeque<OpId>,
+    /// Messages that have arrived for a receive that was given up.
+    handovers: VecDeque<Handover>,
     started: usize,
     tuner: Tuner,
     balance: Balance,
@@ -59,11 +62,11 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn is_idle(&self) -> bool {
-        self.table.is_empty()
+        self.table.is_empty() && self.handovers.is_empty()
     }
 
     pub fn is_reading(&self) -> bool {
-        !self.reading.is_empty()
+        !self.reading.is_empty() || !self.handovers.is_empty()
     }
 
     #[inline]
@@ -175,6 +178,9 @@ impl Receiver {
         let mut bytes = 0;
         while let Some(id) = self.reading.pop_front_if(|_| bytes < BYTES_PER_TURN) {
             bytes += self.read_chunk(conn, ops, id);
+        }
+        if !self.handovers.is_empty() {
+            self.continue_handovers(conn, ops);
         }
     }
 
@@ -370,6 +376,9 @@ impl Receiver {
             self.finish(conn, ops, id, Some(error.clone()));
         }
         (self.waiting, self.reading) = Default::default();
+        while !self.handovers.is_empty() {
+            self.continue_handovers(conn, ops);
+        }
     }
 
     /// Forgets the transfer of a receive from this peer, if it has one.
@@ -402,13 +411,13 @@ impl Receiver {
             // The sender may have reused its memory while this side was copying from it.
             op.memory().wipe(inbound.touched);
         }
-        if let Some(keeper) = inbound.keeper {
-            let message = salvage::keep(op, error.clone());
-            salvage::settle(ops, keeper, message);
-        }
-        match error {
-            Some(_) => ops.complete(id, error),
-            None => ops.complete_receive(id),
+        match (inbound.keeper, error) {
+            (None, None) => ops.complete_receive(id),
+            (Some(keeper), None) => self.hand_over(conn, ops, id, keeper),
+            (keeper, Some(error)) => {
+                keeper.inspect(|&keeper| salvage::settle(ops, keeper, Err(error.clone())));
+                ops.complete(id, Some(error));
+            }
         }
     }
 }

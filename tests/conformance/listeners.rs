@@ -152,7 +152,7 @@ fn a_client_on_the_same_host_moves_to_shared_memory_and_sees_no_shared_heap() {
             let window = peer.open(&key).unwrap();
             finish([window.iget(0, vec![0_u8; LARGE])]);
             assert!(!holds_a_heap());
-            let _own = context.alloc(1).unwrap();
+            let _own = context.alloc(LARGE).unwrap();
             assert!(holds_a_heap(), "this test would not notice a heap");
             member.sync();
         }

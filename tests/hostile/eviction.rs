@@ -47,13 +47,17 @@ fn another_user_that_says_goodbye_and_keeps_its_mapping_writes_nothing() {
         let pair = Pair::join(rank);
         if pair.sends() {
             let _remote = pair.peer.open(&Key::from_bytes(&pair.hear(1)).unwrap()).unwrap();
+            let pages = mappings("ucr-window").remove(0);
+            // SAFETY: with an old length of zero this only maps the pages once more, which the
+            // library then cannot let go of.
+            let start =
+                unsafe { libc::mremap(pages.start as _, 0, pages.len(), libc::MREMAP_MAYMOVE) };
+            assert_ne!(start, libc::MAP_FAILED);
             rank.tell(1, &[]);
             finish([pair.peer.closed()]);
             rank.hear(1);
-            let start =
-                std::ptr::with_exposed_provenance_mut::<u8>(mappings("ucr-window")[0].start);
-            // SAFETY: the open window keeps this writable mapping alive.
-            unsafe { start.write_bytes(0xEE, LARGE) };
+            // SAFETY: the second mapping is writable, and is never unmapped.
+            unsafe { start.cast::<u8>().write_bytes(0xEE, LARGE) };
             return;
         }
         let window = pair.worker.window(LARGE, Access::all()).unwrap();

@@ -10,6 +10,7 @@ mod cma;
 mod common;
 mod company;
 mod confined;
+mod costs;
 mod descriptors;
 mod environment;
 mod eviction;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, io};
 
+use ucr_transports::sys::shortage::Limit;
+
 /// The result of anything that can fail in this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -80,6 +82,12 @@ impl Error {
         Self::new(ErrorKind::Resource, format!("cannot {act}: {}", explain(&error)))
     }
 
+    /// The same for a call that wanted `len` bytes, which tells more surely what they exceeded.
+    #[cold]
+    pub(crate) fn allocation(act: impl fmt::Display, len: usize, error: io::Error) -> Self {
+        Self::new(ErrorKind::Resource, format!("cannot {act}: {}", with_limit(&error, Some(len))))
+    }
+
     #[cold]
     pub(crate) fn forked() -> Self {
         let text = "this handle was inherited through fork; make a new Context in the child";
@@ -108,15 +116,15 @@ impl Error {
     }
 }
 
-/// A system error's text, with the limit behind it if it is a lack of descriptors.
+/// A system error's text, with the limit behind it and the remedy if one has been reached.
 pub(crate) fn explain(error: &io::Error) -> String {
-    match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
-        Some(limit) if error.raw_os_error() == Some(libc::EMFILE) => {
-            format!(
-                "{error}; the descriptor limit RLIMIT_NOFILE is {limit}, which `ulimit -n` raises"
-            )
-        }
-        _ => error.to_string(),
+    with_limit(error, None)
+}
+
+fn with_limit(error: &io::Error, wanted_bytes: Option<usize>) -> String {
+    match Limit::behind(error, wanted_bytes) {
+        Some(limit) => format!("{error}; {limit}"),
+        None => error.to_string(),
     }
 }
 

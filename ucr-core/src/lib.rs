@@ -32,6 +32,7 @@ pub use api::buf::Buf;
 pub use api::buffer::{Plain, RecvBuffer, SendBuffer};
 pub use api::context::Context;
 pub use api::endpoint::Endpoint;
+pub use api::headroom::Headroom;
 pub use api::key::Key;
 pub use api::listener::{Incoming, Listener};
 pub use api::message::Message;

@@ -6,7 +6,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::lane::AnyLane;
-pub use crate::mm::{MappedWindow, Reached};
+pub use crate::mm::{MappedWindow, Passed, Reached, WindowPages};
+pub use crate::obstacle::Obstacle;
 pub use crate::verbs::{Direction, Ending, Piece};
 
 /// What a method costs, and how it is used best.

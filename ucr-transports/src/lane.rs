@@ -9,6 +9,7 @@ use std::time::Duration;
 use crate::bulk::Ending;
 use crate::frame::{Frame, Header, Sent};
 use crate::mm::{MmLane, Watch};
+use crate::obstacle::Obstacle;
 
 /// The sizes and habits of a lane.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,6 +57,8 @@ pub enum Event {
     Starved(String),
     /// The peer has broken the lane's own protocol.
     Violated(Violation),
+    /// A message from a `Buf` has taken a slower way, because of an obstacle in this process.
+    Unshared(Obstacle),
     /// Something has changed that the report of the lanes shows. Whoever made the lane knows the type.
     Notice(Box<dyn Any + Send>),
 }

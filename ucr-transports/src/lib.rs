@@ -12,6 +12,7 @@ pub mod frame;
 pub mod heap;
 pub mod lane;
 pub mod mm;
+pub mod obstacle;
 pub mod reliable;
 #[cfg(feature = "sim")]
 pub mod sim;

@@ -17,7 +17,12 @@ const INHERITED: &str =
 ///
 /// A large message from a `Buf`, or from any slice of one, needs one copy and no system call.
 /// That holds for peers that run as this user and were given the worker's address. They can read
-/// every `Buf` of the context, but never write to one. Any other peer gets a copy of what is sent.
+/// every `Buf` of the context, but ucr gives them no way to write one. Any other peer gets a copy
+/// of what is sent.
+///
+/// A `Buf` of up to 64 KiB is ordinary memory, since a message of that size is copied anyway. The
+/// pages of a larger one go back to the system when it is dropped, apart from 32 MiB that the context
+/// keeps for reuse while it has any `Buf`.
 ///
 /// A forked child does not have a `Buf`'s bytes, since they could change under it. Operations on an
 /// inherited one fail as [`Forked`](crate::ErrorKind::Forked), and using it as a slice panics. Copy

@@ -104,13 +104,16 @@ impl Context {
     }
 
     /// Allocates `len` zeroed bytes that local peers can copy from directly.
+    ///
+    /// # Errors
+    /// [`Resource`](crate::ErrorKind::Resource), which names the limit, if they exceed the
+    /// process's [`Headroom`](crate::Headroom).
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.check_fork()?;
-        let block = self
-            .host
-            .heap
-            .allocate(len)
-            .map_err(|error| Error::system(format_args!("allocate {len} bytes"), error))?;
+        let block =
+            self.host.heap.allocate(len).map_err(|error| {
+                Error::allocation(format_args!("allocate {len} bytes"), len, error)
+            })?;
         Ok(Buf::new(block, len, self.guard.clone()))
     }
 

@@ -8,6 +8,7 @@ pub mod context;
 pub mod ending;
 pub mod endpoint;
 pub mod giving_back;
+pub mod headroom;
 pub mod key;
 pub mod listener;
 pub mod message;

@@ -3,7 +3,7 @@
 use std::io::IoSliceMut;
 use std::time::Instant;
 
-use ucr_transports::sys::mapping::check_fits_in_memory;
+use ucr_transports::sys::headroom::check_fits_in_memory;
 
 use super::buffer::{self, Plain, RecvBuffer};
 use super::message::Message;
@@ -17,8 +17,8 @@ use crate::proto::ops::{Outcome, Product, Received, Started};
 use crate::proto::tag::filter::Match;
 use crate::proto::tag::salvage::Items;
 
-/// Vectors up to this size are allocated without asking how much memory the machine has.
-const SURELY_FITS_BYTES: usize = 64 << 20;
+/// Vectors up to this size are allocated without counting them against the memory that is left.
+const SURELY_FITS_BYTES: usize = 4 << 10;
 
 impl Worker {
     #[inline(always)]
@@ -213,13 +213,13 @@ fn ragged(len: usize) -> Error {
 
 pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Product, Memory)> {
     let mut items = Vec::<T>::new();
-    let fits = len <= SURELY_FITS_BYTES || check_fits_in_memory(len).is_ok();
-    if !fits || items.try_reserve_exact(len.div_ceil(size_of::<T>().max(1))).is_err() {
-        return Err(Error::new(
-            ErrorKind::Resource,
-            format!("cannot allocate {len} bytes for a message"),
-        ));
+    let failed =
+        |error| Error::allocation(format_args!("allocate {len} bytes for a message"), len, error);
+    if len > SURELY_FITS_BYTES {
+        check_fits_in_memory(len).map_err(failed)?;
     }
+    let reserved = items.try_reserve_exact(len.div_ceil(size_of::<T>().max(1)));
+    reserved.map_err(|_| failed(rustix::io::Errno::NOMEM.into()))?;
     // SAFETY: the operation keeps the vector, untouched, until it is done.
     let memory = unsafe { buffer::room_of(&mut items) };
     Ok((Box::new(Items(items)), memory))

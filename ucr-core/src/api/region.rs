@@ -1,12 +1,12 @@
 //! Memory that peers reach through any worker of a context.
 
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::slice_from_raw_parts_mut;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::{fmt, io};
 
-use ucr_transports::mm::{STAMP_BYTES, stamp_offset};
-use ucr_transports::sys::mapping::{self, Mapping};
+use ucr_transports::mm::WindowPages;
 
 use super::context::Context;
 use super::key::Key;
@@ -35,26 +35,21 @@ use crate::wireup::random;
 #[must_use = "dropping a region revokes its key"]
 pub struct Region {
     key: u128,
-    bytes: *mut [u8],
     /// Not dropped in a forked child, which has neither the mapping nor the use of the locks.
-    owned: ManuallyDrop<(Context, Backing)>,
+    owned: ManuallyDrop<Owned>,
 }
 
-/// What holds a region's stamp.
-#[expect(dead_code, reason = "held for their destructors")]
-enum Backing {
-    /// It holds the bytes too.
-    Mapping(Mapping),
-    Stamp(Box<[AtomicU64; 2]>),
+struct Owned {
+    context: Context,
+    exposed: Arc<Exposed>,
+    /// The stamp of memory that the application has lent.
+    _stamp: Option<Box<[AtomicU64; 2]>>,
 }
-
-// SAFETY: a region hands out only a raw pointer, and the table of windows has a lock.
-unsafe impl Send for Region {}
-// SAFETY: as above.
-unsafe impl Sync for Region {}
 
 impl Context {
     /// Allocates a zeroed region of `len` bytes. Peers on this host reach it by loads and stores.
+    ///
+    /// That takes a descriptor, within the share that [`Worker::window`](crate::Worker::window) describes.
     pub fn region(&self, len: usize, access: Access) -> Result<Region> {
         Region::allocate(self, None, (None, len), access)
     }
@@ -82,7 +77,7 @@ impl Context {
 }
 
 impl Region {
-    /// With an `owner` it opens only through that worker, which may move it.
+    /// With an `owner` it opens only through that worker, which may move it under its engine's lock.
     pub(super) fn allocate(
         context: &Context,
         owner: Option<WorkerId>,
@@ -90,27 +85,13 @@ impl Region {
         access: Access,
     ) -> Result<Self> {
         context.check_fork()?;
-        let failed = |error| Error::system(format_args!("allocate a window of {len} bytes"), error);
-        mapping::check_fits_in_memory(len).map_err(failed)?;
-        let offset = stamp_offset(len).ok_or_else(|| failed(io::ErrorKind::OutOfMemory.into()))?;
-        let (size, peers_write) = (offset + STAMP_BYTES, access.contains(Access::WRITE));
-        let shared = match address {
-            Some(address) => mapping::sealed_memory_at("ucr-window", address, size, peers_write),
-            None => mapping::sealed_memory("ucr-window", size, peers_write),
-        };
-        let private = || {
-            address.map_or_else(|| Mapping::private(0, size), |at| Mapping::private_at(at, size))
-        };
-        let (file, mapping) = match shared {
-            Ok((file, mapping)) => (Some(file), mapping),
-            Err(_) => (None, private().map_err(failed)?),
-        };
-        mapping.reserve(0, size).map_err(failed)?;
-        let bytes = slice_from_raw_parts_mut(mapping.start(), len);
-        let stamp = mapping.start().wrapping_add(offset).cast_const().cast();
-        // SAFETY: both lie in the mapping, which the region drops only after the revocation.
-        let exposed = unsafe { Exposed::new((bytes, stamp), access, owner, file) };
-        Self::publish(context, exposed, Backing::Mapping(mapping))
+        let act = format_args!("allocate a window of {len} bytes");
+        let rights = (access.contains(Access::READ), access.contains(Access::WRITE));
+        let pages = WindowPages::new((address, len), rights, owner.is_some())
+            .map_err(|error| Error::allocation(act, len, error))?;
+        let memory = (slice_from_raw_parts_mut(pages.start(), len), &raw const *pages.stamp());
+        // SAFETY: both lie in the pages.
+        Self::publish(context, unsafe { Exposed::new(memory, access, owner, Some(pages)) }, None)
     }
 
     /// # Safety
@@ -125,13 +106,21 @@ impl Region {
         let stamp = Box::<[AtomicU64; 2]>::default();
         // SAFETY: the region keeps the stamp until the revocation, and the caller vouches for the bytes.
         let exposed = unsafe { Exposed::new((bytes, stamp.as_ptr()), access, owner, None) };
-        Self::publish(context, exposed, Backing::Stamp(stamp))
+        Self::publish(context, exposed, Some(stamp))
     }
 
-    fn publish(context: &Context, exposed: Exposed, backing: Backing) -> Result<Self> {
-        let (key, bytes) = (random()?, exposed.bytes());
-        context.windows.insert(key, exposed);
-        Ok(Self { key, bytes, owned: ManuallyDrop::new((context.clone(), backing)) })
+    fn publish(
+        context: &Context,
+        exposed: Exposed,
+        _stamp: Option<Box<[AtomicU64; 2]>>,
+    ) -> Result<Self> {
+        let key = random()?;
+        let owned = Owned {
+            exposed: context.windows.insert(key, exposed),
+            context: context.clone(),
+            _stamp,
+        };
+        Ok(Self { key, owned: ManuallyDrop::new(owned) })
     }
 
     /// What a peer passes to [`Endpoint::open`](crate::Endpoint::open).
@@ -142,13 +131,13 @@ impl Region {
     /// The first byte. A forked child does not have the bytes of a region that the context allocated.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.bytes.cast()
+        self.owned.exposed.bytes().cast()
     }
 
     /// The length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.owned.exposed.bytes().len()
     }
 
     /// Whether the length is zero.
@@ -159,8 +148,8 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if !self.owned.0.is_forked() {
-            self.owned.0.windows.revoke(self.key);
+        if !self.owned.context.is_forked() {
+            self.owned.context.windows.revoke(self.key);
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.owned) };
         }

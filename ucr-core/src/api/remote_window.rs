@@ -81,12 +81,13 @@ impl RemoteWindow {
     }
 
     /// Where the window is mapped in this process, if it is. The address is valid while any clone of
-    /// this handle lives, and writable if the key allows puts.
+    /// this handle lives, and writable if the key allows puts. Some time after a revocation it holds
+    /// zeros, and stores to it go nowhere.
     ///
     /// Plain stores to a [`Window`](crate::Window) can be lost when its owner aborts another peer, so
     /// this is meant for a [`Region`](crate::Region).
     pub fn as_ptr(&self) -> Option<*mut u8> {
-        self.grant.address()
+        self.grant.lend_address()
     }
 
     /// The endpoint to its owner.

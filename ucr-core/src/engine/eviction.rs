@@ -1,24 +1,20 @@
 //! Taking a window away from a local peer that has mapped it, without that peer's help.
 //!
 //! No mapping can be revoked in another process. So the owner copies the window to new pages at the
-//! same address, and gives those to the other peers, whose accesses pause meanwhile.
+//! same address, and gives those to the other peers, whose accesses pause meanwhile. A small window
+//! that no other peer has goes back to private memory instead.
 
 use std::io;
-use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{FallocateFlags, fallocate};
-use ucr_transports::copy::copy;
-use ucr_transports::mm::{MmLane, STAMP_BYTES};
-use ucr_transports::sys::{barrier, mapping};
+use ucr_transports::mm::MmLane;
+use ucr_transports::sys::barrier;
 
 use super::Engine;
 use crate::error::{Error, ErrorKind};
 use crate::log::log;
 use crate::proto::id::PeerId;
-use crate::proto::rma::access;
-use crate::proto::rma::windows::{Exposed, Sharing};
+use crate::proto::rma::windows::Sharing;
 
 /// How long another peer may take to finish an access. After that its outcome is unknown.
 const ACCESS_TIME: Duration = Duration::from_secs(1);
@@ -48,20 +44,21 @@ impl Engine {
         let mut failure = is_writing.then(|| Error::new(ErrorKind::TimedOut, text));
         self.mm_lane(id).inspect(|lane| _ = lane.step_move());
         let (windows, worker) = self.node.windows();
-        windows.for_each_of(worker, |key, window| {
-            let sharing = &mut *window.sharing();
-            if sharing.holders.remove(&id) == Some(true)
-                && !has_stopped
-                && let Err(error) = self.relocate(key, window, sharing)
+        for key in windows.held_by(worker, id) {
+            let Some(window) = windows.get(key, worker) else { continue };
+            let (sharing, len) = (&mut *window.sharing(), window.bytes().len());
+            let may_write = sharing.holders().get(&id) == Some(&true) && !has_stopped;
+            windows.release(sharing, (worker, id, key));
+            let has_left_file = sharing.holders().is_empty() && window.leave_file(sharing);
+            if may_write
+                && !has_left_file
+                && let Err(error) = self.relocate(key, sharing)
             {
-                sharing.holders.insert(id, true);
-                let act = format!(
-                    "move a window of {} bytes out of a peer's reach",
-                    window.bytes().len()
-                );
-                failure = Some(Error::system(act, error));
+                windows.hold(sharing, (worker, id, key), true);
+                let act = format!("move a window of {len} bytes out of a peer's reach");
+                failure = Some(Error::allocation(act, len, error));
             }
-        });
+        }
         if let Some(peer) = self.node.peer(id) {
             failure
                 .iter()
@@ -92,40 +89,31 @@ impl Engine {
         }
     }
 
-    fn relocate(&mut self, key: u128, window: &Exposed, sharing: &mut Sharing) -> io::Result<()> {
-        let start = window.bytes().cast::<u8>();
-        let size = window.stamp().as_ptr().addr() - start.addr() + STAMP_BYTES;
-        let (file, pages) = mapping::sealed_memory("ucr-window", size, true)?;
-        pages.reserve(0, size)?;
-        let holders: Vec<_> = sharing.holders.keys().copied().collect();
+    fn relocate(&mut self, key: u128, sharing: &mut Sharing) -> io::Result<()> {
+        let holders: Vec<_> = sharing.holders().keys().copied().collect();
+        let Some(pages) = &mut sharing.pages else { return Ok(()) };
+        let replacement = pages.replacement()?;
         self.pause(&holders, ACCESS_TIME);
         self.take_step(&holders);
         // A registration holds the old pages.
         sharing.exposures.clear();
-        // From here on, whatever the evicted peer goes on doing fails instead of going astray.
-        window.stamp().store(0, Ordering::SeqCst);
-        // SAFETY: a window with a file is one mapping of `size` bytes. Its owner only ever copies in
-        // and out, and holds this engine's lock for that.
-        let replaced = unsafe {
-            copy(start, pages.start(), window.bytes().len());
-            pages.replace(start)
-        };
-        window.stamp().store(access::stamp(key), Ordering::SeqCst);
-        if replaced.is_ok()
-            && let Some(old) = sharing.file.replace(file)
-        {
-            // Peers that have the old file would keep its pages allocated, which is all a failure does.
-            _ = fallocate(
-                old,
-                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                0,
-                size as u64,
-            );
-        }
-        for (&id, may_write) in &mut sharing.holders {
+        // SAFETY: the window's owner only ever copies in and out, and holds this engine's lock for that.
+        let replaced = unsafe { pages.relocate(replacement) };
+        let (windows, worker) = self.node.windows();
+        for id in holders {
+            if self.node.peer(id).is_none_or(|peer| peer.wire().is_retired()) {
+                // An earlier move that should have shut it out has failed.
+                if replaced.is_ok() {
+                    windows.release(sharing, (worker, id, key));
+                }
+                continue;
+            }
             let (steps, unheard) = self.mm_lane(id).map_or((0, u64::MAX), |lane| lane.moves());
-            let file = sharing.file.as_ref().filter(|_| unheard <= 2 * MOST_UNREAD_FILES);
-            *may_write |= self.node.tell_relocated(id, key, steps, file.map(AsFd::as_fd));
+            let file = sharing.pages.as_ref().and_then(|pages| pages.file());
+            let file = file.filter(|_| unheard <= 2 * MOST_UNREAD_FILES);
+            if self.node.tell_relocated(id, key, steps, file) {
+                windows.hold(sharing, (worker, id, key), true);
+            }
         }
         replaced
     }

@@ -1,11 +1,15 @@
 //! The parts of a peer that every protocol uses.
 
+use ucr_transports::bulk::Obstacle;
+
 use super::credit::Credit;
 use super::delivery::Delivery;
 use super::id::WorkerId;
 use super::meter::Meter;
 use super::methods::Methods;
 use super::wire::Wire;
+use crate::log::log;
+use crate::select::Unmapped;
 
 /// Who a peer is, as wire-up has found out.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,4 +38,15 @@ pub(super) struct Connection {
     pub meter: Meter,
     pub methods: Methods,
     pub identity: Identity,
+}
+
+impl Connection {
+    /// Counts memory that takes a slower way than a mapping, and says why the first time.
+    #[cold]
+    pub fn count_unmapped(&mut self, what: Unmapped, obstacle: Obstacle, is_peers: bool) {
+        self.meter.frames().fallbacks += 1;
+        if let Some(refusal) = self.meter.report().explain(what, obstacle, is_peers) {
+            log!(warn, "{}: {refusal}", self.wire.name());
+        }
+    }
 }

@@ -4,7 +4,7 @@
 //! little-endian, and whatever a frame carries besides comes after them.
 
 use smallvec::SmallVec;
-use ucr_transports::bulk::Invitation;
+use ucr_transports::bulk::{Invitation, Obstacle};
 use ucr_transports::frame::{DIVISIBLE, Frame, Header};
 use ucr_transports::lane::Violation;
 use zerocopy::little_endian::{U32, U64, U128};
@@ -51,6 +51,8 @@ fields! {
     WorkerId as U64: |it: WorkerId| U64::new(it.0), |it: U64| Some(WorkerId(it.get()));
     Space as u8: |it| it as u8, |it| Some(Space::from_bits(it));
     Failure as u8: |it| it as u8, |it| Failure::ALL.into_iter().find(|&known| known as u8 == it);
+    Option<Obstacle> as u8:
+        |it: Option<Obstacle>| it.map_or(0, |it| it as u8), |it| Some(Obstacle::from_code(it));
     Invitation as [U64; 3]:
         |it: Invitation| it.0.map(U64::new), |it: [U64; 3]| Some(Invitation(it.map(U64::get)));
 }
@@ -338,6 +340,10 @@ frames! {
         op: OpId,
         len: usize,
         access: u8,
+        /// The file has been sent. An origin that has no descriptor to spare does not get it.
+        has_file: bool,
+        /// Why it has not been, although this peer may map the window.
+        obstacle: Option<Obstacle>,
     }
     /// A window has new pages, whose file may come with it.
     Relocated = 21 {

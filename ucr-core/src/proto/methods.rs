@@ -66,6 +66,11 @@ impl Methods {
         self.all.iter().map(|(method, _)| *method).find(|method| method.costs.id == id)
     }
 
+    /// Whether a device does the copying for any of them.
+    pub(super) fn has_device(&self) -> bool {
+        self.all.iter().any(|(method, _)| method.costs.is_asynchronous)
+    }
+
     pub(super) fn helper(&self) -> Option<MethodId> {
         self.helper
     }

@@ -5,6 +5,7 @@ mod report;
 pub(crate) mod verbs;
 
 pub use self::cma::{Attach, cma_revoked};
+pub(crate) use self::report::Unmapped;
 pub use self::report::{Lanes, Protocol, SizeRange, Traffic};
 use crate::lane::{Cause, Lane, LaneSet, Refusal};
 use crate::probe::Facts;

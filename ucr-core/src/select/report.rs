@@ -3,7 +3,9 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crate::lane::{Lane, Refusal};
+use ucr_transports::obstacle::Obstacle;
+
+use crate::lane::{Cause, Lane, Refusal};
 
 /// The lanes to one peer: which were chosen, which were refused and why, and what each has carried.
 ///
@@ -24,7 +26,7 @@ pub struct Lanes {
     pub bulk: Vec<Lane>,
     /// What happens at each message size.
     pub ranges: Vec<SizeRange>,
-    /// The lanes that could not be used.
+    /// The lanes that could not be used, and why one in use has had to copy where it need not.
     pub refusals: Vec<Refusal>,
     pub(crate) traffic: [Traffic; Lane::ALL.len()],
 }
@@ -61,8 +63,17 @@ pub struct Traffic {
     pub received: u64,
     /// Of both, the bytes that went by the shared heap, a mapped window or RDMA.
     pub zero_copy: u64,
-    /// Transfers that failed on this lane and finished on another.
+    /// Transfers that failed on this lane and finished on another. On `mm` also each message from a
+    /// `Buf`, and each opened window, whose memory could not be mapped.
     pub fallbacks: u64,
+}
+
+/// Memory that a local peer would map if nothing stood in the way.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Unmapped {
+    Buf,
+    OwnWindow,
+    PeersWindow,
 }
 
 impl Traffic {
@@ -87,6 +98,28 @@ impl Lanes {
     /// A number that changes whenever any lane carries anything.
     pub(crate) fn carried(&self) -> u64 {
         self.traffic.iter().fold(0, |sum, it| sum.wrapping_add(it.sent).wrapping_add(it.received))
+    }
+
+    /// Records why such memory is not mapped, unless a cause is known, and returns the new record.
+    pub(crate) fn explain(
+        &mut self,
+        what: Unmapped,
+        obstacle: Obstacle,
+        is_peers: bool,
+    ) -> Option<&Refusal> {
+        let subject = match what {
+            Unmapped::Buf => "a message from a Buf takes a slower way, since ",
+            Unmapped::OwnWindow => "the peer cannot map a window of this process, since ",
+            Unmapped::PeersWindow => "a window of the peer is not mapped here, since ",
+        };
+        if self.refusals.iter().any(|it| it.reason.starts_with(subject)) {
+            return None;
+        }
+        let (reason, remedy) = obstacle.reason_and_remedy();
+        let reason =
+            format!("{subject}{} {reason}", if is_peers { "the peer" } else { "this process" });
+        self.refusals.push(Refusal::new(Lane::Mm, Cause::NoSharedMemory, reason, remedy));
+        self.refusals.last()
     }
 
     /// Fills in the size ranges.

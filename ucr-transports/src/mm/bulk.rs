@@ -7,7 +7,8 @@ use crate::bulk::{Bulk, Costs, Description, Descriptions, Direction, Exposure, M
 use crate::copy::copy;
 use crate::frame::Header;
 use crate::heap::{Arena, Heap};
-use crate::lane::{AnyLane, Fetched, Lane};
+use crate::lane::{AnyLane, Event, Fetched, Lane};
+use crate::obstacle::Obstacle;
 
 /// How many reads of the socket may pass before the file that a description names.
 const READS_FOR_A_FILE: usize = 8;
@@ -29,6 +30,19 @@ impl HeapCopy {
         Self { heap, exported: Vec::new() }
     }
 
+    /// Gives the peer an arena's file.
+    #[cold]
+    fn export(&mut self, lane: &mut AnyLane, arena: &Arc<Arena>) -> Result<(), Obstacle> {
+        // The peer may need the address space of the files that have been freed.
+        self.sweep(lane);
+        let size = (arena.mapping.size() as u64).to_le_bytes();
+        if !lane.send_aside(Header::new(SHARE, arena.id), &size, Some(arena.file()?)) {
+            return Err(Obstacle::NotPassed);
+        }
+        self.exported.push((arena.id, Arc::downgrade(arena)));
+        Ok(())
+    }
+
     /// Where the first `len` described bytes are mapped here.
     fn locate(lane: &MmLane, remote: Description, len: usize) -> Option<*const u8> {
         let [arena, offset] = remote.words(1)?;
@@ -36,6 +50,13 @@ impl HeapCopy {
         ((offset as usize).checked_add(len)? <= mapping.size())
             .then(|| mapping.start().wrapping_add(offset as usize).cast_const())
     }
+}
+
+#[cold]
+fn note_unshared(lane: &mut AnyLane, obstacle: Obstacle) {
+    lane.downcast::<MmLane>()
+        .into_iter()
+        .for_each(|it| it.events.push_back(Event::Unshared(obstacle)));
 }
 
 /// Whether the peer's count of withdrawals is still the description's first word.
@@ -85,11 +106,7 @@ impl Bulk for HeapCopy {
         let [run] = *runs else { return None };
         let (arena, offset) = self.heap.as_ref()?.find(run.cast(), run.len())?;
         if !self.exported.iter().any(|(id, _)| *id == arena.id) {
-            let size = (arena.mapping.size() as u64).to_le_bytes();
-            lane.send_aside(Header::new(SHARE, arena.id), &size, Some(arena.file()?))
-                .then_some(())?;
-            self.exported.push((arena.id, Arc::downgrade(&arena)));
-            self.sweep(lane);
+            self.export(lane, &arena).map_err(|obstacle| note_unshared(lane, obstacle)).ok()?;
         }
         let withdrawals = lane.downcast::<MmLane>()?.segment.own_status().withdrawals();
         descriptions.push(Self::ID, &[withdrawals, arena.id, offset as u64]);
@@ -107,7 +124,12 @@ impl Bulk for HeapCopy {
                 break;
             }
         }
-        Self::locate(lane, at, len).is_some()
+        let is_mapped = Self::locate(lane, at, len).is_some();
+        // The file of a message that has been withdrawn may be gone.
+        if !is_mapped && at.words(0) == Some([lane.segment.peer_status().withdrawals()]) {
+            lane.events.push_back(Event::Unshared(Obstacle::NotTaken));
+        }
+        is_mapped
     }
 
     unsafe fn transfer(&mut self, lane: &mut AnyLane, transfer: &Transfer) -> Moved {
@@ -124,7 +146,7 @@ impl Bulk for HeapCopy {
         is_intact(lane, remote)
     }
 
-    /// Tells the peer of files that have been freed, which its mapping would otherwise keep alive.
+    /// Tells the peer of files that have been freed, whose mappings take its address space.
     fn sweep(&mut self, lane: &mut AnyLane) {
         for (id, _) in self.exported.extract_if(.., |(_, arena)| arena.strong_count() == 0) {
             lane.send_aside(Header::new(UNSHARE, id), &[], None);

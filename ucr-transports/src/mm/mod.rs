@@ -8,6 +8,7 @@ mod lane;
 mod layout;
 #[cfg(all(test, loom))]
 mod models;
+mod pages;
 mod reply;
 mod ring;
 mod segment;
@@ -20,6 +21,7 @@ mod window;
 pub use bulk::{HeapCopy, SelfCopy};
 pub(crate) use claim::Offer;
 pub use lane::{MmLane, Terms};
+pub use pages::{Replacement, WindowPages};
 pub use segment::Segment;
 pub use watch::Watch;
-pub use window::{MappedWindow, Reached, STAMP_BYTES, stamp_offset};
+pub use window::{MappedWindow, Passed, Reached};

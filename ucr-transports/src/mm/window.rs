@@ -1,20 +1,36 @@
 //! Reaching a peer's window by loads and stores, and pausing that while its owner moves it.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
-use super::lane::MmLane;
+use super::lane::{MmLane, UNSHARE};
+use super::pages::{CountedMapping, STAMP_BYTES, stamp_offset};
+use crate::frame::Header;
 use crate::lane::AnyLane;
-use crate::sys::mapping::Mapping;
+use crate::obstacle::Obstacle;
+use crate::sys::mapping::{self, Mapping};
 
-/// The stamp, and the word beside it that a read by CMA takes along.
-pub const STAMP_BYTES: usize = 16;
+/// How often a file is offered to a socket whose reader makes room just after each refusal.
+const ATTEMPTS_TO_PASS: usize = 3;
 
-/// Where the stamp lies in the file of a window of `len` bytes: on a cache line of its own, after them.
-pub fn stamp_offset(len: usize) -> Option<usize> {
-    len.checked_next_multiple_of(128).filter(|&offset| offset < isize::MAX as usize - 128)
+/// What became of a frame with a window's file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passed {
+    /// It is on its way.
+    Yes,
+    /// The lane has no room, and the poller will report when it has.
+    Later,
+    /// The kernel refuses the file.
+    No,
 }
+
+/// What a mapping shows.
+const CURRENT: u8 = 0;
+/// The pages that the window has left in a move.
+const OUTDATED: u8 = 1;
+/// Zeroed private memory, since the window is revoked or out of reach.
+const NOTHING: u8 = 2;
 
 /// What became of an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,17 +55,38 @@ pub struct MappedWindow {
     /// What the window's file holds at that offset until it is revoked.
     stamp: u64,
     writable: bool,
-    /// False after a move that this mapping has not followed. One worker uses it, so it is relaxed.
-    is_current: AtomicBool,
+    /// One of the constants above. It changes only under its worker's lock, so it is relaxed.
+    shows: AtomicU8,
+    _counted: CountedMapping,
 }
 
 impl MappedWindow {
+    /// Whether this lane's peer is another worker that can be given a window's file.
+    pub fn is_possible(lane: &mut AnyLane) -> bool {
+        lane.downcast::<MmLane>().is_some_and(|lane| !lane.is_looped())
+    }
+
+    /// Sends a frame with a window's file.
+    pub fn pass(lane: &mut AnyLane, header: Header, payload: &[u8], file: BorrowedFd) -> Passed {
+        for _ in 0..ATTEMPTS_TO_PASS {
+            if !lane.flush() {
+                return Passed::Later;
+            } else if lane.send_aside(header, payload, Some(file)) {
+                return Passed::Yes;
+            }
+            // No arena has this id, so the frame does nothing. A full socket leaves it waiting,
+            // which tells that case from a refusal and makes the poller watch for room.
+            lane.send_aside(Header::new(UNSHARE, 0), &[], None);
+        }
+        if lane.flush() { Passed::No } else { Passed::Later }
+    }
+
     /// Maps the file of a window of `len` bytes.
-    pub fn new(file: OwnedFd, len: usize, stamp: u64, writable: bool) -> Option<Self> {
-        let stamp_offset = stamp_offset(len)?;
-        let mapping =
-            Mapping::import(file.as_fd(), stamp_offset + STAMP_BYTES, writable, false).ok()?;
-        Some(Self { mapping, stamp_offset, stamp, writable, is_current: true.into() })
+    pub fn new(file: BorrowedFd, len: usize, stamp: u64, writable: bool) -> Result<Self, Obstacle> {
+        let stamp_offset = stamp_offset(len).ok_or(Obstacle::AddressSpace)?;
+        let _counted = CountedMapping::new()?;
+        let mapping = import(file, stamp_offset + STAMP_BYTES, writable)?;
+        Ok(Self { mapping, stamp_offset, stamp, writable, shows: CURRENT.into(), _counted })
     }
 
     /// The window's first byte. The address stays the same when the window moves.
@@ -61,7 +98,37 @@ impl MappedWindow {
     /// Whether the mapping shows the pages that the window had when its owner last said.
     #[inline]
     pub fn is_current(&self) -> bool {
-        self.is_current.load(Relaxed)
+        self.shows.load(Relaxed) == CURRENT
+    }
+
+    /// Whether the window's pages have been [let go of](Self::let_go).
+    pub fn is_gone(&self) -> bool {
+        self.shows.load(Relaxed) == NOTHING
+    }
+
+    /// Whether the mapped pages still are the window's.
+    #[inline(always)]
+    pub fn is_stamped(&self) -> bool {
+        // SAFETY: the mapping holds an aligned word there, and a relaxed load does not write.
+        let stamp = unsafe { &*self.start().add(self.stamp_offset).cast::<AtomicU64>() };
+        stamp.load(Relaxed) == self.stamp
+    }
+
+    /// Lets go of the window's pages if it has been revoked, and tells whether it has.
+    #[inline]
+    pub fn let_go_if_revoked(&self, lane: &mut AnyLane) -> bool {
+        self.access(lane, false, |_| {}) == Reached::Revoked
+    }
+
+    /// Lets go of the window's pages for good. The addresses stay valid, and hold zeros.
+    #[cold]
+    pub fn let_go(&self) {
+        if self.shows.swap(NOTHING, Relaxed) != NOTHING {
+            let nothing = Mapping::private(0, self.mapping.size());
+            // SAFETY: the sizes are equal, and the mapping is used only by raw pointers.
+            let replaced = nothing.and_then(|it| unsafe { it.replace(self.start()) });
+            replaced.unwrap_or_else(mapping::warn_of_kept_pages);
+        }
     }
 
     /// Runs `act` on the window's first byte, if it may. Unless it `writes`, it must only read.
@@ -70,9 +137,9 @@ impl MappedWindow {
         let Some(lane) = lane.downcast::<MmLane>() else { return Reached::Not };
         let (own, owner) = (lane.segment.own_status(), lane.segment.peer_status());
         let (heard, owner_fences) = (lane.moves_heard, lane.owner_fences);
-        if !self.is_current()
-            || writes && !(self.writable && own.begin_access(owner, heard, owner_fences))
-        {
+        if !self.is_current() {
+            return if self.is_gone() { Reached::Revoked } else { Reached::Not };
+        } else if writes && !(self.writable && own.begin_access(owner, heard, owner_fences)) {
             return Reached::Not;
         }
         // Orders this after earlier operations for whoever sees it; pairs with the fence below, and
@@ -80,9 +147,7 @@ impl MappedWindow {
         fence(Release);
         act(self.mapping.start());
         fence(Acquire);
-        // SAFETY: the mapping holds an aligned word there, and a relaxed load does not write.
-        let stamp = unsafe { &*self.start().add(self.stamp_offset).cast::<AtomicU64>() };
-        let is_stamped = stamp.load(Relaxed) == self.stamp;
+        let is_stamped = self.is_stamped();
         // Pairs with the fence in `step_move`: a stamp that a move has cleared shows with its steps.
         fence(Acquire);
         if !writes && owner.moves() != heard {
@@ -92,6 +157,7 @@ impl MappedWindow {
         } else if is_stamped {
             Reached::Done
         } else {
+            self.let_go();
             Reached::Revoked
         }
     }
@@ -111,15 +177,22 @@ impl MappedWindow {
     }
 
     /// Puts the window's new pages in the place of the old ones. Without them it goes out of use.
-    pub fn follow(&self, file: Option<&OwnedFd>) {
-        let size = self.mapping.size();
-        let pages =
-            file.and_then(|it| Mapping::import(it.as_fd(), size, self.writable, false).ok());
+    pub fn follow(&self, file: Option<BorrowedFd>) -> Result<(), Obstacle> {
+        if self.is_gone() {
+            return Ok(());
+        }
+        self.shows.store(OUTDATED, Relaxed);
+        let (Some(file), size) = (file, self.mapping.size()) else { return Ok(()) };
+        let pages = import(file, size, self.writable)?;
         // SAFETY: the sizes are equal, and the mapping is used only by raw pointers.
-        let has_followed =
-            pages.is_some_and(|pages| unsafe { pages.replace(self.start()) }.is_ok());
-        self.is_current.store(has_followed, Relaxed);
+        unsafe { pages.replace(self.start()) }.map_err(|error| Obstacle::of(&error, size))?;
+        self.shows.store(CURRENT, Relaxed);
+        Ok(())
     }
+}
+
+fn import(file: BorrowedFd, size: usize, writable: bool) -> Result<Mapping, Obstacle> {
+    Mapping::import(file, size, writable, false).map_err(|error| Obstacle::of(&error, size))
 }
 
 /// The owner's side of moving a window that this lane's peer may have mapped.

@@ -61,6 +61,13 @@ pub struct Allowed {
     allowance: &'static Allowance,
 }
 
+impl Allowed {
+    /// Closes the descriptor, and keeps this one in its place.
+    pub fn replace(&mut self, descriptor: OwnedFd) {
+        self.descriptor = descriptor;
+    }
+}
+
 impl AsFd for Allowed {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()

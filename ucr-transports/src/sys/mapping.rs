@@ -1,14 +1,21 @@
-//! Memory mappings, and the files behind the shared ones.
+//! Memory mappings.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{self, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+
+use super::headroom::check_fits_in_memory;
+use super::shortage::Limit;
+
+/// Memory is taken in steps of this size, so that what other processes take meanwhile is noticed.
+const STEP_BYTES: usize = 2 << 20;
 
 /// Pages that are unmapped on drop.
 #[derive(Debug)]
@@ -100,6 +107,11 @@ impl Mapping {
         Self::anywhere(len, writable, Some(file)).map(Self::uninherited)
     }
 
+    /// The same, writable and at exactly `address`, on the terms of [`Self::private_at`].
+    pub(super) fn shared_at(file: BorrowedFd, address: usize, len: usize) -> io::Result<Self> {
+        Self::placed(address, true, len, Some(file)).map(Self::uninherited)
+    }
+
     fn uninherited(self) -> Self {
         // On failure a child only keeps the pages alive for longer: it never touches them.
         let _ = self.hide_from_children();
@@ -166,6 +178,15 @@ impl Mapping {
         }
     }
 
+    /// Like [`Self::reserve`], and refuses to go beyond the memory of the host or the cgroup.
+    pub fn populate(&self, offset: usize, len: usize) -> io::Result<()> {
+        (0..len).step_by(STEP_BYTES).try_for_each(|done| {
+            let step = STEP_BYTES.min(len - done);
+            check_fits_in_memory(step)?;
+            self.reserve(offset + done, step)
+        })
+    }
+
     /// Makes every access to a page-aligned range fault, and frees its private pages.
     ///
     /// # Safety
@@ -189,10 +210,15 @@ impl Mapping {
         Ok(())
     }
 
-    /// Gives the pages of a page-aligned range back to the system. They read as zeros afterwards.
-    pub fn release(&self, offset: usize, len: usize) {
-        // Failure only leaves them allocated.
-        let _ = self.advise(offset, len, Advice::LinuxRemove);
+    /// Gives a page-aligned range of a file back to the system. It reads as zeros afterwards, in
+    /// every process. Linux refuses that for a file which is sealed against writes.
+    pub fn release(&self, offset: usize, len: usize) -> io::Result<()> {
+        Ok(self.advise(offset, len, Advice::LinuxRemove)?)
+    }
+
+    /// The same for private memory.
+    pub fn release_private(&self, offset: usize, len: usize) -> io::Result<()> {
+        Ok(self.advise(offset, len, Advice::LinuxDontNeed)?)
     }
 }
 
@@ -205,83 +231,31 @@ impl Drop for Mapping {
     }
 }
 
-fn sized_memfd(name: &str, len: usize) -> io::Result<OwnedFd> {
-    check_file_size_limit(len)?;
-    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::ftruncate(&file, len as u64)?;
-    Ok(file)
-}
-
-/// Growing a file past RLIMIT_FSIZE raises SIGXFSZ, which would end the process.
-fn check_file_size_limit(len: usize) -> io::Result<()> {
-    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
-        Some(limit) if limit < len as u64 => Err(Errno::FBIG.into()),
-        _ => Ok(()),
+/// Says, once for the process, that freed pages could not be [released](Mapping::release).
+#[cold]
+pub fn warn_of_kept_pages(error: io::Error) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    // Relaxed: it orders no other memory.
+    if !HAS_WARNED.swap(true, Ordering::Relaxed) {
+        let cause = match Errno::from_io_error(&error) {
+            Some(Errno::PERM) => "; without /proc, files are sealed against that".into(),
+            Some(Errno::INVAL) => "; memory that is locked cannot be given back".into(),
+            _ => Limit::behind(&error, None).map(|it| format!("; {it}")).unwrap_or_default(),
+        };
+        let text = "freed shared memory stays allocated until no process maps its file";
+        // A subscriber's panic must not unwind through whoever is freeing memory.
+        _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!("{text}: {error}{cause}")));
     }
-}
-
-/// Makes a memfd of fixed size and maps it. Unless `peers_write`, nobody else can map it writable.
-pub fn sealed_memory(name: &str, len: usize, peers_write: bool) -> io::Result<(OwnedFd, Mapping)> {
-    map_and_seal(name, len, peers_write, |file| Mapping::shared(file, len, true))
-}
-
-/// Like [`sealed_memory`], but maps at exactly `address`, on the terms of [`Mapping::private_at`].
-pub fn sealed_memory_at(
-    name: &str,
-    address: usize,
-    len: usize,
-    peers_write: bool,
-) -> io::Result<(OwnedFd, Mapping)> {
-    map_and_seal(name, len, peers_write, |file| {
-        Mapping::placed(address, true, len, Some(file)).map(Mapping::uninherited)
-    })
-}
-
-/// Maps first, because the seal against writes would forbid this process's own mapping too.
-fn map_and_seal(
-    name: &str,
-    len: usize,
-    peers_write: bool,
-    map: impl FnOnce(BorrowedFd) -> io::Result<Mapping>,
-) -> io::Result<(OwnedFd, Mapping)> {
-    let file = sized_memfd(name, len.max(1))?;
-    let mapping = map(file.as_fd())?;
-    let writes = if peers_write { SealFlags::empty() } else { SealFlags::FUTURE_WRITE };
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | writes)?;
-    // gVisor accepts the seal against writes without enforcing it.
-    if !peers_write && Mapping::anywhere(1, true, Some(file.as_fd())).is_ok() {
-        return Err(io::Error::other("the kernel does not enforce F_SEAL_FUTURE_WRITE"));
-    }
-    Ok((file, mapping))
-}
-
-/// Makes and maps a file without a name, in the first directory that has room for all of it.
-pub fn temporary_memory(len: usize, last_resort: Option<&Path>) -> io::Result<(OwnedFd, Mapping)> {
-    check_file_size_limit(len)?;
-    let create = |directory: PathBuf| -> io::Result<(OwnedFd, Mapping)> {
-        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let file = fs::open(directory, flags, Mode::RUSR | Mode::WUSR)?;
-        fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
-        let mapping = Mapping::shared(file.as_fd(), len, true)?;
-        Ok((file, mapping))
-    };
-    let others =
-        [std::env::temp_dir(), "/var/tmp".into()].into_iter().chain(last_resort.map(Into::into));
-    others.fold(create("/dev/shm".into()), |made, directory| made.or_else(|_| create(directory)))
-}
-
-/// Refuses a size that can never be resident, before touching it wakes the out-of-memory killer.
-pub fn check_fits_in_memory(len: usize) -> io::Result<()> {
-    let system = rustix::system::sysinfo();
-    let total = (system.totalram as u128 + system.totalswap as u128) * u128::from(system.mem_unit);
-    if len as u128 > total { Err(Errno::NOMEM.into()) } else { Ok(()) }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
+
     use rustix::param::page_size;
 
     use super::*;
+    use crate::sys::memfd::{sealed_memory, sealed_memory_at};
 
     /// A free address of each test's own, far below those that the kernel hands to other threads.
     fn free_address(test: usize) -> usize {

@@ -1,16 +1,21 @@
 //! The system calls, behind safe types.
 
+pub mod allocation;
 pub mod barrier;
 pub mod biased;
+pub mod cgroup;
 pub mod clock;
 pub mod descriptor;
 pub mod fork;
+pub mod headroom;
 pub mod interfaces;
 pub mod mapping;
+pub mod memfd;
 #[cfg(loom)]
 pub mod models;
 pub mod pidfd;
 pub mod poller;
 pub mod seccomp;
+pub mod shortage;
 pub mod signals;
 pub mod socket;

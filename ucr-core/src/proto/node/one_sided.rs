@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::Node;
 use crate::error::{Error, Result};
+use crate::proto::frames::Relocated;
 use crate::proto::id::{OpId, PeerId};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{self, Started};
 use crate::proto::rma::access::Action;
 use crate::proto::rma::opened::Grant;
 use crate::proto::rma::origin::{self, Ranges, Step};
-use crate::proto::rma::target;
 use crate::proto::tag::send::Envelope;
 
 impl Node {
@@ -157,7 +157,11 @@ impl Node {
         file: Option<std::os::fd::BorrowedFd>,
     ) -> bool {
         let Some(peer) = self.peers.get(id) else { return false };
-        let has_file = target::tell_relocated(peer.wire(), key, steps, file);
+        let has_file = peer.target.admission().tell_relocated(
+            &mut peer.conn.wire,
+            Relocated { steps, key },
+            file,
+        );
         self.agenda.note(peer);
         has_file
     }

@@ -15,8 +15,8 @@ use super::id::{PeerId, WorkerId};
 use super::methods::Methods;
 use super::ops::Ops;
 use super::rma::origin::Origin;
-use super::rma::target::{Reachable, Target};
-use super::rma::windows::Windows;
+use super::rma::target::Target;
+use super::rma::windows::{Reachable, Windows};
 use super::settings::Settings;
 use super::tag::inbox::{Inbox, Source};
 use super::tag::rendezvous::Receiver;
@@ -61,7 +61,7 @@ pub struct Peer {
     pub(super) closing: Closing,
     pub(super) job: JobNews,
     spanning: Spanning,
-    target: Target,
+    pub(super) target: Target,
     /// The endpoints that refer to it.
     pub(super) handles: usize,
     pub(super) is_on_agenda: bool,
@@ -154,8 +154,8 @@ impl Peer {
     }
 
     /// Whether it has opened a window, and whether it can write one that does not move.
-    pub fn holds_windows(&self) -> (bool, bool) {
-        (self.target.has_opened(), self.target.maps_fixed_window())
+    pub fn holds_windows(&mut self) -> (bool, bool) {
+        self.target.admission().holds_windows()
     }
 
     /// Whether it is known to write no window any more. A process of this user is taken at its
@@ -241,6 +241,7 @@ impl Peer {
             self.closing.pump(conn, !receiver.is_idle() || !target.is_idle(), inbox.is_closed());
         }
         let is_copying = receiver.is_reading() || sender.is_helping() || receiver.awaits_time();
+        worked |= target.admission().can_go_on(&mut conn.wire);
         conn.wire.end_round(worked || is_copying || self.is_fetchable);
         worked | self.take_events(ops)
     }
@@ -297,6 +298,7 @@ impl Peer {
             wire.note_work();
         }
         methods.sweep(wire.lane());
+        self.origin.grants().sweep(wire);
         let carried = meter.report().carried();
         if carried != self.swept.0 {
             self.swept = (carried, false);
@@ -348,6 +350,7 @@ impl Peer {
         if receiver.is_idle() {
             (*receiver, conn.methods) = Default::default();
         }
+        origin.grants().retire();
         (*sender, *origin) = Default::default();
         self.target.retire();
         conn.credit.retire(inbox.budget());

@@ -10,9 +10,10 @@ use crate::proto::frames::{Data, Eager, Failed, Failure, Handled, Parsed};
 use crate::proto::id::OpId;
 use crate::proto::ops::{Ops, Received, Stage};
 use crate::proto::rma::opened;
-use crate::proto::rma::target::Reachable;
+use crate::proto::rma::windows::Reachable;
 use crate::proto::tag::inbox::{Newcomer, Source, Taken};
 use crate::proto::tag::spanning;
+use crate::select::Unmapped;
 
 /// Other peers get their turn after frames of this many bytes, where each counts [`FRAME_BYTES`] more.
 const BYTES_PER_TURN: usize = 1 << 20;
@@ -176,7 +177,7 @@ impl Peer {
                 conn.wire.fail(ErrorKind::PeerLost, cause);
             }
 
-            Parsed::Open(it) => target.on_open(conn, windows, it),
+            Parsed::Open(it) => target.admission().on_open(conn, windows, it)?,
             Parsed::Opened(it) => origin.grants().on_opened(conn, ops, it, frame)?,
             Parsed::Relocated(it) => origin.grants().on_relocated(&mut conn.wire, ops, it),
             Parsed::Put(it) => target.on_put(conn, windows, it, frame),
@@ -202,7 +203,7 @@ impl Peer {
             Some(Stage::Sending { .. }) => self.sender.finish(conn, ops, id, Some(error)),
             Some(Stage::Receiving { .. }) => self.receiver.fail(conn, ops, id, error),
             Some(Stage::OneSided { .. }) => self.origin.finish(conn, ops, id, Some(error)),
-            _ => self.origin.grants().fail(ops, id, error),
+            _ => self.origin.grants().on_refused(&mut conn.wire, ops, id, error),
         }
     }
 
@@ -305,6 +306,7 @@ impl Peer {
                 Event::Lost(cause) => conn.wire.fail(ErrorKind::PeerLost, cause),
                 Event::Starved(cause) => conn.wire.fail(ErrorKind::Resource, cause),
                 Event::Violated(violation) => conn.wire.fail_for(violation),
+                Event::Unshared(obstacle) => conn.count_unmapped(Unmapped::Buf, obstacle, false),
                 Event::Notice(notice) => self.notices.push(notice),
             }
             conn.wire.note_work();

@@ -1,23 +1,17 @@
-//! A peer's windows at the origin: opening them, reaching them by loads and stores, and following
-//! them when they move.
+//! A peer's window at the origin: reaching it by loads and stores, and following it when it moves.
 
-use std::collections::HashMap;
-use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use ucr_transports::bulk::{Descriptions, MappedWindow, Reached};
+use ucr_transports::bulk::{Descriptions, MappedWindow, Obstacle, Reached};
 use ucr_transports::copy::copy;
-use ucr_transports::frame::Frame;
-use ucr_transports::lane::Violation;
 
-use super::access::{self, Access, Action};
+use super::access::{Access, Action};
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::connection::Connection;
-use crate::proto::frames::{Handled, Open, Opened, Relocated};
 use crate::proto::id::OpId;
-use crate::proto::memory::Memory;
-use crate::proto::ops::{Ops, Stage, Watcher};
+use crate::proto::ops::Ops;
 use crate::proto::wire::Wire;
 
 /// A window that a key has opened.
@@ -26,6 +20,8 @@ pub struct Grant {
     len: usize,
     access: Access,
     mapped: Option<MappedWindow>,
+    /// The application has been given the mapping's address. Relaxed: it orders no other memory.
+    is_lent: AtomicBool,
     /// Only the origin's worker takes this lock.
     described: Mutex<Described>,
 }
@@ -56,6 +52,16 @@ fn overtaken(wire: &Wire) -> Error {
 }
 
 impl Grant {
+    pub(super) fn new(
+        key: u128,
+        (len, access): (usize, Access),
+        mapped: Option<MappedWindow>,
+        (descriptions, epoch): (Descriptions, u32),
+    ) -> Self {
+        let described = Described { descriptions, epoch: Some(epoch), remapping: None }.into();
+        Self { key, len, access, mapped, is_lent: false.into(), described }
+    }
+
     pub(super) fn key(&self) -> u128 {
         self.key
     }
@@ -71,8 +77,51 @@ impl Grant {
     }
 
     /// Where the window is mapped in this process, if it is.
-    pub fn address(&self) -> Option<*mut u8> {
-        self.mapped.as_ref().map(MappedWindow::start)
+    pub fn lend_address(&self) -> Option<*mut u8> {
+        self.is_lent.store(true, Ordering::Relaxed);
+        self.mapped.as_ref().filter(|it| !it.is_gone()).map(MappedWindow::start)
+    }
+
+    /// Whether it has been mapped, as against being left to the bulk methods.
+    pub(super) fn is_mapped(&self) -> bool {
+        self.mapped.is_some()
+    }
+
+    /// Lets go of the window's pages if it has been revoked, and tells whether it has.
+    #[inline]
+    pub(super) fn let_go_if_revoked(&self, wire: &mut Wire) -> bool {
+        self.mapped.as_ref().is_some_and(|mapped| mapped.let_go_if_revoked(wire.lane()))
+    }
+
+    /// Lets go of them since the connection ends, unless the application may still use them by address.
+    pub(super) fn let_go(&self) {
+        let is_used = |it: &&MappedWindow| self.is_lent.load(Ordering::Relaxed) && it.is_stamped();
+        self.mapped.iter().filter(|it| !is_used(it)).for_each(MappedWindow::let_go);
+    }
+
+    /// Maps the window's new pages, if it was mapped. True if that mapping has gone out of use by this.
+    pub(super) fn follow(&self, file: Option<BorrowedFd>) -> (bool, Result<(), Obstacle>) {
+        let Some(mapped) = &self.mapped else { return (false, Ok(())) };
+        let (was_current, followed) = (mapped.is_current(), mapped.follow(file));
+        (was_current && !mapped.is_current(), followed)
+    }
+
+    /// Takes the owner's answer to a renewed request.
+    pub(super) fn describe(&self, descriptions: Descriptions, epoch: u32) {
+        *self.described.lock() = Described { descriptions, epoch: Some(epoch), remapping: None };
+    }
+
+    /// Forgets what the bulk methods had set up, which held the old pages, and perhaps notes a
+    /// request for the new ones.
+    pub(super) fn note_move(&self, remapping: Option<OpId>) {
+        let described = &mut *self.described.lock();
+        let remapping = remapping.or(described.remapping);
+        *described = Described { descriptions: Descriptions::default(), epoch: None, remapping };
+    }
+
+    /// Notes that the owner is asked in this epoch of the methods. False if it has been.
+    pub(super) fn enter_epoch(&self, epoch: u32) -> bool {
+        self.described.lock().epoch.replace(epoch) != Some(epoch)
     }
 
     pub(super) fn descriptions(&self) -> Descriptions {
@@ -138,118 +187,5 @@ impl Grant {
             Reached::Overtaken => Some(Err(overtaken(&conn.wire))),
             Reached::Done | Reached::Revoked => Some(Err(denied(&mut conn.wire))),
         }
-    }
-}
-
-/// The keys that one peer has been shown, and the windows that they have opened.
-#[derive(Default)]
-pub(in crate::proto) struct Grants {
-    /// Each request for a window, with the grant that it renews if it is not the first.
-    opening: HashMap<u64, (u128, Option<Arc<Grant>>)>,
-    opened: Vec<Weak<Grant>>,
-}
-
-impl Grants {
-    pub fn open(&mut self, wire: &mut Wire, ops: &mut Ops, key: u128) -> OpId {
-        let op = ops.create_in(0, wire.id(), 0, Memory::EMPTY);
-        op.set_stage(Stage::Opening);
-        self.opening.insert(op.id().0, (key, None));
-        wire.send(Open { op: op.id(), key });
-        op.id()
-    }
-
-    /// Presents a window's key again, to learn how it is reached now.
-    #[cold]
-    fn reopen(&mut self, wire: &mut Wire, ops: &mut Ops, grant: &Arc<Grant>) -> OpId {
-        let id = self.open(wire, ops, grant.key);
-        self.opening.insert(id.0, (grant.key, Some(grant.clone())));
-        ops.watch(id, Watcher::Nobody);
-        id
-    }
-
-    /// Asks again how to reach a window that no bulk method reaches, if the answer may have changed.
-    pub(super) fn renew(&mut self, conn: &mut Connection, ops: &mut Ops, grant: &Arc<Grant>) {
-        let epoch = conn.methods.epoch(conn.wire.lane());
-        if grant.described.lock().epoch.replace(epoch) != Some(epoch) {
-            self.reopen(&mut conn.wire, ops, grant);
-        }
-    }
-
-    pub fn on_opened(
-        &mut self,
-        conn: &mut Connection,
-        ops: &mut Ops,
-        opened: Opened,
-        mut frame: Frame,
-    ) -> Handled {
-        if frame.remaining() > Descriptions::MOST_BYTES {
-            return Err(Violation("a frame is too long"));
-        }
-        let descriptions = Descriptions::from_bytes(&frame.take_vec());
-        let (file, id) = (conn.wire.lane().take_file(), opened.op);
-        let (Some((key, renewed)), Some(op)) = (self.opening.remove(&id.0), ops.pending(id)) else {
-            return Ok(());
-        };
-        let epoch = Some(conn.methods.epoch(conn.wire.lane()));
-        let described = Described { descriptions, epoch, remapping: None };
-        if let Some(grant) = renewed {
-            *grant.described.lock() = described;
-            grant.mapped.iter().for_each(|mapped| mapped.follow(file.as_ref()));
-        } else {
-            let (len, access) = (opened.len, Access::from_bits_truncate(opened.access));
-            let map = |file: OwnedFd| {
-                MappedWindow::new(file, len, access::stamp(key), access.contains(Access::WRITE))
-            };
-            let (mapped, described) = (file.and_then(map), described.into());
-            let grant = Arc::new(Grant { key, len, access, mapped, described });
-            if self.opened.len() == self.opened.capacity() {
-                self.opened.retain(|grant| grant.strong_count() > 0);
-                self.opened.reserve(self.opened.len());
-            }
-            self.opened.push(Arc::downgrade(&grant));
-            *op.product() = Some(Box::new(grant));
-        }
-        ops.complete(id, None);
-        Ok(())
-    }
-
-    pub fn on_relocated(
-        &mut self,
-        wire: &mut Wire,
-        ops: &mut Ops,
-        Relocated { steps, key }: Relocated,
-    ) {
-        let (file, grants) =
-            (wire.lane().take_file(), self.opened.iter().filter_map(Weak::upgrade));
-        for grant in grants.filter(|grant| grant.key == key).collect::<Vec<_>>() {
-            // What the bulk methods had set up held the old pages.
-            let mut described =
-                Described { descriptions: Descriptions::default(), epoch: None, remapping: None };
-            if let Some(mapped) = &grant.mapped {
-                let was_current = mapped.is_current();
-                mapped.follow(file.as_ref());
-                described.remapping = match was_current && !mapped.is_current() {
-                    true => Some(self.reopen(wire, ops, &grant)),
-                    false => grant.described.lock().remapping,
-                };
-            }
-            *grant.described.lock() = described;
-        }
-        MappedWindow::hear_of_moves(wire.lane(), steps);
-    }
-
-    /// Fails a request for a window, if `id` is one.
-    pub fn fail(&mut self, ops: &mut Ops, id: OpId, error: Error) {
-        if self.opening.remove(&id.0).is_some() {
-            ops.complete_if_pending(id, || Some(error));
-        }
-    }
-
-    /// Fails them all, and tells whether there were any.
-    pub fn fail_all(&mut self, ops: &mut Ops, error: &Error) -> bool {
-        let mut ids: Vec<_> = self.opening.keys().copied().collect();
-        ids.sort_unstable();
-        ids.iter().for_each(|&id| self.fail(ops, OpId(id), error.clone()));
-        !ids.is_empty()
     }
 }

@@ -15,7 +15,8 @@ use ucr_transports::lane::Violation;
 use zerocopy::IntoBytes;
 
 use super::access::{Action, MAX_BLOCKS};
-use super::opened::{Grant, Grants, denied};
+use super::grants::Grants;
+use super::opened::{Grant, denied};
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::connection::Connection;
 use crate::proto::frames::{CountPuts, Get, GetRange, Handled, Put, PutsCounted, Reply, Update};
@@ -124,7 +125,9 @@ fn directly(
     ranges: &Ranges,
     memory: &Memory,
 ) -> Result<Result<u64>, Option<MethodId>> {
-    if grant.address().is_some() {
+    if grant.is_mapped() {
+        // A long access would allocate the pages of a revoked window anew before it found out.
+        grant.let_go_if_revoked(&mut conn.wire);
         let pieces = pieces(ranges, memory).map(|it| (it.remote as usize, it.local, it.len));
         // SAFETY: the ranges have been checked against the grant, and the memory has a run for each.
         return unsafe { grant.access_mapped(conn, action, pieces, || memory.wipe(usize::MAX)) }

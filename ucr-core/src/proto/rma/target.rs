@@ -1,37 +1,25 @@
 //! One-sided operations at a window's owner. Every frame shows the key, and is checked against it.
 
 use std::collections::VecDeque;
-use std::ops::{Deref, Range};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 
-use ucr_transports::bulk::WindowMemory;
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
 use super::access::{self, Access, MAX_BLOCKS};
-use super::windows::{Exposed, Windows};
+use super::admission::Admission;
+use super::windows::Reachable;
 use crate::proto::connection::Connection;
 use crate::proto::frames::{
-    CountPuts, Data, Encoded, Failure, Get, GetRange, Handled, Open, Opened, Put, PutsCounted,
-    Relocated, Reply, Update,
+    CountPuts, Data, Failure, Get, GetRange, Handled, Put, PutsCounted, Reply, Update,
 };
-use crate::proto::id::{OpId, WorkerId};
+use crate::proto::id::OpId;
 use crate::proto::tag::send::next_frame_len;
 use crate::proto::wire::Wire;
 
 /// Other peers get their turn after this many frames.
 const FRAMES_PER_TURN: usize = 16;
-
-/// The windows that can be opened through one worker.
-#[derive(Clone, Copy)]
-pub struct Reachable<'a>(pub &'a Windows, pub WorkerId);
-
-impl<'a> Reachable<'a> {
-    fn get(self, key: u128) -> Option<impl Deref<Target = Exposed> + 'a> {
-        self.0.get(key, self.1)
-    }
-}
 
 /// A range of a window that a get has asked for.
 struct Stream {
@@ -46,68 +34,17 @@ pub struct Target {
     streams: VecDeque<Stream>,
     /// Puts without a reply that have taken effect since the peer last asked.
     counted_puts: u64,
-    has_opened: bool,
-    maps_fixed_window: bool,
-}
-
-fn send_aside(wire: &mut Wire, frame: &Encoded, file: Option<BorrowedFd>) -> bool {
-    wire.note_work();
-    wire.lane().send_aside(frame.header, &frame.fields, file)
-}
-
-/// Tells a peer that a window has new pages, with their file if it can. True if it has.
-pub fn tell_relocated(wire: &mut Wire, key: u128, steps: u64, file: Option<BorrowedFd>) -> bool {
-    let frame = Relocated { steps, key }.into();
-    let has_file = file.is_some() && send_aside(wire, &frame, file);
-    if !has_file && !send_aside(wire, &frame, None) {
-        wire.send(frame);
-    }
-    has_file
+    admission: Admission,
 }
 
 impl Target {
     pub fn is_idle(&self) -> bool {
-        self.streams.is_empty()
+        self.streams.is_empty() && self.admission.is_idle()
     }
 
-    /// Whether the peer has ever opened a window.
-    pub fn has_opened(&self) -> bool {
-        self.has_opened
-    }
-
-    /// Whether it was given a writable mapping of a window that cannot move.
-    pub fn maps_fixed_window(&self) -> bool {
-        self.maps_fixed_window
-    }
-
-    pub fn on_open(&mut self, conn: &mut Connection, windows: Reachable, Open { op, key }: Open) {
-        let Some(window) = windows.get(key) else { return conn.wire.refuse(op, Failure::Denied) };
-        let (access, sharing) = (window.access(), &mut *window.sharing());
-        let (readable, writable) = (access.contains(Access::READ), access.contains(Access::WRITE));
-        let memory = WindowMemory {
-            bytes: window.bytes(),
-            stamp_address: window.stamp().as_ptr().expose_provenance() as u64,
-            stamp: access::stamp(key),
-            readable,
-            writable,
-            exposures: &mut sharing.exposures,
-        };
-        // SAFETY: the exposures are dropped at the revocation, until which the memory is valid.
-        let descriptions = unsafe { conn.methods.describe_window(conn.wire.lane(), memory) };
-        let frame = Encoded::from(Opened { op, len: window.bytes().len(), access: access.bits() });
-        let frame = frame.followed_by(descriptions.as_bytes());
-        // A mapping cannot be written without being read, nor taken away unless the window moves.
-        let may_map = readable && (window.is_movable() || conn.identity.is_trusted());
-        let file = sharing.file.as_ref().filter(|_| may_map);
-        let is_mapped = file.is_some_and(|it| send_aside(&mut conn.wire, &frame, Some(it.as_fd())));
-        if !is_mapped {
-            conn.wire.send(frame);
-        }
-        self.has_opened = true;
-        match window.is_movable() {
-            true => *sharing.holders.entry(conn.wire.id()).or_default() |= is_mapped && writable,
-            false => self.maps_fixed_window |= is_mapped && writable,
-        }
+    /// The windows that the peer opens, and their moves.
+    pub fn admission(&mut self) -> &mut Admission {
+        &mut self.admission
     }
 
     pub fn on_put(
@@ -180,7 +117,9 @@ impl Target {
 
     /// Sends the next frames of the ranges that gets have asked for, and tells whether it sent any.
     pub fn pump(&mut self, conn: &mut Connection, windows: Reachable) -> bool {
-        (0..FRAMES_PER_TURN).take_while(|_| self.stream(conn, windows).is_some()).count() > 0
+        self.admission.pump(conn, windows)
+            | ((0..FRAMES_PER_TURN).take_while(|_| self.stream(conn, windows).is_some()).count()
+                > 0)
     }
 
     fn stream(&mut self, conn: &mut Connection, windows: Reachable) -> Option<()> {
@@ -205,5 +144,6 @@ impl Target {
 
     pub fn retire(&mut self) {
         self.streams = VecDeque::new();
+        self.admission.retire();
     }
 }

@@ -22,7 +22,8 @@ use crate::bulk::MOST_SHARED;
 use crate::copy::copy;
 use crate::frame::{Frame, Header};
 use crate::lane::Armed;
-use crate::sys::mapping::{self, Mapping};
+use crate::sys::mapping::Mapping;
+use crate::sys::memfd;
 
 /// The largest payload of one frame.
 const MAX_PAYLOAD: usize = 66 << 10;
@@ -135,10 +136,10 @@ impl Segment {
     ///
     /// Without memfd it is a nameless temporary file, at the last resort in `directory`.
     pub fn create(directory: Option<&Path>) -> io::Result<(Self, OwnedFd)> {
-        let sealed = mapping::sealed_memory("ucr-ring", SEGMENT_BYTES, true);
+        let sealed = memfd::sealed_memory("ucr-ring", SEGMENT_BYTES, true);
         let trimmable = sealed.is_ok();
         let (file, mapping) =
-            sealed.or_else(|_| mapping::temporary_memory(SEGMENT_BYTES, directory))?;
+            sealed.or_else(|_| memfd::temporary_memory(SEGMENT_BYTES, directory))?;
         let layout = Layout::choose(&mapping)?;
         Ok((Self::new(mapping, layout, [0, 1], trimmable)?, file))
     }
@@ -423,7 +424,7 @@ mod tests {
 
     #[test]
     fn only_a_payload_that_has_to_be_sent_starves_the_lane() {
-        let (file, mapping) = mapping::temporary_memory(SEGMENT_BYTES, None).unwrap();
+        let (file, mapping) = memfd::temporary_memory(SEGMENT_BYTES, None).unwrap();
         let layout = Layout::choose(&mapping).unwrap();
         let mut segment = Segment::new(mapping, layout, [0, 1], false).unwrap();
         // No page can be had beyond the end of the file.

@@ -149,7 +149,8 @@ impl Segment {
         if holds_pages && self.producer.consumed != self.producer.position {
             return false;
         } else if holds_pages {
-            self.mapping.release(self.offset_of(self.areas[0]), AREA_BYTES);
+            let released = self.mapping.release(self.offset_of(self.areas[0]), AREA_BYTES);
+            released.unwrap_or_else(crate::sys::mapping::warn_of_kept_pages);
             (self.spill, self.has_cells, self.without_cells) = Default::default();
         }
         true

@@ -1,5 +1,6 @@
 //! `ucr-bench`: runs one test at each size, and has rank 0 print the rows as they finish.
 
+mod budget;
 mod collective;
 mod company;
 mod figures;
@@ -39,6 +40,9 @@ pub fn run(options: &Options) -> Result<()> {
     let config = launch::configure()?;
     let local = launch::local_ranks(&config, options.ranks)?;
     local.map_or(Ok(()), |ranks| options.test.check_ranks(ranks)).map_err(usage)?;
+    if let Some(refusal) = local.and_then(|ranks| budget::local_refusal(options, &sizes, ranks)) {
+        return Err(usage(refusal));
+    }
     // Joining the job already takes shared memory.
     let shared_before =
         if options.test == Test::SharedMemory { footprint::host_total()? } else { 0 };
@@ -47,6 +51,11 @@ pub fn run(options: &Options) -> Result<()> {
         agree(job, options)?;
         if options.test.needs_one_host() && job.nodes().iter().any(|&node| node != job.nodes()[0]) {
             return Err(usage(format!("{} needs all ranks on one host", name(&options.test))));
+        }
+        if let Some((rank, refusal)) =
+            first_complaint(job, budget::own_refusal(job, options, &sizes)?)?
+        {
+            return Err(usage(format!("at rank {rank}, {refusal}")));
         }
         sweep(Run::new(job, options), &sizes, shared_before)
     })
@@ -132,12 +141,17 @@ fn gather(job: &Job, own: Timing) -> Result<Vec<Timing>> {
 
 /// What the first rank that saw wrong data says of it.
 fn first_mismatch(run: &Run) -> Result<Option<String>> {
-    let (job, mismatch) = (run.job, run.payload.mismatch());
-    let mut said = mismatch.map_or(Vec::new(), |what| what.clone().into_bytes());
+    let first = first_complaint(run.job, run.payload.mismatch().cloned())?;
+    Ok(first.map(|(rank, what)| format!("wrong data at rank {rank}: {what}")))
+}
+
+/// The first rank that has a complaint, and what that is.
+fn first_complaint(job: &Job, own: Option<String>) -> Result<Option<(usize, String)>> {
+    let mut said = own.unwrap_or_default().into_bytes();
     let mut lens = vec![0; job.size()];
     job.allgather(&[said.len() as u64], &mut lens)?;
     let Some(rank) = lens.iter().position(|&len| len > 0) else { return Ok(None) };
     said.resize(lens[rank] as usize, 0);
     job.broadcast(rank, &mut said)?;
-    Ok(Some(format!("wrong data at rank {rank}: {}", String::from_utf8_lossy(&said))))
+    Ok(Some((rank, String::from_utf8_lossy(&said).into_owned())))
 }

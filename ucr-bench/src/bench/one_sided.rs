@@ -22,7 +22,7 @@ pub enum Operation {
 }
 
 pub fn measure(run: &Run, partner: &Partner, size: usize, operation: Operation) -> Result<Timing> {
-    let side = Side { run, partner, layout: run.layout(size) };
+    let side = Side { run, partner, layout: run.options.layout(size) };
     let (worker, len) = (run.worker(), side.layout.bytes());
     if !partner.we_lead {
         return match run.options.win_options {

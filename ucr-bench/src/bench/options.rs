@@ -7,6 +7,7 @@ use clap::{Parser, ValueEnum};
 use ucr::Lane;
 
 use super::company::{CompanyOptions, MOST_PEERS};
+use super::memory::Layout;
 use crate::launch;
 
 /// Above this many bytes a size is large, and gets fewer iterations.
@@ -140,7 +141,7 @@ Examples:
   UCR_TLS=tcp ucr-bench bibw --format json
   srun -N 2 -n 8 ucr-bench allreduce -f
 
-Exit codes: 0 success, 1 failure, 2 bad arguments or settings, 3 wrong data under -c")]
+Exit codes: 0 success, 1 failure, 2 bad arguments or settings, or sizes that cannot fit, 3 wrong data under -c")]
 pub struct Options {
     #[arg(ignore_case = true)]
     pub test: Test,
@@ -313,6 +314,16 @@ impl Options {
     pub fn buffers(&self) -> Buffers {
         let apart = self.validation || self.test == Test::GetBw;
         if apart { Buffers::Multiple } else { self.buffer_num }
+    }
+
+    /// The messages of one iteration.
+    pub fn layout(&self, size: usize) -> Layout {
+        match self.test.family() {
+            Family::Bandwidth => {
+                Layout::new(size, self.window_size, self.buffers() == Buffers::Single)
+            }
+            _ => Layout::new(size, 1, true),
+        }
     }
 
     /// The options on which all ranks must agree, or they would wait for each other for ever.

@@ -7,8 +7,8 @@ use std::time::Instant;
 use ucr::{Endpoint, Job, Match, Worker};
 
 use super::company::{Company, CompanyTraffic};
-use super::memory::{Layout, Memory};
-use super::options::{Buffers, Family, Options};
+use super::memory::Memory;
+use super::options::Options;
 use super::payload::Payload;
 use crate::exit::{Code, Failure, Result};
 
@@ -96,17 +96,6 @@ impl<'a> Run<'a> {
 
     pub fn memory(&self, len: usize) -> Result<Memory> {
         Memory::new(self.worker().context(), self.options.memory, len)
-    }
-
-    /// The messages of one iteration.
-    pub fn layout(&self, size: usize) -> Layout {
-        match self.options.test.family() {
-            Family::Bandwidth => {
-                let shared = self.options.buffers() == Buffers::Single;
-                Layout::new(size, self.options.window_size, shared)
-            }
-            _ => Layout::new(size, 1, true),
-        }
     }
 
     /// Times iterations of `step`, reading the clock only around all of them unless `-z` asks.

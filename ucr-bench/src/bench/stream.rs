@@ -45,7 +45,7 @@ struct Sender<'a> {
 
 impl<'a> Sender<'a> {
     fn new(run: &'a Run, size: usize) -> Result<Self> {
-        let layout = run.layout(size);
+        let layout = run.options.layout(size);
         let spare = Vec::with_capacity(layout.messages);
         Ok(Self { run, layout, memory: run.memory(layout.bytes())?, spare })
     }
@@ -79,7 +79,7 @@ enum Targets {
 
 impl<'a> Receiver<'a> {
     fn new(run: &'a Run, partner: &Partner, size: usize) -> Result<Self> {
-        let layout = run.layout(size);
+        let layout = run.options.layout(size);
         let targets = match layout.stride {
             0 => Targets::Single(OverlappingReceives::new(run.memory(size)?)),
             _ => {

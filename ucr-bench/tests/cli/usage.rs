@@ -1,5 +1,7 @@
 //! Help, mistakes and the log.
 
+use std::os::unix::process::CommandExt;
+
 use ucr_testkit::Ranks;
 
 use crate::{command, expect, run, run_in};
@@ -47,10 +49,39 @@ fn a_mistake_is_named_once_before_anything_runs() {
 }
 
 #[test]
-fn buffers_that_cannot_be_had_are_an_error() {
-    for memory in ["heap", "ucr"] {
-        let line = format!("ucr-bench bw --sizes 1000000000G -b multiple --memory {memory}");
-        assert!(run(1, &line).stderr.contains("bytes"));
+fn what_cannot_fit_is_refused_once_before_any_row() {
+    // Each of these sizes fits once, but not as often as its test and its ranks need it.
+    let part = |count: usize| ucr::Headroom::measure().bytes() / count / 4 * 4;
+    for arguments in [
+        "bw --sizes 1000000000G -b multiple --memory ucr".to_string(),
+        "latency -m 1000000G".into(),
+        "bw -c -W 1048576 -m 1G".into(),
+        "latency -m 8 -z -i 1000000000000000".into(),
+        format!("get_bw -W 1000 --sizes 8,{}", part(500)),
+        format!("alltoall -n 64 --sizes 8,{}", part(500)),
+    ] {
+        let finished = run(2, &format!("ucr-bench {arguments}"));
+        assert_eq!(finished.stderr.matches("bytes do not fit").count(), 1, "{finished}");
+        assert_eq!(finished.stdout, "");
+    }
+}
+
+#[test]
+fn every_rank_refuses_what_one_has_no_address_space_for() {
+    let mut group = Ranks::new(2).job().spawn(|rank| {
+        let mut command = command("ucr-bench latency --sizes 8,200M");
+        let limit = libc::rlimit { rlim_cur: 300 << 20, rlim_max: 300 << 20 };
+        // SAFETY: the closure makes one system call, on a value of its own.
+        let restrict = move || Ok(_ = unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) });
+        if rank == 1 {
+            // SAFETY: as above.
+            unsafe { command.pre_exec(restrict) };
+        }
+        command
+    });
+    for rank in group.processes.drain(..) {
+        let finished = expect(2, rank);
+        assert!(finished.stderr.contains("RLIMIT_AS") && finished.stdout.is_empty(), "{finished}");
     }
 }
 

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use rustix::process::Resource;
 use ucr::{Buf, Context, ErrorKind, Headroom, Lane, Match};
 use ucr_testkit::{Ranks, check, fill, usage, vm};
+use ucr_transports::sys::mapping::Mapping;
 
 use crate::common::{Warnings, mappings, using};
 use crate::costs::{assert_names, assert_unmapped, limit, mapping_count, shared_bytes};
@@ -165,7 +166,10 @@ fn in_a_cgroup_running_short_is_an_error_that_names_it() {
     assert!((32 * MIB..64 * MIB).contains(&Headroom::measure().bytes()));
     assert_names(context.alloc(100 * MIB), group);
     assert_names(worker.window(100 * MIB, ucr::Access::all()), group);
-    let _send = worker.connect(worker.address()).unwrap().isend(1, vec![0_u8; 100 * MIB]);
+    let untouched = Box::leak(Box::new(Mapping::private(0, 100 * MIB).unwrap()));
+    // SAFETY: the mapping is zeroed, and is never written or unmapped.
+    let untouched = unsafe { std::slice::from_raw_parts(untouched.start(), 100 * MIB) };
+    let _send = worker.connect(worker.address()).unwrap().isend(1, untouched);
     assert_names(worker.recv_vec::<u8>(Match::any()).map(drop), group);
     for len in [MIB, 16 << 10] {
         let mut bufs = Vec::new();

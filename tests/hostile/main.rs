@@ -5,12 +5,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bursts;
 mod chaos;
 mod cma;
 mod common;
 mod company;
 mod confined;
 mod costs;
+mod deadlines;
 mod descriptors;
 mod environment;
 mod eviction;
@@ -27,5 +29,6 @@ mod process;
 mod reconnecting;
 mod regions;
 mod service;
+mod starving;
 mod timeouts;
 mod windows;

@@ -2,6 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use ucr_testkit::Ranks;
 
 use crate::{command, expect, run, run_in};
@@ -70,12 +71,10 @@ fn what_cannot_fit_is_refused_once_before_any_row() {
 fn every_rank_refuses_what_one_has_no_address_space_for() {
     let mut group = Ranks::new(2).job().spawn(|rank| {
         let mut command = command("ucr-bench latency --sizes 8,200M");
-        let limit = libc::rlimit { rlim_cur: 300 << 20, rlim_max: 300 << 20 };
-        // SAFETY: the closure makes one system call, on a value of its own.
-        let restrict = move || Ok(_ = unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) });
+        let limit = Rlimit { current: Some(300 << 20), maximum: None };
         if rank == 1 {
-            // SAFETY: as above.
-            unsafe { command.pre_exec(restrict) };
+            // SAFETY: the closure only makes one system call.
+            unsafe { command.pre_exec(move || Ok(setrlimit(Resource::As, limit)?)) };
         }
         command
     });

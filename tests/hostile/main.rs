@@ -11,6 +11,7 @@ mod cma;
 mod common;
 mod company;
 mod confined;
+mod costs;
 mod deadlines;
 mod descriptors;
 mod environment;

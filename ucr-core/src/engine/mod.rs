@@ -18,7 +18,7 @@ mod turn;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ucr_transports::sys::mapping::check_fits_in_memory;
+use ucr_transports::sys::headroom::check_fits_in_memory;
 use ucr_transports::sys::poller::Poller;
 
 pub use self::calls::LONG_ACCESS_BYTES;

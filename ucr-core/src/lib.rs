@@ -3,6 +3,7 @@
 //! Applications depend on `ucr`, which re-exports the public part of this
 //! crate. Anything else exported here is outside the compatibility promise.
 
+mod allocation;
 mod api;
 mod config;
 mod device;

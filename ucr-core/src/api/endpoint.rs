@@ -8,6 +8,7 @@ use super::buffer::{self, Plain, SendBuffer};
 use super::operation::Loan;
 use super::request::{Finish, Request};
 use super::worker::Worker;
+use crate::allocation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::{PeerId, Space};
 use crate::proto::memory::Memory;
@@ -196,13 +197,7 @@ impl Endpoint {
             return Ok(());
         }
         self.status()?;
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(memory.len()).map_err(|error| {
-            Error::new(
-                ErrorKind::Resource,
-                format!("cannot keep a message to the same worker: {error}"),
-            )
-        })?;
+        let mut copy = allocation::for_message(memory.len())?;
         memory.gather(0, memory.len(), &mut copy);
         drop(self.send_owned(envelope, copy));
         Ok(())

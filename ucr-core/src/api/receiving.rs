@@ -3,22 +3,18 @@
 use std::io::IoSliceMut;
 use std::time::Instant;
 
-use ucr_transports::sys::headroom::check_fits_in_memory;
-
 use super::buffer::{self, Plain, RecvBuffer};
 use super::message::Message;
 use super::operation::Loan;
 use super::request::{self, Finish, Request};
 use super::worker::Worker;
+use crate::allocation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::Space;
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Outcome, Product, Received, Started};
 use crate::proto::tag::filter::Match;
 use crate::proto::tag::salvage::Items;
-
-/// Vectors up to this size are allocated without counting them against the memory that is left.
-const SURELY_FITS_BYTES: usize = 4 << 10;
 
 impl Worker {
     #[inline(always)]
@@ -215,14 +211,7 @@ fn ragged(len: usize) -> Error {
 }
 
 pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Product, Memory)> {
-    let mut items = Vec::<T>::new();
-    let failed =
-        |error| Error::allocation(format_args!("allocate {len} bytes for a message"), len, error);
-    if len > SURELY_FITS_BYTES {
-        check_fits_in_memory(len).map_err(failed)?;
-    }
-    let reserved = items.try_reserve_exact(len.div_ceil(size_of::<T>().max(1)));
-    reserved.map_err(|_| failed(rustix::io::Errno::NOMEM.into()))?;
+    let mut items = allocation::for_message::<T>(len)?;
     // SAFETY: the operation keeps the vector, untouched, until it is done.
     let memory = unsafe { buffer::room_of(&mut items) };
     Ok((Box::new(Items(items)), memory))

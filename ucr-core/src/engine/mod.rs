@@ -18,7 +18,6 @@ mod turn;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ucr_transports::sys::headroom::check_fits_in_memory;
 use ucr_transports::sys::poller::Poller;
 
 pub use self::calls::LONG_ACCESS_BYTES;
@@ -29,6 +28,7 @@ use self::pace::Pace;
 use self::rings::Rings;
 pub use self::service::Service;
 use self::sleep::Sleep;
+use crate::allocation;
 use crate::error::{Error, Result};
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
@@ -65,7 +65,7 @@ impl Engine {
             Arc::new(Poller::new().map_err(|error| Error::system("create a poller", error))?);
         let connector = Connector::new(Local::new(host)?, poller.clone())?;
         let Local { address, host, .. } = &connector.local;
-        let settings = Settings::new(&host.config, check_fits_in_memory);
+        let settings = Settings::new(&host.config, allocation::check_headroom);
         Ok(Self {
             node: Node::new(address.id, settings, windows, random()? as u64),
             connector,

@@ -34,7 +34,7 @@ impl Settings {
             peer_bytes: config.eager_limit,
             peer_announcements: config.unexpected_limit,
             close_timeout: config.close_timeout,
-            most_unread_answers: 1 << 16,
+            most_unread_answers: 1 << 13,
             rewinds_from: 1 << 20,
             check_memory,
         }

@@ -56,14 +56,14 @@ impl Node {
 
     /// Does that for a large message, which its sender still has.
     fn rewind(&mut self, space: Space, id: OpId, error: &Error) -> Option<Error> {
-        let Common { ops, inbox, settings, .. } = &mut self.common;
+        let Common { ops, inbox, .. } = &mut self.common;
         let peer = self.peers.get(ops.at(id).info().source)?;
         let offered = peer.receiver.rewind(&mut peer.conn, ops, id)?;
         let op = ops.at(id);
         let (info, age, room) = (op.info(), op.take_age(), op.memory().len().min(op.info().len));
         ops.complete(id, None);
         ops.release(id);
-        let gathers = offered.wasted >= MOST_WASTED && (settings.check_memory)(room).is_ok();
+        let gathers = offered.wasted >= MOST_WASTED;
         let arrival = inbox.announce_again(&mut peer.source(), (space, info, age), offered);
         match gathers.then(|| Kept::with_room(room, |_| ())).flatten() {
             Some(kept) => self.take_in(space, arrival, |op| kept.become_memory_of(op)),

@@ -6,11 +6,11 @@
 
 use std::any::Any;
 
-use crate::Plain;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::{OpId, PeerId};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Op, Ops, Product, Stage};
+use crate::{Plain, allocation};
 
 /// A vector that a message is received into. It need not count the message's bytes in its length.
 pub struct Items<T: Plain>(pub Vec<T>);
@@ -87,12 +87,8 @@ pub fn copy_of(memory: &Memory) -> Result<Vec<u8>> {
 }
 
 pub(super) fn room_for(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|_| {
-        let text = format!("a message is lost: there is no memory to keep {len} bytes");
-        Error::new(ErrorKind::Resource, text)
-    })?;
-    Ok(bytes)
+    let lost = |error: Error| Error::new(error.kind(), format!("a message is lost: {error}"));
+    allocation::for_message(len).map_err(lost)
 }
 
 /// What is left of the message of a receive that has failed. `None` if it has not.

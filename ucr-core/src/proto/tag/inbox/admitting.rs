@@ -3,7 +3,8 @@
 use ucr_transports::lane::Violation;
 
 use super::Inbox;
-use crate::error::{ErrorKind, explain};
+use crate::allocation;
+use crate::error::ErrorKind;
 use crate::log::log;
 use crate::proto::connection::Connection;
 use crate::proto::credit::Cost;
@@ -52,8 +53,7 @@ impl Inbox {
         }
         (self.ballast, self.pool) = Default::default();
         conn.credit.let_go(&mut conn.wire, &mut self.budget, cost);
-        let cause = explain(&std::io::ErrorKind::OutOfMemory.into());
-        let text = format!("cannot hold a message of {room} bytes until it is received: {cause}");
+        let text = allocation::refusal(room);
         log!(warn, "{}: {text}", conn.wire.name());
         // The first fault is the one that counts.
         conn.wire.fail(ErrorKind::Resource, text);

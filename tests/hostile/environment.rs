@@ -1,6 +1,5 @@
 //! Missing files, missing system calls, few descriptors and few CPUs.
 
-use std::fs::File;
 use std::time::{Duration, Instant};
 
 use libc::{ENOSYS, EPERM};
@@ -8,6 +7,7 @@ use ucr::{Context, ErrorKind, Lane, Match};
 use ucr_testkit::{CMA_CALLS, Ranks, Verdict, deny, deny_when, fill, usage};
 
 use crate::common::{LOCAL_LANES, Warnings, fork, preferring_cma, reap, using};
+use crate::descriptors::hoard;
 use crate::support::{LARGE, Member, Pair, SMALL, carried, finish, kind};
 
 #[test]
@@ -199,13 +199,6 @@ fn two_ranks_on_one_cpu_do_not_spin_through_their_time_slices() {
     }
 }
 
-/// Uses up all descriptors but `spare`.
-fn hoard(spare: usize) -> Vec<File> {
-    let mut files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-    files.truncate(files.len() - spare);
-    files
-}
-
 fn assert_names_the_limit(error: &ucr::Error) {
     let text = error.to_string();
     assert!(text.contains("ulimit -n") || text.contains("RLIMIT_NOFILE"), "{text}");
@@ -237,7 +230,6 @@ fn running_out_of_descriptors_at_wire_up_works_or_names_the_limit_and_never_spin
             rank.barrier();
             let dial = || member.worker.connect(&member.addresses[1])?.connected().wait().0;
             if rank.index() == 0 {
-                // A peer that cannot accept now may be able to later, so this may wait until then.
                 if let Err(error) = dial() {
                     assert_names_the_limit(&error);
                 }

@@ -25,7 +25,7 @@ fn dial(address: &SockAddr) -> Socket {
 }
 
 /// All that the member writes to `socket` before it closes it.
-fn answer(member: &Member, mut socket: Socket) -> Vec<u8> {
+pub fn answer(member: &Member, mut socket: Socket) -> Vec<u8> {
     let mut bytes = Vec::new();
     while socket.read_to_end(&mut bytes).is_err_and(|error| error.kind() == IoKind::WouldBlock) {
         member.progress();
@@ -161,9 +161,9 @@ fn nothing_passes_without_the_secret() {
     }
 }
 
-const WIRE_VERSION: u8 = 5;
+pub const WIRE_VERSION: u8 = 5;
 
-fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
+pub fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
     [&[body.len() as u8, 0, 0, 0, kind, 0, 0, 0][..], b"ucrW", &[version, 0, 0, 0], body].concat()
 }
 

@@ -26,5 +26,6 @@ mod process;
 mod reconnecting;
 mod regions;
 mod service;
+mod strangers;
 mod timeouts;
 mod windows;

@@ -9,6 +9,7 @@ use ucr_testkit::{Ranks, pattern};
 
 use crate::common::{own_listeners, own_tcp_connections, using};
 use crate::support::{LARGE, Member, Pair, SMALL, carried, kind};
+use crate::timeouts::{CUT, MEND};
 
 fn two_hosts() -> Ranks {
     Ranks::new(2).hosts(&[0, 1])
@@ -149,9 +150,6 @@ fn the_port_range_is_kept_and_a_full_one_is_named() {
     });
 }
 
-/// Makes a host's packets vanish, with no word to either side.
-const CUT: &str = "tc qdisc add dev eth0 root pfifo limit 0";
-
 /// Cuts the link while `prepare` has left the connection idle, busy or blocked.
 fn assert_a_cut_is_an_error_in_time(before: fn(&Pair), after: fn(&Pair)) {
     const TIMEOUT: Duration = Duration::from_secs(2);
@@ -232,7 +230,7 @@ fn a_link_that_returns_in_time_loses_nothing() {
         pair.sync();
         let send = pair.peer.isend(1, pattern(1, LARGE));
         pair.linger(Duration::from_secs(1));
-        pair.sends().then(|| rank.shell(1, "tc qdisc del dev eth0 root"));
+        pair.sends().then(|| rank.shell(1, MEND));
         pair.expect(1, LARGE);
         send.wait().0.unwrap();
         pair.sync();

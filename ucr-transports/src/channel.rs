@@ -13,6 +13,7 @@ use rustix::net::{
 
 use crate::deframer::Deframer;
 use crate::frame::{Header, Sent};
+use crate::sys::descriptor;
 use crate::sys::socket::Socket;
 
 /// Frames up to this size are put together first: the kernel takes one piece faster than three.
@@ -213,7 +214,7 @@ impl Channel {
         if (!files.is_empty() || got.flags.contains(ReturnFlags::CTRUNC))
             && self.files.len() < WAITING_FILES
         {
-            self.files.push_back(files.pop());
+            self.files.push_back(files.pop().and_then(|file| descriptor::lift(file).ok()));
         }
         Ok(got.bytes)
     }

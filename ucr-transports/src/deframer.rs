@@ -46,6 +46,11 @@ impl Deframer {
         self.crowded = self.end == self.buffer.len();
     }
 
+    /// How many bytes have been read and not handed out.
+    pub fn buffered(&self) -> usize {
+        self.end - self.start
+    }
+
     /// The divisible frame that the next bytes of the stream belong to, and how many do.
     pub fn open(&self) -> Option<(Header, usize)> {
         self.open.filter(|_| self.start == self.end)

@@ -178,8 +178,15 @@ pub trait Lane: Any + Send {
         false
     }
 
-    /// Whether the network has not answered for this long.
-    fn is_silent(&self, _: Duration) -> bool {
+    /// Whether the link is known to have been out for `period`, counted from the call that first
+    /// found a packet unanswered. With zero: whether any packet is unanswered.
+    fn is_silent(&self, _period: Duration) -> bool {
+        false
+    }
+
+    /// Whether the peer's process has ended in a way that no descriptor reports. It is meant for
+    /// about once a second.
+    fn has_died_unseen(&self) -> bool {
         false
     }
 

@@ -1,5 +1,6 @@
 //! The tcp lane, and the socket that the other lanes keep beside them.
 
+use std::cell::RefCell;
 use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use crate::channel::{Channel, Filled};
 use crate::frame::{Frame, Header, Sent};
 use crate::lane::{Event, Fetched, Lane, Limits, Violation};
 use crate::sys::poller::Poller;
+use crate::sys::silence::{self, Silence};
 use crate::sys::socket;
 
 /// Frames over a stream socket.
@@ -19,13 +21,21 @@ pub struct SocketLane {
     /// The poller reports when the socket has room.
     watches_writes: bool,
     unwatched: Option<io::Error>,
+    silence: RefCell<Silence>,
 }
 
 impl SocketLane {
     /// Takes over a socket that is in the poller, and has it reported as `token`.
     pub fn new(channel: Channel, poller: Arc<Poller>, token: u64) -> Self {
         let unwatched = poller.modify(channel.socket(), token, false).err();
-        Self { channel, poller, token, watches_writes: false, unwatched }
+        Self {
+            channel,
+            poller,
+            token,
+            watches_writes: false,
+            unwatched,
+            silence: RefCell::default(),
+        }
     }
 
     #[inline(always)]
@@ -99,8 +109,8 @@ impl Lane for SocketLane {
         _ = self.channel.socket().shutdown(Shutdown::Write);
     }
 
-    fn is_silent(&self, timeout: Duration) -> bool {
-        socket::is_silent(self.channel.socket(), timeout)
+    fn is_silent(&self, period: Duration) -> bool {
+        self.silence.borrow_mut().has_lasted(self.channel.socket(), period)
     }
 
     fn trim(&mut self) -> bool {
@@ -113,7 +123,7 @@ impl Drop for SocketLane {
     fn drop(&mut self) {
         self.poller.remove(self.channel.socket());
         if !self.channel.is_local() {
-            socket::prepare_to_close(self.channel.socket());
+            silence::prepare_to_close(self.channel.socket());
         }
     }
 }

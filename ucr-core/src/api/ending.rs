@@ -1,6 +1,6 @@
 //! Making sure that messages have arrived, and ending a connection.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::endpoint::Endpoint;
 use super::request::{Finish, Request};
@@ -92,11 +92,12 @@ impl Endpoint {
     /// `abort` tries again.
     pub fn abort(&self) -> Result<()> {
         self.worker.discard_unhandled(self.id);
-        let deadline = Instant::now().checked_add(self.worker.context().config().close_timeout);
+        let timeout = self.worker.context().config().close_timeout;
+        let deadline = self.worker.enter()?.now().saturating_add(timeout);
         loop {
             let result = self.worker.enter()?.abort(self.id);
             let copying = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut);
-            if !copying || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if !copying || self.worker.enter()?.now() >= deadline {
                 return result;
             }
             // The copy is one system call of the peer. If that dies in it, its socket tells.

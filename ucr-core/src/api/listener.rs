@@ -6,19 +6,22 @@ use std::net::SocketAddr;
 use super::endpoint::Endpoint;
 use super::request::{self, Finish, Request};
 use super::worker::Worker;
-use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::PeerId;
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Outcome, Started, forgotten};
-use crate::wireup::listeners::{self, Client};
-use crate::wireup::message::Message;
+use crate::wireup::listeners::Client;
 
 /// Takes connections from anybody who can reach its port.
 ///
 /// A client needs no secret, so it is a stranger: it learns nothing of the worker's address, sees
 /// no [`Buf`](crate::Buf), and opens only windows whose keys it is given. On the same host it
 /// still moves to shared memory.
+///
+/// Clients that wait for an accept take at most an eighth of the process's descriptors, and further
+/// ones wait in the kernel. Handshakes take at most a quarter. When those are used up, the client that
+/// has been silent longest makes way: its endpoint fails with [`Resource`](ErrorKind::Resource), and
+/// if it is only slow it asks again, as a new client.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -80,17 +83,12 @@ impl Listener {
             Ok(Incoming { worker: worker.clone(), from: client.from, client: Some(client) })
         };
         Request::bare(&self.worker, Finish::with(finish), || {
-            let Engine { connector, node, .. } = &mut *self.worker.enter()?;
-            let queue = connector
-                .listeners
-                .table
-                .get_mut(self.index)
-                .and_then(|listener| listener.queue.as_mut())
-                .ok_or_else(closed)?;
-            let id = node.ops().create(PeerId::ANY, 0, Memory::EMPTY);
-            queue.accepts.push_back(id);
-            queue.pair(node.ops());
-            Ok(Started::Pending(id))
+            self.worker.enter()?.wire_up(|connector, node| {
+                let queue = connector.listeners.queue(self.index).ok_or_else(closed)?;
+                let id = node.ops().create(PeerId::ANY, 0, Memory::EMPTY);
+                queue.add_accept(id, node.ops());
+                Ok(Started::Pending(id))
+            })
         })
     }
 }
@@ -137,7 +135,7 @@ impl Incoming {
 impl Drop for Incoming {
     fn drop(&mut self) {
         if let Some(client) = self.client.as_mut().filter(|_| !self.worker.context().is_forked()) {
-            listeners::say(&mut client.channel, &Message::Decline);
+            client.reject();
         }
     }
 }

@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
-use ucr_transports::sys::clock;
-
 use super::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::PeerId;
 use crate::proto::ops::Started;
+use crate::proto::peer::Peer;
 use crate::proto::wire::Phase;
+
+/// How often a worker that is being dropped looks for peers whose handshake has ended meanwhile.
+const NEWCOMER_PERIOD: Duration = Duration::from_millis(50);
 
 impl Engine {
     pub fn close(&mut self, id: PeerId) -> Result<Started> {
-        self.node.begin_close(id, clock::coarse());
+        self.node.begin_close(id, self.stopwatch.read());
         self.node.flush(id)
     }
 
@@ -23,7 +25,7 @@ impl Engine {
             || self.node.peer(id).is_some_and(|it| it.identity().is_stranger)
         {
             self.sleep.rouse_if_armed();
-            self.node.begin_close(id, clock::coarse());
+            self.node.begin_close(id, self.stopwatch.read());
         }
         self.node.reap(id);
     }
@@ -61,20 +63,34 @@ impl Engine {
             .peers()
             .all(|it| it.wire().phase() != Phase::Connecting || connector.is_untouched(it.id()))
         {
-            self.connector.listeners.close_all();
+            self.connector.shut_down();
         }
-        let deadline =
-            clock::precise().saturating_add(self.connector.local.host.config.close_timeout);
+        let deadline = self.now().saturating_add(self.connector.local.host.config.close_timeout);
+        while self.wait_for_peers(deadline) {}
+        self.connector.shut_down();
+        self.fail_all(&Error::new(ErrorKind::Closed, "the worker was dropped"));
+    }
+
+    /// Closes the connections that there are, and waits a while for them. False when all have been
+    /// left, or at the deadline.
+    ///
+    /// Each turn asks about one peer only, so that the work is linear in their number.
+    fn wait_for_peers(&mut self, deadline: Duration) -> bool {
+        let (mut waiting, start) = (self.peer_ids(), self.now());
+        waiting.iter().for_each(|&id| self.node.begin_close(id, start));
         loop {
-            self.peer_ids().into_iter().for_each(|id| self.node.begin_close(id, clock::coarse()));
             let worked = self.progress_everywhere();
-            if self.node.peers().all(|peer| peer.has_left()) || clock::precise() >= deadline {
-                break;
+            let mut has_left = |id: &mut PeerId| self.node.peer(*id).is_none_or(Peer::has_left);
+            while waiting.pop_if(&mut has_left).is_some() {}
+            let now = self.now();
+            if now >= deadline || waiting.is_empty() && self.node.peers().all(Peer::has_left) {
+                return false;
+            } else if waiting.is_empty() || now >= start + NEWCOMER_PERIOD {
+                return true;
             } else if !worked {
                 self.doze(Duration::from_millis(1));
             }
         }
-        self.fail_all(&Error::new(ErrorKind::Closed, "the worker was dropped"));
     }
 
     /// Ends every connection and every operation that can be ended.

@@ -6,11 +6,12 @@ use ucr_transports::lane::Armed;
 use ucr_transports::sys::clock::{self, Tick};
 
 use super::Engine;
+use super::poll::DIED;
 use super::rings::MOST_IDLE;
-use crate::error::ErrorKind;
+use crate::wireup::connector::Connector;
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
-/// The period while a handshake or a close is under way.
+/// The period while something may time out. It is well within the longest gap that the stopwatch counts.
 const TIMEOUT_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -40,19 +41,22 @@ impl Schedule {
         self.expects_handshake
     }
 
-    pub fn expect_handshake(&mut self, expects: bool) {
-        self.expects_handshake = expects;
+    /// Plans what wire-up needs after one of its steps.
+    pub fn plan_for(&mut self, connector: &Connector) {
+        self.expects_handshake = connector.has_lately_stepped();
+        self.next_timeouts = self.next_timeouts.min(clock::coarse() + connector.time_to_next());
     }
 }
 
 impl Engine {
     fn has_deadlines(&self) -> bool {
-        self.node.has_deadlines() || self.connector.is_active()
+        self.node.has_deadlines() || self.connector.is_active() || self.outages.any()
     }
 
     /// How long the worker may sleep before [`Self::on_tick`] has work.
     pub(super) fn time_to_tick(&self) -> Duration {
-        let sweep = self.node.has_peers().then_some(self.schedule.next_sweep);
+        let has_others = self.node.has_peers() || self.connector.listeners.has_clients();
+        let sweep = has_others.then_some(self.schedule.next_sweep);
         let timeouts = self.has_deadlines().then_some(self.schedule.next_timeouts);
         let next = sweep.into_iter().chain(timeouts).min().unwrap_or(Duration::MAX);
         // The coarse clock lags, so a sleep that ends early would find nothing due.
@@ -76,28 +80,37 @@ impl Engine {
 
     pub(super) fn on_tick(&mut self) -> bool {
         let now = clock::coarse();
-        if now >= self.schedule.next_timeouts {
-            self.connector.on_time(&mut self.node, now);
-            self.node.on_time(now);
-            self.schedule.expects_handshake = self.connector.has_lately_stepped(now);
-            self.schedule.next_timeouts = now + TIMEOUT_PERIOD;
-        }
+        let timeout = self.connector.local.host.config.peer_timeout;
         if now >= self.schedule.next_sweep {
-            let timeout = self.connector.local.host.config.peer_timeout;
             self.schedule.next_sweep = now + SWEEP_PERIOD.min(timeout / 4).max(TIMEOUT_PERIOD);
-            for wire in self.node.peers().map(|peer| peer.wire()) {
-                if wire.lane().is_silent(timeout) {
-                    let cause = format_args!(
-                        "the link to it is cut: no answer within UCR_PEER_TIMEOUT ({timeout:?})"
-                    );
-                    wire.fail(ErrorKind::PeerLost, cause);
-                }
-            }
-            self.node.sweep();
+            self.sweep();
+        }
+        if now >= self.schedule.next_timeouts {
+            self.schedule.next_timeouts = now + TIMEOUT_PERIOD;
+            let counted = self.now();
+            self.connector.set_time(counted);
+            self.connector.on_time(&mut self.node);
+            self.connector.resume_listeners();
+            self.schedule.plan_for(&self.connector);
+            self.node.on_time(counted);
+            self.outages.on_time(&mut self.node, counted, timeout);
         }
         self.rings.on_tick();
         self.park_idle_rings();
         self.node.has_agenda() && self.serve_agenda()
+    }
+
+    /// Looks for peers and clients that are gone without a word, and gives memory back.
+    fn sweep(&mut self) {
+        let (now, mut dead) = (self.now(), Vec::new());
+        for wire in self.node.peers().map(|peer| peer.wire()) {
+            self.outages.look_at(wire, now);
+            dead.extend(wire.lane().has_died_unseen().then(|| wire.id()));
+        }
+        dead.into_iter().for_each(|id| self.node.hang_up(id, DIED));
+        self.connector.listeners.sweep();
+        self.connector.resume_listeners();
+        self.node.sweep();
     }
 
     /// Leaves idle rings to their doorbells, as far as there are too many to watch.

@@ -7,6 +7,7 @@ mod first_look;
 mod housekeeping;
 mod lock;
 mod notices;
+mod outages;
 mod pace;
 mod poll;
 mod rings;
@@ -16,12 +17,15 @@ mod turn;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
+use ucr_transports::sys::clock::Stopwatch;
 use ucr_transports::sys::poller::Poller;
 
 pub use self::calls::LONG_ACCESS_BYTES;
 use self::housekeeping::Schedule;
 pub use self::lock::{EngineGuard, EngineLock};
+use self::outages::Outages;
 use self::pace::Pace;
 use self::rings::Rings;
 pub use self::service::Service;
@@ -43,6 +47,8 @@ pub struct Engine {
     rings: Rings,
     pace: Pace,
     schedule: Schedule,
+    stopwatch: Stopwatch,
+    outages: Outages,
     /// The peers whose frames come on a socket.
     on_sockets: BTreeSet<PeerId>,
     /// Buffers for one turn.
@@ -67,6 +73,8 @@ impl Engine {
             rings: Rings::default(),
             pace: Pace::default(),
             schedule: Schedule::default(),
+            stopwatch: Stopwatch::start(),
+            outages: Outages::default(),
             on_sockets: BTreeSet::new(),
             due: Vec::new(),
             tokens: Vec::new(),
@@ -77,10 +85,17 @@ impl Engine {
         &self.poller
     }
 
+    /// The time by which everything here times out. It stands still while the process is stopped.
+    pub fn now(&mut self) -> Duration {
+        self.stopwatch.read()
+    }
+
     /// Runs a step of wire-up.
     pub fn wire_up<T>(&mut self, step: impl FnOnce(&mut Connector, &mut Node) -> T) -> T {
+        self.connector.set_time(self.stopwatch.read());
         let result = step(&mut self.connector, &mut self.node);
-        self.schedule.expect_handshake(self.connector.is_active());
+        self.connector.resume_listeners();
+        self.schedule.plan_for(&self.connector);
         self.pace.look_now();
         result
     }

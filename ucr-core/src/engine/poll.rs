@@ -8,6 +8,8 @@ use super::Engine;
 use crate::error::Error;
 use crate::token::Token;
 
+pub(super) const DIED: &str = "the peer has exited or died without closing the endpoint";
+
 impl Engine {
     /// Waits up to `timeout` for the descriptors, handles them, and tells whether anything happened.
     pub fn poll(&mut self, timeout: Duration) -> bool {
@@ -28,9 +30,7 @@ impl Engine {
                     self.node.attend(id);
                 }
                 Token::Fabric => worked |= self.poll_fabric(true),
-                Token::Exit(id) => self
-                    .node
-                    .hang_up(id, "the peer has exited or died without closing the endpoint"),
+                Token::Exit(id) => self.node.hang_up(id, DIED),
             }
         }
         self.tokens = tokens;

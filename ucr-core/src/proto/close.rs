@@ -68,8 +68,8 @@ impl Closing {
         self.said_goodbye
     }
 
-    pub fn commit(&mut self) {
-        self.committed = true;
+    pub fn set_committed(&mut self, committed: bool) {
+        self.committed = committed;
     }
 
     pub fn note_gone(&mut self) {

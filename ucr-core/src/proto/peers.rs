@@ -96,6 +96,10 @@ impl Peers {
         }
     }
 
+    pub fn make_latest(&mut self, worker: WorkerId, id: PeerId) {
+        self.by_worker.insert(worker, id);
+    }
+
     pub fn of_worker(&mut self, worker: WorkerId) -> Option<&mut Peer> {
         self.get(*self.by_worker.get(&worker)?)
     }
@@ -144,6 +148,7 @@ impl Peers {
                 |it: &WorkerId| self.by_worker.get(it) == Some(&id) && self.rank_of(*it).is_none();
             if let Some(worker) = worker.filter(is_obsolete) {
                 self.by_worker.remove(&worker);
+                self.by_worker.shrink_to(4 * self.by_worker.len() + 16);
             }
         }
     }

@@ -27,7 +27,7 @@ pub enum Meeting {
     SharedMemory,
     /// Over TCP.
     Network {
-        /// The error that kept them from sharing a segment although a unix socket connected.
+        /// The error that kept them from sharing a segment, other than that no unix socket was there.
         segment_errno: Option<i32>,
     },
 }
@@ -94,15 +94,21 @@ fn differ<T: PartialEq>(here: Option<T>, there: Option<T>) -> bool {
 fn apart(here: &Facts, there: &Facts, segment_errno: Option<i32>) -> Refusal {
     const SHARE_A_DIRECTORY: &str =
         "On one host, set UCR_SOCKET_DIR on both sides to a directory that both can see.";
-    let (cause, reason, remedy) = if let Some(errno) = segment_errno {
+    let is_other_host = differ(here.boot_id, there.boot_id);
+    let (cause, reason, remedy) = if let Some(errno) = segment_errno.filter(|_| !is_other_host) {
         let reason =
             format!("no segment could be shared: {}", std::io::Error::from_raw_os_error(errno));
         (
             Cause::NoSharedMemory,
             reason,
-            "Allow memfd_create or give /dev/shm room, and check ulimit -n and -f.",
+            match errno {
+                libc::EMFILE | libc::ETOOMANYREFS => {
+                    "Raise the descriptor limit (ulimit -n) on both sides."
+                }
+                _ => "Allow memfd_create or give /dev/shm room, and check ulimit -n and -f.",
+            },
         )
-    } else if differ(here.boot_id, there.boot_id) {
+    } else if is_other_host {
         (
             Cause::OtherHost,
             "the peer is on another host".into(),

@@ -7,11 +7,15 @@ use std::time::Duration;
 use ucr_transports::channel::{Channel, Filled};
 use ucr_transports::cma::Process;
 use ucr_transports::mm::Segment;
+use ucr_transports::sys::silence::Silence;
 
 use super::dial::Route;
-use super::message::{Hello, Message, Profile, Trial, Unreadable, WIRE_VERSION};
+use super::message::{Hello, Message, Profile, Trial, Unreadable, WIRE_VERSION, Why};
 use crate::error::ErrorKind;
 use crate::proto::id::PeerId;
+
+/// Several times the longest message, and all that a stranger can make this side buffer.
+const LONGEST_MESSAGE: usize = 2048;
 
 /// What this side has found out and set up for a proved socket.
 pub struct Prepared {
@@ -46,47 +50,79 @@ pub enum Awaiting {
     Ready(Box<Prepared>),
 }
 
+/// Where an attempt's socket has come from.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Dialled(Route),
+    Accepted { listener: usize },
+}
+
 pub struct Attempt {
     pub channel: Channel,
     pub awaiting: Awaiting,
     /// `None` until an accepted socket has proved whose it is.
     pub peer: Option<PeerId>,
-    /// `None` if it was accepted.
-    pub route: Option<Route>,
-    /// When it last made a step.
+    pub origin: Origin,
+    /// How many steps it has made, and when the last.
+    pub steps: u8,
     pub since: Duration,
+    /// When to ask the kernel about the other end, if that stays silent.
+    pub next_look: Duration,
+    pub silence: Silence,
 }
 
 /// Why an attempt ends without a connection.
 pub struct Abandoned {
     pub why: String,
-    /// Dialling again may help.
-    pub retry: bool,
-    /// No other route can do better, so the peer fails with this.
-    pub fatal: Option<ErrorKind>,
+    pub then: Then,
+}
+
+/// What the end of an attempt means for its peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Then {
+    /// The other routes are left to try.
+    TryOthers,
+    /// The same, and if none works, the peer fails with this cause.
+    Blame(ErrorKind),
+    /// No further route is tried. Unless an attempt that is under way works, it fails with this cause.
+    Stop(ErrorKind),
+    /// It fails at once.
+    Fail(ErrorKind),
+    /// Whatever answered has hung up, so the route is worth a few more tries.
+    Retry,
+    /// The peer itself has hung up, since it had chosen another socket or closed its endpoint.
+    Redial,
+    /// The other side has asked to be dialled again.
+    ComeBack,
 }
 
 impl Abandoned {
-    pub fn because(why: impl Into<String>) -> Self {
-        Self { why: why.into(), retry: false, fatal: None }
+    pub fn new(then: Then, why: impl Into<String>) -> Self {
+        Self { why: why.into(), then }
     }
 
-    pub fn fatally(kind: ErrorKind, why: impl Into<String>) -> Self {
-        Self { fatal: Some(kind), ..Self::because(why) }
+    pub fn because(why: impl Into<String>) -> Self {
+        Self::new(Then::TryOthers, why)
     }
 }
 
 impl From<crate::error::Error> for Abandoned {
     fn from(error: crate::error::Error) -> Self {
-        Self::because(error.to_string())
+        Self::new(Then::Blame(error.kind()), error.to_string())
     }
 }
 
 impl Attempt {
-    /// Whether a dialled TCP socket still waits for the other host's first answer.
-    pub fn is_connecting(&self) -> bool {
-        self.channel.has_backlog()
-            && matches!(self.awaiting, Awaiting::Welcome(_) | Awaiting::Invite)
+    pub fn route(&self) -> Option<Route> {
+        match self.origin {
+            Origin::Dialled(route) => Some(route),
+            Origin::Accepted { .. } => None,
+        }
+    }
+
+    /// Whether the other side has shown that it has the secret.
+    pub fn is_proved(&self) -> bool {
+        matches!(self.awaiting, Awaiting::Profile | Awaiting::Commit { .. } | Awaiting::Ready(_))
     }
 
     /// The next message, if one has come.
@@ -101,27 +137,31 @@ impl Attempt {
                     Err(Unreadable::Junk) => Err(junk()),
                     Err(Unreadable::Version(version)) => {
                         // Its header tells the other side this side's version.
-                        super::listeners::say(&mut self.channel, &Message::Decline);
+                        super::listeners::say(&mut self.channel, &Message::Decline(Why::Unwanted));
                         Err(Abandoned::because(format!(
                             "the peer speaks wire version {version}, and this side version {WIRE_VERSION}"
                         )))
                     }
                 };
             }
+            if self.channel.input.buffered() > LONGEST_MESSAGE {
+                return Err(junk());
+            }
+            let hung_up = if self.is_proved() { Then::Redial } else { Then::Retry };
             // SAFETY: there is no landing, and no frame.
-            let (why, retry) = match unsafe { self.channel.fill(None) } {
+            return Err(match unsafe { self.channel.fill(None) } {
                 Ok(Filled::Bytes { .. }) => continue,
                 Ok(Filled::Nothing) => return Ok(None),
-                Ok(Filled::End) => ("the socket closed during the handshake".into(), true),
-                Err(error) => (
-                    error.to_string(),
-                    matches!(
-                        error.kind(),
-                        io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe
-                    ),
-                ),
-            };
-            return Err(Abandoned { why, retry, fatal: None });
+                Ok(Filled::End) => {
+                    Abandoned::new(hung_up, "the socket closed during the handshake")
+                }
+                Err(error) => match error.kind() {
+                    io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => {
+                        Abandoned::new(hung_up, error.to_string())
+                    }
+                    _ => Abandoned::because(error.to_string()),
+                },
+            });
         }
     }
 }

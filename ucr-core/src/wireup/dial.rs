@@ -10,15 +10,21 @@ use ucr_transports::channel::Channel;
 use ucr_transports::sys::socket;
 
 use super::address::Address;
+use super::attempt::{Abandoned, Then};
 use super::listeners::socket_name;
 use super::local::Local;
 use super::message::Invitation;
+use crate::error::{ErrorKind, explain};
 use crate::lane::{Lane, LaneSet};
 use crate::select;
 
-/// How often a socket that connected and then closed is dialled again. An acceptor drops
-/// handshakes that stall, which an honest dialer's does while it computes.
-const RETRIES: u8 = 3;
+/// How often a socket that connected and then closed is dialled again. A peer that has proved itself
+/// or asked for it is dialled again for as long as it takes, but only this often at once.
+const RETRIES: u32 = 3;
+/// The pause before something is tried again that has just failed.
+pub const RETRY_PERIOD: Duration = Duration::from_millis(50);
+pub const NO_PORT: &str = "no local port is free; close connections, or widen the sysctl \
+    net.ipv4.ip_local_port_range";
 const NO_LOCAL_SOCKET: &str = "not there (the peer has ended, is on another host, or is in another \
     network namespace and needs a shared UCR_SOCKET_DIR)";
 
@@ -51,17 +57,43 @@ pub struct Dial {
     pub routes: VecDeque<Route>,
     /// When the next route joins the race.
     pub next_route_at: Duration,
-    retries: u8,
+    /// No route is tried before this.
+    pub rests_until: Duration,
+    /// When the dial began, or the peer last showed that it is there.
+    pub heard_at: Duration,
+    retries: u32,
+    redials: u32,
+    /// The listener that has withdrawn its invitation for lack of room, and can be asked anew.
+    asks_again: Option<Route>,
     /// The attempts that are known to be this peer's, and the one that this side has committed to.
     pub attempts: Vec<usize>,
     pub committed: Option<usize>,
     pub segment_errno: i32,
     pub failures: Vec<String>,
+    /// The failure that explains more than the list of them all would.
+    cause: Option<(ErrorKind, String)>,
     /// The ticket that this side has issued to a client.
     pub ticket: Option<u64>,
 }
 
+impl Route {
+    fn is_local(self) -> bool {
+        matches!(self, Self::Abstract | Self::Directory)
+    }
+}
+
 impl Dial {
+    pub fn new(now: Duration) -> Self {
+        Self { heard_at: now, ..Self::default() }
+    }
+
+    /// Notes a step of the peer's. One that keeps hanging up gains no more time by them.
+    pub fn note_step(&mut self, now: Duration) {
+        if self.redials <= RETRIES {
+            self.heard_at = now;
+        }
+    }
+
     /// Plans the unix sockets, which are tried first.
     pub fn aim(&mut self, local: &Local, target: Invitation) {
         self.target = Some(target);
@@ -115,37 +147,94 @@ impl Dial {
                 Route::Tcp(target) | Route::Listener(target) => socket::dial_tcp(target),
             };
             match socket {
-                Ok(socket) => {
-                    return Some((
-                        route,
-                        Channel::new(socket, matches!(route, Route::Abstract | Route::Directory)),
-                    ));
-                }
+                Ok(socket) => return Some((route, Channel::new(socket, route.is_local()))),
                 // The peer's queue of connections is full: it is there, but busy.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     self.routes.push_front(route);
                     return None;
                 }
-                Err(error)
-                    if route == Route::Abstract
-                        && error.kind() == io::ErrorKind::ConnectionRefused =>
-                {
-                    self.failures.push(format!("{route}: {NO_LOCAL_SOCKET}"));
-                }
-                Err(error) => {
-                    self.failures.push(format!("{route}: {}", crate::error::explain(&error)))
-                }
+                Err(error) => self.not_opened(route, &error),
             }
         }
     }
 
-    /// Notes a failed attempt, and plans it again if that may help.
-    pub fn failed(&mut self, route: Route, why: &str, retry: bool) {
-        if retry && self.retries < RETRIES {
-            self.retries += 1;
-            self.routes.push_front(route);
-        } else {
-            self.failures.push(format!("{route}: {why}"));
+    /// Notes that this side could not get a socket for a route, or the system has refused it at once.
+    fn not_opened(&mut self, route: Route, error: &io::Error) {
+        let short = Then::Blame(ErrorKind::Resource);
+        let (then, why) = match (route, error.raw_os_error().filter(|&errno| is_shortage(errno))) {
+            (Route::Abstract | Route::Directory, Some(errno)) => {
+                self.segment_errno = errno;
+                (Then::Stop(ErrorKind::Resource), explain(error))
+            }
+            (_, Some(_)) => (short, explain(error)),
+            (Route::Tcp(to) | Route::Listener(to), _) if socket::is_out_of_ports(error, to) => {
+                (short, NO_PORT.into())
+            }
+            (Route::Abstract, _) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                (Then::TryOthers, NO_LOCAL_SOCKET.into())
+            }
+            _ => (Then::TryOthers, explain(error)),
+        };
+        self.note_failure(then, format!("{route}: {why}"));
+    }
+
+    /// Notes a failed attempt, and plans its route again if that may help.
+    pub fn failed(
+        &mut self,
+        route: Option<Route>,
+        Abandoned { why, then }: Abandoned,
+        now: Duration,
+    ) {
+        let Some(route) = route else { return self.note_failure(then, why) };
+        // A second request would reach the server as a second client.
+        let is_invited = self.target.is_some() && matches!(route, Route::Listener(_));
+        match then {
+            Then::Retry if !is_invited && self.retries < RETRIES => {
+                self.retries += 1;
+                self.routes.push_front(route);
+            }
+            Then::ComeBack if is_invited => self.asks_again = Some(route),
+            Then::Redial | Then::ComeBack if !is_invited => self.redial(route, now),
+            _ => self.note_failure(then, format!("{route}: {why}")),
         }
     }
+
+    fn redial(&mut self, route: Route, now: Duration) {
+        self.redials = self.redials.saturating_add(1);
+        self.rests_until = if self.redials > RETRIES { now + RETRY_PERIOD } else { now };
+        self.routes.push_front(route);
+    }
+
+    fn note_failure(&mut self, then: Then, why: String) {
+        if let Then::Blame(kind) | Then::Stop(kind) = then {
+            self.cause.get_or_insert_with(|| (kind, why.clone()));
+        }
+        if let Then::Stop(_) = then {
+            self.routes.clear();
+        }
+        // A peer can dial and hang up any number of times.
+        if !self.failures.contains(&why) {
+            self.failures.push(why);
+        }
+    }
+
+    /// Starts over with a listener that has asked for that. False if none has.
+    pub fn start_over(&mut self, now: Duration) -> bool {
+        let Some(route) = self.asks_again else { return false };
+        *self = Self { redials: self.redials, ..Self::new(self.heard_at) };
+        self.redial(route, now);
+        true
+    }
+
+    /// What the peer fails with when nothing is left to try.
+    pub fn verdict(&mut self) -> (ErrorKind, String) {
+        self.cause.take().unwrap_or_else(|| {
+            (ErrorKind::Unreachable, format!("no lane reaches it: {}", self.failures.join("; ")))
+        })
+    }
+}
+
+/// Whether an errno means that a process or its host has run short, rather than that a way is barred.
+pub fn is_shortage(errno: i32) -> bool {
+    matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::ETOOMANYREFS)
 }

@@ -4,7 +4,7 @@ use ucr_transports::frame::Header;
 
 use super::address::Address;
 use super::auth;
-use super::message::{Hello, Invitation, Message, Profile, Trial};
+use super::message::{Hello, Invitation, Message, Profile, Trial, Why};
 use crate::Key;
 use crate::lane::LaneSet;
 use crate::probe::Facts;
@@ -104,7 +104,13 @@ fn handshake_messages_change_only_with_the_wire_version() {
             "2400000087000000756372570500000001000000000000000200000000000000\
              202122232425262728292a2b2c2d2e2f27000000",
         ),
-        (Message::Decline, "00000000880000007563725705000000"),
+        (Message::Decline(Why::Unwanted), "00000000880000007563725705000000"),
+        (Message::Decline(Why::NoRoom), "0100000088000000756372570500000001"),
+        (Message::Decline(Why::Late), "0100000088000000756372570500000002"),
+        (
+            Message::Decline(Why::NoDescriptor { limit: 1024 }),
+            "09000000880000007563725705000000030004000000000000",
+        ),
     ] {
         let bytes = hex::decode(sample).unwrap();
         let (&header, body) = bytes.split_first_chunk().unwrap();

@@ -75,8 +75,20 @@ pub enum Message {
     /// A client asks a listener to be let in.
     Request,
     Invite(Invitation),
-    /// The answer to a rejected client, to a hello for somebody else, and to another version.
-    Decline,
+    Decline(Why),
+}
+
+/// Why the side that was dialled ends a handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Why {
+    /// The client is rejected, the hello is for somebody else, or the version is another.
+    Unwanted,
+    /// Other callers need the place. The dialer may try again.
+    NoRoom,
+    /// The dialer's session has had its connection, on another socket.
+    Late,
+    /// The process has as many descriptors as this limit allows. Zero stands for the system's limit.
+    NoDescriptor { limit: u64 },
 }
 
 /// Why bytes are not a message.
@@ -128,7 +140,10 @@ impl Message {
                 out.put_u32_le(invitation.lanes.0);
                 135
             }
-            Self::Decline => 136,
+            Self::Decline(why) => {
+                why.encode(&mut out);
+                136
+            }
         };
         (Header::new(kind, u64::from(MAGIC) | u64::from(WIRE_VERSION) << 32), out)
     }
@@ -159,8 +174,31 @@ impl Message {
                 secret: body.try_get_u128_le()?,
                 lanes: LaneSet(body.try_get_u32_le()?),
             }),
-            136 => Self::Decline,
+            136 => Self::Decline(Why::decode(body)?),
             _ => return Err(Unreadable::Junk),
+        })
+    }
+}
+
+impl Why {
+    fn encode(self, out: &mut Vec<u8>) {
+        match self {
+            Self::Unwanted => {}
+            Self::NoRoom => out.put_u8(1),
+            Self::Late => out.put_u8(2),
+            Self::NoDescriptor { limit } => {
+                out.put_u8(3);
+                out.put_u64_le(limit);
+            }
+        }
+    }
+
+    fn decode(body: &mut &[u8]) -> Result<Self, Unreadable> {
+        Ok(match body.try_get_u8() {
+            Ok(1) => Self::NoRoom,
+            Ok(2) => Self::Late,
+            Ok(3) => Self::NoDescriptor { limit: body.try_get_u64_le()? },
+            _ => Self::Unwanted,
         })
     }
 }

@@ -18,6 +18,7 @@ mod golden;
 pub mod listeners;
 pub mod local;
 pub mod message;
+mod room;
 #[cfg(test)]
 mod tests;
 

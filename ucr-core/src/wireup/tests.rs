@@ -37,26 +37,48 @@ fn ask(worker: &Worker, socket: &mut UnixStream, message: &Message) -> Option<Me
     Some(Message::decode(Header::decode(*header).0, body).unwrap())
 }
 
+/// Proves a socket as a dialer's, and returns it with the session that the worker has given it.
+fn prove(worker: &Worker, dialer: WorkerId, session: u64) -> Option<(UnixStream, u64)> {
+    let (address, profile) =
+        (worker.address(), local().profile(session, Default::default(), false, 0));
+    let name = SocketAddr::from_abstract_name(listeners::socket_name(address.id)).unwrap();
+    let mut socket = UnixStream::connect_addr(&name).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let hello = Hello { target: address.id.0, dialer, nonce: 1 };
+    let Some(Message::Welcome { nonce, mac }) = ask(worker, &mut socket, &Message::Hello(hello))
+    else {
+        panic!()
+    };
+    let mac = auth::confirm(address.secret, &hello, nonce, mac).unwrap();
+    match ask(worker, &mut socket, &Message::Confirm { mac, profile })? {
+        Message::Profile(profile) => Some((socket, profile.session)),
+        _ => None,
+    }
+}
+
+/// The greatest id leads, and these tests never commit.
+const LEADER: WorkerId = WorkerId(u64::MAX);
+
 #[test]
 fn one_peer_cannot_fill_the_room_for_handshakes() {
     let worker = Context::with_config(config()).unwrap().worker().unwrap();
-    let (address, profile) = (worker.address(), local().profile(1, Default::default(), false, 0));
-    let name = SocketAddr::from_abstract_name(listeners::socket_name(address.id)).unwrap();
-    // The greatest id leads, and this one never commits.
-    let hello = Hello { target: address.id.0, dialer: WorkerId(u64::MAX), nonce: 1 };
-    let prove = |_| {
-        let mut socket = UnixStream::connect_addr(&name).unwrap();
-        socket.set_nonblocking(true).unwrap();
-        let Some(Message::Welcome { nonce, mac }) =
-            ask(&worker, &mut socket, &Message::Hello(hello))
-        else {
-            panic!()
-        };
-        let mac = auth::confirm(address.secret, &hello, nonce, mac).unwrap();
-        ask(&worker, &mut socket, &Message::Confirm { mac, profile: profile.clone() })
-            .map(|_| socket)
-    };
-    assert_eq!((0..60).filter_map(prove).collect::<Vec<_>>().len(), 40);
+    assert_eq!((0..60).filter_map(|_| prove(&worker, LEADER, 1)).collect::<Vec<_>>().len(), 40);
+}
+
+#[test]
+fn a_socket_that_lost_an_old_race_does_not_replace_the_connection() {
+    let context = Context::with_config(config()).unwrap();
+    let mut workers = [(); 2].map(|()| context.worker().unwrap());
+    workers.sort_by_key(|worker| worker.address().id);
+    let [worker, peer] = workers;
+    let (_, old_session) = prove(&peer, LEADER, 1).unwrap();
+    let current = worker.connect(peer.address()).unwrap();
+    let connected = [current.connected(), peer.connect(worker.address()).unwrap().connected()];
+    while !connected.iter().all(|connected| connected.is_done()) {
+        worker.progress().and(peer.progress()).unwrap();
+    }
+    let _late = prove(&worker, peer.address().id, old_session).unwrap();
+    assert_eq!(worker.connect(peer.address()).unwrap().id(), current.id());
 }
 
 #[test]

@@ -8,8 +8,9 @@ use super::segment::Segment;
 use super::watch::Watch;
 use crate::frame::{Frame, Header, Sent};
 use crate::lane::{Armed, Event, Fetched, Lane, Limits, Violation};
+use crate::sys::descriptor::{Allowance, Allowed};
 use crate::sys::mapping::Mapping;
-use crate::sys::socket;
+use crate::sys::{pidfd, socket};
 use crate::tcp::SocketLane;
 
 /// The lane's own frames on the socket: look at the ring; map this file of the heap; unmap it.
@@ -22,6 +23,9 @@ const WITH_FILE: u8 = 0x80;
 const MOST_ASIDE: usize = 8;
 /// Files of the peer's heap that are mapped at once. Messages from further ones go another way.
 const MOST_ARENAS: usize = 256;
+
+/// Peers beyond these are left to [`Lane::has_died_unseen`].
+static PIDFDS: Allowance = Allowance::one_in(16);
 
 /// A frame that has come on the socket.
 struct Aside {
@@ -42,7 +46,8 @@ pub struct MmLane {
     pub(super) owner_fences: bool,
     /// `None` if the peer is this worker.
     socket: Option<SocketLane>,
-    pidfd: Option<OwnedFd>,
+    /// Tells at once when the peer's process ends, even while a forked child holds its socket.
+    pidfd: Option<Allowed>,
     /// Files of the peer's heap by their id. `None` if the peer is not trusted with that.
     pub(super) arenas: Option<Vec<(u64, Mapping)>>,
     pub(crate) events: VecDeque<Event>,
@@ -64,12 +69,8 @@ impl MmLane {
     /// A lane to another worker.
     pub fn new(segment: Segment, socket: SocketLane, terms: Terms) -> Self {
         let mut lane = Self::looped(segment);
-        lane.pidfd = socket::peer_pidfd(socket.channel.socket());
-        if let Some(Err(error)) =
-            lane.pidfd.as_ref().map(|pidfd| socket.poller.add(pidfd, terms.exit_token, false))
-        {
-            lane.events.push_back(Event::unwatched(error));
-        }
+        let pidfd = pidfd::of_peer(socket.channel.socket()).ok().and_then(|it| PIDFDS.keep(it));
+        lane.pidfd = pidfd.filter(|it| socket.poller.add(it, terms.exit_token, false).is_ok());
         (lane.socket, lane.arenas) = (Some(socket), terms.trusted.then(Vec::new));
         lane.owner_fences = terms.have_membarrier;
         lane
@@ -235,7 +236,10 @@ impl Lane for MmLane {
     fn is_with_reader(&self) -> bool {
         self.socket.as_ref().is_none_or(|socket| {
             self.segment.peer_status().is_reading()
-                && socket::is_peer_there(socket.channel.socket(), self.pidfd.as_ref())
+                && socket::is_peer_there(
+                    socket.channel.socket(),
+                    self.pidfd.as_ref().map(AsFd::as_fd),
+                )
         })
     }
 
@@ -324,6 +328,11 @@ impl Lane for MmLane {
 
     fn has_stopped_there(&self) -> bool {
         self.segment.peer_status().has_withdrawn_for_good()
+    }
+
+    fn has_died_unseen(&self) -> bool {
+        let unwatched = self.socket.as_ref().filter(|_| self.pidfd.is_none());
+        unwatched.is_some_and(|it| pidfd::has_peer_ended(it.channel.socket()) == Some(true))
     }
 
     fn trim(&mut self) -> bool {

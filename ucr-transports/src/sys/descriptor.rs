@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
 
 /// The first number after those of the standard streams.
@@ -17,11 +18,44 @@ pub fn limit() -> u64 {
 /// Moves a new descriptor away from 0, 1 and 2. An application that has closed a standard stream
 /// may yet write to that number, or point it at a file.
 pub fn lift<F: From<OwnedFd> + Into<OwnedFd>>(descriptor: F) -> io::Result<F> {
-    let descriptor: OwnedFd = descriptor.into();
-    Ok(F::from(match descriptor.as_raw_fd() {
-        FIRST_ORDINARY.. => descriptor,
-        _ => rustix::io::fcntl_dupfd_cloexec(&descriptor, FIRST_ORDINARY)?,
-    }))
+    let mut descriptor: OwnedFd = descriptor.into();
+    lift_in_place(&mut descriptor).map(|()| descriptor.into())
+}
+
+/// [`lift`], for a caller that still has a use for a descriptor which cannot be moved.
+pub fn lift_in_place<F: From<OwnedFd> + AsFd>(descriptor: &mut F) -> io::Result<()> {
+    if descriptor.as_fd().as_raw_fd() < FIRST_ORDINARY {
+        *descriptor = rustix::io::fcntl_dupfd_cloexec(&descriptor, FIRST_ORDINARY)?.into();
+    }
+    Ok(())
+}
+
+/// Whether less than one in `part` of the process's descriptors were free when this one was made.
+pub fn is_among_last(descriptor: impl AsFd, part: u64) -> bool {
+    let limit = limit();
+    // The kernel gives out the lowest free number, so all below this one were in use.
+    descriptor.as_fd().as_raw_fd() as u64 >= limit - limit / part
+}
+
+/// A descriptor that is held only to be given up, so that a process which has run out can say so.
+#[derive(Debug, Default)]
+pub struct Spare(Option<OwnedFd>);
+
+impl Spare {
+    /// Takes a descriptor, if it lacks one and one is free.
+    pub fn refill(&mut self) {
+        if self.0.is_none() {
+            self.0 = eventfd(0, EventfdFlags::CLOEXEC).ok().and_then(|event| lift(event).ok());
+        }
+    }
+
+    /// Frees the descriptor while `act` runs, which must close whatever it opens.
+    pub fn lend<T>(&mut self, act: impl FnOnce() -> T) -> T {
+        self.0 = None;
+        let result = act();
+        self.refill();
+        result
+    }
 }
 
 /// The part of the process's limit that one optional use of descriptors may take.
@@ -43,14 +77,33 @@ impl Allowance {
         limit() / self.part
     }
 
+    /// How many this use has.
+    pub fn taken(&self) -> u64 {
+        self.taken.load(Ordering::Relaxed)
+    }
+
     /// Keeps a new descriptor, unless this use has its share or the process has few left.
     pub fn keep(&'static self, descriptor: OwnedFd) -> Option<Allowed> {
-        let limit = limit();
-        // The kernel gives out the lowest free number, so all below this one are in use.
-        let is_ample = (descriptor.as_raw_fd() as u64) < limit - limit / 8;
-        let take = |taken| (is_ample && taken < limit / self.part).then_some(taken + 1);
+        let most = if is_among_last(&descriptor, 8) { 0 } else { self.most() };
+        let take = |taken| (taken < most).then_some(taken + 1);
         self.taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?;
-        Some(Allowed { descriptor, allowance: self })
+        Some(Allowed { descriptor, _counted: Counted(self) })
+    }
+
+    /// Counts a descriptor that the caller keeps in any case.
+    pub fn count(&'static self) -> Counted {
+        self.taken.fetch_add(1, Ordering::Relaxed);
+        Counted(self)
+    }
+}
+
+/// Counts as one descriptor of an [`Allowance`] until it is dropped.
+#[derive(Debug)]
+pub struct Counted(&'static Allowance);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.taken.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -58,17 +111,11 @@ impl Allowance {
 #[derive(Debug)]
 pub struct Allowed {
     descriptor: OwnedFd,
-    allowance: &'static Allowance,
+    _counted: Counted,
 }
 
 impl AsFd for Allowed {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
-    }
-}
-
-impl Drop for Allowed {
-    fn drop(&mut self) {
-        self.allowance.taken.fetch_sub(1, Ordering::Relaxed);
     }
 }

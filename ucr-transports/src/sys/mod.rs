@@ -13,4 +13,5 @@ pub mod pidfd;
 pub mod poller;
 pub mod seccomp;
 pub mod signals;
+pub mod silence;
 pub mod socket;

@@ -11,9 +11,11 @@ use std::time::Duration;
 #[cfg(loom)]
 use loom::sync::atomic::AtomicBool;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
-use rustix::io::Errno;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::descriptor::lift;
 
 /// Keeps a timeout within what every kernel's `epoll_wait` takes.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
@@ -23,6 +25,12 @@ fn timespec(duration: Duration) -> Timespec {
     Timespec { tv_sec: duration.as_secs() as _, tv_nsec: duration.subsec_nanos().into() }
 }
 
+/// Whether a descriptor has one of these events just now.
+pub(super) fn is_ready(source: BorrowedFd, events: PollFlags) -> bool {
+    let mut watched = [PollFd::from_borrowed_fd(source, events)];
+    retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))) == Ok(1)
+}
+
 /// A level-triggered epoll instance.
 #[derive(Debug)]
 pub struct Poller(OwnedFd);
@@ -30,7 +38,7 @@ pub struct Poller(OwnedFd);
 impl Poller {
     /// An empty poller.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+        Ok(Self(lift(epoll::create(epoll::CreateFlags::CLOEXEC)?)?))
     }
 
     /// Reports `token` while `source` is readable, or writable too if `writes`.
@@ -111,7 +119,8 @@ pub struct Alarm<E = EventFd> {
 impl Alarm {
     /// A silent alarm.
     pub fn new() -> io::Result<Self> {
-        Ok(Self::with_event(EventFd(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self::with_event(EventFd(lift(event)?)))
     }
 }
 
@@ -154,7 +163,7 @@ impl Timer {
     /// A stopped timer.
     pub fn new() -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        Ok(Self(time::timerfd_create(TimerfdClockId::Monotonic, flags)?))
+        Ok(Self(lift(time::timerfd_create(TimerfdClockId::Monotonic, flags)?)?))
     }
 
     /// Clears the timer, and starts it again unless `delay` is zero.

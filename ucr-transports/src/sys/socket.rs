@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::{MaybeUninit, size_of};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
@@ -12,20 +12,19 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, geteuid, test_kill_process};
 pub use socket2::Socket;
-use socket2::{Domain, SockAddr, TcpKeepalive, Type};
+use socket2::{Domain, SockAddr, Type};
+
+use super::descriptor::lift;
+use super::{poller, silence};
 
 /// The length of a listener's queue. The kernel lowers it to `somaxconn`.
 const BACKLOG: i32 = 65535;
 /// Since Linux 6.5; the same number on x86-64 and AArch64.
 const SO_PEERPIDFD: i32 = 77;
-/// Since Linux 6.15.
-const TCP_RTO_MAX_MS: i32 = 44;
-/// The default of `TCP_RTO_MAX_MS`, which is also its greatest value.
-const LONGEST_RETRANSMISSION_TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_OVERFLOW_UID: u32 = 65534;
 
 fn stream(domain: Domain) -> io::Result<Socket> {
-    Socket::new(domain, Type::STREAM.nonblocking(), None)
+    lift(Socket::new(domain, Type::STREAM.nonblocking(), None)?)
 }
 
 /// Runs `call` with the address of `name` in `directory`, or in the abstract namespace.
@@ -79,7 +78,13 @@ pub fn dial_tcp(address: SocketAddr) -> io::Result<Socket> {
     }
 }
 
-/// The next waiting connection, if any, and its IP address.
+/// Whether a connection waits at a listener.
+pub fn has_caller(listener: &Socket) -> bool {
+    poller::is_ready(listener.as_fd(), PollFlags::IN)
+}
+
+/// The next waiting connection, if any, and its IP address. A caller that keeps the socket has to
+/// [lift](super::descriptor::lift_in_place) it, and can still answer if that fails.
 pub fn accept(listener: &Socket) -> io::Result<Option<(Socket, Option<SocketAddr>)>> {
     match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
         Ok((socket, from)) => Ok(Some((socket, from.as_socket()))),
@@ -93,9 +98,16 @@ pub fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
-/// Turns off Nagle's delay, and has the kernel end an idle connection that is silent for `timeout`.
-///
-/// TCP_USER_TIMEOUT is not used: it also ends connections to live peers that do not read.
+/// Whether a [dial](dial_tcp) has failed because no local port is free.
+pub fn is_out_of_ports(error: &io::Error, target: SocketAddr) -> bool {
+    // A host that has no address to reach the target from gives the same error, but for UDP too,
+    // whose `connect` sends nothing.
+    let probe = || Socket::new(Domain::for_address(target), Type::DGRAM, None);
+    error.kind() == io::ErrorKind::AddrNotAvailable
+        && probe().and_then(lift).and_then(|probe| probe.connect(&target.into())).is_ok()
+}
+
+/// Turns off Nagle's delay, and has the kernel probe a link so that a cut shows after `timeout`.
 pub fn tune_tcp(socket: &Socket, timeout: Duration) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     let ip = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip());
@@ -103,66 +115,31 @@ pub fn tune_tcp(socket: &Socket, timeout: Duration) -> io::Result<()> {
         // Loopback has no congestion, so the cheapest algorithm is the best. Any other works too.
         _ = socket.set_tcp_congestion(b"reno");
     }
-    if timeout == Duration::MAX {
-        return Ok(());
-    }
-    let seconds =
-        |part: u32| (timeout / part).clamp(Duration::from_secs(1), Duration::from_secs(32767));
-    let probes =
-        TcpKeepalive::new().with_time(seconds(2)).with_interval(seconds(6)).with_retries(3);
-    socket.set_tcp_keepalive(&probes)?;
-    // Keeps probes of a closed window frequent. Older kernels back off to two minutes.
-    limit_backoff(socket, seconds(4));
-    Ok(())
+    silence::keep_asking(socket, timeout)
 }
 
-/// Call before closing a TCP socket. The kernel gives up the unsent bytes of a closed socket once
-/// its probes have backed off to the limit, which [`tune_tcp`] has lowered to seconds.
-pub fn prepare_to_close(socket: &Socket) {
-    limit_backoff(socket, LONGEST_RETRANSMISSION_TIMEOUT);
-}
-
-fn limit_backoff(socket: &Socket, longest: Duration) {
-    let longest = longest.min(LONGEST_RETRANSMISSION_TIMEOUT).as_millis() as i32;
-    // SAFETY: the option's value is an int, and the length says so.
-    unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            TCP_RTO_MAX_MS,
-            (&raw const longest).cast(),
-            4,
-        )
-    };
+/// Sets an integer option that not every kernel has.
+pub(super) fn set_tcp_option(socket: &Socket, name: i32, value: u32) {
+    let value = (&raw const value).cast();
+    // SAFETY: the value has the four bytes that the length says.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, name, value, 4) };
 }
 
 /// # Safety
 /// All zeros, overwritten by any prefix of the option's value, must be a valid `T`.
-unsafe fn option<T>(socket: &Socket, level: i32, name: i32) -> Option<T> {
+unsafe fn option<T>(socket: &Socket, level: i32, name: i32) -> io::Result<T> {
     let (mut value, mut len) = (MaybeUninit::<T>::zeroed(), size_of::<T>() as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes; the caller vouches for the result.
     unsafe {
         let status =
             libc::getsockopt(socket.as_raw_fd(), level, name, value.as_mut_ptr().cast(), &mut len);
-        (status == 0).then(|| value.assume_init())
+        if status == 0 { Ok(value.assume_init()) } else { Err(io::Error::last_os_error()) }
     }
 }
 
-/// Whether the peer's kernel has left data or probes unanswered for `timeout`.
-///
-/// The kernel of a stopped or busy process still answers.
-pub fn is_silent(socket: &Socket, timeout: Duration) -> bool {
+pub(super) fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
     // SAFETY: `tcp_info` holds only integers.
-    let info = unsafe { option::<libc::tcp_info>(socket, libc::IPPROTO_TCP, libc::TCP_INFO) };
-    info.is_some_and(|info| {
-        // A retransmission counts once it has had time to be answered.
-        let unanswered = (100..info.tcpi_last_ack_recv).contains(&info.tcpi_last_data_sent);
-        // Without a route no retransmission leaves, so one that is overdue counts too.
-        let overdue = info.tcpi_last_ack_recv > info.tcpi_rto / 1000 + 1000;
-        let resent = info.tcpi_retransmits > 0 && (unanswered || overdue);
-        Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout
-            && (resent || info.tcpi_probes >= 2)
-    })
+    unsafe { option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }.ok()
 }
 
 /// Whether the peer's kernel is known to have acknowledged every byte written to a TCP socket.
@@ -174,10 +151,10 @@ pub fn is_acknowledged(socket: &Socket) -> bool {
     status == 0 && queued == 0
 }
 
-/// Whether the peer still has its end of a unix socket open and, given its pidfd, still lives.
-pub fn is_peer_there(socket: &Socket, pidfd: Option<&OwnedFd>) -> bool {
+/// Whether the peer still has its end of a socket open and, given its pidfd, still lives.
+pub fn is_peer_there(socket: &Socket, pidfd: Option<BorrowedFd>) -> bool {
     let mut watched = vec![PollFd::new(socket, PollFlags::RDHUP)];
-    watched.extend(pidfd.map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
+    watched.extend(pidfd.map(|pidfd| PollFd::from_borrowed_fd(pidfd, PollFlags::IN)));
     retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))) == Ok(0)
 }
 
@@ -204,17 +181,10 @@ fn unmapped_uid() -> u32 {
 
 fn credentials(socket: &Socket) -> Option<libc::ucred> {
     // SAFETY: `ucred` holds only integers.
-    unsafe { option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }
+    unsafe { option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }.ok()
 }
 
-/// A descriptor that becomes readable when the process at the other end of a unix socket ends.
-///
-/// The socket itself does not show that end while a forked child of that process holds it open.
-pub fn peer_pidfd(socket: &Socket) -> Option<OwnedFd> {
-    // SAFETY: the value is an int.
-    if let Some(descriptor) = unsafe { option::<i32>(socket, libc::SOL_SOCKET, SO_PEERPIDFD) } {
-        // SAFETY: the kernel just opened it for this caller.
-        return Some(unsafe { OwnedFd::from_raw_fd(descriptor) });
-    }
-    super::pidfd::open(Pid::from_raw(peer_pid(socket)?)?)
+pub(super) fn peer_pidfd(socket: &Socket) -> io::Result<OwnedFd> {
+    // SAFETY: the value is an int: a descriptor that the kernel has just opened for this caller.
+    lift(unsafe { OwnedFd::from_raw_fd(option(socket, libc::SOL_SOCKET, SO_PEERPIDFD)?) })
 }

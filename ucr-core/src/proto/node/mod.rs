@@ -92,6 +92,11 @@ impl Node {
         self.peers.of_worker(worker)
     }
 
+    /// Has [`Self::peer_of`] return this peer, although another has been added since.
+    pub fn make_latest(&mut self, worker: WorkerId, id: PeerId) {
+        self.peers.make_latest(worker, id);
+    }
+
     pub fn worker_of(&mut self, id: PeerId) -> Option<WorkerId> {
         self.peers.worker_of(id)
     }

@@ -131,7 +131,13 @@ impl Peer {
 
     /// Notes that this side has committed to a socket, so that the peer may be sending already.
     pub fn commit(&mut self) {
-        self.closing.commit();
+        self.closing.set_committed(true);
+    }
+
+    /// Notes that this socket is lost, so that a close need not wait for the connection.
+    pub fn uncommit(&mut self) {
+        self.closing.set_committed(false);
+        self.conn.wire.note_work();
     }
 
     /// Reserves the connection for a byte stream. False if it has one.

@@ -1,9 +1,12 @@
 //! Starts, races and times out all of a worker's handshakes.
 
+mod admission;
 mod lanes;
 mod steps;
+mod timeouts;
 
 use std::collections::HashMap;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,17 +14,20 @@ use std::time::Duration;
 use slab::Slab;
 use ucr_transports::channel::Channel;
 use ucr_transports::sys::poller::Poller;
-use ucr_transports::sys::{clock, socket};
+use ucr_transports::sys::silence::Silence;
+use ucr_transports::sys::socket;
 
-use super::address::Address;
-use super::attempt::{Abandoned, Attempt, Awaiting};
-use super::dial::{Dial, Route};
+use self::admission::Pause;
+use super::address::{Address, MOST_IPS};
+use super::attempt::{Abandoned, Attempt, Awaiting, Origin, Then};
+use super::dial::{Dial, RETRY_PERIOD, Route};
 use super::fabric::WorkerFabric;
-use super::listeners::{Client, Listeners, say};
+use super::listeners::{Client, Listeners, hang_up, say};
 use super::local::Local;
 use super::message::{Hello, Invitation, Message};
+use super::room::Room;
 use super::{establish, random};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log::log;
 use crate::proto::connection::Identity;
 use crate::proto::id::{PeerId, WorkerId};
@@ -30,8 +36,6 @@ use crate::token::Token;
 
 /// How long a route has the race to itself.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// When room is short, a socket that has proved nothing for this long makes way.
-const GRACE: Duration = Duration::from_millis(500);
 
 const STRANGER: Identity =
     Identity { worker: None, is_stranger: true, is_same_user: false, sessions: (0, 0) };
@@ -53,13 +57,32 @@ pub struct Connector {
     dials: HashMap<PeerId, Dial>,
     /// Invitations that this side has issued, with their secrets.
     tickets: HashMap<u64, (PeerId, u128)>,
+    room: Room,
+    pause: Option<Pause>,
+    now: Duration,
+    /// When any attempt last began or made a step.
+    stepped_at: Duration,
 }
 
 impl Connector {
     pub fn new(mut local: Local, poller: Arc<Poller>) -> Result<Self> {
         let listeners = Listeners::open(&mut local, poller.clone())?;
         let (fabric, dormant, attempts, dials, tickets) = Default::default();
-        Ok(Self { local, listeners, poller, fabric, dormant, attempts, dials, tickets })
+        let (room, pause, now, stepped_at) = Default::default();
+        Ok(Self {
+            local,
+            listeners,
+            poller,
+            fabric,
+            dormant,
+            attempts,
+            dials,
+            tickets,
+            room,
+            pause,
+            now,
+            stepped_at,
+        })
     }
 
     /// The worker's fabric, while it has peers.
@@ -67,14 +90,9 @@ impl Connector {
         self.fabric.as_ref().filter(|fabric| fabric.lock().has_peers())
     }
 
-    /// Whether anything here needs [`Self::on_time`].
-    pub fn is_active(&self) -> bool {
-        !self.attempts.is_empty() || !self.dials.is_empty() || self.listeners.is_paused()
-    }
-
-    /// Whether a handshake has made a step so lately that its next is worth polling for.
-    pub fn has_lately_stepped(&self, now: Duration) -> bool {
-        self.attempts.iter().any(|(_, attempt)| now < attempt.since + GRACE)
+    /// Tells the time by which handshakes time out. It must never go back.
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
     }
 
     /// The peer at `address`. Unless that is connected already it is dormant, until it is dialled.
@@ -102,7 +120,9 @@ impl Connector {
 
     pub fn dial_dormant(&mut self, node: &mut Node, id: PeerId) {
         if let Some(address) = self.dormant.remove(&id) {
-            self.dials.entry(id).or_default().aim_at(&self.local, &address);
+            let dial = self.dials.entry(id).or_default();
+            dial.heard_at = self.now;
+            dial.aim_at(&self.local, &address);
             self.carry_on(node, id);
         }
     }
@@ -110,7 +130,7 @@ impl Connector {
     /// Starts a connection to a listener.
     pub fn dial(&mut self, node: &mut Node, listener: SocketAddr) -> Result<PeerId> {
         let id = node.add_peer(format!("server {listener}"), STRANGER)?;
-        self.dials.entry(id).or_default().routes.push_back(Route::Listener(listener));
+        self.dial_of(id).routes.push_back(Route::Listener(listener));
         self.carry_on(node, id);
         Ok(id)
     }
@@ -119,7 +139,7 @@ impl Connector {
     pub fn admit(
         &mut self,
         node: &mut Node,
-        Client { mut channel, from, .. }: Client,
+        Client { mut channel, from, listener, .. }: Client,
     ) -> Result<PeerId> {
         let (ticket, secret) = (random()? as u64, random()?);
         let id = node.add_peer(format!("client {from}"), STRANGER)?;
@@ -133,10 +153,16 @@ impl Connector {
             }),
         );
         self.tickets.insert(ticket, (id, secret));
-        self.dials.entry(id).or_default().ticket = Some(ticket);
-        self.begin(channel, Awaiting::Hello, Some(id), None);
-        self.carry_on(node, id);
+        self.dial_of(id).ticket = Some(ticket);
+        let origin = Origin::Accepted { listener };
+        if let Err(error) = self.begin(channel, Awaiting::Hello, Some(id), origin) {
+            self.give_up(node, id, ErrorKind::Resource, &not_set_up(error).to_string());
+        }
         Ok(id)
+    }
+
+    fn dial_of(&mut self, id: PeerId) -> &mut Dial {
+        self.dials.entry(id).or_insert_with(|| Dial::new(self.now))
     }
 
     fn begin(
@@ -144,32 +170,31 @@ impl Connector {
         channel: Channel,
         awaiting: Awaiting,
         peer: Option<PeerId>,
-        route: Option<Route>,
-    ) -> Option<usize> {
-        let token = Token::Attempt(self.attempts.vacant_key()).encode();
-        let tuned = if channel.is_local() {
-            Ok(())
-        } else {
-            socket::tune_tcp(channel.socket(), self.local.host.config.peer_timeout)
-        };
-        let dial = peer.and_then(|peer| self.dials.get_mut(&peer));
-        if let Err(error) =
-            tuned.and_then(|()| self.poller.add(channel.socket(), token, channel.has_backlog()))
-        {
-            dial?.failures.push(format!("a socket could not be set up: {error}"));
-            return None;
+        origin: Origin,
+    ) -> io::Result<usize> {
+        let (index, now) = (self.attempts.vacant_key(), self.now);
+        if !channel.is_local() {
+            socket::tune_tcp(channel.socket(), self.local.host.config.peer_timeout)?;
         }
-        let index = self.attempts.insert(Attempt {
+        self.poller.add(channel.socket(), Token::Attempt(index).encode(), channel.has_backlog())?;
+        // This side's own dials take no room, or workers that all dial at once would deadlock.
+        if let Origin::Accepted { listener } = origin {
+            self.room.enter((now, index), listener, channel.socket());
+        }
+        if let Some(peer) = peer {
+            self.dial_of(peer).attempts.push(index);
+        }
+        self.stepped_at = now;
+        Ok(self.attempts.insert(Attempt {
             channel,
             awaiting,
             peer,
-            route,
-            since: clock::coarse(),
-        });
-        if let Some(dial) = dial {
-            dial.attempts.push(index);
-        }
-        Some(index)
+            origin,
+            steps: 0,
+            since: now,
+            next_look: now + RETRY_PERIOD,
+            silence: Silence::default(),
+        }))
     }
 
     /// Sends the first message on a dialled socket.
@@ -186,7 +211,7 @@ impl Connector {
 
     /// Does what a peer needs next: commits to an attempt, starts one, or gives up.
     fn carry_on(&mut self, node: &mut Node, id: PeerId) -> Option<()> {
-        let now = clock::coarse();
+        let now = self.now;
         loop {
             let dial = self.dials.get_mut(&id).filter(|dial| dial.committed.is_none())?;
             let attempts = || dial.attempts.iter().map(|&index| (index, &self.attempts[index]));
@@ -212,28 +237,14 @@ impl Connector {
                 .find(|(_, attempt)| matches!(attempt.awaiting, Awaiting::Turn))
                 .map(|(index, _)| index);
             // A unix socket with the peer's name is the peer; a TCP socket may be anybody until proved.
-            let promising = attempts().any(|(_, attempt)| {
-                attempt.channel.is_local()
-                    || matches!(attempt.awaiting, Awaiting::Profile | Awaiting::Commit { .. })
-            });
+            let promising = attempts().any(|(_, it)| it.channel.is_local() || it.is_proved());
             let racing = dial.attempts.len() > usize::from(reserve.is_some());
-            if promising || racing && now < dial.next_route_at {
+            if promising || racing && now < dial.next_route_at || now < dial.rests_until {
                 return None;
             }
             let target = dial.target;
             match (dial.open_next(&self.local), reserve) {
-                (Some((route, mut channel)), _) => {
-                    let greeted = self.greet(
-                        &mut channel,
-                        target.filter(|_| !matches!(route, Route::Listener(_))),
-                    );
-                    // A socket that connected at once is on this host, where a busy peer is likelier than a decoy.
-                    self.dials.get_mut(&id)?.next_route_at =
-                        now + HEAD_START * if channel.has_backlog() { 1 } else { 8 };
-                    greeted
-                        .ok()
-                        .and_then(|awaiting| self.begin(channel, awaiting, Some(id), Some(route)));
-                }
+                (Some((route, channel)), _) => self.race(id, route, channel),
                 (None, _) if racing || !dial.routes.is_empty() => return None,
                 (None, Some(index)) => {
                     let mut attempt = self.attempts.remove(index);
@@ -243,18 +254,37 @@ impl Connector {
                     self.attempts.insert(attempt);
                     return None;
                 }
+                (None, None) if dial.start_over(now) => {}
                 (None, None) => {
-                    let why = format!("no lane reaches it: {}", dial.failures.join("; "));
-                    return self.give_up(node, id, ErrorKind::Unreachable, &why);
+                    let (kind, why) = dial.verdict();
+                    return self.give_up(node, id, kind, &why);
                 }
             }
+        }
+    }
+
+    /// Lets a socket that has just been dialled join a peer's race.
+    fn race(&mut self, id: PeerId, route: Route, mut channel: Channel) {
+        let target = self.dial_of(id).target.filter(|_| !matches!(route, Route::Listener(_)));
+        let greeted = self.greet(&mut channel, target);
+        // A socket that connected at once is on this host, where a busy peer is likelier than a decoy.
+        let head_start = HEAD_START * if channel.has_backlog() { 1 } else { 8 };
+        // Even the last route starts while half of the time is left.
+        let longest = self.local.host.config.connect_timeout / (2 * MOST_IPS as u32);
+        self.dial_of(id).next_route_at = self.now + head_start.min(longest);
+        let begun = greeted.and_then(|awaiting| {
+            self.begin(channel, awaiting, Some(id), Origin::Dialled(route)).map_err(not_set_up)
+        });
+        if let Err(error) = begun {
+            let now = self.now;
+            self.dial_of(id).failed(Some(route), error.into(), now);
         }
     }
 
     fn give_up(&mut self, node: &mut Node, id: PeerId, kind: ErrorKind, why: &str) -> Option<()> {
         let address = self.dormant.remove(&id);
         self.forget(id);
-        if let (Some(address), ErrorKind::Unreachable) = (address, kind) {
+        if let Some(address) = address {
             // Only the peer's own dial has failed, which says nothing of this side's.
             return self.dormant.insert(id, address).map(drop);
         }
@@ -274,118 +304,46 @@ impl Connector {
         Some(dial)
     }
 
+    /// Stops listening, and hangs up on the callers that are nobody's yet.
+    pub fn shut_down(&mut self) {
+        self.listeners.close_all();
+        let unknown = self.attempts.iter().filter(|(_, attempt)| attempt.peer.is_none());
+        for index in unknown.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.discard(index);
+        }
+    }
+
+    /// Takes an attempt out of the tables. Its socket stays in the poller.
+    fn remove(&mut self, index: usize) -> Option<Attempt> {
+        self.attempts.try_remove(index).inspect(|attempt| self.room.leave((attempt.since, index)))
+    }
+
     fn discard(&mut self, index: usize) -> Option<Attempt> {
-        let attempt = self.attempts.try_remove(index)?;
+        let attempt = self.remove(index)?;
         self.poller.remove(attempt.channel.socket());
-        _ = attempt.channel.socket().shutdown(std::net::Shutdown::Write);
+        hang_up(attempt.channel.socket());
         Some(attempt)
     }
 
-    fn abandon(
-        &mut self,
-        node: &mut Node,
-        index: usize,
-        Abandoned { why, retry, fatal }: Abandoned,
-    ) -> Option<()> {
-        log!(debug, "a handshake ended: {why}");
-        let Attempt { peer, route, .. } = self.discard(index)?;
-        let dial = self.dials.get_mut(&peer?)?;
+    fn abandon(&mut self, node: &mut Node, index: usize, abandoned: Abandoned) -> Option<()> {
+        log!(debug, "a handshake ended: {}", abandoned.why);
+        // The socket is closed first, since the next route may need its descriptor.
+        let (id, route) = self.discard(index).and_then(|it| Some((it.peer?, it.route())))?;
+        let dial = self.dials.get_mut(&id)?;
         dial.attempts.retain(|&other| other != index);
-        dial.committed.take_if(|committed| *committed == index);
+        if dial.committed.take_if(|committed| *committed == index).is_some() {
+            node.peer(id)?.uncommit();
+            node.attend(id);
+        }
         dial.next_route_at = Duration::ZERO;
-        match route {
-            // A second request would reach the server as a second client.
-            Some(route) => dial.failed(
-                route,
-                &why,
-                retry && (dial.target.is_none() || !matches!(route, Route::Listener(_))),
-            ),
-            None => dial.failures.push(why.clone()),
+        if let Then::Fail(kind) = abandoned.then {
+            return self.give_up(node, id, kind, &abandoned.why);
         }
-        match fatal {
-            Some(kind) => self.give_up(node, peer?, kind, &why),
-            None => self.carry_on(node, peer?),
-        }
+        dial.failed(route, abandoned, self.now);
+        self.carry_on(node, id)
     }
+}
 
-    /// Accepts the connections that wait at a listener.
-    pub fn on_listener(&mut self, node: &mut Node, listener: usize) {
-        let room = self.local.most_unproved();
-        for _ in 0..64 {
-            // This side's own dials do not count, or workers that all dial at once would deadlock.
-            let unproved = self.attempts.iter().filter(|(_, attempt)| attempt.peer.is_none());
-            let full = self.attempts.len() >= room && unproved.count() >= room;
-            let Some(entry) = self.listeners.table.get(listener) else { return };
-            let (local, public) = (entry.local, entry.queue.is_some());
-            match (!full).then(|| socket::accept(&entry.socket)) {
-                Some(Ok(None)) => return,
-                Some(Ok(Some((socket, from)))) => {
-                    let from = from
-                        .filter(|_| public)
-                        .map(|from| SocketAddr::new(from.ip().to_canonical(), from.port()));
-                    let awaiting =
-                        from.map_or(Awaiting::Hello, |from| Awaiting::Request { listener, from });
-                    if let Some(index) =
-                        self.begin(Channel::new(socket, local), awaiting, None, None)
-                    {
-                        self.on_attempt(node, index);
-                    }
-                }
-                Some(Err(error)) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
-                failed => {
-                    if !self.evict() {
-                        if let Some(Err(error)) = failed {
-                            log!(
-                                debug,
-                                "connections are waiting: {}",
-                                crate::error::explain(&error)
-                            );
-                        }
-                        return self.listeners.pause(true);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Drops the socket that has gone longest without proving anything.
-    fn evict(&mut self) -> bool {
-        let stale = |(_, attempt): &(usize, &Attempt)| {
-            attempt.peer.is_none() && attempt.since + GRACE <= clock::coarse()
-        };
-        let oldest = self.attempts.iter().filter(stale).min_by_key(|(_, attempt)| attempt.since);
-        oldest.map(|(index, _)| index).and_then(|index| self.discard(index)).is_some()
-    }
-
-    /// Ends attempts that have stalled, and lets further routes join the races.
-    pub fn on_time(&mut self, node: &mut Node, now: Duration) {
-        let config = &self.local.host.config;
-        let overdue = |(index, attempt): (usize, &Attempt)| {
-            let (limit, setting) = match attempt.peer {
-                // A local peer that has died closes its socket, so silence only means that it is busy.
-                Some(_)
-                    if attempt.channel.is_local() || matches!(attempt.awaiting, Awaiting::Turn) =>
-                {
-                    return None;
-                }
-                Some(_) if !attempt.is_connecting() => {
-                    (config.connect_timeout, "UCR_CONNECT_TIMEOUT")
-                }
-                _ => (config.peer_timeout, "UCR_PEER_TIMEOUT"),
-            };
-            (now.saturating_sub(attempt.since) >= limit)
-                .then(|| (index, attempt.since, format!("no answer within {setting} ({limit:?})")))
-        };
-        for (index, since, why) in self.attempts.iter().filter_map(overdue).collect::<Vec<_>>() {
-            // The silence may have been this side's, if it has not progressed for a while.
-            self.on_attempt(node, index);
-            if self.attempts.get(index).is_some_and(|attempt| attempt.since == since) {
-                self.abandon(node, index, Abandoned::because(why));
-            }
-        }
-        for id in self.dials.keys().copied().collect::<Vec<_>>() {
-            self.carry_on(node, id);
-        }
-        self.listeners.pause(false);
-    }
+fn not_set_up(error: io::Error) -> Error {
+    Error::system("set up a socket", error)
 }

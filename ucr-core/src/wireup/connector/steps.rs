@@ -1,15 +1,21 @@
 //! What each message of the handshake does to its attempt.
 
+use std::io;
+use std::net::SocketAddr;
+
+use ucr_transports::sys::socket;
+
 use super::{Connector, add_peer};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, explain};
+use crate::proto::id::{PeerId, WorkerId};
 use crate::proto::node::Node;
 use crate::proto::ops::forgotten;
 use crate::token::Token;
-use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Prepared};
-use crate::wireup::listeners::say;
-use crate::wireup::message::{Hello, Message, Profile, Trial};
+use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Prepared, Then};
+use crate::wireup::dial::is_shortage;
+use crate::wireup::listeners::{hang_up, say};
+use crate::wireup::message::{Hello, Message, Profile, Trial, Why};
 use crate::wireup::{auth, establish, random};
-use ucr_transports::sys::clock;
 
 /// Every route in both directions fits, but one peer cannot take all the room.
 const MOST_ATTEMPTS_PER_PEER: usize = 40;
@@ -19,7 +25,7 @@ impl Connector {
     pub fn on_attempt(&mut self, node: &mut Node, index: usize) {
         let Some(attempt) = self.attempts.get_mut(index) else { return };
         if attempt.channel.has_backlog() && attempt.channel.flush() {
-            attempt.since = clock::coarse();
+            self.stepped_at = self.now;
             _ = self.poller.modify(attempt.channel.socket(), Token::Attempt(index).encode(), false);
         }
         while let Some(attempt) = self.attempts.get_mut(index) {
@@ -37,35 +43,27 @@ impl Connector {
 
     fn step(&mut self, node: &mut Node, index: usize, message: Message) -> Result<(), Abandoned> {
         let attempt = &mut self.attempts[index];
-        attempt.since = clock::coarse();
+        self.room.note_step((attempt.since, index), self.now);
+        (attempt.since, attempt.steps, self.stepped_at) = (self.now, attempt.steps + 1, self.now);
         let peer = attempt.peer;
         let target = peer.and_then(|peer| self.dials.get(&peer)?.target);
         match (std::mem::replace(&mut attempt.awaiting, Awaiting::Turn), message, target) {
             (Awaiting::Request { listener, from }, Message::Request, _) => {
-                let Attempt { channel, .. } = self.attempts.remove(index);
-                self.poller.remove(channel.socket());
-                if let Some(queue) = self
-                    .listeners
-                    .table
-                    .get_mut(listener)
-                    .and_then(|listener| listener.queue.as_mut())
-                {
-                    queue.add_client(listener, channel, from, node.ops());
-                }
+                self.enqueue(node, index, listener, from);
             }
             (Awaiting::Invite, Message::Invite(invitation), None) => {
                 if let Some(dial) = peer.and_then(|peer| self.dials.get_mut(&peer)) {
                     dial.aim(&self.local, invitation);
                 }
             }
-            (Awaiting::Invite, Message::Decline, _) => {
-                return Err(Abandoned::fatally(ErrorKind::Rejected, "it rejected the connection"));
+            (awaiting, Message::Decline(why), _) if attempt.route().is_some() => {
+                return Err(self.on_decline(index, &awaiting, why));
             }
             (Awaiting::Hello, Message::Hello(hello), _) => {
                 let own = (peer.is_none() && hello.target == self.local.address.id.0)
                     .then_some(self.local.address.secret);
                 let Some(secret) = own.or_else(|| Some(self.tickets.get(&hello.target)?.1)) else {
-                    say(&mut attempt.channel, &Message::Decline);
+                    say(&mut attempt.channel, &Message::Decline(Why::Unwanted));
                     return Err(Abandoned::because("it asked for another worker"));
                 };
                 let (welcome, mac) = auth::welcome(secret, &hello, random()?);
@@ -80,9 +78,6 @@ impl Connector {
                 let profile = self.profile(node, index)?;
                 say(&mut self.attempts[index].channel, &Message::Confirm { mac, profile });
                 self.attempts[index].awaiting = Awaiting::Profile;
-            }
-            (Awaiting::Welcome(_), Message::Decline, _) => {
-                return Err(Abandoned::because("another worker answered"));
             }
             (Awaiting::Confirm { hello, mac }, Message::Confirm { mac: given, profile }, _)
                 if given == mac =>
@@ -123,11 +118,71 @@ impl Connector {
                 ));
             }
         }
-        self.attempts
-            .get(index)
-            .and_then(|attempt| attempt.peer)
-            .and_then(|peer| self.carry_on(node, peer));
+        if let Some(id) = self.attempts.get(index).and_then(|attempt| attempt.peer) {
+            self.dials.entry(id).and_modify(|dial| dial.note_step(self.now));
+            self.carry_on(node, id);
+        }
         Ok(())
+    }
+
+    /// Hands a client that has asked to be let in to its listener's queue.
+    fn enqueue(
+        &mut self,
+        node: &mut Node,
+        index: usize,
+        listener: usize,
+        from: SocketAddr,
+    ) -> Option<()> {
+        let Attempt { mut channel, .. } = self.remove(index)?;
+        self.poller.remove(channel.socket());
+        match self.listeners.queue(listener) {
+            Some(queue) if queue.is_full() => say(&mut channel, &Message::Decline(Why::NoRoom)),
+            // It may have given up while it waited in the kernel.
+            Some(queue) if socket::is_peer_there(channel.socket(), None) => {
+                queue.add_client(listener, channel, from, node.ops());
+                return Some(());
+            }
+            _ => {}
+        }
+        hang_up(channel.socket());
+        None
+    }
+
+    /// What it means that the other side has declined an attempt which this side has dialled.
+    fn on_decline(&mut self, index: usize, awaiting: &Awaiting, why: Why) -> Abandoned {
+        let Attempt { channel, peer, .. } = &self.attempts[index];
+        match (why, awaiting) {
+            (Why::NoRoom, _) => Abandoned::new(Then::ComeBack, "it had no room for the handshake"),
+            (Why::NoDescriptor { limit }, _) => {
+                let (errno, remedy) = match limit {
+                    0 => (libc::ENFILE, "its host has reached the sysctl fs.file-max".into()),
+                    _ => (
+                        libc::EMFILE,
+                        format!(
+                            "its descriptor limit RLIMIT_NOFILE is {limit}, which `ulimit -n` raises"
+                        ),
+                    ),
+                };
+                let why = format!("the peer has no descriptor left: {remedy}");
+                // What answers on TCP may be another worker, at an address that leads elsewhere.
+                if !channel.is_local() {
+                    return Abandoned::new(Then::Blame(ErrorKind::Resource), why);
+                }
+                if let Some(dial) = peer.and_then(|peer| self.dials.get_mut(&peer)) {
+                    dial.segment_errno = errno;
+                }
+                Abandoned::new(Then::Stop(ErrorKind::Resource), why)
+            }
+            // That matters only if the socket which this side has committed to is lost.
+            (Why::Late, Awaiting::Profile) => Abandoned::new(
+                Then::Stop(ErrorKind::PeerLost),
+                "the connection was lost in the last step of its handshake",
+            ),
+            (_, Awaiting::Invite) => {
+                Abandoned::new(Then::Fail(ErrorKind::Rejected), "it rejected the connection")
+            }
+            _ => Abandoned::because("another worker answered"),
+        }
     }
 
     fn profile(&self, node: &mut Node, index: usize) -> Result<Profile> {
@@ -154,29 +209,50 @@ impl Connector {
         let late = || Abandoned::because("another socket won the race");
         let id = if hello.target != self.local.address.id.0 {
             self.tickets.get(&hello.target).ok_or_else(late)?.0
+        } else if hello.dialer == self.local.address.id {
+            return Err(Abandoned::because("it claims to be this worker"));
+        } else if let Some(id) = self.peer_for(node, hello.dialer, profile.session)? {
+            // It has the worker's secret, so it never has to make way.
+            self.room.leave((self.attempts[index].since, index));
+            id
         } else {
-            let known = node.peer_of(hello.dialer);
-            match known.map(|it| (it.id(), it.wire().fault().is_none(), it.identity().sessions.1)) {
-                _ if hello.dialer == self.local.address.id => {
-                    return Err(Abandoned::because("it claims to be this worker"));
-                }
-                Some((id, true, _)) if self.dials.contains_key(&id) || self.is_dormant(id) => id,
-                Some((.., session)) if session == profile.session => return Err(late()),
-                _ => add_peer(node, hello.dialer)?,
-            }
+            say(&mut self.attempts[index].channel, &Message::Decline(Why::Late));
+            return Err(late());
         };
         match self.attempts[index].peer {
             Some(known) if known != id => {
                 return Err(Abandoned::because("it showed another client's ticket"));
             }
             Some(_) => {}
-            None => match &mut self.dials.entry(id).or_default().attempts {
+            None => match &mut self.dial_of(id).attempts {
                 attempts if attempts.len() < MOST_ATTEMPTS_PER_PEER => attempts.push(index),
                 _ => return Err(late()),
             },
         }
         self.attempts[index].peer = Some(id);
         Ok(())
+    }
+
+    /// The peer that a worker's `session` is to be connected with. `None` if it has been already.
+    ///
+    /// A worker numbers its sessions in order, and dials with a new one only when the last takes no
+    /// more operations. So only a later session may replace the connection that `connect` returns. An
+    /// earlier one is a socket that lost an old race, or an endpoint that was closed with messages
+    /// still to deliver. If that took the place, the next `connect` would split the pair in two.
+    fn peer_for(&self, node: &mut Node, worker: WorkerId, session: u64) -> Result<Option<PeerId>> {
+        let Some(latest) = node.peer_of(worker) else { return add_peer(node, worker).map(Some) };
+        let (id, theirs) = (latest.id(), latest.identity().sessions.1);
+        if latest.wire().fault().is_none() && (self.dials.contains_key(&id) || self.is_dormant(id))
+        {
+            return Ok(Some(id));
+        } else if session == theirs {
+            return Ok(None);
+        }
+        let new = add_peer(node, worker)?;
+        if theirs != 0 && session.wrapping_sub(theirs).cast_signed() < 0 {
+            node.make_latest(worker, id);
+        }
+        Ok(Some(new))
     }
 
     /// Both trials are in: opens the peer, or moves on to TCP if the segment failed.
@@ -188,19 +264,30 @@ impl Connector {
         theirs: Trial,
     ) -> Result<(), Abandoned> {
         let id = self.attempts[index].peer.ok_or_else(forgotten)?;
-        let dial = self.dials.entry(id).or_default();
-        if let Some(errno) =
-            [ours.trial.segment_errno, theirs.segment_errno].into_iter().find(|&errno| errno != 0)
-        {
+        let dial = self.dial_of(id);
+        let errnos = [(ours.trial.segment_errno, true), (theirs.segment_errno, false)];
+        if let Some((errno, is_ours)) = errnos.into_iter().find(|&(errno, _)| errno != 0) {
             dial.segment_errno = errno;
-            let error = crate::error::explain(&std::io::Error::from_raw_os_error(errno));
-            return Err(Abandoned::because(format!("no segment could be shared: {error}")));
+            return Err(no_segment(errno, is_ours));
         }
         dial.attempts.retain(|&other| other != index);
-        let (segment_errno, Attempt { channel, .. }) =
-            (dial.segment_errno, self.attempts.remove(index));
+        let segment_errno = dial.segment_errno;
+        let Attempt { channel, .. } = self.remove(index).ok_or_else(forgotten)?;
         self.forget(id);
         self.open(node, (id, channel), (ours, theirs), segment_errno);
         Ok(())
     }
+}
+
+fn no_segment(errno: i32, is_ours: bool) -> Abandoned {
+    let error = io::Error::from_raw_os_error(errno);
+    let cause = match errno {
+        _ if is_ours => explain(&error),
+        libc::EMFILE => {
+            "the peer has no descriptor left; `ulimit -n` raises its RLIMIT_NOFILE".into()
+        }
+        _ => format!("on the peer's side: {error}"),
+    };
+    let then = if is_shortage(errno) { Then::Blame(ErrorKind::Resource) } else { Then::TryOthers };
+    Abandoned::new(then, format!("no segment could be shared: {cause}"))
 }

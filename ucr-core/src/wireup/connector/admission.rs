@@ -1,0 +1,126 @@
+//! Taking callers from the listening sockets, as far as there are room and descriptors for them.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ucr_transports::channel::Channel;
+use ucr_transports::sys::socket::Socket;
+
+use super::{Connector, RETRY_PERIOD};
+use crate::error::{ErrorKind, explain};
+use crate::log::log;
+use crate::proto::node::Node;
+use crate::wireup::attempt::{Abandoned, Awaiting, Origin, Then};
+use crate::wireup::listeners::say;
+use crate::wireup::message::{Message, Why};
+
+/// How many callers one event of a listener deals with, so that a flood does not hold the worker.
+const CALLERS_PER_EVENT: usize = 64;
+
+/// Why listeners are left alone although their queues have room. The pause ends at either.
+#[derive(Clone, Copy)]
+pub(super) struct Pause {
+    pub until: Duration,
+    /// Fewer sockets than this are in the room.
+    occupants: usize,
+}
+
+impl Connector {
+    /// Accepts the connections that wait at a listener.
+    pub fn on_listener(&mut self, node: &mut Node, listener: usize) {
+        for _ in 0..CALLERS_PER_EVENT {
+            if !self.take_caller(node, listener) {
+                break;
+            }
+        }
+    }
+
+    /// Takes one caller, or one step towards that. False if there is no more to do now.
+    fn take_caller(&mut self, node: &mut Node, listener: usize) -> bool {
+        if self.listeners.queue(listener).is_some_and(|queue| queue.is_full()) {
+            self.listeners.pause(listener);
+            return false;
+        } else if self.room.is_full_for(listener) {
+            return self.listeners.has_caller(listener) && self.make_room(node, listener);
+        }
+        match self.listeners.accept(listener) {
+            Ok(Some((socket, from))) => self.receive_caller(node, listener, socket, from),
+            Ok(None) => return false,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            // The kernel looks for a descriptor before it looks for a caller.
+            Err(_) if !self.listeners.has_caller(listener) => return false,
+            Err(_) if self.room.len() > 0 => return self.make_room(node, listener),
+            Err(error) if self.listeners.turn_away(listener, &error) => {}
+            Err(_) => {
+                self.pause_until(listener, self.now + RETRY_PERIOD);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn receive_caller(
+        &mut self,
+        node: &mut Node,
+        listener: usize,
+        socket: Socket,
+        from: Option<SocketAddr>,
+    ) {
+        let awaiting = match from.filter(|_| self.listeners.queue(listener).is_some()) {
+            Some(from) => {
+                let from = SocketAddr::new(from.ip().to_canonical(), from.port());
+                Awaiting::Request { listener, from }
+            }
+            None => Awaiting::Hello,
+        };
+        let channel = Channel::new(socket, from.is_none());
+        match self.begin(channel, awaiting, None, Origin::Accepted { listener }) {
+            Ok(index) => self.on_attempt(node, index),
+            Err(error) => log!(debug, "a caller's socket could not be set up: {}", explain(&error)),
+        }
+    }
+
+    /// Has the socket that has been silent longest make way. If it is too early for that, pauses the
+    /// listener and returns false.
+    fn make_room(&mut self, node: &mut Node, listener: usize) -> bool {
+        match self.room.next_to_go(self.now) {
+            Some(((_, index), due)) if due <= self.now => {
+                if self.is_still_silent(node, index) {
+                    self.room.note_eviction(self.now);
+                    let why = "it left the handshake unanswered while other callers needed its \
+                        place; a higher descriptor limit (`ulimit -n`) makes more room";
+                    self.dismiss(node, index, why.into());
+                }
+                true
+            }
+            next => {
+                self.pause_until(listener, next.map_or(self.now + RETRY_PERIOD, |(_, due)| due));
+                false
+            }
+        }
+    }
+
+    /// Ends an accepted attempt, and invites its caller to dial again.
+    pub(super) fn dismiss(&mut self, node: &mut Node, index: usize, why: String) {
+        // After a commit the caller would take this for a frame of the connection.
+        let attempt = self.attempts.get_mut(index);
+        if let Some(attempt) = attempt.filter(|it| !matches!(it.awaiting, Awaiting::Ready(_))) {
+            say(&mut attempt.channel, &Message::Decline(Why::NoRoom));
+        }
+        self.abandon(node, index, Abandoned::new(Then::Blame(ErrorKind::Resource), why));
+    }
+
+    fn pause_until(&mut self, listener: usize, until: Duration) {
+        self.listeners.pause(listener);
+        self.pause = Some(Pause { until, occupants: self.room.len() });
+    }
+
+    /// Watches the listeners again for which there may be room by now.
+    pub fn resume_listeners(&mut self) {
+        self.pause.take_if(|pause| self.now >= pause.until || self.room.len() < pause.occupants);
+        if self.pause.is_none() && !self.listeners.resume() {
+            self.pause = Some(Pause { until: self.now + RETRY_PERIOD, occupants: 0 });
+        }
+    }
+}

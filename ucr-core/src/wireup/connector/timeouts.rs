@@ -1,0 +1,116 @@
+//! What time does to handshakes: ending those that cannot finish, and giving memory back.
+
+use std::time::Duration;
+
+use ucr_transports::sys::pidfd;
+
+use super::{Connector, RETRY_PERIOD};
+use crate::error::ErrorKind;
+use crate::proto::id::PeerId;
+use crate::proto::node::Node;
+use crate::wireup::attempt::{Abandoned, Then};
+use crate::wireup::room::GRACE;
+
+/// How often the kernel is asked about the other end of an attempt that has stalled.
+const LOOK_PERIOD: Duration = Duration::from_millis(500);
+
+impl Connector {
+    /// Whether anything here needs [`Self::on_time`].
+    pub fn is_active(&self) -> bool {
+        !self.attempts.is_empty() || !self.dials.is_empty() || self.pause.is_some()
+    }
+
+    /// Whether a handshake has made a step so lately that its next is worth polling for.
+    pub fn has_lately_stepped(&self) -> bool {
+        !self.attempts.is_empty() && self.now < self.stepped_at + GRACE
+    }
+
+    /// How soon [`Self::on_time`] should next be called, while this is active.
+    pub fn time_to_next(&self) -> Duration {
+        self.pause.map_or(RETRY_PERIOD, |it| it.until.saturating_sub(self.now).min(RETRY_PERIOD))
+    }
+
+    /// Ends attempts that have stalled, and lets further routes join the races.
+    pub fn on_time(&mut self, node: &mut Node) {
+        let due = self.attempts.iter().filter(|(_, attempt)| self.now >= attempt.next_look);
+        for index in due.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.look_at(node, index);
+        }
+        for id in self.dials.keys().copied().collect::<Vec<_>>() {
+            self.end_if_overdue(node, id);
+            self.carry_on(node, id);
+        }
+        self.shrink();
+    }
+
+    /// Ends a silent attempt whose caller is unknown, whose peer has died, or whose link is cut.
+    fn look_at(&mut self, node: &mut Node, index: usize) -> Option<()> {
+        let (attempt, timeout) =
+            (self.attempts.get_mut(index)?, self.local.host.config.peer_timeout);
+        attempt.next_look = self.now + LOOK_PERIOD;
+        let is_overdue = self.now - attempt.since >= timeout;
+        let why = || format!("no answer within UCR_PEER_TIMEOUT ({timeout:?})");
+        if attempt.peer.is_none() {
+            if is_overdue && self.is_still_silent(node, index) {
+                self.dismiss(node, index, why());
+            }
+            return None;
+        }
+        let socket = attempt.channel.socket();
+        let abandoned = if attempt.channel.is_local() {
+            let why = "its process has ended, and another that it forked holds its socket";
+            pidfd::has_peer_ended(socket)?
+                .then(|| Abandoned::new(Then::Fail(ErrorKind::Unreachable), why))?
+        } else {
+            (attempt.silence.has_lasted(socket, timeout) && is_overdue)
+                .then(|| Abandoned::because(why()))?
+        };
+        self.is_still_silent(node, index).then(|| self.abandon(node, index, abandoned))?
+    }
+
+    /// Reads an attempt before it is ended for its silence, which may have been this side's.
+    pub(super) fn is_still_silent(&mut self, node: &mut Node, index: usize) -> bool {
+        let steps =
+            |this: &Self| Some((this.attempts.get(index)?.steps, this.attempts[index].since));
+        let before = steps(self);
+        self.on_attempt(node, index);
+        before.is_some() && steps(self) == before
+    }
+
+    /// Gives up a peer that has not been heard of for `UCR_CONNECT_TIMEOUT`.
+    fn end_if_overdue(&mut self, node: &mut Node, id: PeerId) -> Option<()> {
+        let (now, timeout) = (self.now, self.local.host.config.connect_timeout);
+        let is_overdue = |heard_at| now - heard_at >= timeout;
+        for index in self.dials.get(&id).filter(|dial| is_overdue(dial.heard_at))?.attempts.clone()
+        {
+            self.on_attempt(node, index);
+        }
+        let dial = self.dials.get_mut(&id).filter(|dial| is_overdue(dial.heard_at))?;
+        let attempts = || dial.attempts.iter().map(|&index| &self.attempts[index]);
+        // A local peer that is known to live is only busy.
+        if attempts().any(|it| {
+            it.channel.is_local() && pidfd::has_peer_ended(it.channel.socket()) == Some(false)
+        }) {
+            dial.heard_at = now;
+            return None;
+        }
+        let why = format!("no answer within UCR_CONNECT_TIMEOUT ({timeout:?})");
+        let routes: Vec<_> = attempts().filter_map(|attempt| attempt.route()).collect();
+        match routes.is_empty() {
+            true => dial.failures.push(why),
+            false => dial.failures.extend(routes.iter().map(|route| format!("{route}: {why}"))),
+        }
+        let (kind, why) = dial.verdict();
+        self.give_up(node, id, kind, &why)
+    }
+
+    /// Gives back the tables' memory after a burst, which also keeps the walks above short.
+    fn shrink(&mut self) {
+        if self.attempts.len() < self.attempts.capacity() / 4 {
+            self.attempts.shrink_to_fit();
+        }
+        self.dials.shrink_to(4 * self.dials.len());
+        self.tickets.shrink_to(4 * self.tickets.len());
+        self.dormant.shrink_to(4 * self.dormant.len());
+    }
+}

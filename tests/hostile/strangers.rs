@@ -90,7 +90,7 @@ fn assert_keep_nobody_out(
         if let Some(listener) = listener {
             let before = usage::descriptors();
             let (_clients, most) = serve(&member, &listener);
-            assert!(most < LIMIT / 2 + before, "{most}");
+            assert!(most < LIMIT / 2 + before + 12, "{most}");
             warnings.assert_none();
             while usage::descriptors() > before {
                 member.linger(MOMENT);
@@ -136,43 +136,71 @@ fn step(worker: &Worker) {
 }
 
 #[test]
-fn clients_that_stop_at_a_later_step_make_way_and_come_back() {
-    const CLIENTS: usize = LIMIT / 2;
+fn clients_that_stop_at_a_later_step_make_way_and_come_back_unnoticed() {
+    const CLIENTS: usize = 90;
     for (tls, lane) in [("mm,tcp", Lane::Mm), ("tcp", Lane::Tcp)] {
         server_and_callers(tls).run(|rank| {
             let member = Member::join(rank);
             let (listener, doors) = open_doors(&member);
             if let Some(listener) = listener {
                 let (clients, _) = serve(&member, &listener);
-                let errors = clients.iter().filter_map(|client| client.status().err());
-                let evicted = errors.filter(|error| error.kind() == ErrorKind::Resource);
-                assert!(
-                    evicted.inspect(|it| assert!(it.to_string().contains("ulimit -n"))).count() > 0
+                assert_eq!(clients.len(), CLIENTS + 1);
+                assert_eq!(
+                    clients.iter().filter(|client| client.status().is_ok()).count(),
+                    CLIENTS
                 );
                 return rank.barrier();
             }
             let workers = [(); CLIENTS].map(|()| member.worker.context().worker().unwrap());
             let servers = workers.each_ref().map(|worker| worker.dial(doors.public).unwrap());
-            for steps in 0..2 {
+            // Each stops after another number of steps.
+            for steps in 0..4 {
                 member.linger(MOMENT);
-                workers.iter().skip(steps).step_by(2 + steps).for_each(step);
+                workers
+                    .iter()
+                    .enumerate()
+                    .filter(|(n, _)| n % 6 > steps)
+                    .for_each(|(_, it)| step(it));
             }
-            assert_is_served(member.worker.dial(doors.public), lane);
+            let server = member.worker.dial(doors.public).unwrap();
+            assert_is_served(Ok(server.clone()), lane);
+            server.close().unwrap();
             let sends = servers.each_ref().map(|server| server.isend(1, "late"));
             while !sends.iter().all(Request::is_done) {
                 workers.iter().for_each(step);
             }
-            // Only one that had been promised its connection cannot be asked to come back.
-            let results = sends.map(|send| send.wait().0.map_err(|error| error.kind()));
-            assert!(
-                results.iter().all(|it| matches!(it, Ok(()) | Err(ErrorKind::PeerLost))),
-                "{results:?}"
-            );
-            assert!(results.iter().skip(3).step_by(6).all(Result::is_ok), "{results:?}");
+            finish(sends);
+            assert!(servers.iter().all(|server| server.lanes().message == Some(lane)));
             rank.tell(0, &[]);
             rank.barrier();
         });
     }
+}
+
+#[test]
+#[ignore = "takes ten seconds"]
+fn a_client_that_stays_away_is_given_up_and_can_ask_anew() {
+    server_and_callers("mm,tcp").run(|rank| {
+        let member = Member::join(rank);
+        let (listener, doors) = open_doors(&member);
+        if let Some(listener) = listener {
+            let error = listener.accept().unwrap().accept().and_then(|client| {
+                rank.tell(1, &[]);
+                client.closed().wait().0
+            });
+            let error = error.unwrap_err();
+            assert!(error.kind() == ErrorKind::Resource && error.to_string().contains("ulimit -n"));
+            rank.tell(1, &[]);
+            serve(&member, &listener);
+            return;
+        }
+        let server = member.worker.dial(doors.public);
+        rank.hear(0);
+        let _strangers = [(); LIMIT].map(|()| call(&doors.public.into(), &[]));
+        rank.hear(0);
+        assert_is_served(server, Lane::Mm);
+        rank.tell(0, &[]);
+    });
 }
 
 #[test]

@@ -47,6 +47,8 @@ pub enum Awaiting {
         profile: Box<Profile>,
         leads: bool,
     },
+    /// The follower's trial. A listener's client that follows waits for the leader's once more, so
+    /// that the server has the last word, and can still have it make way.
     Ready(Box<Prepared>),
 }
 
@@ -94,6 +96,8 @@ pub enum Then {
     Redial,
     /// The other side has asked to be dialled again.
     ComeBack,
+    /// The listener to which this side has come back no longer knows its ticket.
+    AskAnew,
 }
 
 impl Abandoned {

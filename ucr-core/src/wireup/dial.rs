@@ -37,6 +37,8 @@ pub enum Route {
     Tcp(SocketAddr),
     /// A listener, at which a client first has to ask to be let in.
     Listener(SocketAddr),
+    /// The same listener, for a client that has its ticket but has had to give up its socket.
+    Return(SocketAddr),
 }
 
 impl fmt::Display for Route {
@@ -44,7 +46,9 @@ impl fmt::Display for Route {
         match self {
             Self::Abstract => f.write_str("mm: local socket"),
             Self::Directory => f.write_str("mm: socket in UCR_SOCKET_DIR"),
-            Self::Tcp(address) | Self::Listener(address) => write!(f, "tcp: {address}"),
+            Self::Tcp(address) | Self::Listener(address) | Self::Return(address) => {
+                write!(f, "tcp: {address}")
+            }
         }
     }
 }
@@ -57,14 +61,14 @@ pub struct Dial {
     pub routes: VecDeque<Route>,
     /// When the next route joins the race.
     pub next_route_at: Duration,
-    /// No route is tried before this.
+    /// Before this no route is tried, and the peer is not given up for lack of one.
     pub rests_until: Duration,
     /// When the dial began, or the peer last showed that it is there.
     pub heard_at: Duration,
     retries: u32,
     redials: u32,
-    /// The listener that has withdrawn its invitation for lack of room, and can be asked anew.
-    asks_again: Option<Route>,
+    /// The way back to a listener that has had no room, for when no other route is left.
+    way_back: Option<Route>,
     /// The attempts that are known to be this peer's, and the one that this side has committed to.
     pub attempts: Vec<usize>,
     pub committed: Option<usize>,
@@ -77,8 +81,15 @@ pub struct Dial {
 }
 
 impl Route {
+    fn address(self) -> Option<SocketAddr> {
+        match self {
+            Self::Abstract | Self::Directory => None,
+            Self::Tcp(address) | Self::Listener(address) | Self::Return(address) => Some(address),
+        }
+    }
+
     fn is_local(self) -> bool {
-        matches!(self, Self::Abstract | Self::Directory)
+        self.address().is_none()
     }
 }
 
@@ -144,7 +155,9 @@ impl Dial {
                 Route::Tcp(target) if !local.may_dial(target) => {
                     Err(io::Error::other("no interface in UCR_NET_DEVICES leads there"))
                 }
-                Route::Tcp(target) | Route::Listener(target) => socket::dial_tcp(target),
+                Route::Tcp(target) | Route::Listener(target) | Route::Return(target) => {
+                    socket::dial_tcp(target)
+                }
             };
             match socket {
                 Ok(socket) => return Some((route, Channel::new(socket, route.is_local()))),
@@ -167,7 +180,9 @@ impl Dial {
                 (Then::Stop(ErrorKind::Resource), explain(error))
             }
             (_, Some(_)) => (short, explain(error)),
-            (Route::Tcp(to) | Route::Listener(to), _) if socket::is_out_of_ports(error, to) => {
+            (Route::Tcp(to) | Route::Listener(to) | Route::Return(to), _)
+                if socket::is_out_of_ports(error, to) =>
+            {
                 (short, NO_PORT.into())
             }
             (Route::Abstract, _) if error.kind() == io::ErrorKind::ConnectionRefused => {
@@ -193,7 +208,8 @@ impl Dial {
                 self.retries += 1;
                 self.routes.push_front(route);
             }
-            Then::ComeBack if is_invited => self.asks_again = Some(route),
+            Then::ComeBack if is_invited => self.way_back = route.address().map(Route::Return),
+            Then::AskAnew => self.way_back = route.address().map(Route::Listener),
             Then::Redial | Then::ComeBack if !is_invited => self.redial(route, now),
             _ => self.note_failure(then, format!("{route}: {why}")),
         }
@@ -218,12 +234,20 @@ impl Dial {
         }
     }
 
-    /// Starts over with a listener that has asked for that. False if none has.
-    pub fn start_over(&mut self, now: Duration) -> bool {
-        let Some(route) = self.asks_again else { return false };
-        *self = Self { redials: self.redials, ..Self::new(self.heard_at) };
+    /// Plans the way back to a listener. False if there is none.
+    pub fn come_back(&mut self, now: Duration) -> bool {
+        let Some(route) = self.way_back.take() else { return false };
+        if let Route::Listener(_) = route {
+            *self = Self { redials: self.redials, ..Self::new(self.heard_at) };
+        }
         self.redial(route, now);
         true
+    }
+
+    /// Whether its next step may be up to the clock, rather than to one of its sockets.
+    pub fn waits_for_time(&self, now: Duration) -> bool {
+        now >= self.rests_until
+            && (!self.routes.is_empty() || self.attempts.is_empty() || !self.rests_until.is_zero())
     }
 
     /// What the peer fails with when nothing is left to try.

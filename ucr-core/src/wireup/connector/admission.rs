@@ -17,12 +17,17 @@ use crate::wireup::message::{Message, Why};
 
 /// How many callers one event of a listener deals with, so that a flood does not hold the worker.
 const CALLERS_PER_EVENT: usize = 64;
+/// An invited client that has had to make way keeps its ticket and its endpoint for this long, so
+/// that the application notices nothing if it was only slow. It needs no descriptor meanwhile.
+const RETURN_TIME: Duration = Duration::from_secs(10);
+/// Only so many of those are waited for.
+const MOST_DISMISSED: usize = 16_384;
 
 /// Why listeners are left alone although their queues have room. The pause ends at either.
 #[derive(Clone, Copy)]
 pub(super) struct Pause {
     pub until: Duration,
-    /// Fewer sockets than this are in the room.
+    /// Fewer sockets than this are in the rooms.
     occupants: usize,
 }
 
@@ -38,11 +43,13 @@ impl Connector {
 
     /// Takes one caller, or one step towards that. False if there is no more to do now.
     fn take_caller(&mut self, node: &mut Node, listener: usize) -> bool {
+        let is_public = self.listeners.queue(listener).is_some();
         if self.listeners.queue(listener).is_some_and(|queue| queue.is_full()) {
             self.listeners.pause(listener);
             return false;
-        } else if self.room.is_full_for(listener) {
-            return self.listeners.has_caller(listener) && self.make_room(node, listener);
+        } else if self.rooms.get(is_public).is_full_for(listener) {
+            return self.listeners.has_caller(listener)
+                && self.make_room(node, listener, is_public);
         }
         match self.listeners.accept(listener) {
             Ok(Some((socket, from))) => self.receive_caller(node, listener, socket, from),
@@ -50,7 +57,10 @@ impl Connector {
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             // The kernel looks for a descriptor before it looks for a caller.
             Err(_) if !self.listeners.has_caller(listener) => return false,
-            Err(_) if self.room.len() > 0 => return self.make_room(node, listener),
+            Err(_) if self.rooms.occupants() > 0 => {
+                let has_public = self.rooms.get(true).len() > 0;
+                return self.make_room(node, listener, has_public);
+            }
             Err(error) if self.listeners.turn_away(listener, &error) => {}
             Err(_) => {
                 self.pause_until(listener, self.now + RETRY_PERIOD);
@@ -83,11 +93,11 @@ impl Connector {
 
     /// Has the socket that has been silent longest make way. If it is too early for that, pauses the
     /// listener and returns false.
-    fn make_room(&mut self, node: &mut Node, listener: usize) -> bool {
-        match self.room.next_to_go(self.now) {
-            Some(((_, index), due)) if due <= self.now => {
+    fn make_room(&mut self, node: &mut Node, listener: usize, is_public: bool) -> bool {
+        match self.rooms.get(is_public).next_to_go(self.now) {
+            Some((index, due)) if due <= self.now => {
                 if self.is_still_silent(node, index) {
-                    self.room.note_eviction(self.now);
+                    self.rooms.get(is_public).note_eviction(self.now);
                     let why = "it left the handshake unanswered while other callers needed its \
                         place; a higher descriptor limit (`ulimit -n`) makes more room";
                     self.dismiss(node, index, why.into());
@@ -102,23 +112,30 @@ impl Connector {
     }
 
     /// Ends an accepted attempt, and invites its caller to dial again.
-    pub(super) fn dismiss(&mut self, node: &mut Node, index: usize, why: String) {
-        // After a commit the caller would take this for a frame of the connection.
-        let attempt = self.attempts.get_mut(index);
-        if let Some(attempt) = attempt.filter(|it| !matches!(it.awaiting, Awaiting::Ready(_))) {
-            say(&mut attempt.channel, &Message::Decline(Why::NoRoom));
+    pub(super) fn dismiss(&mut self, node: &mut Node, index: usize, why: String) -> Option<()> {
+        let attempt = self.attempts.get_mut(index)?;
+        say(&mut attempt.channel, &Message::Decline(Why::NoRoom));
+        if let Some(id) = attempt.peer {
+            self.dial_of(id).rests_until = self.now + RETURN_TIME;
+            self.dismissed.push_back(id);
         }
         self.abandon(node, index, Abandoned::new(Then::Blame(ErrorKind::Resource), why));
+        let is_excess = self.dismissed.len() > MOST_DISMISSED;
+        let oldest = self.dismissed.pop_front_if(|_| is_excess)?;
+        self.dials.get_mut(&oldest)?.rests_until = Duration::ZERO;
+        self.carry_on(node, oldest)
     }
 
     fn pause_until(&mut self, listener: usize, until: Duration) {
         self.listeners.pause(listener);
-        self.pause = Some(Pause { until, occupants: self.room.len() });
+        let until = self.pause.map_or(until, |pause| pause.until.min(until));
+        self.pause = Some(Pause { until, occupants: self.rooms.occupants() });
     }
 
     /// Watches the listeners again for which there may be room by now.
     pub fn resume_listeners(&mut self) {
-        self.pause.take_if(|pause| self.now >= pause.until || self.room.len() < pause.occupants);
+        self.pause
+            .take_if(|pause| self.now >= pause.until || self.rooms.occupants() < pause.occupants);
         if self.pause.is_none() && !self.listeners.resume() {
             self.pause = Some(Pause { until: self.now + RETRY_PERIOD, occupants: 0 });
         }

@@ -5,7 +5,7 @@ mod lanes;
 mod steps;
 mod timeouts;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use super::fabric::WorkerFabric;
 use super::listeners::{Client, Listeners, hang_up, say};
 use super::local::Local;
 use super::message::{Hello, Invitation, Message};
-use super::room::Room;
+use super::room::Rooms;
 use super::{establish, random};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::log;
@@ -57,7 +57,9 @@ pub struct Connector {
     dials: HashMap<PeerId, Dial>,
     /// Invitations that this side has issued, with their secrets.
     tickets: HashMap<u64, (PeerId, u128)>,
-    room: Room,
+    rooms: Rooms,
+    /// The latest invited clients that have had to make way.
+    dismissed: VecDeque<PeerId>,
     pause: Option<Pause>,
     now: Duration,
     /// When any attempt last began or made a step.
@@ -68,7 +70,7 @@ impl Connector {
     pub fn new(mut local: Local, poller: Arc<Poller>) -> Result<Self> {
         let listeners = Listeners::open(&mut local, poller.clone())?;
         let (fabric, dormant, attempts, dials, tickets) = Default::default();
-        let (room, pause, now, stepped_at) = Default::default();
+        let (rooms, dismissed, pause, now, stepped_at) = Default::default();
         Ok(Self {
             local,
             listeners,
@@ -78,7 +80,8 @@ impl Connector {
             attempts,
             dials,
             tickets,
-            room,
+            rooms,
+            dismissed,
             pause,
             now,
             stepped_at,
@@ -179,7 +182,8 @@ impl Connector {
         self.poller.add(channel.socket(), Token::Attempt(index).encode(), channel.has_backlog())?;
         // This side's own dials take no room, or workers that all dial at once would deadlock.
         if let Origin::Accepted { listener } = origin {
-            self.room.enter((now, index), listener, channel.socket());
+            let is_public = peer.is_some() || self.listeners.queue(listener).is_some();
+            self.rooms.get(is_public).enter((now, index), listener, channel.socket());
         }
         if let Some(peer) = peer {
             self.dial_of(peer).attempts.push(index);
@@ -254,7 +258,7 @@ impl Connector {
                     self.attempts.insert(attempt);
                     return None;
                 }
-                (None, None) if dial.start_over(now) => {}
+                (None, None) if dial.come_back(now) => {}
                 (None, None) => {
                     let (kind, why) = dial.verdict();
                     return self.give_up(node, id, kind, &why);
@@ -315,7 +319,7 @@ impl Connector {
 
     /// Takes an attempt out of the tables. Its socket stays in the poller.
     fn remove(&mut self, index: usize) -> Option<Attempt> {
-        self.attempts.try_remove(index).inspect(|attempt| self.room.leave((attempt.since, index)))
+        self.attempts.try_remove(index).inspect(|attempt| self.rooms.leave((attempt.since, index)))
     }
 
     fn discard(&mut self, index: usize) -> Option<Attempt> {

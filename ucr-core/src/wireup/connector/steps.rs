@@ -11,8 +11,8 @@ use crate::proto::id::{PeerId, WorkerId};
 use crate::proto::node::Node;
 use crate::proto::ops::forgotten;
 use crate::token::Token;
-use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Prepared, Then};
-use crate::wireup::dial::is_shortage;
+use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Origin, Prepared, Then};
+use crate::wireup::dial::{Route, is_shortage};
 use crate::wireup::listeners::{hang_up, say};
 use crate::wireup::message::{Hello, Message, Profile, Trial, Why};
 use crate::wireup::{auth, establish, random};
@@ -43,7 +43,7 @@ impl Connector {
 
     fn step(&mut self, node: &mut Node, index: usize, message: Message) -> Result<(), Abandoned> {
         let attempt = &mut self.attempts[index];
-        self.room.note_step((attempt.since, index), self.now);
+        self.rooms.note_step((attempt.since, index), self.now);
         (attempt.since, attempt.steps, self.stepped_at) = (self.now, attempt.steps + 1, self.now);
         let peer = attempt.peer;
         let target = peer.and_then(|peer| self.dials.get(&peer)?.target);
@@ -59,8 +59,9 @@ impl Connector {
             (awaiting, Message::Decline(why), _) if attempt.route().is_some() => {
                 return Err(self.on_decline(index, &awaiting, why));
             }
-            (Awaiting::Hello, Message::Hello(hello), _) => {
-                let own = (peer.is_none() && hello.target == self.local.address.id.0)
+            (awaiting @ (Awaiting::Hello | Awaiting::Request { .. }), Message::Hello(hello), _) => {
+                let is_at_own_listener = peer.is_none() && matches!(awaiting, Awaiting::Hello);
+                let own = (is_at_own_listener && hello.target == self.local.address.id.0)
                     .then_some(self.local.address.secret);
                 let Some(secret) = own.or_else(|| Some(self.tickets.get(&hello.target)?.1)) else {
                     say(&mut attempt.channel, &Message::Decline(Why::Unwanted));
@@ -107,9 +108,17 @@ impl Connector {
                     &theirs,
                     stranger,
                 );
-                return self.conclude(node, index, ours, theirs);
+                let Some(id) = peer.filter(|_| stranger && attempt.route().is_some()) else {
+                    return self.conclude(node, index, ours, theirs);
+                };
+                attempt.awaiting = Awaiting::Ready(ours.into());
+                self.dial_of(id).committed = Some(index);
+                node.peer(id).ok_or_else(forgotten)?.commit();
             }
             (Awaiting::Ready(ours), Message::Ready(theirs), _) => {
+                if peer.and_then(|peer| self.dials.get(&peer)?.ticket).is_some() {
+                    say(&mut attempt.channel, &Message::Ready(ours.trial));
+                }
                 return self.conclude(node, index, *ours, theirs);
             }
             _ => {
@@ -150,7 +159,7 @@ impl Connector {
 
     /// What it means that the other side has declined an attempt which this side has dialled.
     fn on_decline(&mut self, index: usize, awaiting: &Awaiting, why: Why) -> Abandoned {
-        let Attempt { channel, peer, .. } = &self.attempts[index];
+        let Attempt { channel, peer, origin, .. } = &self.attempts[index];
         match (why, awaiting) {
             (Why::NoRoom, _) => Abandoned::new(Then::ComeBack, "it had no room for the handshake"),
             (Why::NoDescriptor { limit }, _) => {
@@ -180,6 +189,9 @@ impl Connector {
             ),
             (_, Awaiting::Invite) => {
                 Abandoned::new(Then::Fail(ErrorKind::Rejected), "it rejected the connection")
+            }
+            _ if matches!(origin, Origin::Dialled(Route::Return(_))) => {
+                Abandoned::new(Then::AskAnew, "it no longer knows this client")
             }
             _ => Abandoned::because("another worker answered"),
         }
@@ -213,7 +225,7 @@ impl Connector {
             return Err(Abandoned::because("it claims to be this worker"));
         } else if let Some(id) = self.peer_for(node, hello.dialer, profile.session)? {
             // It has the worker's secret, so it never has to make way.
-            self.room.leave((self.attempts[index].since, index));
+            self.rooms.note_success((self.attempts[index].since, index));
             id
         } else {
             say(&mut self.attempts[index].channel, &Message::Decline(Why::Late));
@@ -272,6 +284,7 @@ impl Connector {
         }
         dial.attempts.retain(|&other| other != index);
         let segment_errno = dial.segment_errno;
+        self.rooms.note_success((self.attempts[index].since, index));
         let Attempt { channel, .. } = self.remove(index).ok_or_else(forgotten)?;
         self.forget(id);
         self.open(node, (id, channel), (ours, theirs), segment_errno);

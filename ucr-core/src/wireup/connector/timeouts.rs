@@ -36,7 +36,12 @@ impl Connector {
         for index in due.map(|(index, _)| index).collect::<Vec<_>>() {
             self.look_at(node, index);
         }
-        for id in self.dials.keys().copied().collect::<Vec<_>>() {
+        let (now, timeout) = (self.now, self.local.host.config.connect_timeout);
+        let due = self
+            .dials
+            .iter()
+            .filter(|(_, it)| it.waits_for_time(now) || now - it.heard_at >= timeout);
+        for id in due.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.end_if_overdue(node, id);
             self.carry_on(node, id);
         }
@@ -108,6 +113,9 @@ impl Connector {
     fn shrink(&mut self) {
         if self.attempts.len() < self.attempts.capacity() / 4 {
             self.attempts.shrink_to_fit();
+        }
+        if self.tickets.is_empty() {
+            self.dismissed = Default::default();
         }
         self.dials.shrink_to(4 * self.dials.len());
         self.tickets.shrink_to(4 * self.tickets.len());

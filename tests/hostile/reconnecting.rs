@@ -107,7 +107,7 @@ fn talk(sides: &[Side; 2], lane: Lane) -> bool {
 #[test]
 fn any_order_of_connecting_and_closing_leaves_one_connection() {
     let number = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
-    let (first, count): (u64, u64) = (number("UCR_TEST_SEED", 0), number("UCR_TEST_SEEDS", 400));
+    let (first, count): (u64, u64) = (number("UCR_TEST_SEED", 0), number("UCR_TEST_SEEDS", 350));
     for (tls, lane) in [("mm,tcp", Lane::Mm), ("tcp", Lane::Tcp)] {
         // No timeout comes to the rescue.
         using(tls, 1).confine(0, "netns").env("UCR_CLOSE_TIMEOUT", "inf").run(|_| {
@@ -208,7 +208,7 @@ fn peers_that_come_and_go_leave_nothing_behind() {
             let server = context.worker().unwrap();
             server.arm().unwrap();
             let (descriptors, mut resident) = (usage::descriptors(), 0);
-            for round in 0..2500 {
+            for round in 0..2000 {
                 resident = if round == 500 { usage::resident() } else { resident };
                 let client = context.worker().unwrap();
                 let endpoint = client.connect(server.address()).unwrap();

@@ -13,6 +13,8 @@ use crate::wireup::connector::Connector;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 /// The period while something may time out. It is well within the longest gap that the stopwatch counts.
 const TIMEOUT_PERIOD: Duration = Duration::from_millis(50);
+/// How many peers a sweep checks for life. Each check can take 5 µs, in which no deadline is kept.
+const CHECKS_PER_SWEEP: usize = 512;
 
 #[derive(Default)]
 pub struct Schedule {
@@ -20,6 +22,8 @@ pub struct Schedule {
     tick: Tick,
     next_sweep: Duration,
     next_timeouts: Duration,
+    /// How many peers the next look for deaths skips.
+    next_to_check: usize,
     /// A handshake has made a step so lately that its next is worth polling for.
     expects_handshake: bool,
 }
@@ -102,15 +106,23 @@ impl Engine {
 
     /// Looks for peers and clients that are gone without a word, and gives memory back.
     fn sweep(&mut self) {
-        let (now, mut dead) = (self.now(), Vec::new());
-        for wire in self.node.peers().map(|peer| peer.wire()) {
-            self.outages.look_at(wire, now);
-            dead.extend(wire.lane().has_died_unseen().then(|| wire.id()));
-        }
-        dead.into_iter().for_each(|id| self.node.hang_up(id, DIED));
+        let now = self.now();
+        self.node.peers().for_each(|peer| self.outages.look_at(peer.wire(), now));
+        self.look_for_deaths();
         self.connector.listeners.sweep();
         self.connector.resume_listeners();
         self.node.sweep();
+    }
+
+    /// Takes the next peers in turn, and ends those whose process has died unseen.
+    fn look_for_deaths(&mut self) {
+        let (first, mut count, mut dead) = (self.schedule.next_to_check, 0, Vec::new());
+        for wire in self.node.peers().skip(first).take(CHECKS_PER_SWEEP).map(|peer| peer.wire()) {
+            dead.extend(wire.lane().has_died_unseen().then(|| wire.id()));
+            count += 1;
+        }
+        self.schedule.next_to_check = if count == CHECKS_PER_SWEEP { first + count } else { 0 };
+        dead.into_iter().for_each(|id| self.node.hang_up(id, DIED));
     }
 
     /// Leaves idle rings to their doorbells, as far as there are too many to watch.

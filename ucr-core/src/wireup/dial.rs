@@ -19,10 +19,12 @@ use crate::lane::{Lane, LaneSet};
 use crate::select;
 
 /// How often a socket that connected and then closed is dialled again. A peer that has proved itself
-/// or asked for it is dialled again for as long as it takes, but only this often at once.
+/// is dialled again for as long as it takes, but only this often at once.
 const RETRIES: u32 = 3;
 /// The pause before something is tried again that has just failed.
 pub const RETRY_PERIOD: Duration = Duration::from_millis(50);
+/// The first and the longest pause before a peer that has had no room more than once is dialled again.
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(4));
 pub const NO_PORT: &str = "no local port is free; close connections, or widen the sysctl \
     net.ipv4.ip_local_port_range";
 const NO_LOCAL_SOCKET: &str = "not there (the peer has ended, is on another host, or is in another \
@@ -67,6 +69,7 @@ pub struct Dial {
     pub heard_at: Duration,
     retries: u32,
     redials: u32,
+    dismissals: u32,
     /// The way back to a listener that has had no room, for when no other route is left.
     way_back: Option<Route>,
     /// The attempts that are known to be this peer's, and the one that this side has committed to.
@@ -100,7 +103,7 @@ impl Dial {
 
     /// Notes a step of the peer's. One that keeps hanging up gains no more time by them.
     pub fn note_step(&mut self, now: Duration) {
-        if self.redials <= RETRIES {
+        if self.redials.max(self.dismissals) <= RETRIES {
             self.heard_at = now;
         }
     }
@@ -210,14 +213,23 @@ impl Dial {
             }
             Then::ComeBack if is_invited => self.way_back = route.address().map(Route::Return),
             Then::AskAnew => self.way_back = route.address().map(Route::Listener),
-            Then::Redial | Then::ComeBack if !is_invited => self.redial(route, now),
+            Then::ComeBack => self.back_off(route, now),
+            Then::Redial if !is_invited => {
+                self.redials = self.redials.saturating_add(1);
+                self.rests_until = if self.redials > RETRIES { now + RETRY_PERIOD } else { now };
+                self.routes.push_front(route);
+            }
             _ => self.note_failure(then, format!("{route}: {why}")),
         }
     }
 
-    fn redial(&mut self, route: Route, now: Duration) {
-        self.redials = self.redials.saturating_add(1);
-        self.rests_until = if self.redials > RETRIES { now + RETRY_PERIOD } else { now };
+    /// Plans a route again after a growing pause. Otherwise a crowd that is too slow for its grace
+    /// would keep pushing its own members out.
+    fn back_off(&mut self, route: Route, now: Duration) {
+        let pause =
+            self.dismissals.checked_sub(1).map(|doublings| BACKOFF.0 * (1 << doublings.min(8)));
+        self.rests_until = now + pause.unwrap_or_default().min(BACKOFF.1);
+        self.dismissals += 1;
         self.routes.push_front(route);
     }
 
@@ -238,9 +250,9 @@ impl Dial {
     pub fn come_back(&mut self, now: Duration) -> bool {
         let Some(route) = self.way_back.take() else { return false };
         if let Route::Listener(_) = route {
-            *self = Self { redials: self.redials, ..Self::new(self.heard_at) };
+            *self = Self { dismissals: self.dismissals, ..Self::new(self.heard_at) };
         }
-        self.redial(route, now);
+        self.back_off(route, now);
         true
     }
 

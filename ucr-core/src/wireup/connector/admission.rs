@@ -19,7 +19,7 @@ use crate::wireup::message::{Message, Why};
 const CALLERS_PER_EVENT: usize = 64;
 /// An invited client that has had to make way keeps its ticket and its endpoint for this long, so
 /// that the application notices nothing if it was only slow. It needs no descriptor meanwhile.
-const RETURN_TIME: Duration = Duration::from_secs(10);
+pub(super) const RETURN_TIME: Duration = Duration::from_secs(10);
 /// Only so many of those are waited for.
 const MOST_DISMISSED: usize = 16_384;
 

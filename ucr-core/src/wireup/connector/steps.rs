@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use ucr_transports::sys::socket;
 
+use super::admission::RETURN_TIME;
 use super::{Connector, add_peer};
 use crate::error::{ErrorKind, Result, explain};
 use crate::proto::id::{PeerId, WorkerId};
@@ -70,6 +71,12 @@ impl Connector {
                 let (welcome, mac) = auth::welcome(secret, &hello, random()?);
                 say(&mut attempt.channel, &welcome);
                 attempt.awaiting = Awaiting::Confirm { hello, mac };
+                // A client that was dismissed is back, even if it has to make way once more.
+                let client =
+                    self.tickets.get(&hello.target).and_then(|(id, _)| self.dials.get_mut(id));
+                if let Some(dial) = client.filter(|dial| !dial.rests_until.is_zero()) {
+                    dial.rests_until = self.now + RETURN_TIME;
+                }
             }
             (Awaiting::Welcome(hello), Message::Welcome { nonce, mac }, Some(target)) => {
                 let mac = auth::confirm(target.secret, &hello, nonce, mac);

@@ -242,7 +242,9 @@ fn clients_that_wait_for_an_accept_leave_descriptors_and_keep_their_turn() {
             return member.sync();
         };
         member.sync();
-        member.linger(MOMENT);
+        let before = usage::cpu_time();
+        member.linger(10 * MOMENT);
+        assert!(usage::cpu_time() - before < MOMENT);
         assert!(usage::descriptors() < LIMIT / 3);
         File::open("/dev/null").unwrap();
         member.sync();

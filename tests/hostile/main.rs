@@ -30,5 +30,6 @@ mod reconnecting;
 mod regions;
 mod service;
 mod starving;
+mod strangers;
 mod timeouts;
 mod windows;

@@ -18,4 +18,5 @@ pub mod poller;
 pub mod seccomp;
 pub mod shortage;
 pub mod signals;
+pub mod silence;
 pub mod socket;

@@ -89,7 +89,7 @@ impl SharedEndpoint {
 
     /// Like [`Endpoint::abort`].
     pub fn abort(&self) -> SharedRequest<()> {
-        self.with(Endpoint::abort)
+        self.endpoint.call(|_, endpoint| endpoint.abort())
     }
 
     /// Runs `call` on the progress thread, like [`SharedWorker::with`](crate::SharedWorker::with).
@@ -97,6 +97,6 @@ impl SharedEndpoint {
         &self,
         call: impl FnOnce(&Endpoint) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
-        self.endpoint.call(|_, endpoint| call(endpoint))
+        self.endpoint.with(call)
     }
 }

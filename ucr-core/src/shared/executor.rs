@@ -6,16 +6,20 @@ use std::collections::HashMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{self, Poll, Wake, Waker, ready};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::closures::Closures;
 use super::queue::Id;
 use crate::api::giving_back::Ticket;
 use crate::{ErrorKind, Request, Result, Worker};
 
 /// Keeps a worker whose progress fails again and again from burning a core.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+/// A table with no more room than this is not worth shrinking.
+const SMALL_TABLE: usize = 64;
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Executor>>> = const { RefCell::new(None) };
@@ -25,6 +29,8 @@ pub(super) enum Command {
     Run(Box<dyn FnOnce(&Executor) + Send>),
     Poll(Id),
     Cancel(Id),
+    /// Starts a closure even if it was set aside, because a progress thread waits for it.
+    Urge(Id),
     /// Drops a request, with the effect that this has on a plain worker.
     Abandon(Id),
     /// Drops an object.
@@ -33,6 +39,10 @@ pub(super) enum Command {
 }
 
 pub(super) type Queue = super::queue::Queue<Command>;
+
+/// Counts the steps after which none of the application's code was on the thread's stack. Relaxed
+/// everywhere: it orders no other memory.
+pub(super) type Headway = AtomicU64;
 
 struct RequestWaker(Arc<Queue>, Id);
 
@@ -66,7 +76,7 @@ impl<T, B, F: FnOnce(&Executor, Result<T>, B, Option<Ticket>)> Operation
     }
 }
 
-type Deferred = Box<dyn FnOnce(&Executor)>;
+pub(super) type Task = Box<dyn FnOnce(&Executor)>;
 
 /// The state of a progress thread. Users' code may re-enter it, so no borrow is held across a call.
 pub(super) struct Executor {
@@ -74,7 +84,11 @@ pub(super) struct Executor {
     pub(super) queue: Arc<Queue>,
     objects: RefCell<HashMap<Id, Rc<dyn Any>>>,
     operations: RefCell<HashMap<Id, Box<dyn Operation>>>,
-    deferred: RefCell<Vec<Deferred>>,
+    pub(super) closures: Closures<Task>,
+    deferred: RefCell<Vec<Task>>,
+    pub(super) headway: Arc<Headway>,
+    /// How many steps are on the stack.
+    depth: Cell<usize>,
     stopped: Cell<bool>,
 }
 
@@ -86,7 +100,10 @@ impl Executor {
             queue,
             objects: RefCell::default(),
             operations: RefCell::default(),
+            closures: Closures::new(),
             deferred: RefCell::default(),
+            headway: Arc::default(),
+            depth: Cell::new(0),
             stopped: Cell::new(false),
         })
     }
@@ -96,34 +113,79 @@ impl Executor {
         CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
     }
 
-    /// Serves commands until `Stop`.
-    pub(super) fn serve(self) {
+    /// Serves commands until `Stop`, and calls `on_stop` before the worker is dropped.
+    pub(super) fn serve(self, on_stop: impl FnOnce()) {
         let executor = Rc::new(self);
         CURRENT.set(Some(executor.clone()));
         while !executor.stopped.get() {
             executor.turn(None);
-            executor.deferred.take().into_iter().for_each(|task| catch_panic(|| task(&executor)));
+            executor.run_deferred();
         }
         CURRENT.take();
+        on_stop();
     }
 
-    /// Runs `task` once all of the users' code that is now running on the thread has returned.
+    /// Runs `task` once all of the users' code that is now running or set aside has returned.
     pub(super) fn defer(&self, task: impl FnOnce(&Self) + 'static) {
         self.deferred.borrow_mut().push(Box::new(task));
     }
 
-    /// Progresses the worker until the queue has work or the deadline passes, then runs the queue.
+    fn run_deferred(&self) {
+        // The closures may take turns, and so defer more.
+        while let Some(tasks) = Some(self.deferred.take()).filter(|tasks| !tasks.is_empty()) {
+            (0..self.closures.count_aside()).for_each(|_| self.run_oldest_closure());
+            tasks.into_iter().for_each(|task| self.step(|| task(self)));
+        }
+    }
+
+    /// Progresses the worker until the queue has work or the deadline passes, then runs some of the
+    /// queue. A closure that was set aside comes first, so that as little as possible overtakes it.
     pub(super) fn turn(&self, deadline: Option<Instant>) {
-        let wait = || catch_panic(|| self.progress(deadline));
-        self.queue.turn(wait, |command| catch_panic(|| self.run(command)));
+        if self.closures.is_one_due() {
+            self.step(|| drop(self.worker.progress()));
+            return self.run_oldest_closure();
+        }
+        let wait = || self.step(|| self.progress(deadline));
+        self.queue.turn(wait, |command| {
+            self.step(|| self.run(command));
+            !self.closures.is_one_due() && deadline.is_none_or(|it| Instant::now() < it)
+        });
+    }
+
+    /// Does work that may call the application's code.
+    fn step(&self, work: impl FnOnce()) {
+        let depth = self.depth.replace(self.depth.get() + 1);
+        catch_panic(work);
+        self.depth.set(depth);
+        if depth == 0 {
+            self.headway.store(self.headway.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        }
+    }
+
+    /// Runs a closure of the application's, now or when the stack has room for it.
+    pub(super) fn start_closure(&self, id: Id, closure: impl FnOnce(&Self) + 'static) {
+        if let Some(closure) = self.closures.admit(id, Box::new(closure)) {
+            self.run_closure(id, closure);
+        }
+    }
+
+    fn run_oldest_closure(&self) {
+        if let Some((id, closure)) = self.closures.take_oldest() {
+            self.run_closure(id, closure);
+        }
+    }
+
+    fn run_closure(&self, id: Id, closure: Task) {
+        self.closures.run(id, || self.step(|| closure(self)));
     }
 
     fn progress(&self, deadline: Option<Instant>) {
         // The first call keeps an unbroken run of commands from starving the lanes.
         let progressed = self.worker.progress();
-        match progressed
-            .and_then(|_| self.worker.progress_until(deadline, || self.queue.has_work()))
-        {
+        // A handler that waits takes turns of its own, which may leave a closure or a task behind.
+        let has_task = || self.depth.get() == 1 && !self.deferred.borrow().is_empty();
+        let has_work = || self.queue.has_work() || self.closures.is_one_due() || has_task();
+        match progressed.and_then(|_| self.worker.progress_until(deadline, has_work)) {
             Err(error) if error.kind() != ErrorKind::TimedOut => {
                 tracing::error!("the progress thread cannot progress its worker: {error}");
                 thread::sleep(PAUSE_AFTER_FAILURE);
@@ -133,7 +195,7 @@ impl Executor {
     }
 
     pub(super) fn run(&self, command: Command) {
-        let operation = |id| self.operations.borrow_mut().remove(&id);
+        let operation = |id| take(&self.operations, id);
         match command {
             Command::Run(task) => task(self),
             Command::Poll(id) => {
@@ -147,9 +209,14 @@ impl Executor {
                     self.poll(id, operation);
                 }
             }
+            Command::Urge(id) => {
+                if let Some(closure) = self.closures.take(id) {
+                    self.run_closure(id, closure);
+                }
+            }
             Command::Abandon(id) => drop(operation(id)),
             Command::Release(id) => drop(self.remove(id)),
-            Command::Stop => self.stopped.set(true),
+            Command::Stop => self.defer(|executor| executor.stopped.set(true)),
         }
     }
 
@@ -181,12 +248,25 @@ impl Executor {
     }
 
     pub(super) fn remove(&self, id: Id) -> Option<Rc<dyn Any>> {
-        self.objects.borrow_mut().remove(&id)
+        take(&self.objects, id)
     }
+}
+
+/// Removes an entry, and gives back the room that a burst has left.
+fn take<T>(table: &RefCell<HashMap<Id, T>>, id: Id) -> Option<T> {
+    let mut table = table.borrow_mut();
+    let (len, capacity) = (table.len(), table.capacity());
+    if capacity > SMALL_TABLE && len < capacity / 8 {
+        table.shrink_to(2 * len);
+    }
+    table.remove(&id)
 }
 
 /// Keeps a panic in users' code from ending the thread. The panic hook has reported it, and a
 /// request whose reply was dropped by the unwinding ends in an error.
 pub(super) fn catch_panic(work: impl FnOnce()) {
-    drop(panic::catch_unwind(AssertUnwindSafe(work)));
+    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(work)) {
+        // The payload is the application's too, and its destructor may panic again.
+        std::mem::forget(panic::catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    }
 }

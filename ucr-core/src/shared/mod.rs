@@ -5,6 +5,8 @@
 //! thread completes.
 
 mod active;
+mod closures;
+mod ending;
 mod endpoint;
 mod executor;
 mod listener;

@@ -70,7 +70,14 @@ impl Model {
         thread::spawn(move || commands.iter().for_each(|&command| queue.push(command)));
     }
 
-    fn turn(&self, run: impl FnMut(u8)) {
+    fn turn(&self, mut run: impl FnMut(u8)) {
+        self.turn_while(|command| {
+            run(command);
+            true
+        });
+    }
+
+    fn turn_while(&self, run: impl FnMut(u8) -> bool) {
         let wait = || {
             while !self.queue.has_work() {
                 self.worker.0.sleep();
@@ -107,6 +114,20 @@ fn commands_of_two_threads_both_run() {
         model.send(&[1]);
         model.send(&[2]);
         assert_eq!(model.serve(2).iter().sum::<u8>(), 3);
+    });
+}
+
+#[test]
+fn a_command_that_a_turn_has_left_is_run_by_the_next() {
+    check(|model| {
+        model.send(&[1, 2]);
+        let mut last = 0;
+        while last != 2 {
+            model.turn_while(|command| {
+                last = command;
+                false
+            });
+        }
     });
 }
 

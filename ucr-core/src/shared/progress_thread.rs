@@ -3,8 +3,10 @@
 
 use std::cell::OnceCell;
 use std::sync::{Arc, Weak, mpsc};
-use std::thread::{self, JoinHandle};
 
+use ucr_transports::sys::thread;
+
+use super::ending::Ending;
 use super::executor::{Command, Executor, Queue};
 use crate::{Address, Context, Error, ErrorKind, Result};
 
@@ -17,29 +19,29 @@ pub(super) struct ProgressThread {
     pub(super) context: Context,
     pub(super) address: Address,
     pub(super) queue: Arc<Queue>,
-    handle: Option<JoinHandle<()>>,
+    ending: Arc<Ending>,
 }
 
 impl ProgressThread {
     pub(super) fn spawn(context: &Context) -> Result<Arc<Self>> {
-        let (started, start) = mpsc::channel();
+        let ((started, start), (stopped, stages)) = (mpsc::channel(), mpsc::channel());
         let own_context = context.clone();
         let serve = move || match own_context.worker().and_then(Executor::new) {
             Ok(executor) => {
-                drop(started.send(Ok((executor.worker.address().clone(), executor.queue.clone()))));
-                executor.serve();
+                let (address, queue) = (executor.worker.address().clone(), executor.queue.clone());
+                drop(started.send(Ok((address, queue, executor.headway.clone()))));
+                executor.serve(|| _ = stopped.send(()));
             }
             Err(error) => drop(started.send(Err(error))),
         };
         let failed = |cause: &dyn std::fmt::Display| {
-            let text = format!("cannot start the progress thread: {cause}; check `ulimit -u`");
-            Error::new(ErrorKind::Resource, text)
+            Error::new(ErrorKind::Resource, format!("cannot start the progress thread: {cause}"))
         };
-        let builder = thread::Builder::new().name("ucr-progress".into());
-        let handle = builder.spawn(serve).map_err(|cause| failed(&cause))?;
-        let (address, queue) = start.recv().map_err(|cause| failed(&cause))??;
-        let thread =
-            Arc::new(Self { context: context.clone(), address, queue, handle: Some(handle) });
+        let handle = thread::spawn("ucr-progress", serve).map_err(|cause| failed(&cause))?;
+        let (address, queue, headway) = start.recv().map_err(|_| failed(&"it has panicked"))??;
+        let timeout = context.config().close_timeout;
+        let ending = Arc::new(Ending::new((handle, stages), (queue.clone(), headway), timeout));
+        let thread = Arc::new(Self { context: context.clone(), address, queue, ending });
         let weak = Arc::downgrade(&thread);
         thread.run(|_| OWN.with(|own| drop(own.set(weak))));
         Ok(thread)
@@ -65,19 +67,45 @@ impl ProgressThread {
     pub(super) fn run(&self, task: impl FnOnce(&Executor) + Send + 'static) {
         self.send(Command::Run(Box::new(task)));
     }
+
+    /// Whether the caller may wait for the thread. Progress threads do not wait for themselves or
+    /// for one another.
+    fn may_wait(&self) -> bool {
+        self.check().is_ok() && Executor::current().is_none()
+    }
 }
 
 impl Drop for ProgressThread {
     fn drop(&mut self) {
         self.send(Command::Stop);
-        let handle = self.handle.take();
         if self.check().is_err() {
             // Joining or detaching a thread that `fork` left behind is undefined.
-            std::mem::forget(handle);
-        } else if let Some(handle) = handle.filter(|_| Executor::current().is_none()) {
+            std::mem::forget(self.ending.clone());
+        } else if self.may_wait() {
             // The worker lingers for unsent messages, and the process must not exit before that.
-            // Progress threads do not wait for themselves or for one another.
-            drop(handle.join());
+            self.ending.await_end();
+        }
+    }
+}
+
+/// A handle that waits for the thread's end even if running handlers and queued closures hold the
+/// last ones. Nobody else would, and the process could exit with their messages unsent.
+pub(super) struct Owner(Option<Arc<ProgressThread>>);
+
+impl Owner {
+    pub(super) fn new(thread: Arc<ProgressThread>) -> Self {
+        Self(Some(thread))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let Some(thread) = self.0.take().filter(|thread| thread.may_wait()) else { return };
+        let (handles, ending) = (Arc::downgrade(&thread), thread.ending.clone());
+        drop(thread);
+        let is_ending = || handles.strong_count() == 0;
+        if ending.await_return(is_ending) && is_ending() {
+            ending.await_end();
         }
     }
 }

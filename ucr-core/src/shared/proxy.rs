@@ -61,6 +61,20 @@ impl<T: 'static> Proxy<T> {
         })
     }
 
+    /// Queues a closure of the application's, which may wait for other requests.
+    pub(super) fn with<R: Send + 'static>(
+        &self,
+        call: impl FnOnce(&T) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        let get = self.getter();
+        let request = SharedRequest::submit(&self.thread, |executor, id, reply| {
+            // The object is taken now, since its release may overtake the closure.
+            let object = get(executor);
+            executor.start_closure(id, move |_| reply.send(call(&object)));
+        });
+        request.of_closure()
+    }
+
     /// Like `call`, for a call that consumes the object.
     pub(super) fn consume<R: Send + 'static>(
         self,
@@ -70,7 +84,7 @@ impl<T: 'static> Proxy<T> {
         SharedRequest::submit(&self.thread, move |executor, _, reply| {
             let object = get(executor);
             executor.remove(id);
-            // A `with` closure that waits lets later commands run while it still borrows the
+            // A `with` closure that waits or is set aside lets later commands run while it still borrows the
             // object. This call is then deferred until the closure has returned.
             let in_use = Rc::strong_count(&object) > 1;
             let finish = move |executor: &Executor| {

@@ -11,8 +11,11 @@ use crossbeam_queue::SegQueue;
 #[cfg(all(test, loom))]
 use {super::models::SegQueue, loom::sync::atomic::AtomicBool};
 
+/// Keeps a long queue from starving the worker.
+const MOST_PER_TURN: usize = 256;
+
 /// Names, in commands, an object or a request on one progress thread. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Id(u64);
 
 /// Commands on their way to the progress thread, which runs them in order.
@@ -61,15 +64,16 @@ impl<C> Queue<C> {
         self.doorbell.load(Ordering::Relaxed) || !self.commands.is_empty()
     }
 
-    /// Calls `wait`, which may sleep until [`Self::has_work`], and then runs the queued commands.
-    /// Those that arrive meanwhile are left to the next turn, so that a turn always ends.
-    pub(super) fn turn(&self, wait: impl FnOnce(), mut run: impl FnMut(C)) {
+    /// Calls `wait`, which may sleep until [`Self::has_work`], and then runs queued commands for as
+    /// long as `run` returns true. Those that arrive meanwhile are left to the next turn.
+    pub(super) fn turn(&self, wait: impl FnOnce(), mut run: impl FnMut(C) -> bool) {
         wait();
         // Acquire: pairs with the swap in `ring`. A sender that comes after this rings again.
         self.doorbell.swap(false, Ordering::Acquire);
-        for _ in 0..self.commands.len() {
-            let Some(command) = self.commands.pop() else { break };
-            run(command);
+        for _ in 0..self.commands.len().min(MOST_PER_TURN) {
+            if !self.commands.pop().is_some_and(&mut run) {
+                break;
+            }
         }
     }
 }

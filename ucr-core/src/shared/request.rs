@@ -64,6 +64,7 @@ pub struct SharedRequest<T> {
     thread: Arc<ProgressThread>,
     id: Id,
     finished: bool,
+    is_closure: bool,
 }
 
 impl<T: Send + 'static> SharedRequest<T> {
@@ -75,19 +76,43 @@ impl<T: Send + 'static> SharedRequest<T> {
         let (sender, reply) = oneshot::channel();
         let id = thread.queue.new_id();
         thread.run(move |executor| start(executor, id, Reply(sender)));
-        Self { reply, thread: thread.clone(), id, finished: false }
+        Self { reply, thread: thread.clone(), id, finished: false, is_closure: false }
+    }
+
+    /// Marks the request as that of a closure of the application's.
+    pub(super) fn of_closure(mut self) -> Self {
+        self.is_closure = true;
+        self
     }
 }
 
 impl<T> SharedRequest<T> {
     /// Blocks the calling thread until the operation ends.
     pub fn wait(mut self) -> Result<T> {
+        self.prepare_to_wait()?;
         block_on(&mut self)
     }
 
     /// Blocks until the operation ends, or gives the request back, still running, at the deadline.
     pub fn wait_until(mut self, deadline: Instant) -> Result<Result<T>, Self> {
+        // A wait that cannot succeed simply lasts until its deadline.
+        drop(self.prepare_to_wait());
         block_until(&mut self, Some(deadline)).ok_or(self)
+    }
+
+    /// Makes sure that a closure can end while a progress thread waits for it.
+    fn prepare_to_wait(&self) -> Result<()> {
+        let Some(executor) = self.is_closure.then(Executor::current).flatten() else {
+            return Ok(());
+        };
+        if Arc::ptr_eq(&executor.queue, &self.thread.queue) && executor.closures.is_running(self.id)
+        {
+            let text = "this waits for a closure that cannot resume before the caller has returned; \
+                        wait for that closure on another thread";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        self.thread.send(Command::Urge(self.id));
+        Ok(())
     }
 
     /// Asks the operation to stop, like [`Request::cancel`](crate::Request::cancel). The request

@@ -103,7 +103,7 @@ impl Claim {
 
     fn with(&self, call: fn(&Endpoint)) -> SharedRequest<()> {
         let check = self.checker();
-        self.endpoint.with(move |endpoint| check(endpoint).map(|()| call(endpoint)))
+        self.endpoint.endpoint.call(move |_, endpoint| check(endpoint).map(|()| call(endpoint)))
     }
 
     /// Starts an operation on the endpoint, in the streams' tag space.

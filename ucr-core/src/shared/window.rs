@@ -45,7 +45,7 @@ impl<B: Send + 'static> SharedWindow<B> {
         &self,
         call: impl FnOnce(&Window<B>) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
-        self.window.call(|_, window| call(window))
+        self.window.with(call)
     }
 
     /// Like [`Window::revoke`].

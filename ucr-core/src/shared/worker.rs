@@ -1,11 +1,12 @@
 //! The handle to a progress thread.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use super::executor::{Executor, catch_panic};
-use super::progress_thread::ProgressThread;
+use super::progress_thread::{Owner, ProgressThread};
 use super::proxy::Proxy;
 use super::{
     SharedActiveMessage, SharedEndpoint, SharedListener, SharedRequest, SharedTransfer,
@@ -17,8 +18,15 @@ use crate::{Access, Address, Context, Match, PeerId, Plain, Received, RecvBuffer
 ///
 /// Operations start in the order in which they were called, on this handle and on all that come
 /// from it. The thread sleeps while nothing happens. It ends when the last of those handles and
-/// their requests is dropped, and that drop waits for it, as a worker waits for unsent messages.
-/// Before the process exits, drop the `SharedWorker` last, and not on the progress thread.
+/// their requests is dropped. It takes none of the process's signals, and threads and processes
+/// that a closure starts there inherit its signal mask.
+///
+/// Dropping a handle or a request does not wait for the thread, with two exceptions that keep an
+/// exit from losing messages. The very last waits as a [`Worker`] does. The last clone of the
+/// `SharedWorker` waits for the handlers and closures that are running or queued, since they may
+/// hold the last handle. Both give up with a warning if such code holds the thread up for
+/// `UCR_CLOSE_TIMEOUT`. Before the process exits, drop the `SharedWorker` last, and not on the
+/// progress thread.
 ///
 /// Each operation crosses to the thread and back, so a [`Worker`] per thread is the faster way.
 ///
@@ -36,8 +44,8 @@ use crate::{Access, Address, Context, Match, PeerId, Plain, Received, RecvBuffer
 #[derive(Clone, Debug)]
 pub struct SharedWorker(Arc<WorkerProxy>);
 
-#[derive(Debug)]
-struct WorkerProxy(Proxy<Worker>);
+/// The owner is dropped second, when it is the worker's only handle to the thread.
+struct WorkerProxy(Proxy<Worker>, #[expect(dead_code, reason = "held for its destructor")] Owner);
 
 impl Deref for WorkerProxy {
     type Target = Proxy<Worker>;
@@ -47,17 +55,9 @@ impl Deref for WorkerProxy {
     }
 }
 
-impl Drop for WorkerProxy {
-    /// Waits until running handlers and queued closures have dropped their handles. If one of those
-    /// handles were the last, nobody would wait for the thread, and the process could exit with
-    /// messages unsent.
-    fn drop(&mut self) {
-        if Executor::current().is_none() {
-            let settled = SharedRequest::submit(&self.thread, |executor, _, reply| {
-                executor.defer(|_| reply.send(Ok(())))
-            });
-            drop(settled.wait());
-        }
+impl fmt::Debug for WorkerProxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 
@@ -68,7 +68,7 @@ impl SharedWorker {
         let thread = ProgressThread::spawn(context)?;
         let worker =
             SharedRequest::submit(&thread, move |executor, _, reply| reply.send(adopt(executor)));
-        Ok(Self(Arc::new(WorkerProxy(worker.wait()?))))
+        Ok(Self(Arc::new(WorkerProxy(worker.wait()?, Owner::new(thread)))))
     }
 
     /// The context that the worker belongs to.
@@ -174,10 +174,14 @@ impl SharedWorker {
     /// Runs `call` on the progress thread, for whatever the shared handles do not offer. Other
     /// operations wait for it, except while it waits for a shared request itself. If it panics, the
     /// request ends in an error and the thread goes on.
+    ///
+    /// A closure that waits resumes only when those that have started meanwhile have returned.
+    /// While eight are waiting, further closures start only if one of these waits for their result,
+    /// and operations other than closures overtake them.
     pub fn with<R: Send + 'static>(
         &self,
         call: impl FnOnce(&Worker) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
-        self.0.call(|_, worker| call(worker))
+        self.0.with(call)
     }
 }

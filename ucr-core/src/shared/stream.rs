@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::executor::Executor;
 use super::transfer::Lent;
 use super::{SharedEndpoint, SharedRequest, SharedTransfer};
 use crate::proto::id::Space;
@@ -58,7 +59,7 @@ impl ByteStream {
     /// Takes over the endpoint.
     pub fn new(endpoint: SharedEndpoint) -> Self {
         let claim = Claim { endpoint, granted: Arc::default() };
-        let claiming = Some(claim.with(|_| ()));
+        let claiming = Some(claim.with(|_, _| ()));
         let mut reader = Reader {
             claim: claim.clone(),
             posted: VecDeque::new(),
@@ -101,9 +102,11 @@ impl Claim {
         move |endpoint| granted.get_or_init(|| endpoint.claim_stream()).clone()
     }
 
-    fn with(&self, call: fn(&Endpoint)) -> SharedRequest<()> {
+    fn with(&self, call: fn(&Executor, &Endpoint)) -> SharedRequest<()> {
         let check = self.checker();
-        self.endpoint.endpoint.call(move |_, endpoint| check(endpoint).map(|()| call(endpoint)))
+        self.endpoint
+            .endpoint
+            .call(move |executor, endpoint| check(endpoint).map(|()| call(executor, endpoint)))
     }
 
     /// Starts an operation on the endpoint, in the streams' tag space.
@@ -225,8 +228,18 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         self.end();
-        drop(self.claim.with(|endpoint| drop(endpoint.iclose())));
+        drop(self.claim.with(close));
     }
+}
+
+/// Closes the endpoint of a dropped stream, and then discards the chunks that were not read. No
+/// receive can match those any more, so the worker would keep them and their peer for good.
+fn close(executor: &Executor, endpoint: &Endpoint) {
+    drop(endpoint.iclose());
+    let stream = endpoint.in_space(Space::Stream);
+    executor.watch(executor.queue.new_id(), endpoint.closed(), move |_, _, (), _| {
+        while let Ok(Some(_unread)) = stream.worker().take(Match::any().from(&stream)) {}
+    });
 }
 
 impl AsyncRead for ByteStream {

@@ -85,11 +85,12 @@ fn cma_refusal() -> Option<Refusal> {
         .read_proof()
     };
     let reason = match cma::is_survivable() {
-        true => format!(
+        Err(error) => return crate::select::Attach::unprobed(&error).unprobed_refusal(),
+        Ok(true) => format!(
             "process_vm_readv fails: {}",
             read_self(cma::Beacon::new([1, 1, 0]).ok()?).err()?
         ),
-        false => "a seccomp filter kills callers of process_vm_readv".into(),
+        Ok(false) => "a seccomp filter kills callers of process_vm_readv".into(),
     };
     let cause = if ucr_transports::sys::seccomp::filtered() {
         Cause::Seccomp

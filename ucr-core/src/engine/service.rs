@@ -15,7 +15,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ucr_transports::sys::fork::ForkGuard;
 use ucr_transports::sys::poller::{Alarm, Poller};
-use ucr_transports::sys::{barrier, clock, signals};
+use ucr_transports::sys::{barrier, clock, thread};
 
 use super::{Engine, EngineLock};
 use crate::error::{Error, Result};
@@ -114,9 +114,13 @@ impl Service {
         poller.add(&alarm, 0, false).map_err(failed)?;
         let shared = Arc::new(Shared { poller, alarm: alarm.into(), new: Some(Vec::new()).into() });
         // Registering is quick only while the process has one thread.
-        let (has_barrier, theirs) = (barrier::register_for_process(), shared.clone());
-        let builder = std::thread::Builder::new().name("ucr-service".into());
-        let thread = signals::blocked(|| builder.spawn(move || run(&theirs))).map_err(failed)?;
+        let (registered, theirs) = (barrier::register_for_process(), shared.clone());
+        let thread = thread::spawn("ucr-service", move || run(&theirs)).map_err(failed)?;
+        let has_barrier = registered.unwrap_or_else(|error| {
+            let why = thread::why_not_started(&error);
+            log!(warn, "each call runs a memory barrier, since no child can try membarrier: {why}");
+            false
+        });
         Ok(Self { shared, thread: Some(thread), has_barrier, fork })
     }
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use rustix::process::getpid;
-use ucr_transports::sys::pidfd;
+use ucr_transports::sys::{memcheck, pidfd};
 
 /// A kind of namespace: its name in /proc, and the pidfd request that opens it.
 pub struct Namespace(&'static str, libc::Ioctl);
@@ -23,7 +23,8 @@ impl Namespace {
 
     /// Needs Linux 6.11, but no /proc.
     fn open(&self) -> Option<OwnedFd> {
-        let process = pidfd::open(getpid())?;
+        // Valgrind would warn of a system call that it does not know.
+        let process = (!memcheck::is_running()).then(|| pidfd::open(getpid()))??;
         // SAFETY: the descriptor is open, and these requests read and write no memory.
         let opened = unsafe { libc::ioctl(process.as_raw_fd(), self.1, 0) };
         // SAFETY: on success the result is a new descriptor that nothing else owns.

@@ -1,5 +1,7 @@
 //! Why cross-memory attach was refused.
 
+use std::io;
+
 use rustix::io::Errno;
 
 use super::{Side, differ};
@@ -16,8 +18,37 @@ pub enum Attach {
     Invisible,
     /// A seccomp filter kills the caller.
     Fatal,
-    /// The call failed with this error number.
+    /// The call failed with this error number, unless this comes from [`Self::unprobed`].
     Failed(i32),
+}
+
+/// Marks the error number of a probe's child process, as opposed to that of the call itself.
+const UNPROBED: i32 = 1 << 16;
+
+impl Attach {
+    /// The call was not risked, because the child that tries it under a seccomp filter could not run.
+    pub fn unprobed(error: &io::Error) -> Self {
+        Self::Failed(UNPROBED | error.raw_os_error().unwrap_or(libc::EIO))
+    }
+
+    /// The refusal for an [`unprobed`](Self::unprobed) call.
+    pub fn unprobed_refusal(self) -> Option<Refusal> {
+        let Self::Failed(code @ UNPROBED..) = self else { return None };
+        let (why, remedy) = match code - UNPROBED {
+            libc::EAGAIN => (
+                "the limit on processes is reached (EAGAIN)".into(),
+                "Raise `ulimit -u` or the cgroup's pids.max; each new connection tries again.",
+            ),
+            errno => (
+                io::Error::from_raw_os_error(errno).to_string(),
+                "Let the process fork; each new connection tries again.",
+            ),
+        };
+        let reason = format!(
+            "the child process that tries process_vm_readv cannot run: {why}; using shared-memory copy"
+        );
+        Some(Refusal::new(Lane::Cma, Cause::TrialFailed, reason, remedy))
+    }
 }
 
 const ALLOW_THE_CALLS: &str =
@@ -28,6 +59,8 @@ pub fn refusal(here: Side, there: Side) -> Option<Refusal> {
     let attaches = [here.attach, there.attach];
     if attaches.contains(&Attach::Works) {
         return None;
+    } else if let Some(refusal) = attaches.into_iter().find_map(Attach::unprobed_refusal) {
+        return Some(refusal);
     }
     let (ours, theirs) = (here.facts, there.facts);
     let filtered = ours.seccomp_mode == Some(2) || theirs.seccomp_mode == Some(2);
@@ -61,7 +94,7 @@ pub fn refusal(here: Side, there: Side) -> Option<Refusal> {
         let error = attaches
             .into_iter()
             .find_map(|attach| if let Attach::Failed(errno) = attach { Some(errno) } else { None });
-        let error = std::io::Error::from_raw_os_error(error.unwrap_or(libc::EIO));
+        let error = io::Error::from_raw_os_error(error.unwrap_or(libc::EIO));
         (
             Cause::TrialFailed,
             format!("a trial read failed: {error}"),

@@ -43,7 +43,30 @@ impl Host {
     }
 
     pub fn has_membarrier(&self) -> bool {
-        *self.has_membarrier.get_or_init(barrier::register_for_host)
+        // A failure is kept too, because both steps of a handshake must get the same answer.
+        *self.has_membarrier.get_or_init(|| {
+            barrier::register_for_host().unwrap_or_else(|error| {
+                let why = ucr_transports::sys::thread::why_not_started(&error);
+                log!(
+                    info,
+                    "window accesses run a barrier, since no child can try membarrier: {why}"
+                );
+                false
+            })
+        })
+    }
+
+    /// Why this thread must not try CMA, if so. A trial that could not run is repeated next time.
+    fn cma_hazard(&self) -> Option<Attach> {
+        let survives = match self.survives_cma.get() {
+            _ if !seccomp::filtered() => true,
+            Some(&survives) => survives,
+            None => match cma::is_survivable() {
+                Ok(survives) => *self.survives_cma.get_or_init(|| survives),
+                Err(error) => return Some(Attach::unprobed(&error)),
+            },
+        };
+        (!survives).then_some(Attach::Fatal)
     }
 }
 
@@ -161,8 +184,8 @@ impl Local {
             return failed(Attach::Untried);
         }
         let Some(pid) = socket::peer_pid(socket) else { return failed(Attach::Invisible) };
-        if seccomp::filtered() && !self.host.survives_cma.get_or_init(cma::is_survivable) {
-            return failed(Attach::Fatal);
+        if let Some(hazard) = self.host.cma_hazard() {
+            return failed(hazard);
         }
         // Root may reach another user's process, which could `exec` something that it may not touch itself.
         if !socket::is_same_user(socket) {

@@ -46,7 +46,10 @@ impl Beacon {
 }
 
 /// Whether this thread survives calling CMA, whatever the calls return.
-pub fn is_survivable() -> bool {
+///
+/// # Errors
+/// If the child process that finds this out under a seccomp filter cannot run.
+pub fn is_survivable() -> io::Result<bool> {
     let nobody = Process { pid: 0, beacon: 0, cookie: 0 };
     seccomp::survives(|| _ = (nobody.read_proof(), nobody.try_write()))
 }

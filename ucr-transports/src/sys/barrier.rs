@@ -1,14 +1,17 @@
 //! Store-load barriers whose whole cost falls on one side.
 
+use std::io;
+
 use rustix::thread::{MembarrierCommand, membarrier};
 
-fn register(command: MembarrierCommand) -> bool {
+/// Fails if it cannot be found out whether a seccomp filter allows the call.
+fn register(command: MembarrierCommand) -> io::Result<bool> {
     let call = || membarrier(command).is_ok();
-    super::seccomp::survives(|| _ = call()) && call()
+    Ok(super::seccomp::survives(|| _ = call())? && call())
 }
 
 /// Lets [`on_host`] in other processes reach this one. False if the kernel cannot.
-pub fn register_for_host() -> bool {
+pub fn register_for_host() -> io::Result<bool> {
     register(MembarrierCommand::RegisterGlobalExpedited)
 }
 
@@ -19,7 +22,7 @@ pub fn on_host() -> bool {
 }
 
 /// Allows [`in_process`]. False if the kernel cannot.
-pub fn register_for_process() -> bool {
+pub fn register_for_process() -> io::Result<bool> {
     register(MembarrierCommand::RegisterPrivateExpedited)
 }
 

@@ -1,22 +1,47 @@
 //! Keeping the application's signals away from the library's threads and child processes.
 
-use std::io;
 use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 
-/// Runs `work` with every signal blocked, so that a thread or a process which it starts has them
-/// blocked for good.
-pub fn blocked<R>(work: impl FnOnce() -> io::Result<R>) -> io::Result<R> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the first set is filled before it is read, and the second is only written.
-    let errno = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr())
-    };
-    if errno != 0 {
-        return Err(io::Error::from_raw_os_error(errno));
+/// The signals by which the kernel reports what a thread itself has done. If one of these is
+/// blocked, the process dies without its handler, and so without Rust's report of a stack overflow.
+const SYNCHRONOUS: [i32; 6] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS];
+
+/// Runs `work` with the asynchronous signals blocked, so that a thread which it starts never takes
+/// one that was sent to the process.
+pub fn blocked<R>(work: impl FnOnce() -> R) -> R {
+    let _restore = Mask::block_all_but(&SYNCHRONOUS);
+    work()
+}
+
+/// Runs `work` with every signal blocked, so that a child process which it starts runs none of the
+/// application's handlers.
+pub fn all_blocked<R>(work: impl FnOnce() -> R) -> R {
+    let _restore = Mask::block_all_but(&[]);
+    work()
+}
+
+/// The calling thread's earlier mask, which is restored when this is dropped.
+struct Mask(libc::sigset_t);
+
+impl Mask {
+    /// `None` if the mask is unchanged, which only a seccomp filter can cause.
+    fn block_all_but(spared: &[i32]) -> Option<Self> {
+        let (mut set, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+        // SAFETY: all zeros is a valid set, and both are writable.
+        unsafe {
+            libc::sigfillset(set.as_mut_ptr());
+            spared.iter().for_each(|&signal| _ = libc::sigdelset(set.as_mut_ptr(), signal));
+            let errno = libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), before.as_mut_ptr());
+            (errno == 0).then(|| Self(before.assume_init()))
+        }
     }
-    let result = work();
-    // SAFETY: the call above has filled the set.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
+}
+
+impl Drop for Mask {
+    fn drop(&mut self) {
+        // SAFETY: the set is valid, and the old one is not asked for.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, null_mut()) };
+    }
 }

@@ -10,6 +10,7 @@ use std::{fs, io, slice};
 use super::abi::*;
 use super::fault::{Cause, Fault, check, created};
 use super::library::Library;
+use crate::sys::foreign;
 
 /// Owns one object of libibverbs.
 pub struct Handle<T> {
@@ -77,8 +78,9 @@ impl DeviceList {
     pub fn new(library: &'static Library) -> Result<Self, Fault> {
         let mut len = 0;
         // SAFETY: it writes one integer.
-        let list = unsafe { (library.ibv_get_device_list)(&mut len) };
-        let list = created("ibv_get_device_list", list).map_err(|fault| match fault.cause {
+        let list =
+            || created("ibv_get_device_list", unsafe { (library.ibv_get_device_list)(&mut len) });
+        let list = foreign::call(list).map_err(|fault| match fault.cause {
             Cause::Unsupported => {
                 Fault::new(Cause::NoKernelSupport, "the kernel offers no RDMA to user space")
             }
@@ -121,14 +123,14 @@ impl DeviceList {
         }
         let mut limits = ibv_device_attr::default();
         // SAFETY: each call gets live objects, and `Device` drops the domain before the context.
-        let (context, domain) = unsafe {
+        let (context, domain) = foreign::call(|| unsafe {
             let context = (library.ibv_open_device)(device);
             let context = Handle::new("ibv_open_device", context, library.ibv_close_device)?;
             check("ibv_query_device", (library.ibv_query_device)(context.as_ptr(), &mut limits))?;
             let domain = (library.ibv_alloc_pd)(context.as_ptr());
             let domain = Handle::new("ibv_alloc_pd", domain, library.ibv_dealloc_pd)?;
-            (context, domain)
-        };
+            Ok::<_, Fault>((context, domain))
+        })?;
         let device = Device { library, domain, context, limits, sysfs: sysfs.into(), node };
         rustix::io::ioctl_fionbio(device.events(), true).map_err(|e| Fault::of("ioctl", e))?;
         Ok(Arc::new(device))
@@ -154,6 +156,7 @@ pub fn kernel_devices() -> impl Iterator<Item = String> {
 
 fn check_node(node: &str) -> Result<PathBuf, Fault> {
     let path = Path::new("/dev/infiniband").join(node);
+    let _held = foreign::StandardNumbers::hold();
     let Err(error) = fs::File::options().read(true).write(true).open(&path) else {
         return Ok(path);
     };

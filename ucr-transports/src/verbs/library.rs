@@ -99,7 +99,7 @@ impl Library {
     /// The process's copy, loaded at the first call.
     pub fn get() -> Result<&'static Self, Fault> {
         static LIBRARY: OnceLock<Result<Library, Fault>> = OnceLock::new();
-        LIBRARY.get_or_init(load).as_ref().map_err(Fault::clone)
+        LIBRARY.get_or_init(|| crate::sys::foreign::call(load)).as_ref().map_err(Fault::clone)
     }
 
     pub fn fork_status(&self) -> Option<ForkStatus> {

@@ -8,6 +8,7 @@ use super::Transport;
 use super::abi::*;
 use super::device::{Device, Handle};
 use super::fault::{Cause, Fault, check};
+use crate::sys::foreign;
 
 /// Datagrams are told apart by their token, so all use this Q_Key. Its top bit has to be clear.
 pub const QKEY: u32 = 0x0075_6372;
@@ -35,15 +36,15 @@ impl Cq {
         let notify = provided("ibv_req_notify_cq", operations.req_notify_cq)?;
         let entries = entries.min(device.limits.max_cqe);
         // SAFETY: the context is alive, and the fields are dropped in the reverse of this order.
-        let cq = unsafe {
+        let cq = foreign::call(|| unsafe {
             let channel = (library.ibv_create_comp_channel)(context);
             let channel =
                 Handle::new("ibv_create_comp_channel", channel, library.ibv_destroy_comp_channel)?;
             let queue =
                 (library.ibv_create_cq)(context, entries, ptr::null_mut(), channel.as_ptr(), 0);
             let queue = Handle::new("ibv_create_cq", queue, library.ibv_destroy_cq)?;
-            Self { queue, channel, poll, notify, device: device.clone() }
-        };
+            Ok::<_, Fault>(Self { queue, channel, poll, notify, device: device.clone() })
+        })?;
         rustix::io::ioctl_fionbio(cq.channel(), true).map_err(|e| Fault::of("ioctl", e))?;
         Ok(Arc::new(cq))
     }

@@ -15,6 +15,7 @@ use super::port::Port;
 use super::queues::Label;
 use super::survey::{PortReport, lack, survey_with};
 use super::{Settings, Transport};
+use crate::sys::descriptor::lift;
 
 /// A survey that found a port down or absent is repeated after this long.
 const SURVEY_AGE: Duration = Duration::from_secs(2);
@@ -55,7 +56,8 @@ impl Ports {
         });
         let ports: Vec<_> = reports.iter().filter_map(|report| report.offer.clone()).collect();
         if !ports.is_empty() && self.epoll.is_none() {
-            match epoll::create(CreateFlags::CLOEXEC).map_err(|e| Fault::of("epoll_create", e)) {
+            let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(Into::into).and_then(lift);
+            match epoll.map_err(|e| Fault::of("epoll_create", e)) {
                 Ok(epoll) => self.epoll = Some(epoll),
                 Err(fault) => {
                     return Offer { ports: vec![], lacks: [Some(fault.clone()), Some(fault)] };

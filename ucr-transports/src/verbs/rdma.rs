@@ -145,6 +145,11 @@ impl Transfers {
 
             let mut on_completion = OnCompletion { piece: Some(last), ..OnCompletion::default() };
             let local = if let Some(registration) = registration {
+                if reads {
+                    crate::sys::memcheck::mark_initialized(std::ptr::slice_from_raw_parts(
+                        start, len,
+                    ));
+                }
                 let (addr, lkey) = (start.expose_provenance() as u64, registration.local_key());
                 Local::Registered(ibv_sge { addr, length: len as u32, lkey })
             } else if reads {

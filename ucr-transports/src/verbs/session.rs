@@ -365,7 +365,8 @@ impl Session {
         self.close(trial, shared);
         if self.active.as_ref().is_some_and(|link| link.attempt == attempt) {
             self.switch(None, shared);
-            self.search.lost(shared.now);
+            let is_limited = self.role.leads && !self.role.socket_carries;
+            self.search.lost(is_limited.then_some(shared.ports.settings.peer_timeout), shared.now);
             search_on = self.trial.is_none();
         }
         self.record_fault(transport, fault);
@@ -378,15 +379,14 @@ impl Session {
     fn search(&mut self, shared: &mut Shared) {
         let is_active = |path: &Path| self.active.as_ref().is_some_and(|link| link.path == *path);
         let limit = self.paths.iter().position(is_active).unwrap_or(self.paths.len());
-        while let Some((rank, attempt)) = self.search.next(limit) {
+        while let Some((rank, attempt)) = self.search.next(limit, shared.now) {
             let path = self.paths[rank].clone();
             if let Some(end) = self.begin_trial(path.clone(), attempt, shared) {
                 let path = Path { local: path.remote, remote: path.local, ..path };
                 return self.send_control(&Control::Propose(attempt, path, end), shared);
             }
         }
-        let overdue = self.search.is_overdue(shared.ports.settings.peer_timeout, shared.now);
-        if self.phase == Phase::Choosing || overdue && !self.role.socket_carries {
+        if self.phase == Phase::Choosing || self.search.is_exhausted() {
             self.send_control(&Control::Exhausted, shared);
             return self.give_up(shared);
         }
@@ -407,7 +407,7 @@ impl Session {
 
     pub fn deadline(&self) -> Option<Instant> {
         let links = self.active.iter().chain(&self.trial);
-        links.filter_map(Link::deadline).chain(self.search.due).min()
+        links.filter_map(Link::deadline).chain(self.search.deadline()).min()
     }
 
     /// Does all that can be done now. True if it has to be called again even if no event or timer
@@ -429,7 +429,7 @@ impl Session {
             Err(violation) => self.end(Event::Violated(violation), shared),
         }
         let crowded_out = self.drive(true, shared) | self.drive(false, shared);
-        if self.search.due.take_if(|due| *due <= shared.now).is_some() {
+        if self.search.take_due(shared.now) {
             self.search(shared);
         }
         if self.is_on_socket() && self.outbound.unsent() > 0 {

@@ -6,6 +6,7 @@ mod failure;
 mod halo;
 mod joining;
 mod launches;
+mod limits;
 mod scaling;
 mod users;
 

@@ -2,6 +2,7 @@
 
 mod card;
 mod collective;
+mod deadline;
 mod launch;
 mod roster;
 

@@ -3,9 +3,9 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::card::{Card, Membership, job_error, node_map};
+use super::deadline::Deadline;
 use crate::proto::peers::Ranks;
 use crate::{Address, Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 
@@ -64,9 +64,9 @@ impl Roster {
         let others = (0..self.membership.size).filter(|&rank| rank != self.membership.rank);
         let mut unheard: Vec<_> =
             others.filter_map(|rank| self.endpoint(rank).ok()?.abort_job(code).ok()).collect();
-        let deadline = Instant::now().checked_add(self.worker.context().config().close_timeout);
+        let deadline = Deadline::after(self.worker.context().config().close_timeout);
         // The process exits whether or not they could be told.
-        let _ = self.worker.progress_until(deadline, || {
+        deadline.progress_until(&self.worker, || {
             while unheard.pop_if(|request| request.is_done()).is_some() {}
             unheard.is_empty()
         });

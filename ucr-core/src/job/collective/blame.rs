@@ -11,6 +11,7 @@ use super::communicator::Execution;
 use super::watch::GRACE;
 use super::wire::{Report, Topic};
 use super::{distances, reduce};
+use crate::job::deadline::Deadline;
 use crate::proto::id::Space;
 use crate::{Error, ErrorKind};
 
@@ -67,9 +68,9 @@ impl Execution<'_> {
         };
         let told: Vec<_> = self.partners().into_iter().filter_map(tell).collect();
         let worker = &self.roster.worker;
-        let deadline = Instant::now().checked_add(worker.context().config().close_timeout);
+        let deadline = Deadline::after(worker.context().config().close_timeout);
         // The error is returned whether or not the partners could be told.
-        let _ = worker.progress_until(deadline, || {
+        deadline.progress_until(worker, || {
             told.iter().all(|(send, connected)| send.is_done() && connected.is_done())
         });
     }

@@ -14,13 +14,13 @@ mod watcher;
 
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 pub use termination::{abort, can_end_job};
 
 use self::variables::Env;
 use super::card::{CardBytes, Membership, job_error};
+use super::deadline::Deadline;
 use crate::config::Config;
 use crate::error::Result;
 
@@ -112,8 +112,7 @@ impl Launch {
         config: &Config,
         make_card: impl FnOnce(Membership) -> Result<CardBytes>,
     ) -> Result<(Membership, Vec<u8>)> {
-        // A year stands in for `inf`, so that sums with the deadline cannot overflow.
-        let deadline = Instant::now() + config.join_timeout.min(Duration::from_secs(365 * 86_400));
+        let deadline = Deadline::after(config.join_timeout);
         match self.channel {
             Channel::Alone => Ok((Membership::ALONE, make_card(Membership::ALONE)?.to_vec())),
             Channel::Meeting(membership, place) => {
@@ -160,11 +159,6 @@ fn claim_channel() -> Result<()> {
         ));
     }
     Ok(())
-}
-
-/// The time until `deadline`, but never zero, which sockets take for no timeout at all.
-fn time_left(deadline: Instant) -> Duration {
-    deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))
 }
 
 fn is_transient(error: &io::Error) -> bool {

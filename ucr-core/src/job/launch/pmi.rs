@@ -3,15 +3,17 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd, read, retry_on_intr};
 use rustix::net::{SendFlags, send};
+use ucr_transports::sys::clock::Stopwatch;
 
-use super::{MEET_INSTEAD, is_transient, termination, time_left};
+use super::{MEET_INSTEAD, is_transient, termination};
 use crate::error::Result;
 use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error, missing};
+use crate::job::deadline::Deadline;
 
 /// How long the launcher may take over a request that waits for no other rank.
 const REPLY_TIME: Duration = Duration::from_secs(60);
@@ -28,7 +30,7 @@ pub fn gather(
     fd: RawFd,
     membership: Membership,
     card: &CardBytes,
-    deadline: Instant,
+    deadline: Deadline,
 ) -> Result<Vec<u8>> {
     let broken = |cause: io::Error| {
         job_error(format!(
@@ -63,11 +65,16 @@ pub fn abort(channel: &UnixStream, code: i32) {
 
 /// Sends a request whose outcome changes nothing, and waits for a reply or the channel's end.
 fn send_last(channel: &UnixStream, request: &[u8], limit: Duration) {
-    let limit = Timespec { tv_sec: limit.as_secs() as _, tv_nsec: 0 };
-    let has_reply =
-        || retry_on_intr(|| poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&limit)));
-    if retry_on_intr(|| send(channel, request, SendFlags::NOSIGNAL)).is_ok() && has_reply() == Ok(1)
-    {
+    if retry_on_intr(|| send(channel, request, SendFlags::NOSIGNAL)).is_err() {
+        return;
+    }
+    // A `Deadline` would use thread-local storage, which the watcher must not.
+    let (mut stopwatch, mut has_reply) = (Stopwatch::start(), false);
+    let wait = Timespec { tv_sec: 0, tv_nsec: Stopwatch::LONGEST_GAP.subsec_nanos().into() };
+    while !has_reply && stopwatch.read() < limit {
+        has_reply = poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&wait)) == Ok(1);
+    }
+    if has_reply {
         // A socket that is closed with bytes unread shows the other end an error.
         let _ = read(channel, &mut [0; 256]);
     }
@@ -119,18 +126,18 @@ impl Client {
 
     /// Whether all ranks came in time. Nobody sees a `put` before the barrier ends, so ranks that
     /// wait long publish their arrival in the launcher's name service, where others see it at once.
-    fn barrier(&mut self, rank: usize, deadline: Instant) -> io::Result<bool> {
+    fn barrier(&mut self, rank: usize, deadline: Deadline) -> io::Result<bool> {
         self.send("barrier_in")?;
-        self.await_barrier(Instant::now() + PUBLISH_AFTER.min(time_left(deadline) / 4))?;
+        self.await_barrier(Deadline::after(PUBLISH_AFTER.min(deadline.left() / 4)))?;
         if !self.barrier_passed {
             let request = format!("publish_name service=ucr-{}-{rank} port=here", self.space);
-            self.ask(&request, Instant::now() + REPLY_TIME)?;
+            self.ask(&request, Deadline::after(REPLY_TIME))?;
             self.await_barrier(deadline)?;
         }
         Ok(self.barrier_passed)
     }
 
-    fn await_barrier(&mut self, deadline: Instant) -> io::Result<()> {
+    fn await_barrier(&mut self, deadline: Deadline) -> io::Result<()> {
         while !self.barrier_passed {
             match self.read(deadline) {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => break,
@@ -142,7 +149,7 @@ impl Client {
 
     /// The ranks that have not published their arrival, as far as the launcher tells in time.
     fn absent(&mut self, size: usize) -> Vec<usize> {
-        let deadline = Instant::now() + LOOKUP_TIME;
+        let deadline = Deadline::after(LOOKUP_TIME);
         let look_up = |rank| {
             let request = format!("lookup_name service=ucr-{}-{rank}", self.space);
             Some((rank, field(&self.ask(&request, deadline).ok()?, "port") == Some("here")))
@@ -171,7 +178,7 @@ impl Client {
     }
 
     fn require(&mut self, request: &str) -> io::Result<String> {
-        let reply = self.ask(request, Instant::now() + REPLY_TIME)?;
+        let reply = self.ask(request, Deadline::after(REPLY_TIME))?;
         if !succeeded(&reply) {
             // A value holds a worker's secret, so it stays out of the message.
             let request = request.split(" value=").next().unwrap_or_default();
@@ -180,7 +187,7 @@ impl Client {
         Ok(reply)
     }
 
-    fn ask(&mut self, request: &str, deadline: Instant) -> io::Result<String> {
+    fn ask(&mut self, request: &str, deadline: Deadline) -> io::Result<String> {
         self.send(request)?;
         loop {
             if let Some(reply) = self.read(deadline)? {
@@ -194,13 +201,13 @@ impl Client {
     }
 
     /// The next line, or `None` for the end of the barrier, which may overtake another reply.
-    fn read(&mut self, deadline: Instant) -> io::Result<Option<String>> {
+    fn read(&mut self, deadline: Deadline) -> io::Result<Option<String>> {
         // One system call a turn: `read_until` would start the timeout afresh after each signal.
         while self.partial.pop_if(|last| *last == b'\n').is_none() {
-            if Instant::now() >= deadline {
+            if deadline.has_passed() {
                 return Err(io::ErrorKind::TimedOut.into());
             }
-            self.stream.get_ref().set_read_timeout(Some(time_left(deadline)))?;
+            self.stream.get_ref().set_read_timeout(Some(deadline.next_wait()))?;
             let count = match self.stream.fill_buf() {
                 Ok(mut arrived) => arrived.read_until(b'\n', &mut self.partial)?,
                 Err(error) if is_transient(&error) => continue,

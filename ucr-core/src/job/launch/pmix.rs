@@ -4,13 +4,16 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 use std::sync::mpsc::{Sender, channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use ucr_transports::sys::foreign::{self, StandardNumbers};
+use ucr_transports::sys::thread;
 
-use super::{MEET_INSTEAD, time_left};
+use super::MEET_INSTEAD;
 use crate::error::Result;
 use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error, missing};
+use crate::job::deadline::Deadline;
 
 const LIBRARY: &str = "libpmix.so.2";
 const CARD_KEY: &CStr = c"ucr.card";
@@ -138,27 +141,36 @@ pub fn abort(rank: usize, code: c_int) {
         let _ = done.send(());
     };
     // Neither call has a timeout. If they fail, the rank's exit still tells the launcher.
-    if std::thread::Builder::new().spawn(request).is_ok() {
-        let _ = outcome.recv_timeout(ABORT_TIME);
+    if thread::spawn("ucr-abort", request).is_ok() {
+        Deadline::after(ABORT_TIME).receive(&outcome);
     }
 }
 
 pub struct Client {
     call: Functions,
     me: Proc,
+    /// The thread of libpmix may open a descriptor at any time.
+    _held: StandardNumbers,
 }
 
 impl Client {
     pub fn connect(rank: usize) -> Result<Self> {
-        let call = Functions::load().map_err(|cause| {
+        let call = foreign::call(Functions::load).map_err(|cause| {
             job_error(format!(
                 "the launcher speaks PMIx, but {LIBRARY} cannot be loaded: {cause}. Install it or \
                  add its directory to LD_LIBRARY_PATH, or {MEET_INSTEAD}"
             ))
         })?;
-        let mut client = Self { call, me: Proc { namespace: [0; 256], rank: 0 } };
+        let me = Proc { namespace: [0; 256], rank: 0 };
+        let mut client = Self { call, me, _held: StandardNumbers::hold() };
         // SAFETY: `me` is a writable pmix_proc_t, and there are no directives.
-        let status = unsafe { (client.call.init)(&raw mut client.me, null(), 0) };
+        let status = foreign::call(|| unsafe { (client.call.init)(&raw mut client.me, null(), 0) });
+        // libpmix has no status for a thread that cannot start, so another one is tried.
+        if status != SUCCESS
+            && let Err(cause) = thread::spawn("ucr-probe", || ())
+        {
+            return Err(job_error(format!("libpmix cannot start its thread: {cause}")));
+        }
         client.check("PMIx_Init", status)?;
         if client.me.rank as usize != rank {
             return Err(job_error(format!(
@@ -178,7 +190,7 @@ impl Client {
         self,
         membership: Membership,
         card: &CardBytes,
-        deadline: Instant,
+        deadline: Deadline,
     ) -> Result<Vec<u8>> {
         let bytes = ByteObject { start: card.as_ptr(), len: card.len() };
         let mut value = Value { kind: TYPE_BYTE_OBJECT, data: Data { bytes } };
@@ -208,7 +220,7 @@ impl Client {
     }
 
     /// The fence's status, or `None` at the deadline: not every server honours a timeout.
-    fn fence(&self, deadline: Instant) -> Option<c_int> {
+    fn fence(&self, deadline: Deadline) -> Option<c_int> {
         const COLLECT: &[u8] = b"pmix.collect";
         let value = Value { kind: TYPE_BOOL, data: Data { flag: true } };
         let mut info = Info { key: [0; 512], flags: 0, value };
@@ -222,7 +234,7 @@ impl Client {
             (self.call.fence_nb)(all, 1, info, 1, on_fence, pending.cast())
         };
         match status {
-            SUCCESS => Some(outcome.recv_timeout(time_left(deadline)).ok()?.1),
+            SUCCESS => Some(deadline.receive(&outcome)?.1),
             at_once => Some(at_once),
         }
     }
@@ -241,9 +253,9 @@ impl Client {
             }
         }
         drop(done);
-        let deadline = Instant::now() + LOOKUP_TIME;
+        let deadline = Deadline::after(LOOKUP_TIME);
         let mut here = vec![false; membership.size];
-        while let Ok((rank, status)) = outcomes.recv_timeout(time_left(deadline)) {
+        while let Some((rank, status)) = deadline.receive(&outcomes) {
             here[rank as usize] = status == SUCCESS;
         }
         others().filter(|&rank| !here[rank]).collect()

@@ -21,7 +21,8 @@ use rustix::fs::{FlockOperation, Mode, OFlags, RawDir, fcntl_lock, inotify, open
 use rustix::io::{Errno, pread, read, write};
 use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
-use ucr_transports::sys::pidfd;
+use ucr_transports::sys::descriptor::lift;
+use ucr_transports::sys::{memcheck, pidfd, signals, thread};
 
 use super::termination::{self, Termination};
 
@@ -62,12 +63,14 @@ impl Descriptors {
 /// Returns once the watcher is in place.
 pub fn start(termination: &'static Termination, rank: usize) -> io::Result<()> {
     let (report, ready) = UnixStream::pair()?;
+    let (report, ready) = (lift(report)?, lift(ready)?);
     // A failure is harmless: without the lock the watcher wakes later, on its signal.
     let _ = fcntl_lock(&report, FlockOperation::NonBlockingLockExclusive);
-    let stat = open(OWN_STAT, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let stat = lift(open(OWN_STAT, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)?;
     let process = getpid();
     // Valgrind would warn of a system call that it does not know.
-    let pidfd = if is_under_valgrind() { None } else { pidfd::open(process) };
+    let pidfd =
+        if memcheck::is_running() { None } else { pidfd::open(process).map(lift).transpose()? };
     let descriptors = Descriptors { signals: signals()?, stat, pidfd, ready };
     let state = Box::leak(Box::new(Watcher { termination, rank, process, report, descriptors }));
     let pid = spawn(state);
@@ -93,15 +96,11 @@ fn slow_down_exit() -> io::Result<()> {
     let local_rank =
         ["MPI_LOCALRANKID", "SLURM_LOCALID"].into_iter().find_map(|it| env::var(it).ok());
     if local_rank.and_then(|it| it.parse().ok()).is_none_or(|it: usize| it < INOTIFY_SHARE) {
-        let instance = inotify::init(inotify::CreateFlags::CLOEXEC)?;
+        let instance = lift(inotify::init(inotify::CreateFlags::CLOEXEC)?)?;
         inotify::add_watch(&instance, OWN_STAT, inotify::WatchFlags::DELETE_SELF)?;
         std::mem::forget(instance);
     }
     Ok(())
-}
-
-fn is_under_valgrind() -> bool {
-    env::var("LD_PRELOAD").is_ok_and(|list| list.contains("vgpreload"))
 }
 
 fn all_signals() -> libc::sigset_t {
@@ -119,20 +118,20 @@ fn signals() -> io::Result<OwnedFd> {
     match unsafe { libc::signalfd(-1, &all_signals(), libc::SFD_CLOEXEC) } {
         -1 => Err(io::Error::last_os_error()),
         // SAFETY: the kernel just opened it for this caller.
-        number => Ok(unsafe { OwnedFd::from_raw_fd(number) }),
+        number => lift(unsafe { OwnedFd::from_raw_fd(number) }),
     }
 }
 
 /// The child sends no SIGCHLD, and is invisible to a plain `wait` and to debuggers.
 fn spawn(state: &'static Watcher) -> io::Result<libc::pid_t> {
     // Valgrind ends a program that shares its memory with another process, so it gets a copy.
-    let flags = if is_under_valgrind() { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
+    let flags = if memcheck::is_running() { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
     let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>()));
     let (top, state) = (stack.as_mut_ptr_range().end.cast(), (&raw const *state).cast_mut().cast());
     // SAFETY: the stack is aligned, and it and the watcher's state are never freed. The child keeps
     // to the rules at the top of this file, and with every signal blocked it runs no handler.
-    ucr_transports::sys::signals::blocked(|| match unsafe { libc::clone(run, top, flags, state) } {
-        -1 => Err(io::Error::last_os_error()),
+    signals::all_blocked(|| match unsafe { libc::clone(run, top, flags, state) } {
+        -1 => Err(io::Error::other(thread::why_not_started(&io::Error::last_os_error()))),
         child => Ok(child),
     })
 }

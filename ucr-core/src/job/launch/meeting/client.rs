@@ -3,9 +3,11 @@
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, Type};
+use ucr_transports::sys::descriptor::lift;
 use ucr_transports::sys::socket::{dial_unix, is_out_of_descriptors, is_same_user};
 
 use super::cipher::{self, Cipher, Salt};
@@ -15,9 +17,10 @@ use super::{
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, job_error};
-use crate::job::launch::{is_transient, time_left};
+use crate::job::deadline::Deadline;
+use crate::job::launch::is_transient;
 
-/// How long one address and port may take to greet before the next is tried.
+/// How long one address and port may take to greet before the next is tried, at first.
 const GREETING_TIME: Duration = Duration::from_secs(3);
 /// How long after the deadline the server may take to say who is missing.
 const ANSWER_GRACE: Duration = Duration::from_secs(5);
@@ -31,10 +34,17 @@ pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
     let mut client = Client::new(me, GREETING_TIME);
     let mut pause = FIRST_PAUSE;
     let mut cause = io::Error::from(io::ErrorKind::ConnectionRefused);
+    let (mut patience, mut was_kept_waiting) = (GREETING_TIME, false);
     loop {
+        // A client that gives up loses its place in the server's queue, which strangers may have
+        // made long. So it waits longer each time.
+        if std::mem::take(&mut was_kept_waiting) {
+            patience = patience.saturating_mul(2);
+        }
         for &port in &me.place.ports {
             for mut address in addresses.iter().copied() {
                 address.set_port(port);
+                client.greeting_time = patience.min(me.deadline.left() / 2).max(GREETING_TIME);
                 match client.try_join(address) {
                     Ok(answer) => return answer,
                     Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE)) => {
@@ -42,12 +52,15 @@ pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
                     }
                     // Most ports are closed, so a refusal must not replace a more telling error.
                     Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
-                    Err(error) => cause = error,
+                    Err(error) => {
+                        was_kept_waiting |= error.kind() == io::ErrorKind::TimedOut;
+                        cause = error;
+                    }
                 }
             }
         }
         let grace = if client.has_reached_server() { ANSWER_GRACE } else { Duration::ZERO };
-        if Instant::now() >= me.deadline + grace {
+        if (me.deadline + grace).has_passed() {
             let text = format!(
                 "timed out waiting to join: rank 0 did not answer at {} ({cause}). Check that it \
                  started there, that no firewall is in the way and that no other process joined \
@@ -91,7 +104,7 @@ impl<'a> Client<'a> {
     pub fn try_join(&mut self, address: SocketAddr) -> io::Result<Result<Vec<u8>>> {
         let me = self.me;
         let network = connect(address)?;
-        let greeting = read(&network, GREETING_LEN, Instant::now() + self.greeting_time)?;
+        let greeting = read(&network, GREETING_LEN, Deadline::after(self.greeting_time))?;
         let salt = match self.check_greeting(&greeting, address)? {
             Ok(salt) => salt,
             Err(error) => return Ok(Err(error)),
@@ -108,7 +121,7 @@ impl<'a> Client<'a> {
         // it is missing.
         let key = secret.as_ref().map_or_else(|_| secret::random(), |it| Ok(it.clone()))?;
         let (hello, answer) = Cipher::pair(&key, me.place.name, &salt);
-        let timeout = time_left(me.deadline).as_millis() as u64;
+        let timeout = u64::try_from(me.deadline.left().as_millis()).unwrap_or(u64::MAX);
         let hello = hello.encrypt(&[&timeout.to_le_bytes()[..], me.card].concat());
         // An empty socket has room for the whole of so short a message.
         if send(&socket, &hello)? < hello.len() {
@@ -205,11 +218,16 @@ fn not_a_job() -> io::Error {
 }
 
 fn connect(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    let socket =
+        lift(Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?)?;
     // While nobody listens, the kernel may pick the server's port as this end's, and connect the
     // socket to itself. That must not keep the server from binding it.
     socket.set_reuse_address(true)?;
-    socket.connect_timeout(&address.into(), GREETING_TIME)?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => await_connection(&socket)?,
+        outcome => outcome?,
+    }
+    socket.set_nonblocking(false)?;
     if socket.local_addr()? == socket.peer_addr()? {
         socket.set_linger(Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());
@@ -217,16 +235,29 @@ fn connect(address: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
+fn await_connection(socket: &Socket) -> io::Result<()> {
+    let deadline = Deadline::after(GREETING_TIME);
+    while !deadline.has_passed() {
+        let wait = Timespec::try_from(deadline.next_wait()).map_err(io::Error::other)?;
+        if poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&wait)) == Ok(1) {
+            return socket.take_error()?.map_or(Ok(()), Err);
+        }
+    }
+    Err(io::Error::other("connection timed out"))
+}
+
 /// Like `read_exact`, with one deadline for the whole, which neither signals nor a trickle extend.
-fn read(mut socket: &Socket, len: usize, deadline: Instant) -> io::Result<Vec<u8>> {
+fn read(mut socket: &Socket, len: usize, deadline: Deadline) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; len];
     let mut filled = 0;
     while filled < len {
-        socket.set_read_timeout(Some(time_left(deadline)))?;
+        socket.set_read_timeout(Some(deadline.next_wait()))?;
         match socket.read(&mut bytes[filled..]) {
             Ok(0) => return Err(io::Error::other("it hung up")),
             Ok(count) => filled += count,
-            Err(_) if Instant::now() >= deadline => return Err(io::Error::other("it is silent")),
+            Err(_) if deadline.has_passed() => {
+                return Err(io::Error::new(io::ErrorKind::TimedOut, "it is silent"));
+            }
             Err(error) if is_transient(&error) => {}
             Err(error) => return Err(error),
         }

@@ -10,6 +10,7 @@
 //! there goes on from step 2 on that socket, where the kernel's credentials replace the secret.
 //!
 //! A server that is short of descriptors disconnects registered clients, and they connect again.
+//! Callers that have proved nothing get a small share of them, and wait their turn in the kernel.
 
 mod cipher;
 mod client;
@@ -29,6 +30,7 @@ use socket2::Socket;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error};
+use crate::job::deadline::Deadline;
 
 const MAGIC: &[u8; 7] = b"ucr-job";
 const VERSION: u8 = 3;
@@ -114,15 +116,20 @@ impl Place {
     }
 
     /// The server's addresses, with port 0. There is at least one.
-    fn resolve(&self, deadline: Instant) -> Result<Vec<SocketAddr>> {
-        let deadline = deadline.min(Instant::now() + RESOLVE_TIME);
+    fn resolve(&self, deadline: Deadline) -> Result<Vec<SocketAddr>> {
+        let deadline = deadline.min(Deadline::after(RESOLVE_TIME));
+        // A lookup cannot be cut into short waits, so the deadline counts little of a slow one. It
+        // may also have been slow because the process was stopped, so one alone ends nothing.
+        let mut in_lookups = Duration::ZERO;
         loop {
+            let start = Instant::now();
             let cause = match (self.host.as_str(), 0).to_socket_addrs().map(Vec::from_iter) {
                 Ok(addresses) if !addresses.is_empty() => return Ok(addresses),
                 Ok(_) => io::ErrorKind::NotFound.into(),
                 Err(cause) => cause,
             };
-            if Instant::now() >= deadline {
+            in_lookups += start.elapsed().min(RESOLVE_TIME / 2);
+            if deadline.has_passed() || in_lookups >= RESOLVE_TIME {
                 return Err(job_error(format!(
                     "cannot resolve {:?}, where the ranks meet: {cause}. Set UCR_ROOT=host:port \
                      to an address of rank 0's host",
@@ -147,7 +154,7 @@ struct Participant<'a> {
     token: Option<&'a str>,
     membership: Membership,
     card: &'a CardBytes,
-    deadline: Instant,
+    deadline: Deadline,
 }
 
 pub fn gather(
@@ -155,7 +162,7 @@ pub fn gather(
     token: Option<&str>,
     membership: Membership,
     card: &CardBytes,
-    deadline: Instant,
+    deadline: Deadline,
 ) -> Result<Vec<u8>> {
     if membership == Membership::ALONE {
         return Ok(card.to_vec());

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use socket2::Socket;
 use ucr_transports::sys::socket::listen_tcp;
@@ -12,6 +12,7 @@ use super::client::Client;
 use super::{Participant, Place};
 use crate::error::Result;
 use crate::job::card::job_error;
+use crate::job::deadline::Deadline;
 
 /// How long whatever holds a port gets to say who it is, or to let go of it.
 const OCCUPANT_TIME: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ pub enum Claim {
 pub fn claim(me: &Participant<'_>) -> Result<Claim> {
     let place = me.place;
     let addresses = addresses(place, me.deadline)?;
-    let give_up_at = Instant::now() + OCCUPANT_TIME;
+    let give_up_at = Deadline::after(OCCUPANT_TIME);
     loop {
         let mut free = None;
         let mut cause = String::new();
@@ -48,7 +49,7 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
                 Err((error, None)) => cause = error.to_string(),
             }
         }
-        let late = Instant::now() >= give_up_at;
+        let late = give_up_at.has_passed();
         match free {
             // A server of this name that disconnected is about to finish, or is short of room.
             Some(listener) if late || !client.has_reached_server() => {
@@ -68,7 +69,7 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
 }
 
 /// The addresses to listen on, best first, with port 0.
-fn addresses(place: &Place, deadline: Instant) -> Result<Vec<SocketAddr>> {
+fn addresses(place: &Place, deadline: Deadline) -> Result<Vec<SocketAddr>> {
     if !place.spans_machines {
         let resolved = place.resolve(deadline)?;
         if place.host.parse::<IpAddr>().is_ok() || resolved.iter().all(|it| it.ip().is_loopback()) {
@@ -107,7 +108,9 @@ mod tests {
     #[test]
     fn a_loopback_root_listens_on_loopback_only() {
         for root in ["localhost:1", "127.0.0.1:1"] {
-            let addresses = addresses(&Place::given(root, true).unwrap(), Instant::now()).unwrap();
+            let addresses =
+                addresses(&Place::given(root, true).unwrap(), Deadline::after(Duration::ZERO))
+                    .unwrap();
             assert!(addresses.iter().all(|address| address.ip().is_loopback()));
         }
     }

@@ -1,10 +1,11 @@
 //! The server's record of which ranks have joined, and the answer that it gives them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{CARDS, FAILED, Participant, SETTLE_TIME, TIMED_OUT};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, Card, duplicate, missing, sizes_disagree};
+use crate::job::deadline::Deadline;
 
 /// How long the server stays when some clients lack the cards, but none is collecting them.
 const RETURN_TIME: Duration = Duration::from_secs(30);
@@ -22,8 +23,9 @@ pub struct Registry<'a> {
     me: &'a Participant<'a>,
     table: Vec<u8>,
     ranks: Vec<Status>,
-    deadline: Instant,
-    last_arrival: Instant,
+    deadline: Deadline,
+    /// When [`SETTLE_TIME`] has passed since the last rank came.
+    settled: Deadline,
     /// The same bytes for every client, once the meeting has succeeded or failed.
     answer: Option<Vec<u8>>,
     failure: Option<Error>,
@@ -38,7 +40,7 @@ impl<'a> Registry<'a> {
             table: vec![0; me.membership.size * CARD_LEN],
             ranks: vec![Status::Absent; me.membership.size],
             deadline: me.deadline,
-            last_arrival: Instant::now(),
+            settled: Deadline::after(SETTLE_TIME),
             answer: None,
             failure: None,
             refusal: String::new(),
@@ -77,14 +79,13 @@ impl<'a> Registry<'a> {
             self.fail(duplicate(membership.rank));
         } else {
             if !known {
-                self.last_arrival = Instant::now();
+                self.settled = Deadline::after(SETTLE_TIME);
             }
             self.slot(membership.rank).copy_from_slice(card);
             self.ranks[membership.rank] = Status::Registered;
             // The job fails with the first rank to give up, which should learn who is missing.
             let timeout = Duration::from_millis(u64::from_le_bytes(*timeout));
-            let gives_up = Instant::now().checked_add(timeout).unwrap_or(self.deadline);
-            self.deadline = self.deadline.min(gives_up);
+            self.deadline = self.deadline.min(Deadline::after(timeout));
         }
         Some(membership.rank)
     }
@@ -101,7 +102,7 @@ impl<'a> Registry<'a> {
     /// A client has collected some of the answer, and now has the `whole` of it or not.
     pub fn note_delivery(&mut self, rank: usize, whole: bool) {
         if self.failure.is_none() {
-            self.deadline = Instant::now() + RETURN_TIME;
+            self.deadline = Deadline::after(RETURN_TIME);
             if whole {
                 self.ranks[rank] = Status::Answered;
             }
@@ -116,7 +117,7 @@ impl<'a> Registry<'a> {
 
     fn decide(&mut self, answer: Vec<u8>, stay: Duration) {
         self.answer = Some(answer);
-        self.deadline = Instant::now() + stay;
+        self.deadline = Deadline::after(stay);
     }
 
     fn ranks_that_are(&self, wanted: Status) -> impl Iterator<Item = usize> {
@@ -125,7 +126,7 @@ impl<'a> Registry<'a> {
 
     /// Decides when it is time to, and returns the outcome when the meeting is over.
     pub fn conclude(&mut self) -> Option<Result<()>> {
-        let (late, size) = (Instant::now() >= self.deadline, self.ranks.len());
+        let (late, size) = (self.deadline.has_passed(), self.ranks.len());
         if let Some(failure) = &self.failure {
             return late.then(|| Err(failure.clone()));
         }
@@ -137,7 +138,7 @@ impl<'a> Registry<'a> {
                 .then(|| Err(missing(self.ranks_that_are(Status::Registered), size, " stay")));
         }
         if !self.ranks.contains(&Status::Absent) {
-            if self.me.place.is_unique || late || self.last_arrival.elapsed() >= SETTLE_TIME {
+            if self.me.place.is_unique || late || self.settled.has_passed() {
                 self.decide([&[CARDS][..], &self.table].concat(), RETURN_TIME);
             }
         } else if late {
@@ -156,7 +157,7 @@ mod tests {
     #[test]
     fn the_server_stays_while_clients_are_collecting() {
         let (place, membership) = (Place::derived("", None, true), Membership { rank: 0, size: 3 });
-        let (card, deadline) = (&[0; CARD_LEN], Instant::now());
+        let (card, deadline) = (&[0; CARD_LEN], Deadline::after(Duration::ZERO));
         let me = Participant { place: &place, token: None, membership, card, deadline };
         let mut registry = Registry::new(&me);
         registry.ranks[1..].fill(Status::Registered);

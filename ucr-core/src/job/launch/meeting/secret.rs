@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::process::geteuid;
+use ucr_transports::sys::descriptor::lift;
 
 const FILE_NAME: &str = ".ucr-secret";
 const RANDOM_BYTES: usize = 32;
@@ -56,6 +57,7 @@ fn read(path: &Path) -> io::Result<String> {
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path).map_err(|error| {
         if error.raw_os_error() == Some(libc::ELOOP) { refuse("is a symbolic link") } else { error }
     })?;
+    let file = lift(file)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() {
         return Err(refuse("is not a regular file"));
@@ -77,7 +79,7 @@ fn read(path: &Path) -> io::Result<String> {
 fn create(path: &Path) -> io::Result<()> {
     let draft = path.with_extension(random()?);
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let outcome = fill(file).and_then(|()| match fs::hard_link(&draft, path) {
+    let outcome = lift(file).and_then(fill).and_then(|()| match fs::hard_link(&draft, path) {
         // NFS has only links, and some other file systems have only this kind of rename.
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
             Ok(renameat_with(CWD, &draft, CWD, path, RenameFlags::NOREPLACE)?)

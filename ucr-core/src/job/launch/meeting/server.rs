@@ -1,10 +1,11 @@
 //! The side of the meeting that listens: one thread serves all clients, and trusts none of them.
 
 use std::io::{self, Read};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
+use ucr_transports::sys::descriptor;
 use ucr_transports::sys::socket::{accept, is_same_user, listen_unix};
 
 use super::cipher::{Cipher, Salt};
@@ -14,11 +15,14 @@ use super::{
 };
 use crate::error::Result;
 use crate::job::card::job_error;
+use crate::job::deadline::Deadline;
 use crate::job::launch::is_transient;
 
-/// The most connections held at once.
+/// The most connections held at once. They also take no more than half of the process's descriptors.
 const MAX_CONNECTIONS: usize = 512;
-/// A connection that has not proved the token by then is closed when descriptors run short.
+/// Those that have proved nothing get one in this many of these places on each route.
+const UNPROVED_PART: usize = 4;
+/// A connection that has not proved the token by then is closed when another needs its place.
 const HELLO_TIME: Duration = Duration::from_millis(100);
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
@@ -39,7 +43,10 @@ pub fn serve(me: &Participant<'_>, listener: Socket) -> Result<Vec<u8>> {
         listeners.extend(listen_unix(None, &local_name(&salt)).map(|it| (Route::Local, it)));
     }
     let greeting = [&MAGIC[..], &[VERSION], &me.place.name.to_le_bytes(), &salt].concat();
-    let mut sockets = Sockets { listeners, greeting, connections: Vec::new(), full: false };
+    let most =
+        (descriptor::limit() / 2).clamp(UNPROVED_PART as u64, MAX_CONNECTIONS as u64) as usize;
+    let mut sockets =
+        Sockets { listeners, greeting, connections: Vec::new(), most, full: [false; 2] };
     let mut registry = Registry::new(me);
     loop {
         let mut ready = sockets.wait(registry.answer().is_some()).map_err(failed)?.into_iter();
@@ -123,17 +130,25 @@ struct Connection {
 
 enum State {
     Unauthenticated {
-        since: Instant,
+        /// The end of its [`HELLO_TIME`].
+        due: Deadline,
         hello: Vec<u8>,
     },
     /// `sent` bytes of the answer have gone out.
-    Client {
-        rank: usize,
-        sent: usize,
-    },
+    Client { rank: usize, sent: usize },
 }
 
 impl Connection {
+    /// When its hello is due, if that has not come.
+    fn due(&self) -> Option<Deadline> {
+        let State::Unauthenticated { due, .. } = self.state else { return None };
+        Some(due)
+    }
+
+    fn is_silent(&self) -> bool {
+        self.due().is_some_and(Deadline::has_passed)
+    }
+
     /// Reads or writes what the socket is ready for. Returns whether to keep it.
     fn advance(&mut self, registry: &mut Registry<'_>, keys: &mut Keys<'_>) -> bool {
         match (&mut self.state, registry.answer()) {
@@ -188,17 +203,19 @@ struct Sockets {
     listeners: Vec<(Route, Socket)>,
     greeting: Vec<u8>,
     connections: Vec<Connection>,
-    /// No connection could be closed to make room, so the listeners are not polled for one turn.
-    full: bool,
+    most: usize,
+    /// No connection could be closed to make room, so that route's listener is not polled for one turn.
+    full: [bool; 2],
 }
 
 impl Sockets {
     /// Whether each listener, and then each connection, is ready.
     fn wait(&mut self, answering: bool) -> io::Result<Vec<bool>> {
+        let full = std::mem::take(&mut self.full);
         let interest =
-            if std::mem::take(&mut self.full) { PollFlags::empty() } else { PollFlags::IN };
+            |route| if full[route as usize] { PollFlags::empty() } else { PollFlags::IN };
         let mut sockets =
-            Vec::from_iter(self.listeners.iter().map(|it| PollFd::new(&it.1, interest)));
+            Vec::from_iter(self.listeners.iter().map(|it| PollFd::new(&it.1, interest(it.0))));
         sockets.extend(self.connections.iter().map(|connection| {
             let writes = answering && matches!(connection.state, State::Client { .. });
             PollFd::new(&connection.socket, if writes { PollFlags::OUT } else { PollFlags::IN })
@@ -211,18 +228,26 @@ impl Sockets {
     }
 
     fn admit(&mut self, listener: usize, answering: bool) -> io::Result<()> {
-        if self.connections.len() >= MAX_CONNECTIONS {
-            self.make_room(answering);
+        let route = self.listeners[listener].0;
+        let unproved = self.connections.iter().filter(|it| it.route == route && it.due().is_some());
+        let has_room = if unproved.count() >= self.most / UNPROVED_PART {
+            self.close_first(route, |it| it.route == route && it.is_silent())
+        } else {
+            self.connections.len() < self.most || self.make_room(route, answering)
+        };
+        if !has_room {
             return Ok(());
         }
-        let (route, listener) = &self.listeners[listener];
-        match accept(listener) {
+        match accept(&self.listeners[listener].1) {
             Ok(Some((socket, _))) => {
                 // A local connection has had the greeting by TCP.
                 let greet = || send(&socket, &self.greeting).ok() == Some(self.greeting.len());
-                if *route == Route::Local || greet() {
-                    let state = State::Unauthenticated { since: Instant::now(), hello: Vec::new() };
-                    self.connections.push(Connection { socket, route: *route, state });
+                if route == Route::Local || greet() {
+                    let state = State::Unauthenticated {
+                        due: Deadline::after(HELLO_TIME),
+                        hello: Vec::new(),
+                    };
+                    self.connections.push(Connection { socket, route, state });
                 }
             }
             Ok(None) => {}
@@ -232,18 +257,21 @@ impl Sockets {
                 return Err(io::Error::other(format!("{error}; raise `ulimit -n`")));
             }
             Err(error) if is_transient(&error) => {}
-            Err(_) => self.make_room(answering),
+            Err(_) => _ = self.make_room(route, answering),
         }
         Ok(())
     }
 
-    fn make_room(&mut self, answering: bool) {
-        let states = || self.connections.iter().map(|connection| &connection.state);
-        let silent = |state: &State| matches!(state, State::Unauthenticated { since, .. } if since.elapsed() >= HELLO_TIME);
-        let waiting = |state: &State| !answering && matches!(state, State::Client { .. });
-        match states().position(silent).or_else(|| states().position(waiting)) {
-            Some(index) => drop(self.connections.remove(index)),
-            None => self.full = true,
-        }
+    /// Closes a silent connection, or else that of a client which only waits and will come again.
+    fn make_room(&mut self, route: Route, answering: bool) -> bool {
+        self.close_first(route, Connection::is_silent)
+            || !answering && self.close_first(route, |it| it.due().is_none())
+    }
+
+    /// Closes the oldest connection that is `spare`, for a caller on `route`. False if there is none.
+    fn close_first(&mut self, route: Route, spare: impl Fn(&Connection) -> bool) -> bool {
+        let closed = self.connections.iter().position(spare).map(|at| self.connections.remove(at));
+        self.full[route as usize] = closed.is_none();
+        closed.is_some()
     }
 }

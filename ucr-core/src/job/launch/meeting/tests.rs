@@ -32,8 +32,8 @@ impl Rank {
     }
 
     fn start_at(self, place: Place) -> Outcome {
-        let deadline = Instant::now() + self.timeout;
         thread::spawn(move || {
+            let deadline = Deadline::after(self.timeout);
             gather(&place, Some(self.token), self.membership, &self.card(), deadline)
         })
     }

@@ -1,0 +1,71 @@
+//! The job's timeouts, which leave out the time during which the process was stopped.
+
+use std::cell::Cell;
+use std::ops::Add;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use ucr_transports::sys::clock::Stopwatch;
+
+use crate::{ErrorKind, Worker};
+
+thread_local! {
+    /// All of a thread's deadlines share this, so that a wait for one of them counts for the others.
+    static RUNNING: Cell<Stopwatch> = Cell::new(Stopwatch::start());
+}
+
+fn running_time() -> Duration {
+    let mut stopwatch = RUNNING.get();
+    let time = stopwatch.read();
+    RUNNING.set(stopwatch);
+    time
+}
+
+/// A moment in the running time of the thread that made it. That time passes in full only while
+/// each wait lasts no longer than [`Self::next_wait`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Deadline(Duration);
+
+impl Deadline {
+    pub fn after(time: Duration) -> Self {
+        Self(running_time()) + time
+    }
+
+    pub fn left(self) -> Duration {
+        self.0.saturating_sub(running_time())
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.left().is_zero()
+    }
+
+    /// How long to block before asking again. Never zero, which sockets take for no timeout at all.
+    pub fn next_wait(self) -> Duration {
+        self.left().clamp(Duration::from_millis(1), Stopwatch::LONGEST_GAP / 2)
+    }
+
+    /// The channel's next value, unless its senders go or the deadline passes first.
+    pub fn receive<T>(self, channel: &Receiver<T>) -> Option<T> {
+        loop {
+            match channel.recv_timeout(self.next_wait()) {
+                Err(RecvTimeoutError::Timeout) if !self.has_passed() => {}
+                outcome => return outcome.ok(),
+            }
+        }
+    }
+
+    /// Progresses the worker until `done`, the deadline, or a failure.
+    pub fn progress_until(self, worker: &Worker, mut done: impl FnMut() -> bool) {
+        let mut wait = || worker.progress_until(Some(Instant::now() + self.next_wait()), &mut done);
+        while wait().is_err_and(|error| error.kind() == ErrorKind::TimedOut) && !self.has_passed() {
+        }
+    }
+}
+
+impl Add<Duration> for Deadline {
+    type Output = Self;
+
+    fn add(self, time: Duration) -> Self {
+        Self(self.0.saturating_add(time))
+    }
+}

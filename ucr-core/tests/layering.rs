@@ -128,6 +128,8 @@ fn no_protocol_names_a_clock_a_socket_or_a_transport() {
     for Source { module, paths } in sources(&["proto".into()]) {
         for path in paths {
             let is_allowed = match &path.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+                // Valgrind's client requests are no system calls.
+                ["ucr_transports", "sys", "memcheck", ..] => true,
                 ["ucr_transports", name, ..] => {
                     contracts += 1;
                     CONTRACTS.contains(name)

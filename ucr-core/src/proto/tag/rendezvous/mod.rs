@@ -13,6 +13,7 @@ use slab::Slab;
 use ucr_transports::bulk::{Costs, Descriptions, Direction, Ending, MOST_SHARED};
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
+use ucr_transports::sys::memcheck;
 
 use self::inbound::Inbound;
 use super::salvage::{self, Kept};
@@ -268,13 +269,14 @@ impl Receiver {
             conn.wire.note_work();
         }
         let id = frame.receive;
-        let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return Ok(()) };
+        let Some((inbound, op)) = self.find(&conn.wire, ops, id) else { return Ok(()) };
         if inbound.invitation.is_none() && !inbound.is_exposed() {
             return Ok(());
         } else if !(inbound.missing.start..=inbound.missing.end).contains(&frame.from) {
             return Err(Violation("it wrote bytes that were not its to write"));
         }
         conn.delivery.count_taken(frame.accepts_copied.into());
+        memcheck::mark_initialized(op.memory().run(frame.from, inbound.missing.end - frame.from));
         inbound.written += inbound.missing.end - frame.from;
         inbound.missing.end = frame.from;
         if frame.accepts_copied && inbound.reported.is_some() && inbound.missing.is_empty() {

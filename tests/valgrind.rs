@@ -21,7 +21,7 @@ fn memcheck_reports_nothing_on_any_local_lane() {
         command.arg(env::current_exe().unwrap()).args(["--ignored", "--nocapture"]);
         command
     };
-    // Under the filter of the last, a child process tries the calls first.
+    // Under the filter of the last, a child process would try the calls first.
     for (tls, scenario) in
         [("sm", "none"), ("mm", "none"), ("tcp", "none"), ("sm", "seccomp-eperm")]
     {

@@ -118,7 +118,7 @@ impl Service {
         let thread = thread::spawn("ucr-service", move || run(&theirs)).map_err(failed)?;
         let has_barrier = registered.unwrap_or_else(|error| {
             let why = thread::why_not_started(&error);
-            log!(warn, "each call runs a memory barrier, since no child can try membarrier: {why}");
+            log!(info, "each call runs a memory barrier, since no child can try membarrier: {why}");
             false
         });
         Ok(Self { shared, thread: Some(thread), has_barrier, fork })

@@ -39,6 +39,9 @@ impl Attach {
                 "the limit on processes is reached (EAGAIN)".into(),
                 "Raise `ulimit -u` or the cgroup's pids.max; each new connection tries again.",
             ),
+            libc::EOPNOTSUPP => {
+                ("a process runs under valgrind".into(), "Run it without valgrind to get cma back.")
+            }
             errno => (
                 io::Error::from_raw_os_error(errno).to_string(),
                 "Let the process fork; each new connection tries again.",

@@ -17,10 +17,14 @@ pub fn filtered() -> bool {
 /// The child sends no SIGCHLD, is invisible to a plain `wait`, and leaves no core file.
 ///
 /// # Errors
-/// If the child cannot start, or something else ends it. That says nothing about the filter.
+/// If the child cannot start, or something else ends it; `EOPNOTSUPP` under valgrind. That says
+/// nothing about the filter.
 pub(crate) fn survives(call: impl FnOnce()) -> io::Result<bool> {
     if !filtered() {
         return Ok(true);
+    } else if super::memcheck::is_running() {
+        // Valgrind would report on the child's copy of the heap, or never finish with it.
+        return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
     }
     // SAFETY: the child has its own copy of memory and makes only system calls, so no lock that
     // another thread held matters. With every signal blocked, none of the application's handlers runs there.

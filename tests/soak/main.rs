@@ -25,6 +25,10 @@ use self::crowd::Fate;
 /// Makes a copy of the test the server, or a crowd.
 const PART: &str = "UCR_TEST_PART";
 
+/// How long the server gets to give memory back, which it does once a second.
+const RETURN_TIME: Duration = Duration::from_secs(3);
+const ATTEMPTS: usize = 3;
+
 /// How the server is asked.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
@@ -142,20 +146,31 @@ struct Steady {
 
 impl Steady {
     async fn measure(&mut self, scale: Scale) {
-        // Larger crowds bring the server's tables to a size that the later ones do not exceed.
+        // The warm-up has larger crowds, so that later ones seldom make a table grow.
         self.admit_crowds(Fate::ALL.len(), 2 * scale.crowd).await;
-        let (start, mut before) = (Instant::now(), self.call_and_count().await);
-        while start.elapsed() < scale.rest {
-            before = self.call_and_count().await;
+        // A table that grows to a new peak does so once, whereas a leak shows in every attempt.
+        for _ in 0..ATTEMPTS {
+            let before = self.count_until(scale.rest, |_| false).await;
+            self.admit_crowds(scale.clients / scale.crowd, scale.crowd).await;
+            let is_back = |now: &Census| now.is_back_to(&before, scale.slack_bytes);
+            let after = self.count_until(RETURN_TIME, is_back).await;
+            println!("before: {before:?}\n after: {after:?}\n{} steady calls", self.calls);
+            if is_back(&after) {
+                return;
+            }
         }
+        panic!("the server has kept something of its clients");
+    }
 
-        self.admit_crowds(scale.clients / scale.crowd, scale.crowd).await;
-        let (start, mut after) = (Instant::now(), self.call_and_count().await);
-        while !after.is_back_to(&before, scale.slack_bytes) {
-            assert!(start.elapsed() < DEADLINE / 4, "before: {before:?}\n after: {after:?}");
-            after = self.call_and_count().await;
+    /// The first census that is `wanted`, or else the last within `time`.
+    async fn count_until(&mut self, time: Duration, wanted: impl Fn(&Census) -> bool) -> Census {
+        let start = Instant::now();
+        loop {
+            let census = self.call_and_count().await;
+            if wanted(&census) || start.elapsed() >= time {
+                return census;
+            }
         }
-        println!("before: {before:?}\n after: {after:?}\n{} steady calls", self.calls);
     }
 
     async fn admit_crowds(&mut self, count: usize, size: usize) {

@@ -29,6 +29,13 @@ fn hold_up(worker: &SharedWorker) -> mpsc::Sender<()> {
     release
 }
 
+fn queue_a_pause(worker: &SharedWorker) {
+    drop(worker.with(|_| {
+        thread::sleep(MOMENT);
+        Ok(())
+    }));
+}
+
 #[test]
 fn no_drop_waits_for_a_thread_that_is_held_up_and_receives_give_back_in_order() {
     alone("inf", |worker, peer| {
@@ -79,7 +86,7 @@ fn an_exit_loses_nothing_that_queued_closures_send() {
             let next = || worker.recv_vec::<u8>(Match::any().from(peer.id())).wait().unwrap();
             return (0..CLOSURES).for_each(|tag| assert_eq!(next().0.tag, tag));
         }
-        drop(worker.with(|_| Ok(thread::sleep(MOMENT))));
+        queue_a_pause(&worker);
         for (tag, peer) in (0..CLOSURES).zip(std::iter::repeat(peer)) {
             drop(worker.with(move |_| peer.send(tag, "").wait().0));
         }
@@ -153,10 +160,11 @@ fn a_deadline_on_the_thread_does_not_wait_for_the_queue() {
         let (never, back) = (worker.recv_vec::<u8>(Match::any()), is_back.clone());
         drop(worker.with(move |_| {
             assert!(never.wait_until(Instant::now() + MOMENT).is_err());
-            Ok(back.store(true, Relaxed))
+            back.store(true, Relaxed);
+            Ok(())
         }));
         // The deadline has passed when this returns, so the next closure finds the wait ended.
-        drop(worker.with(|_| Ok(thread::sleep(MOMENT))));
+        queue_a_pause(&worker);
         let next = worker.with(move |_| Ok(is_back.load(Relaxed)));
         drop(held);
         assert!(next.wait().unwrap());

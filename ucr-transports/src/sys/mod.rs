@@ -6,10 +6,12 @@ pub mod biased;
 pub mod cgroup;
 pub mod clock;
 pub mod descriptor;
+pub mod foreign;
 pub mod fork;
 pub mod headroom;
 pub mod interfaces;
 pub mod mapping;
+pub mod memcheck;
 pub mod memfd;
 #[cfg(loom)]
 pub mod models;
@@ -20,3 +22,4 @@ pub mod shortage;
 pub mod signals;
 pub mod silence;
 pub mod socket;
+pub mod thread;

@@ -15,7 +15,8 @@ use super::{descriptor, poller, seccomp};
 /// Opens a pidfd. Under a seccomp filter this gives `None`, because the filter might kill the
 /// process for so new a system call.
 pub fn open(process: Pid) -> Option<OwnedFd> {
-    if seccomp::filtered() {
+    // Valgrind would warn of a system call that it does not know.
+    if seccomp::filtered() || super::memcheck::is_running() {
         return None;
     }
     descriptor::lift(pidfd_open(process, PidfdFlags::empty()).ok()?).ok()

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 #[cfg(not(loom))]
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering;
@@ -12,7 +12,7 @@ use std::time::Duration;
 use loom::sync::atomic::AtomicBool;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::retry_on_intr;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::descriptor::lift;
@@ -64,12 +64,20 @@ impl Poller {
 
     /// Waits up to `timeout`, and appends the tokens that are ready. A signal ends the wait early.
     pub fn wait(&self, timeout: Duration, tokens: &mut Vec<u64>) -> io::Result<()> {
-        let mut events = [MaybeUninit::uninit(); 64];
-        match epoll::wait(&self.0, &mut events, Some(&timespec(timeout))) {
-            Ok((ready, _)) => tokens.extend(ready.iter().map(|event| event.data.u64())),
-            Err(Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
-        }
+        let mut events = [MaybeUninit::<libc::epoll_event>::uninit(); 64];
+        let millis = timeout.min(LONGEST_SLEEP).as_nanos().div_ceil(1_000_000) as usize;
+        let (poller, room, most) = (self.0.as_raw_fd() as usize, events.as_mut_ptr(), events.len());
+        // rustix leaves this call's last argument uninitialized, which valgrind reports.
+        // SAFETY: the kernel writes at most `most` events, and there is no signal mask.
+        let count = unsafe {
+            libc::syscall(libc::SYS_epoll_pwait, poller, room, most, millis, 0_usize, 0_usize)
+        };
+        let Ok(count) = usize::try_from(count) else {
+            let error = io::Error::last_os_error();
+            return if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) };
+        };
+        // SAFETY: the kernel has written that many.
+        tokens.extend(events[..count].iter().map(|event| unsafe { event.assume_init() }.u64));
         Ok(())
     }
 }

@@ -130,7 +130,7 @@ settings! {
     connect_timeout: Duration = g::time,
     "UCR_CONNECT_TIMEOUT" = "10m",
     TIME,
-    "How long a TCP peer may take to answer the handshake.";
+    "How long a TCP peer may take to answer the handshake, over all its addresses together.";
 
     close_timeout: Duration = g::time,
     "UCR_CLOSE_TIMEOUT" = "5s",

@@ -24,6 +24,8 @@ pub struct Schedule {
     next_timeouts: Duration,
     /// How many peers the next look for deaths skips.
     next_to_check: usize,
+    /// The last sweep found peers, so another has to free what they leave.
+    had_peers: bool,
     /// A handshake has made a step so lately that its next is worth polling for.
     expects_handshake: bool,
 }
@@ -60,7 +62,7 @@ impl Engine {
     /// How long the worker may sleep before [`Self::on_tick`] has work.
     pub(super) fn time_to_tick(&self) -> Duration {
         let has_others = self.node.has_peers() || self.connector.listeners.has_clients();
-        let sweep = has_others.then_some(self.schedule.next_sweep);
+        let sweep = (has_others || self.schedule.had_peers).then_some(self.schedule.next_sweep);
         let timeouts = self.has_deadlines().then_some(self.schedule.next_timeouts);
         let next = sweep.into_iter().chain(timeouts).min().unwrap_or(Duration::MAX);
         // The coarse clock lags, so a sleep that ends early would find nothing due.
@@ -112,6 +114,7 @@ impl Engine {
         self.connector.listeners.sweep();
         self.connector.resume_listeners();
         self.node.sweep();
+        self.schedule.had_peers = self.node.has_peers();
     }
 
     /// Takes the next peers in turn, and ends those whose process has died unseen.

@@ -123,12 +123,6 @@ impl Local {
         })
     }
 
-    /// Accepted sockets that may be unproved at once. Beyond that, connections wait in the kernel,
-    /// so that strangers leave the application most of its descriptors.
-    pub fn most_unproved(&self) -> usize {
-        (self.host.facts.descriptor_limit.unwrap_or(u64::MAX) / 4).clamp(8, 1024) as usize
-    }
-
     /// The one address to listen on, if the settings keep this worker on loopback.
     pub fn loopback_only(&self) -> Option<IpAddr> {
         self.sources

@@ -259,8 +259,8 @@ impl Lane for VerbsLane {
         self.socket.stop();
     }
 
-    fn is_silent(&self, timeout: Duration) -> bool {
-        self.socket.is_silent(timeout)
+    fn is_silent(&self, period: Duration) -> bool {
+        self.socket.is_silent(period)
     }
 
     fn trim(&mut self) -> bool {

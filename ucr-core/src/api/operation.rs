@@ -1,7 +1,7 @@
 //! What requests and blocking calls do with an operation's entry in the worker.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::mem;
 use std::task::Waker;
 use std::time::Instant;
@@ -49,6 +49,8 @@ pub(super) struct Waiters {
     waiters: RefCell<Vec<Waiter>>,
     /// Apart, because a callback moves in two registers, and a `Waiter` through the stack.
     callbacks: RefCell<Vec<Option<Callback>>>,
+    /// That of the table of operations, when it was last looked at.
+    extent: Cell<usize>,
 }
 
 /// Who is to be told that an operation is done.
@@ -82,13 +84,11 @@ fn replace<T: Default>(table: &RefCell<Vec<T>>, id: OpId, entry: T) -> T {
 }
 
 /// The entries that it drops are empty, since their operations have been released.
-#[inline(always)]
-fn fit<T>(table: &RefCell<Vec<T>>, extent: usize) {
+#[cold]
+fn cut<T>(table: &RefCell<Vec<T>>, extent: usize) {
     let mut table = table.borrow_mut();
-    if table.len() > extent {
-        table.truncate(extent);
-        table.shrink_to_fit();
-    }
+    table.truncate(extent);
+    table.shrink_to_fit();
 }
 
 impl Waiters {
@@ -109,6 +109,7 @@ impl Waiters {
     /// Takes the waiter of an operation that is due, and releases that unless a request still holds it.
     #[inline(never)]
     pub fn take(&self, ops: &mut Ops, id: OpId) -> Due {
+        self.fit(ops.extent());
         let mut release = || ops.release(id).0.result();
         if let Some(callback) =
             self.callbacks.borrow_mut().get_mut(id.index()).and_then(Option::take)
@@ -121,10 +122,12 @@ impl Waiters {
     }
 
     /// Follows the table of operations when that has shrunk to `extent`.
-    #[inline]
+    #[inline(always)]
     pub fn fit(&self, extent: usize) {
-        fit(&self.waiters, extent);
-        fit(&self.callbacks, extent);
+        if self.extent.replace(extent) > extent {
+            cut(&self.waiters, extent);
+            cut(&self.callbacks, extent);
+        }
     }
 
     pub fn leak(&self) {

@@ -138,6 +138,7 @@ macro_rules! frames {
 
         impl Parsed {
             /// Takes a frame's fields, and leaves what follows them.
+            #[inline(always)]
             pub fn of(frame: &mut Frame) -> Result<Self, Violation> {
                 match frame.header.kind {
                     DIVISIBLE => Data::of(frame.header).map(Self::Data),

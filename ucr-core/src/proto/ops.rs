@@ -490,6 +490,7 @@ impl Ops {
     }
 
     /// Frees the entry of an operation that is done. Dropping the memory may run the application's code.
+    #[inline(always)]
     pub fn release(&mut self, id: OpId) -> (Outcome, Memory) {
         let op = self.at(id);
         op.recycle();

@@ -254,6 +254,7 @@ impl Wire {
     }
 
     /// The same for a frame that the application has caused, which a peer may leave unread for ever.
+    #[inline(always)]
     pub(super) fn request(&mut self, frame: impl Into<Encoded>) {
         self.requests = if self.control.is_empty() { 1 } else { self.requests + 1 };
         self.send(frame);

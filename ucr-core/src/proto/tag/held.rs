@@ -154,32 +154,30 @@ impl<M> Held<M> {
         self.returned_count += 1;
     }
 
+    /// False only if no message is held that `filter` accepts.
+    #[inline(always)]
+    fn may_have(&self, filter: Match) -> bool {
+        let Match { mask, tag, source } = &self.last_miss;
+        self.count > 0 && !(*tag == filter.tag && *mask == filter.mask && *source == filter.source)
+    }
+
     /// The place of the oldest message that `filter` accepts.
     #[inline(always)]
     fn find(&mut self, filter: Match) -> Option<Place> {
-        let Match { mask, tag, source } = &self.last_miss;
-        if self.count == 0 || *tag == filter.tag && *mask == filter.mask && *source == filter.source
-        {
-            return None;
-        }
-        self.search(filter.copied())
-    }
-
-    #[inline(never)]
-    fn search(&mut self, filter: Match) -> Option<Place> {
-        let mut found = self.search_line(filter).map(Place::InLine);
-        if !self.returned.is_empty() {
-            let is_older = |returned: &Found| match found {
-                Some(Place::InLine(place)) => returned.order < self.entries[place - self.first].age,
-                _ => true,
-            };
-            let returned = self.returned.oldest(Pattern::of_filter(filter));
-            found = returned.filter(is_older).map(Place::Returned).or(found);
-        }
+        let in_line = self.search_line(filter);
+        let returned = (!self.returned.is_empty()).then(|| self.search_returned(filter, in_line));
+        let found = returned.flatten().map(Place::Returned).or(in_line.map(Place::InLine));
         if found.is_none() {
             self.last_miss = filter;
         }
         found
+    }
+
+    /// The oldest returned message that `filter` accepts, unless the entry `in_line` is older.
+    #[cold]
+    fn search_returned(&self, filter: Match, in_line: Option<usize>) -> Option<Found> {
+        let rival = in_line.map_or(u64::MAX, |place| self.entries[place - self.first].age);
+        self.returned.oldest(Pattern::of_filter(filter)).filter(|found| found.order < rival)
     }
 
     #[inline(always)]
@@ -189,6 +187,11 @@ impl<M> Held<M> {
         if filter.accepts(oldest.tag, oldest.source) {
             return Some(self.first);
         }
+        self.search_passed(filter.copied())
+    }
+
+    #[inline(never)]
+    fn search_passed(&mut self, filter: Match) -> Option<usize> {
         let Some(table) = self.table_for(filter.shape()) else { return self.search_others(filter) };
         let (table, entries, first) = (&mut self.tables[table], &self.entries, self.first);
         table.is_used = true;
@@ -225,6 +228,7 @@ impl<M> Held<M> {
         }
     }
 
+    #[inline(always)]
     fn get(&self, place: Place) -> Option<&M> {
         match place {
             Place::InLine(place) => self.entries[place - self.first].message.as_ref(),
@@ -232,6 +236,7 @@ impl<M> Held<M> {
         }
     }
 
+    #[inline(always)]
     fn remove(&mut self, place: Place) -> Option<M> {
         self.count -= 1;
         let place = match place {
@@ -256,6 +261,7 @@ impl<M> Held<M> {
         message
     }
 
+    #[inline(never)]
     fn close_gaps(&mut self) {
         self.entries.retain(|entry| entry.message.is_some());
         self.entries.trim(UNTIL_SWEEP);
@@ -269,12 +275,22 @@ impl<M> Held<M> {
     /// The oldest message that `filter` accepts.
     #[inline(always)]
     pub fn peek(&mut self, filter: Match) -> Option<&M> {
+        self.may_have(filter).then(|| self.get_oldest(filter.copied()))?
+    }
+
+    #[inline(never)]
+    fn get_oldest(&mut self, filter: Match) -> Option<&M> {
         self.find(filter).and_then(|place| self.get(place))
     }
 
     /// Removes the oldest message that `filter` accepts.
     #[inline(always)]
     pub fn take(&mut self, filter: Match) -> Option<M> {
+        self.may_have(filter).then(|| self.remove_oldest(filter.copied()))?
+    }
+
+    #[inline(never)]
+    fn remove_oldest(&mut self, filter: Match) -> Option<M> {
         self.find(filter).and_then(|place| self.remove(place))
     }
 

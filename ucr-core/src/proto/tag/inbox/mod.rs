@@ -302,6 +302,7 @@ impl Inbox {
     }
 
     /// The same for any message, at the place of its age.
+    #[inline(always)]
     pub fn place(&mut self, mut from: Option<Source>, ops: &mut Ops, arrival: Arrival) {
         if let Some(id) = self.take_receive(arrival.space, arrival.info) {
             return self.deliver(from, ops, arrival, id);
@@ -363,7 +364,9 @@ impl Inbox {
             (_, Some(from)) => from,
             (_, None) => return ops.complete(id, Some(ops::forgotten())),
         };
-        if let Payload::Announced { send, .. } = arrival.payload {
+        if let (Payload::Announced { send, .. }, false) =
+            (arrival.payload, conn.announced.is_empty())
+        {
             conn.announced.remove(&send.0);
         }
         match arrival.payload {

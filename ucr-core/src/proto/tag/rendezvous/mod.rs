@@ -316,6 +316,7 @@ impl Receiver {
     }
 
     /// Counts `len` bytes that have been stored where [`Self::landing`] said.
+    #[inline]
     pub fn on_landed(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, len: usize) {
         let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return };
         conn.meter.frames().received += len as u64;

@@ -41,6 +41,7 @@ impl Sender {
             } else if send.is_awaited {
                 wire.send(Awaited { send: id });
             }
+            self.streams.retain(|stream| stream.send != id);
         }
     }
 

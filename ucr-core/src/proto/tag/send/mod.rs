@@ -308,7 +308,9 @@ impl Sender {
         while frames < FRAMES_PER_TURN && self.stream(conn, ops).is_some() {
             frames += 1;
         }
-        self.queue.trim(UNTIL_SWEEP);
+        if queued > 1 {
+            self.queue.trim(UNTIL_SWEEP);
+        }
         self.queue.len() < queued || frames > 0
     }
 

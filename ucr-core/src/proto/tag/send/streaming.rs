@@ -1,9 +1,11 @@
 //! Sending the bytes of an announced message in frames, when its receive asks for them.
 
+use std::ops::Range;
+
 use ucr_transports::frame::Sent;
 use ucr_transports::lane::Violation;
 
-use super::{Outbound, Sender, Step, Stream, next_frame_len};
+use super::{Sender, Step, Stream, next_frame_len};
 use crate::proto::connection::Connection;
 use crate::proto::frames::{Data, Failure, Fetch, Handled};
 use crate::proto::ops::{Op, Ops};
@@ -55,13 +57,11 @@ impl Sender {
 
     /// Sends the next frame of the oldest range that a receive has asked for.
     pub(super) fn stream(&mut self, conn: &mut Connection, ops: &mut Ops) -> Option<()> {
-        let Stream { send: id, receive, ref range, is_tentative } = *self.streams.front()?;
-        let (start, len) = (range.start, next_frame_len(&conn.wire, range.len()));
+        let Stream { send: id, receive, range: Range { start, end }, is_tentative } =
+            *self.streams.front()?;
+        let len = next_frame_len(&conn.wire, end - start);
         let is_staged = start == 0 && self.staged.take() == Some((id, len));
-        let is_wanted = |(send, _): &(&mut Outbound, _)| send.step == Step::Streaming(receive);
-        let Some((_, op)) = self.find(&conn.wire, ops, id).filter(is_wanted) else {
-            return self.streams.pop_front().map(drop);
-        };
+        let Some(op) = ops.pending(id) else { return self.streams.pop_front().map(drop) };
         let bytes = match op.memory().read(start, len, false) {
             Ok(bytes) => bytes,
             Err(why) => return self.do_without(conn, ops, id, why).map(drop),
@@ -73,12 +73,14 @@ impl Sender {
         };
         conn.meter.frames().sent += bytes.len() as u64;
         conn.delivery.count_sent(bytes.len());
-        self.streams[0].range.start += bytes.len();
-        if self.streams.pop_front_if(|stream| stream.range.is_empty()).is_none() {
-        } else if is_tentative {
-            self.find(&conn.wire, ops, id)?.0.step = Step::Announced;
-        } else {
-            self.on_left(conn, ops, id, sent);
+        if start + bytes.len() < end {
+            self.streams.front_mut()?.range.start += bytes.len();
+            return Some(());
+        }
+        self.streams.pop_front();
+        match is_tentative {
+            true => self.find(&conn.wire, ops, id)?.0.step = Step::Announced,
+            false => self.on_left(conn, ops, id, sent),
         }
         Some(())
     }

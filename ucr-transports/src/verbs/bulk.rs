@@ -105,6 +105,9 @@ impl Bulk for Rdma {
             let exposure = exposure.downcast_ref::<WindowExposure>()?;
             exposure.fabric.ptr_eq(&fabric).then_some(exposure.memory)
         };
+        // A region can outlive any number of workers.
+        let is_orphan = |it: &WindowExposure| it.fabric.strong_count() == 0;
+        window.exposures.retain(|it| !it.downcast_ref().is_some_and(is_orphan));
         window.exposures.retain(|it| own(it).is_none_or(|it| member.fabric().still_exposes(&it)));
         let mut known = window.exposures.iter().filter_map(own);
         let known = known.find(|memory| member.fabric().is_exposed_to(member.index, memory));

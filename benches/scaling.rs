@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
 use ucr_core::{Context, Endpoint, Match, Received, Request};
 
+/// Too long to leave at once.
+static LONG: [u8; 65 << 10] = [0; _];
+
 /// Two workers of this thread, on shared memory.
 struct Pair {
     sender: Endpoint,
@@ -72,7 +75,7 @@ fn own_mask(tag: u64) -> Match {
     Match::masked(tag, !(tag << 32))
 }
 
-const CASES: [(&str, Case); 12] = [
+const CASES: [(&str, Case); 14] = [
     ("post", |pair, count| time(|| pair.post((0..count).map(Match::tag)))),
     ("match posted, newest first", |pair, count| {
         let _receives = pair.post((0..count).map(Match::tag));
@@ -85,6 +88,26 @@ const CASES: [(&str, Case); 12] = [
     ("match held, a mask each", |pair, count| {
         pair.deliver(0..count);
         time(|| pair.finish(pair.post((0..count).rev().map(own_mask))))
+    }),
+    ("match out of order, beside sends", |pair, count| {
+        let _sends = pair.announce(count);
+        time(|| {
+            for _ in 0..count / 2 {
+                let receives =
+                    [2, 3].map(|tag| pair.sender.worker().irecv(Match::tag(tag), Vec::<u8>::new()));
+                [3, 2].into_iter().for_each(|tag| drop(pair.receiver.isend(tag, "")));
+                pair.finish(receives);
+            }
+        })
+    }),
+    ("cancel active messages, an id each", |pair, count| {
+        let send = |id| pair.sender.isend_active(id as u16, b"", &LONG[..]);
+        let sends: Vec<_> = (0..count).map(send).collect();
+        pair.announce(0);
+        time(|| {
+            sends.iter().rev().for_each(Request::cancel);
+            pair.finish(sends);
+        })
     }),
     ("give back", |pair, count| {
         pair.deliver(0..2 * count);
@@ -112,11 +135,7 @@ const CASES: [(&str, Case); 12] = [
         let (worker, _receives) = (pair.receiver.worker(), pair.post((0..count).map(Match::tag)));
         let peer = worker.connect(worker.address()).unwrap();
         let _sinks = pair.post((0..count).map(|_| Match::tag(u64::MAX)));
-        // It is too long to leave at once.
-        let payload = vec![0_u8; 65 << 10];
-        time(|| {
-            (0..count).for_each(|_| worker.scope(|it| drop(it.isend(&peer, u64::MAX, &payload))))
-        })
+        time(|| (0..count).for_each(|_| worker.scope(|it| drop(it.isend(&peer, u64::MAX, &LONG)))))
     }),
     ("close", |pair, count| {
         let _sends = pair.announce(count);

@@ -169,3 +169,25 @@ fn a_message_that_finds_no_memory_is_an_error() {
         pair.sync();
     });
 }
+
+#[test]
+fn messages_that_fit_only_one_at_a_time_are_not_all_allocated() {
+    using("mm", 1).run(|_| {
+        let (sender, receiver) = crate::support::threadless::pair();
+        let (len, workers) =
+            (ucr::Headroom::measure().bytes() / 5 * 3, [sender.worker(), receiver.worker()]);
+        // Nothing touches these pages, nor those of the receives: the sender stops before its first byte.
+        let zeros = vec![0_u8; len];
+        sender.worker().scope(|scope| {
+            let _sends = [1, 2].map(|tag| scope.isend(&sender, tag, &zeros[..]));
+            crate::support::threadless::alternate(workers, || {
+                receiver.worker().peek(Match::tag(2)).unwrap().is_some()
+            });
+            let [first, second] =
+                [1, 2].map(|tag| receiver.worker().irecv_vec::<u8>(Match::tag(tag)));
+            assert!(!first.is_done() && second.is_done());
+            assert_eq!(kind(second.wait().0), ErrorKind::Resource);
+            _ = (sender.abort(), receiver.abort());
+        });
+    });
+}

@@ -175,3 +175,16 @@ fn no_descriptor_takes_the_place_of_a_standard_stream() {
         });
     }
 }
+
+#[test]
+fn ranks_that_all_dial_at_once_outlast_their_passing_shortage() {
+    const RANKS: usize = 24;
+    let confined = |ranks: Ranks, rank| ranks.confine(rank, "low-nofile=44");
+    (0..RANKS).fold(using("mm", RANKS), confined).run(|rank| {
+        let member = Member::join(rank);
+        let connect = |address| member.worker.connect(address).unwrap();
+        let peers: Vec<_> = member.addresses.iter().map(connect).collect();
+        finish(peers.iter().map(|peer| peer.connected()).collect::<Vec<_>>());
+        member.sync();
+    });
+}

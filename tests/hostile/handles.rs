@@ -120,8 +120,23 @@ fn queued_closures_that_wait_do_not_grow_the_stack() {
             closures.into_iter().for_each(|closure| closure.wait().unwrap());
             let (order, depths): (Vec<_>, BTreeSet<_>) = starts.try_iter().unzip();
             assert!(order.into_iter().eq(tags));
-            assert!(depths.last().unwrap() - depths.first().unwrap() < 64 << 10);
+            assert!(depths.last().unwrap() - depths.first().unwrap() < 640 << 10);
         }
+    });
+}
+
+#[test]
+fn a_hundred_closures_can_wait_for_a_later_one_which_keeps_its_place() {
+    alone("5s", |worker, peer| {
+        let wait =
+            |own: SharedWorker| worker.with(move |_| own.recv_vec::<u8>(Match::tag(1)).wait());
+        let waiting: Vec<_> = (0..100).map(|_| wait(worker.clone())).collect();
+        let sending = peer
+            .with(|peer| [1; 100].into_iter().chain([2]).try_for_each(|tag| peer.send(tag, b"a")));
+        peer.send(2, "b").wait().0.unwrap();
+        sending.wait().unwrap();
+        waiting.into_iter().for_each(|closure| drop(closure.wait().unwrap()));
+        assert_eq!(worker.recv_vec::<u8>(Match::tag(2)).wait().unwrap().1, b"a");
     });
 }
 
@@ -130,14 +145,14 @@ fn a_window_outlives_a_closure_that_was_set_aside() {
     alone("5s", |worker, peer| {
         let expose = || worker.expose(vec![7_u8], Access::READ).wait().unwrap();
         let (dropped, revoked) = (expose(), expose());
-        for _ in 0..20 {
+        for _ in 0..5000 {
             let go_on = worker.recv_vec::<u8>(Match::any());
             drop(worker.with(|_| go_on.wait()));
         }
         let uses = [&dropped, &revoked].map(|window| window.with(|it| Ok(it.len())));
         drop(dropped);
         let revoking = revoked.revoke();
-        (0..20).for_each(|_| drop(peer.send(1, "")));
+        (0..5000).for_each(|_| drop(peer.send(1, "")));
         assert_eq!(uses.map(|it| it.wait().unwrap()), [1, 1]);
         assert_eq!(revoking.wait().unwrap(), [7]);
     });

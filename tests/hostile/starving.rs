@@ -97,6 +97,19 @@ fn a_receive_from_any_sender_gets_a_newcomer_its_share() {
 }
 
 #[test]
+fn floods_do_not_use_up_what_is_kept_for_a_receive_from_any_sender() {
+    Server::full(|server| {
+        let receive = server.worker.irecv_vec(Match::tag(1));
+        (0..100).for_each(|_| _ = server.leave_junk(300, 1000));
+        let (client, _) = server.admit();
+        let _others: Vec<_> = (0..60).map(|_| client.isend_sync(3, "")).collect();
+        let _last = client.isend(1, pattern(1, SMALL));
+        alternate([client.worker(), &server.worker], || receive.is_done());
+        verify(receive, 1, SMALL);
+    });
+}
+
+#[test]
 fn a_sender_that_was_refused_is_told_when_there_is_room() {
     Server::full(|server| {
         let (client, _) = server.admit();

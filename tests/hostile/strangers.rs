@@ -178,9 +178,8 @@ fn clients_that_stop_at_a_later_step_make_way_and_come_back_unnoticed() {
 }
 
 #[test]
-#[ignore = "takes ten seconds"]
 fn a_client_that_stays_away_is_given_up_and_can_ask_anew() {
-    server_and_callers("mm,tcp").run(|rank| {
+    server_and_callers("mm,tcp").env_of(0, "UCR_CONNECT_TIMEOUT", "3s").run(|rank| {
         let member = Member::join(rank);
         let (listener, doors) = open_doors(&member);
         if let Some(listener) = listener {

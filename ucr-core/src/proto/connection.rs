@@ -50,6 +50,8 @@ pub(super) struct Connection {
     pub identity: Identity,
     /// The peer's announcements that have had to wait, by the id of their send.
     pub announced: HashMap<u64, Whereabouts, foldhash::fast::RandomState>,
+    /// The age of the newest of its other messages that have had to wait.
+    pub newest_whole: u64,
 }
 
 impl Connection {

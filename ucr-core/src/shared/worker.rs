@@ -176,8 +176,8 @@ impl SharedWorker {
     /// request ends in an error and the thread goes on.
     ///
     /// A closure that waits resumes only when those that have started meanwhile have returned.
-    /// While eight are waiting, further closures start only if one of these waits for their result,
-    /// and operations other than closures overtake them.
+    /// While those that wait take 512 KiB of stack, which is hundreds of them, further closures start
+    /// only if one of these waits for their result, and operations other than closures overtake them.
     pub fn with<R: Send + 'static>(
         &self,
         call: impl FnOnce(&Worker) -> Result<R> + Send + 'static,

@@ -96,7 +96,8 @@ impl Silence {
         let has_lasted = self.observe(now, sample, period);
         // TCP_USER_TIMEOUT overrides `tcp_retries2`. It is set only while data is being resent, since
         // it would also end the connection to a live peer that keeps its window closed.
-        let is_resending = info.tcpi_retransmits > 0;
+        // One lost packet is no reason, since the next look, which clears it, may be long in coming.
+        let is_resending = info.tcpi_retransmits > 1;
         if std::mem::replace(&mut self.is_prolonged, is_resending) || is_resending {
             let patience = now - self.since.unwrap_or(now) + KERNEL_PATIENCE;
             _ = socket.set_tcp_user_timeout(is_resending.then_some(patience));

@@ -1,7 +1,8 @@
 //! What all peers together may make a worker hold.
 //!
 //! Any sender can have seven eighths of it. The rest goes out in small shares, so that no flood takes
-//! it, and the last sixteenth only to senders for which a receive is waiting.
+//! it, and the last sixteenth only to senders for which a receive is waiting. Half of that is for
+//! announcements alone, which come back when their sender leaves.
 
 use std::io;
 
@@ -91,20 +92,23 @@ impl Budget {
 
     /// Forgets what the system has said, since the application's own use of memory changes.
     pub fn sweep(&mut self) {
-        (self.checked, self.ceiling, self.lack) =
-            (self.used().max(CHECKED_BYTES), usize::MAX, None);
+        if self.lack.take().is_none() {
+            self.checked = self.used().max(CHECKED_BYTES);
+        }
+        self.ceiling = usize::MAX;
     }
 
     /// Lowers the limit to what is in use if the process may not have the memory for `more`.
     fn check(&mut self, more: usize) {
         let wanted = self.used().saturating_add(more).min(self.limit());
-        if wanted <= self.checked {
+        if wanted <= self.checked || self.lack.is_some() {
             return;
         }
         // None of the grants need have been spent yet, and the application gets as much again.
         match (self.check_memory)(wanted.saturating_mul(2)) {
             Ok(()) => self.checked = wanted.saturating_add(CHECKED_BYTES),
-            Err(error) => (self.ceiling, self.lack) = (self.checked, Some(error)),
+            // The last eighth stays for small shares.
+            Err(error) => (self.ceiling, self.lack) = (self.checked / 7 * 8, Some(error)),
         }
     }
 
@@ -128,13 +132,14 @@ impl Budget {
         let small = |most: usize| most.saturating_sub(share.minus(Cost::MINIMUM).weight());
         let mut room = free.saturating_sub(2 * last).max(small(free.saturating_sub(last) / 8));
         if need != Need::None {
-            room = room.max(small(free / 4));
+            room = room.max(small(free.saturating_sub(last / 2) / 4));
         }
-        // The awaited message may be behind any number of others, so these can go beyond the limit.
         let overdraft = Cost { bytes: 0, ..self.most_for_one }.weight();
         let for_announcements = match need {
-            Need::Named => self.limit().saturating_add(overdraft).saturating_sub(self.used()),
-            _ => room,
+            Need::None => room,
+            Need::Possible => room.max(small(free / 4)),
+            // The awaited message may be behind any number of others, so these can go beyond the limit.
+            Need::Named => self.limit().saturating_add(overdraft).saturating_sub(self.granted),
         };
         let announcements = wanted.announcements.min(for_announcements / Cost::ANNOUNCEMENT_BYTES);
         let bytes = room.saturating_sub(announcements * Cost::ANNOUNCEMENT_BYTES).min(wanted.bytes);

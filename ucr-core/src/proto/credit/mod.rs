@@ -153,10 +153,6 @@ impl Credit {
         self.messages > 0
     }
 
-    pub fn held_messages(&self) -> usize {
-        self.messages
-    }
-
     /// Lets go of a message that was held.
     #[inline(always)]
     pub fn let_go(&mut self, wire: &mut Wire, budget: &mut Budget, cost: Cost) {

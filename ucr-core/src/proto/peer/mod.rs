@@ -80,9 +80,18 @@ pub struct Peer {
 
 impl Peer {
     pub(super) fn new(wire: Wire, identity: Identity) -> Self {
-        let (credit, delivery, meter, methods, announced) = Default::default();
+        let (credit, delivery, meter, methods, announced, newest_whole) = Default::default();
         Self {
-            conn: Connection { wire, credit, delivery, meter, methods, identity, announced },
+            conn: Connection {
+                wire,
+                credit,
+                delivery,
+                meter,
+                methods,
+                identity,
+                announced,
+                newest_whole,
+            },
             sender: Sender::default(),
             receiver: Receiver::default(),
             origin: Origin::default(),

@@ -1,6 +1,6 @@
 //! Active messages on their way to a handler.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::arrival::{ActiveTag, Arrival};
 use super::filter::Match;
@@ -15,8 +15,27 @@ pub(super) struct Active {
     rest: VecDeque<Arrival>,
     /// Older ones, whose handler was missing or running.
     parked: Held<Arrival>,
-    /// The ids whose parked messages are to be offered again.
-    resumed: Vec<u16>,
+    resumed: Resumed,
+}
+
+/// The ids whose parked messages are to be offered again, each with an age that none of those is below.
+#[derive(Default)]
+struct Resumed {
+    by_age: BTreeSet<(u64, u16)>,
+    ages: BTreeMap<u16, u64>,
+}
+
+impl Resumed {
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.ages.is_empty()
+    }
+
+    fn set(&mut self, id: u16, age: Option<u64>) {
+        self.ages.remove(&id).inspect(|&former| _ = self.by_age.remove(&(former, id)));
+        self.ages.extend(age.map(|age| (id, age)));
+        self.by_age.extend(age.map(|age| (age, id)));
+    }
 }
 
 fn for_handler(id: u16) -> Match {
@@ -62,25 +81,24 @@ impl Active {
 
     #[cold]
     fn next_resumed(&mut self) -> Option<Arrival> {
-        self.resumed.retain(|&id| self.parked.peek(for_handler(id)).is_some());
-        let age = |&id: &u16| self.parked.peek(for_handler(id)).map(|it| it.age);
-        match self.resumed.iter().copied().min_by_key(age) {
-            Some(id) => self.parked.take(for_handler(id)),
-            None => self.pop(),
+        while let Some(&(least, id)) = self.resumed.by_age.first() {
+            match self.parked.peek(for_handler(id)).map(|oldest| oldest.age) {
+                Some(age) if age == least => return self.parked.take(for_handler(id)),
+                age => self.resumed.set(id, age),
+            }
         }
+        self.pop()
     }
 
     /// Keeps a message, and those behind it for the same handler, until that is resumed.
     pub fn park(&mut self, arrival: Arrival) {
-        self.resumed.retain(|&id| id != ActiveTag::decode(arrival.info.tag).handler);
+        self.resumed.set(ActiveTag::decode(arrival.info.tag).handler, None);
         self.rest.trim(UNTIL_SWEEP);
         self.parked.push(arrival.age, arrival.info.tag, arrival.info.source, arrival);
     }
 
     pub fn resume(&mut self, id: u16) {
-        if !self.resumed.contains(&id) {
-            self.resumed.push(id);
-        }
+        self.resumed.set(id, Some(0));
     }
 
     /// All the messages, where they can be searched. Each is moved there only once.

@@ -134,13 +134,16 @@ impl Pattern {
         (self.zeros >> bit & 1 | (self.ones >> bit & 1) << 1) as usize
     }
 
-    /// A bit of which the two demand different things: opposite ones if possible, since a search then
-    /// has only one of them to look at. `None` if they are the same.
-    pub fn bit_to_tell_from(self, other: Self) -> Option<u32> {
-        let differences = self.ones ^ other.ones | self.zeros ^ other.zeros;
-        [self.conflicts(other), differences]
-            .into_iter()
-            .find(|&it| it != 0)
-            .map(Key::trailing_zeros)
+    pub fn ignored(self) -> Key {
+        !(self.ones | self.zeros)
+    }
+
+    /// Bits of which the two demand different things: opposite ones if there are any, since a search
+    /// then has only one of them to look at.
+    pub fn bits_to_tell_from(self, other: Self) -> Key {
+        match self.conflicts(other) {
+            0 => self.ones ^ other.ones | self.zeros ^ other.zeros,
+            conflicts => conflicts,
+        }
     }
 }

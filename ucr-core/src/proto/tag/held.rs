@@ -8,12 +8,14 @@
 use std::collections::VecDeque;
 
 use super::filter::{ByKey, Key, Match, Pattern, Shape};
-use super::trie::{Found, Trie};
+use super::trie::{Found, Trie, Usage};
 use crate::proto::id::PeerId;
 use crate::proto::trim::{Trim, UNTIL_SWEEP};
 
 /// Each table costs memory for every message.
 const MOST_TABLES: usize = 8;
+/// What a search of a trie takes whose forks suit the filter.
+const USUAL_VISITS: usize = 48;
 /// The gaps that messages have left are closed when they outnumber the messages by this many.
 const SPARE_GAPS: usize = 64;
 
@@ -111,14 +113,17 @@ pub struct Held<M> {
     /// For the shapes that have no table: the places of the entries before `unlisted`.
     others: Trie<()>,
     unlisted: usize,
+    /// The filters that have searched it, and the nodes that they have visited beyond a usual number.
+    usage: Usage,
+    detours: usize,
     /// The last filter that accepted no message, which stays so until one is added.
     last_miss: Match,
 }
 
 impl<M> Default for Held<M> {
     fn default() -> Self {
-        let (entries, first, returned, count, returned_count, tables, others, unlisted) =
-            Default::default();
+        let (entries, first, returned, count, returned_count, tables) = Default::default();
+        let (others, unlisted, usage, detours) = Default::default();
         let last_miss = Match::NOTHING;
         Self {
             entries,
@@ -129,6 +134,8 @@ impl<M> Default for Held<M> {
             tables,
             others,
             unlisted,
+            usage,
+            detours,
             last_miss,
         }
     }
@@ -150,7 +157,7 @@ impl<M> Held<M> {
         if self.entries.back().is_none_or(|newest| newest.age < age) {
             return self.entries.push_back(Entry { age, tag, source, message: Some(message) });
         }
-        self.returned.insert(Pattern::of_message(tag, source), age, message);
+        self.returned.insert(&self.usage, Pattern::of_message(tag, source), age, message);
         self.returned_count += 1;
     }
 
@@ -177,7 +184,7 @@ impl<M> Held<M> {
     #[cold]
     fn search_returned(&self, filter: Match, in_line: Option<usize>) -> Option<Found> {
         let rival = in_line.map_or(u64::MAX, |place| self.entries[place - self.first].age);
-        self.returned.oldest(Pattern::of_filter(filter)).filter(|found| found.order < rival)
+        self.returned.oldest(Pattern::of_filter(filter)).0.filter(|found| found.order < rival)
     }
 
     #[inline(always)]
@@ -213,7 +220,14 @@ impl<M> Held<M> {
 
     /// Does for a shape without a table what that would: it lists only the messages that it passes over.
     fn search_others(&mut self, filter: Match) -> Option<usize> {
-        if let Some(found) = self.others.oldest(Pattern::of_filter(filter)) {
+        self.usage.note(Pattern::of_filter(filter));
+        if self.detours > USUAL_VISITS * self.entries.len() {
+            // Its forks suit earlier filters, and making it anew costs less than that has by now.
+            (self.others, self.unlisted, self.detours) = Default::default();
+        }
+        let (found, visits) = self.others.oldest(Pattern::of_filter(filter));
+        self.detours += visits.saturating_sub(USUAL_VISITS);
+        if let Some(found) = found {
             return Some(found.order as usize);
         }
         self.unlisted = self.unlisted.max(self.first);
@@ -222,7 +236,7 @@ impl<M> Held<M> {
             if entry.message.is_some() && filter.accepts(entry.tag, entry.source) {
                 return Some(self.unlisted);
             } else if entry.message.is_some() {
-                self.others.insert(entry.pattern(), self.unlisted as u64, ());
+                self.others.insert(&self.usage, entry.pattern(), self.unlisted as u64, ());
             }
             self.unlisted += 1;
         }

@@ -8,7 +8,7 @@
 use std::collections::hash_map::Entry;
 
 use super::filter::{ByKey, Match, Pattern, Shape};
-use super::trie::{Found, Trie};
+use super::trie::{Found, Trie, Usage};
 use crate::proto::id::{OpId, PeerId};
 use crate::proto::trim::{Trim, UNTIL_SWEEP};
 
@@ -101,11 +101,14 @@ pub struct Posted {
     front: usize,
     /// How many have been passed over, and wait in `listed`.
     passed: usize,
+    /// The most since the last trim.
+    most_passed: usize,
     listed: Lists,
     /// For each shape in use, the place of the oldest receive with each filter.
     tables: Vec<(Shape, ByKey<usize>)>,
     /// The places of the receives whose shape had no table, by their serial number.
     others: Trie<usize>,
+    usage: Usage,
     /// By [`source_index`]: the place of the oldest receive that names the source.
     sources: Vec<usize>,
     /// Empty tables, kept so that traffic out of order allocates nothing.
@@ -179,7 +182,7 @@ impl Posted {
         let in_tables =
             self.tables.iter().filter_map(|(shape, it)| it.get(&shape.key(tag, source)));
         let other = (!self.others.is_empty())
-            .then(|| self.others.get(self.others.oldest(Pattern::of_message(tag, source))?));
+            .then(|| self.others.get(self.others.oldest(Pattern::of_message(tag, source)).0?));
         let oldest =
             in_tables.chain(other.flatten()).min_by_key(|&&it| self.listed.0[it].receive.serial);
         let Some(&oldest) = oldest else {
@@ -204,12 +207,16 @@ impl Posted {
                 let oldest = self.tables[table].1.entry(filter.key()).or_insert(NOWHERE);
                 self.listed.append(List::OfFilter, oldest, place);
             }
-            None => self.others.insert(Pattern::of_filter(filter), serial, place),
+            None => {
+                self.usage.note(Pattern::of_filter(filter));
+                self.others.insert(&self.usage, Pattern::of_filter(filter), serial, place);
+            }
         }
         let source = source_index(filter.source);
         self.sources.resize(self.sources.len().max(source + 1), NOWHERE);
         self.listed.append(List::OfSource, &mut self.sources[source], place);
         (self.passed, self.last_miss) = (self.passed + 1, Miss::default());
+        self.most_passed = self.most_passed.max(self.passed);
     }
 
     fn table_for(&mut self, shape: Shape) -> Option<usize> {
@@ -239,7 +246,8 @@ impl Posted {
             }
         }
         self.passed -= 1;
-        if self.passed == 0 && self.listed.0.len() > UNTIL_SWEEP {
+        // Otherwise it is long because of other operations, and the next receive would grow it again.
+        if self.passed == 0 && self.most_passed > UNTIL_SWEEP.max(self.listed.0.len() / 8) {
             self.trim(UNTIL_SWEEP);
         }
         op
@@ -272,6 +280,7 @@ impl Posted {
 impl Trim for Posted {
     fn trim(&mut self, kept: usize) {
         self.line.trim(kept);
+        self.most_passed = self.passed;
         let in_use = self.tables.iter_mut().map(|table| &mut table.1);
         in_use.chain(&mut self.spare).for_each(|table| table.trim(kept));
         if self.listed.0.len() > kept.max(4 * self.passed) {

@@ -64,29 +64,42 @@ proptest! {
     }
 }
 
-/// The nodes that it takes on average to match each of `count` tags, newest first, with its own mask.
-fn visits_per_match(count: u64, receives_wait: bool) -> u64 {
+/// Makes a filter for a tag, with a random number.
+type Masking = fn(u64, u64) -> Match;
+
+/// The nodes that it takes on average to match each of `count` tags, newest first.
+fn visits_per_match(count: u64, masking: Masking, receives_wait: bool) -> u64 {
     let mut rng = fastrand::Rng::with_seed(count);
-    let mut filter = |tag| Match::masked(tag, rng.u64(..) | u64::from(u32::MAX));
+    let mut filter = |tag| masking(tag, rng.u64(..));
     let (mut posted, mut held, source) = (Posted::default(), Held::default(), PeerId(0));
-    for tag in 0..count {
+    // One half of a tag tells it from the others, and the other half is noise.
+    let tag = |id: u64| id << 32 | id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    for id in 0..count {
         match receives_wait {
-            true => _ = posted.push(filter(tag), OpId(tag)),
-            false => held.push(tag, tag, source, OpId(tag)),
+            true => _ = posted.push(filter(tag(id)), OpId(id)),
+            false => held.push(id, tag(id), source, OpId(id)),
         }
     }
     VISITS.set(0);
-    for tag in (0..count).rev() {
-        let found = if receives_wait { posted.take(tag, source) } else { held.take(filter(tag)) };
-        assert_eq!(found, Some(OpId(tag)));
+    for id in (0..count).rev() {
+        let found = match receives_wait {
+            true => posted.take(tag(id), source),
+            false => held.take(filter(tag(id))),
+        };
+        assert_eq!(found, Some(OpId(id)));
     }
     VISITS.get() / count
 }
 
 #[test]
-fn a_match_costs_about_the_same_however_many_masks_there_are() {
-    for receives_wait in [false, true] {
-        let [few, many] = [1000, 10_000].map(|count| visits_per_match(count, receives_wait));
-        assert!(few > 0 && many < 2 * few, "{few} nodes for each match, and then {many}");
+fn a_match_looks_at_few_entries_however_many_masks_there_are() {
+    let maskings: [Masking; 3] = [
+        |tag, random| Match::masked(tag, random | u64::MAX << 32),
+        |tag, random| Match::masked(tag, u64::MAX << (random % 32)),
+        |tag, random| Match::masked(tag, (random | 0xffff) << 32),
+    ];
+    for (masking, receives_wait) in maskings.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let visits = visits_per_match(20_000, masking, receives_wait);
+        assert!((1..150).contains(&visits), "{visits} nodes for each match");
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::filter::Pattern;
+use super::filter::{Key, Pattern};
 
 enum Branches<V> {
     /// Entries with one and the same pattern, by their order.
@@ -31,6 +31,27 @@ impl<V> Default for Trie<V> {
     }
 }
 
+/// How many filters have ignored each bit. A search has to go both ways at a fork on such a bit.
+#[derive(Default)]
+pub struct Usage(Vec<u64>);
+
+impl Usage {
+    pub fn note(&mut self, filter: Pattern) {
+        self.0.resize(Key::BITS as usize, 0);
+        bits(filter.ignored()).for_each(|bit| self.0[bit as usize] += 1);
+    }
+
+    /// The one of these bits that is ignored least.
+    fn choose(&self, candidates: Key) -> Option<u32> {
+        bits(candidates).min_by_key(|&bit| self.0.get(bit as usize))
+    }
+}
+
+fn bits(set: Key) -> impl Iterator<Item = u32> {
+    let rests = std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(Key::trailing_zeros)
+}
+
 /// Names an entry.
 #[derive(Clone, Copy)]
 pub struct Found {
@@ -45,26 +66,28 @@ impl<V> Trie<V> {
     }
 
     /// No two entries may have the same `order`.
-    pub fn insert(&mut self, pattern: Pattern, order: u64, value: V) {
+    pub fn insert(&mut self, usage: &Usage, pattern: Pattern, order: u64, value: V) {
         let Some(node) = &mut self.0 else {
             let branches = Branches::Leaf(BTreeMap::from([(order, value)]));
             self.0 = Some(Box::new(Node { common: pattern, oldest: order, branches }));
             return;
         };
         let (common, oldest) = (node.common.shared_with(pattern), node.oldest.min(order));
-        match (&mut node.branches, node.common.bit_to_tell_from(pattern)) {
-            (Branches::Fork { bit, children }, _) => {
-                children[pattern.demand(*bit)].insert(pattern, order, value);
+        match &mut node.branches {
+            Branches::Fork { bit, children } => {
+                children[pattern.demand(*bit)].insert(usage, pattern, order, value);
             }
-            (Branches::Leaf(entries), None) => _ = entries.insert(order, value),
-            (Branches::Leaf(_), Some(bit)) => {
-                let (mut children, place) = (<[Self; 3]>::default(), node.common.demand(bit));
-                children[pattern.demand(bit)].insert(pattern, order, value);
-                children[place] = std::mem::take(self);
-                let branches = Branches::Fork { bit, children };
-                self.0 = Some(Box::new(Node { common, oldest, branches }));
-                return;
-            }
+            Branches::Leaf(entries) => match usage.choose(node.common.bits_to_tell_from(pattern)) {
+                None => _ = entries.insert(order, value),
+                Some(bit) => {
+                    let (mut children, place) = (<[Self; 3]>::default(), node.common.demand(bit));
+                    children[pattern.demand(bit)].insert(usage, pattern, order, value);
+                    children[place] = std::mem::take(self);
+                    let branches = Branches::Fork { bit, children };
+                    self.0 = Some(Box::new(Node { common, oldest, branches }));
+                    return;
+                }
+            },
         }
         (node.common, node.oldest) = (common, oldest);
     }
@@ -103,28 +126,27 @@ impl<V> Trie<V> {
         }
     }
 
-    /// The entry of the lowest order that agrees with `wanted`.
-    pub fn oldest(&self, wanted: Pattern) -> Option<Found> {
+    /// The entry of the lowest order that agrees with `wanted`, and how many nodes it took to find that.
+    pub fn oldest(&self, wanted: Pattern) -> (Option<Found>, usize) {
         let mut best = None;
-        self.search(wanted, &mut best);
-        best
+        let visits = self.search(wanted, &mut best);
+        #[cfg(test)]
+        VISITS.set(VISITS.get() + visits as u64);
+        (best, visits)
     }
 
-    fn search(&self, wanted: Pattern, best: &mut Option<Found>) {
-        #[cfg(test)]
-        VISITS.set(VISITS.get() + 1);
-        let Some(node) = &self.0 else { return };
+    fn search(&self, wanted: Pattern, best: &mut Option<Found>) -> usize {
+        let Some(node) = &self.0 else { return 0 };
         if !node.common.agrees_with(wanted) || best.is_some_and(|it| it.order < node.oldest) {
-            return;
+            return 1;
         }
-        match &node.branches {
-            Branches::Leaf(_) => *best = Some(Found { pattern: node.common, order: node.oldest }),
-            Branches::Fork { children, .. } => {
-                let mut children = children.each_ref();
-                children.sort_unstable_by_key(|child| child.0.as_ref().map(|it| it.oldest));
-                children.into_iter().for_each(|child| child.search(wanted, best));
-            }
-        }
+        let Branches::Fork { children, .. } = &node.branches else {
+            *best = Some(Found { pattern: node.common, order: node.oldest });
+            return 1;
+        };
+        let mut children = children.each_ref();
+        children.sort_unstable_by_key(|child| child.0.as_ref().map(|it| it.oldest));
+        1 + children.into_iter().map(|child| child.search(wanted, best)).sum::<usize>()
     }
 }
 

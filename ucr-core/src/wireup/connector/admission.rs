@@ -16,11 +16,9 @@ use crate::wireup::listeners::say;
 use crate::wireup::message::{Message, Why};
 
 /// How many callers one event of a listener deals with, so that a flood does not hold the worker.
-const CALLERS_PER_EVENT: usize = 64;
-/// An invited client that has had to make way keeps its ticket and its endpoint for this long, so
-/// that the application notices nothing if it was only slow. It needs no descriptor meanwhile.
-pub(super) const RETURN_TIME: Duration = Duration::from_secs(10);
-/// Only so many of those are waited for.
+const CALLERS_PER_EVENT: usize = 16;
+/// An invited client that has had to make way keeps its ticket and its endpoint, so that the
+/// application notices nothing if it was only busy. Only so many of those are waited for.
 const MOST_DISMISSED: usize = 16_384;
 
 /// Why listeners are left alone although their queues have room. The pause ends at either.
@@ -61,7 +59,9 @@ impl Connector {
                 let has_public = self.rooms.get(true).len() > 0;
                 return self.make_room(node, listener, has_public);
             }
-            Err(error) if self.listeners.turn_away(listener, &error) => {}
+            // Handshakes that are under way give descriptors back, where both sides have dialled.
+            Err(error)
+                if !self.has_lately_stepped() && self.listeners.turn_away(listener, &error) => {}
             Err(_) => {
                 self.pause_until(listener, self.now + RETRY_PERIOD);
                 return false;
@@ -116,7 +116,7 @@ impl Connector {
         let attempt = self.attempts.get_mut(index)?;
         say(&mut attempt.channel, &Message::Decline(Why::NoRoom));
         if let Some(id) = attempt.peer {
-            self.dial_of(id).rests_until = self.now + RETURN_TIME;
+            self.dial_of(id).rests_until = self.end_of_patience();
             self.dismissed.push_back(id);
         }
         self.abandon(node, index, Abandoned::new(Then::Blame(ErrorKind::Resource), why));
@@ -124,6 +124,11 @@ impl Connector {
         let oldest = self.dismissed.pop_front_if(|_| is_excess)?;
         self.dials.get_mut(&oldest)?.rests_until = Duration::ZERO;
         self.carry_on(node, oldest)
+    }
+
+    /// Until when a client that is dismissed now can come back.
+    pub(super) fn end_of_patience(&self) -> Duration {
+        self.now.saturating_add(self.local.host.config.connect_timeout)
     }
 
     fn pause_until(&mut self, listener: usize, until: Duration) {

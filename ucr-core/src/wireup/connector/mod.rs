@@ -64,6 +64,8 @@ pub struct Connector {
     now: Duration,
     /// When any attempt last began or made a step.
     stepped_at: Duration,
+    /// More attempts may be due for a look than the last call had time for.
+    has_further_looks: bool,
 }
 
 impl Connector {
@@ -85,6 +87,7 @@ impl Connector {
             pause,
             now,
             stepped_at,
+            has_further_looks: false,
         })
     }
 

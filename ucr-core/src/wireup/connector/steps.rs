@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 
 use ucr_transports::sys::socket;
 
-use super::admission::RETURN_TIME;
 use super::{Connector, add_peer};
 use crate::error::{ErrorKind, Result, explain};
 use crate::proto::id::{PeerId, WorkerId};
@@ -72,10 +71,11 @@ impl Connector {
                 say(&mut attempt.channel, &welcome);
                 attempt.awaiting = Awaiting::Confirm { hello, mac };
                 // A client that was dismissed is back, even if it has to make way once more.
+                let end_of_patience = self.end_of_patience();
                 let client =
                     self.tickets.get(&hello.target).and_then(|(id, _)| self.dials.get_mut(id));
                 if let Some(dial) = client.filter(|dial| !dial.rests_until.is_zero()) {
-                    dial.rests_until = self.now + RETURN_TIME;
+                    dial.rests_until = end_of_patience;
                 }
             }
             (Awaiting::Welcome(hello), Message::Welcome { nonce, mac }, Some(target)) => {

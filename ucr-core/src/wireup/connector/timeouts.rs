@@ -13,6 +13,8 @@ use crate::wireup::room::GRACE;
 
 /// How often the kernel is asked about the other end of an attempt that has stalled.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
+/// A look can take several system calls, during which no deadline is kept.
+const LOOKS_AT_ONCE: usize = 128;
 
 impl Connector {
     /// Whether anything here needs [`Self::on_time`].
@@ -27,15 +29,18 @@ impl Connector {
 
     /// How soon [`Self::on_time`] should next be called, while this is active.
     pub fn time_to_next(&self) -> Duration {
+        if self.has_further_looks {
+            return Duration::ZERO;
+        }
         self.pause.map_or(RETRY_PERIOD, |it| it.until.saturating_sub(self.now).min(RETRY_PERIOD))
     }
 
     /// Ends attempts that have stalled, and lets further routes join the races.
     pub fn on_time(&mut self, node: &mut Node) {
         let due = self.attempts.iter().filter(|(_, attempt)| self.now >= attempt.next_look);
-        for index in due.map(|(index, _)| index).collect::<Vec<_>>() {
-            self.look_at(node, index);
-        }
+        let due: Vec<_> = due.map(|(index, _)| index).take(LOOKS_AT_ONCE).collect();
+        self.has_further_looks = due.len() == LOOKS_AT_ONCE;
+        due.into_iter().for_each(|index| _ = self.look_at(node, index));
         let (now, timeout) = (self.now, self.local.host.config.connect_timeout);
         let due = self
             .dials

@@ -80,8 +80,9 @@ impl Inbox {
     /// Otherwise each further peer would leave its minimum of credit behind.
     pub fn drop_lost(&mut self, conn: &mut Connection, ops: &mut Ops) {
         let mut lost: Vec<_> = std::mem::take(&mut conn.announced).into_values().collect();
-        // An announcement has to keep a later message from passing for its own.
-        if self.budget.is_crowded() && conn.credit.held_messages() == lost.len() {
+        if self.budget.is_crowded() {
+            // An announcement has to keep a later message from passing for its own.
+            lost.retain(|at| at.age > conn.newest_whole);
             lost.sort_unstable_by_key(|at| at.age);
             for at in lost {
                 let arrival = self.take_at(conn.wire.id(), at);

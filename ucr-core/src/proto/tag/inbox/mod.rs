@@ -259,6 +259,7 @@ impl Inbox {
                 arrival.info.len -= arrival::header_len(space, tag);
                 self.count_whole(conn, arrival.info.len);
                 arrival.age = ops.next_age();
+                conn.newest_whole = arrival.age;
                 self.hold(conn, ops, arrival);
                 return Ok(Taken::Yes);
             }
@@ -308,8 +309,12 @@ impl Inbox {
             return self.deliver(from, ops, arrival, id);
         }
         let (space, age, tag) = (arrival.space, arrival.age, arrival.info.tag);
-        if let (Payload::Announced { send, .. }, Some(from)) = (arrival.payload, &mut from) {
-            from.conn.announced.insert(send.0, Whereabouts { space, age, tag });
+        match (arrival.payload, from.as_mut().map(|from| &mut *from.conn)) {
+            (Payload::Announced { send, .. }, Some(conn)) => {
+                conn.announced.insert(send.0, Whereabouts { space, age, tag });
+            }
+            (_, Some(conn)) => conn.newest_whole = conn.newest_whole.max(age),
+            (_, None) => {}
         }
         match from {
             Some(from) => self.hold(from.conn, ops, arrival),
@@ -419,6 +424,7 @@ fn fill_otherwise(ops: &mut Ops, id: OpId, info: Received, mut frame: Frame) {
 fn store(op: &mut Op, payload: &[u8]) {
     op.memory().store_bytes(payload);
     if payload.len() > op.memory().len() {
-        *op.product() = Some(Box::new(Kept::from(payload.to_vec())));
+        let whole = Kept::with_room(payload.len(), |bytes| bytes.extend_from_slice(payload));
+        *op.product() = whole.map(|whole| Box::new(whole) as _);
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ucr_transports::bulk::{Direction, Invitation, Moved};
 
 use super::Offered;
+use crate::allocation::Promise;
 use crate::proto::connection::Connection;
 use crate::proto::frames::{Copied, Invite};
 use crate::proto::id::OpId;
@@ -47,6 +48,8 @@ pub(super) struct Inbound {
     pub touched: usize,
     /// The receive has been given back, and its message is for this keeper.
     pub keeper: Option<OpId>,
+    /// What is still to be touched of memory that the library has allocated for it.
+    pub promise: Promise,
 }
 
 impl Inbound {
@@ -71,6 +74,7 @@ impl Inbound {
             reported: None,
             touched: 0,
             keeper: None,
+            promise: Promise::default(),
         }
     }
 
@@ -140,6 +144,11 @@ impl Inbound {
     /// Reads the next bytes, up to `most`, or starts to.
     pub fn read_next(&mut self, conn: &mut Connection, op: &mut Op, most: usize) {
         let (Some(reader), Some(offered)) = (self.reader, &self.offered) else { return };
+        if self.read > 0 && !self.is_intact(conn) {
+            // The rest would be read in vain, and could bring back pages that the sender has freed.
+            self.is_reading = false;
+            return;
+        }
         let (start, len) = (self.missing.start, most.min(self.own_end() - self.missing.start));
         let order = Order {
             op: self.op,

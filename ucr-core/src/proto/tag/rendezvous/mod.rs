@@ -21,6 +21,7 @@ use self::inbound::Inbound;
 use super::salvage;
 use super::split::{Balance, Chunks};
 use super::tuner::{Route, Tuner};
+use crate::allocation::Promise;
 use crate::error::Error;
 use crate::proto::connection::Connection;
 use crate::proto::frames::{Fetch, Handled, Written};
@@ -99,6 +100,9 @@ impl Receiver {
     pub fn accept(&mut self, wire: &mut Wire, op: &mut Op, offered: Option<Offered>) {
         let (len, is_streaming) = (op.info().len.min(op.memory().len()), offered.is_none());
         let key = self.table.insert(Inbound::new(op.id(), len, offered));
+        if op.product().is_some() {
+            self.table[key].promise = Promise::of(len);
+        }
         op.set_stage(Stage::Receiving { key });
         if !is_streaming {
             self.waiting.push_back(op.id());
@@ -247,6 +251,7 @@ impl Receiver {
     /// Finishes a receive, or asks for the rest in frames, once neither side has more to copy.
     fn advance(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) {
         let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return };
+        inbound.promise.lower_to(inbound.missing.len());
         if inbound.missing.is_empty() {
             inbound.close_invitation(conn);
         }
@@ -321,6 +326,7 @@ impl Receiver {
         let Some((inbound, _)) = self.find(&conn.wire, ops, id) else { return };
         conn.meter.frames().received += len as u64;
         inbound.missing.start += len;
+        inbound.promise.lower_to(inbound.missing.len());
         // An eager message is not over before its last byte, even one that has been cut off here.
         if inbound.missing.is_empty()
             && let Some(Offered { send, is_tentative, .. }) = inbound.offered

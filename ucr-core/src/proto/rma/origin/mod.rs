@@ -3,23 +3,25 @@
 //! A read that a bulk method could not finish is done again in frames. So is a write, but only if
 //! none of it can have landed.
 
+mod answers;
+mod direct;
+
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use slab::Slab;
 use smallvec::SmallVec;
-use ucr_transports::bulk::{Direction, Ending, Moved, Piece};
-use ucr_transports::frame::Frame;
-use ucr_transports::lane::Violation;
+use ucr_transports::bulk::Moved;
 use zerocopy::IntoBytes;
 
+use self::direct::{direction, directly, pieces};
 use super::access::{Action, MAX_BLOCKS};
 use super::grants::Grants;
-use super::opened::{Grant, denied};
-use crate::error::{Error, ErrorKind, Result};
+use super::opened::Grant;
+use crate::error::{Error, Result};
 use crate::proto::connection::Connection;
-use crate::proto::frames::{CountPuts, Get, GetRange, Handled, Put, PutsCounted, Reply, Update};
+use crate::proto::frames::{CountPuts, Get, GetRange, Put, Update};
 use crate::proto::id::OpId;
 use crate::proto::memory::Memory;
 use crate::proto::methods::{MethodId, Order};
@@ -102,66 +104,6 @@ pub fn withheld(cause: &Error) -> Error {
         cause.kind(),
         format!("{WITHHELD}{}", cause.to_string().trim_start_matches(WITHHELD)),
     )
-}
-
-fn direction(action: Action) -> Option<Direction> {
-    match action {
-        Action::Put | Action::PostedPut => Some(Direction::Write),
-        Action::Get => Some(Direction::Read),
-        Action::Atomic(_) => None,
-    }
-}
-
-fn pieces<'a>(ranges: &'a Ranges, memory: &'a Memory) -> impl Iterator<Item = Piece> + 'a {
-    ranges.iter().scan(0, |moved, &(offset, len)| {
-        *moved += len;
-        Some(Piece { local: memory.run(*moved - len, len).cast(), remote: offset as u64, len })
-    })
-}
-
-/// Does an operation within the call, and returns an atomic's old value. If it cannot, the error
-/// names the bulk method that has tried.
-fn directly(
-    conn: &mut Connection,
-    grant: &Grant,
-    action: Action,
-    ranges: &Ranges,
-    memory: &Memory,
-) -> Result<Result<u64>, Option<MethodId>> {
-    if grant.is_mapped() {
-        // A long access would allocate the pages of a revoked window anew before it found out.
-        grant.let_go_if_revoked(&mut conn.wire);
-        let pieces = pieces(ranges, memory).map(|it| (it.remote as usize, it.local, it.len));
-        // SAFETY: the ranges have been checked against the grant, and the memory has a run for each.
-        return unsafe { grant.access_mapped(conn, action, pieces, || memory.wipe(usize::MAX)) }
-            .ok_or(None);
-    }
-    let (direction, remote) = (direction(action).ok_or(None)?, &grant.descriptions());
-    let wanted = (direction, grant.len());
-    let method = conn
-        .methods
-        .choose(conn.wire.lane(), remote, wanted, |it| !it.is_asynchronous)
-        .ok_or(None)?;
-    let all: SmallVec<[_; 1]> = pieces(ranges, memory).collect();
-    let mut pieces = &all[..];
-    while !pieces.is_empty() {
-        let order = Order { op: OpId(0), direction, remote, pieces, is_one_allocation: true };
-        // SAFETY: the pieces are the operation's memory, and this method is done when it returns.
-        let Moved::Done(mut len @ 1..) =
-            (unsafe { conn.methods.transfer(conn.wire.lane(), method, order) })
-        else {
-            if direction == Direction::Read {
-                // The owner may have put the memory of a revoked window to another use.
-                memory.wipe(usize::MAX);
-            }
-            return Err(Some(method));
-        };
-        while let Some(rest) = pieces.first().and_then(|piece| len.checked_sub(piece.len)) {
-            (len, pieces) = (rest, &pieces[1..]);
-        }
-    }
-    method.count(&mut conn.meter, direction == Direction::Write, memory.len());
-    Ok(Ok(0))
 }
 
 impl Origin {
@@ -423,98 +365,6 @@ impl Origin {
             None => self.open_batch = Some(Batch { serial, puts: 1 }),
         }
         ops.complete(id, None);
-    }
-
-    pub fn on_puts_counted(
-        &mut self,
-        conn: &mut Connection,
-        PutsCounted { denied: count }: PutsCounted,
-    ) {
-        let Some(batch) = self.counted_batches.pop_front() else { return };
-        self.in_flight -= 1;
-        let error = (count > 0).then(|| denied(&mut conn.wire));
-        self.end(conn, batch.serial, error);
-    }
-
-    pub fn on_transferred(
-        &mut self,
-        conn: &mut Connection,
-        ops: &mut Ops,
-        id: OpId,
-        ending: Ending,
-    ) {
-        let Some((it, op)) = self.find(&conn.wire, ops, id) else { return };
-        let Some(method) = it.device.take() else { return };
-        let is_put = direction(it.action) == Some(Direction::Write);
-        if ending == Ending::Done && std::mem::take(&mut it.moved) == op.memory().len() {
-            method.count(&mut conn.meter, is_put, op.memory().len());
-            return self.finish(conn, ops, id, None);
-        }
-        method.count_fallback(&mut conn.meter);
-        // The window may be revoked, and each further attempt would break the link again.
-        it.grant.forget_descriptions();
-        (it.moved, it.is_in_doubt) = (0, is_put && ending != Ending::Untouched);
-        self.steps.push_front(Step::Operation(id));
-    }
-
-    /// A get that has asked for frames.
-    fn find_get<'a>(
-        &mut self,
-        wire: &Wire,
-        ops: &'a mut Ops,
-        id: OpId,
-    ) -> Option<(&mut Operation, &'a mut Op)> {
-        let asks = |it: &Operation| {
-            it.is_issued && it.device.is_none() && matches!(it.action, Action::Get)
-        };
-        self.find(wire, ops, id).filter(|(it, _)| asks(it))
-    }
-
-    /// Where a lane may put the next bytes for a get without a copy.
-    pub fn landing(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> Option<*mut [u8]> {
-        self.find_get(wire, ops, id).map(|(get, op)| op.memory().run(get.moved, usize::MAX))
-    }
-
-    /// Counts `len` bytes that have been stored where [`Self::landing`] said.
-    pub fn on_landed(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId, len: usize) {
-        let Some((get, op)) = self.find_get(&conn.wire, ops, id) else { return };
-        conn.meter.frames().received += len as u64;
-        get.moved += len;
-        if get.moved == op.memory().len() {
-            self.finish(conn, ops, id, None);
-        }
-    }
-
-    pub fn on_data(
-        &mut self,
-        conn: &mut Connection,
-        ops: &mut Ops,
-        id: OpId,
-        frame: Frame,
-    ) -> Handled {
-        // The news of a get's failure can overtake its frames.
-        let Some((get, op)) = self.find_get(&conn.wire, ops, id) else { return Ok(()) };
-        let len = frame.remaining();
-        if len > op.memory().len() - get.moved {
-            return Err(Violation("it sent more bytes than were asked for"));
-        }
-        op.memory().store(get.moved, frame);
-        self.on_landed(conn, ops, id, len);
-        Ok(())
-    }
-
-    pub fn on_reply(
-        &mut self,
-        conn: &mut Connection,
-        ops: &mut Ops,
-        Reply { op: id, value }: Reply,
-    ) {
-        let Some((it, op)) = self.find(&conn.wire, ops, id) else { return };
-        let text = "outcome unknown: the link failed during a put, which may have landed in whole or \
-                    in part. It is not repeated, since that could overwrite a newer write";
-        let error = it.is_in_doubt.then(|| conn.wire.error(ErrorKind::OutcomeUnknown, text));
-        op.set_value(value);
-        self.finish(conn, ops, id, error);
     }
 
     /// Cancels an operation that has not been issued.

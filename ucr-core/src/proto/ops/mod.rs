@@ -1,13 +1,17 @@
 //! The table of operations in flight. It holds what all kinds have in common; each protocol keeps
 //! the rest in a table of its own.
 
+mod scopes;
+mod shrinking;
+mod watching;
+
 use std::any::Any;
 use std::collections::VecDeque;
 use std::mem;
 
 use super::id::{OpId, PeerId, Space};
 use super::memory::Memory;
-use super::trim::{Trim, UNTIL_SWEEP};
+use super::trim::UNTIL_SWEEP;
 use crate::error::{Error, ErrorKind, Result};
 
 /// In the place of a scope.
@@ -341,50 +345,6 @@ impl Ops {
         self.table.iter().filter(|op| !op.is_done && wanted(op)).map(|op| op.id).collect()
     }
 
-    /// Makes the scope at `depth` wait for the operation, or with 0 none.
-    pub fn lend(&mut self, id: OpId, depth: u32) {
-        if let Some(op) = self.pending(id) {
-            let former = mem::replace(&mut op.scope, depth);
-            self.unfinished[former as usize % 16] -= 1;
-            self.unfinished[depth as usize % 16] += 1;
-        }
-    }
-
-    /// True only if the scope at `depth` has no unfinished operation.
-    #[inline(always)]
-    pub fn is_idle(&self, depth: u32) -> bool {
-        self.unfinished[depth as usize % 16] == 0
-    }
-
-    /// The unfinished operations of the scope at `depth`.
-    pub fn lent(&mut self, depth: u32) -> Vec<OpId> {
-        self.prune_orphans();
-        let mut lent = self.orphans.clone();
-        lent.retain(|id| self.table[id.index()].scope == depth);
-        match lent.len() == self.unfinished[depth as usize % 16] {
-            true => lent,
-            false => self.all_pending(|op| op.scope == depth),
-        }
-    }
-
-    /// Notes that an operation's request is gone, which spares its scope's end a search for it.
-    pub fn note_orphan(&mut self, id: OpId) {
-        if self.pending(id).is_some_and(|op| op.scope != 0) {
-            if self.orphans.len() == self.orphans.capacity() {
-                self.prune_orphans();
-                self.orphans.reserve(self.orphans.len());
-            }
-            self.orphans.push(id);
-        }
-    }
-
-    fn prune_orphans(&mut self) {
-        let table = &self.table;
-        self.orphans
-            .retain(|&id| table.get(id.index()).is_some_and(|op| op.id == id && !op.is_done));
-        self.orphans.trim(UNTIL_SWEEP);
-    }
-
     /// Tells a receive which message it has matched, and allocates its memory if it has none.
     /// False if it has failed for want of that.
     pub(super) fn match_with(&mut self, id: OpId, info: Received, age: u64) -> bool {
@@ -452,43 +412,6 @@ impl Ops {
         self.complete(id, (len > room).then(|| truncated(len, room)));
     }
 
-    /// Says who is to learn of the operation's end, which may be past.
-    #[inline(always)]
-    pub fn watch(&mut self, id: OpId, watcher: Watcher) {
-        let op = self.at(id);
-        op.watcher = watcher;
-        if op.is_done {
-            self.notify(id);
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_watched(&self, id: OpId) -> bool {
-        self.table[id.index()].watcher != Watcher::Request
-    }
-
-    #[inline(always)]
-    fn notify(&mut self, id: OpId) {
-        match self.at(id).watcher {
-            Watcher::Handle => self.due.push_back(id),
-            Watcher::Queue(_) => self.completions.push_back(id),
-            watcher => self.end_unseen(id, watcher),
-        }
-    }
-
-    #[cold]
-    fn end_unseen(&mut self, id: OpId, watcher: Watcher) {
-        let error = (watcher != Watcher::Request).then(|| self.release(id).0.error).flatten();
-        let Watcher::Whole(whole) = watcher else { return };
-        if let Some(Op { stage: Stage::Joining { parts }, error: first, .. }) = self.pending(whole)
-        {
-            (*parts, *first) = (*parts - 1, first.take().or(error));
-            if *parts == 0 {
-                self.complete(whole, None);
-            }
-        }
-    }
-
     /// Frees the entry of an operation that is done. Dropping the memory may run the application's code.
     #[inline(always)]
     pub fn release(&mut self, id: OpId) -> (Outcome, Memory) {
@@ -500,38 +423,6 @@ impl Ops {
         let outcome = Outcome { info: op.info, filled: memory.len(), error, product };
         self.note_free(id);
         (outcome, memory)
-    }
-
-    #[inline(always)]
-    fn note_free(&mut self, id: OpId) {
-        self.free.push(id.index() as u32);
-        if self.free.len() > self.trim_at {
-            self.cut_table(UNTIL_SWEEP);
-        }
-    }
-
-    /// Drops the free entries at the table's end, if they are most of it and it has more than `kept`.
-    #[cold]
-    fn cut_table(&mut self, kept: usize) {
-        let len = self.table.iter().rposition(|op| op.scope != FREE).map_or(0, |last| last + 1);
-        if self.table.len() > kept && len <= self.table.len() / 4 {
-            let uses = self.table.drain(len..).map(|op| op.id.0 >> 32);
-            self.first_use = uses.fold(self.first_use, u64::max);
-            self.free.retain(|&index| (index as usize) < len);
-            self.table.trim(kept);
-            self.free.trim(kept);
-            self.due.trim(kept);
-            self.completions.trim(kept);
-        }
-        // Each further look waits for half of the rest.
-        self.trim_at =
-            (self.free.len() + (self.table.len() - self.free.len()) / 2).max(UNTIL_SWEEP);
-    }
-
-    /// How many entries there are, in use or not. No id in use has a greater index.
-    #[inline(always)]
-    pub fn extent(&self) -> usize {
-        self.table.len()
     }
 
     /// [`Self::release`] for the commonest case, which has nothing to drop: a receive that a small
@@ -546,51 +437,6 @@ impl Ops {
         let info = op.info.copied();
         self.note_free(id);
         Some(info)
-    }
-
-    /// How many operations are waiting for [`Self::next_due`], at most.
-    #[inline(always)]
-    pub fn due(&self) -> usize {
-        self.due.len()
-    }
-
-    /// The next operation that is done and watched by the handle. It is no longer watched then.
-    #[inline(always)]
-    pub fn next_due(&mut self) -> Option<OpId> {
-        loop {
-            let id = self.due.pop_front()?;
-            if let Some(op) = self.table.get_mut(id.index()).filter(|op| op.id == id)
-                && mem::replace(&mut op.watcher, Watcher::Request) == Watcher::Handle
-            {
-                return Some(id);
-            }
-        }
-    }
-
-    pub fn has_completions(&self) -> bool {
-        !self.completions.is_empty()
-    }
-
-    /// The next operation that is done and has a token. It is no longer watched then.
-    #[inline(always)]
-    pub fn next_completion(&mut self) -> Option<(OpId, u64)> {
-        let id = self.completions.pop_front()?;
-        match mem::replace(&mut self.at(id).watcher, Watcher::Request) {
-            Watcher::Queue(token) => Some((id, token)),
-            _ => None,
-        }
-    }
-}
-
-impl Trim for Ops {
-    fn trim(&mut self, kept: usize) {
-        self.cut_table(kept);
-        let spare = self.free.len();
-        if spare > kept.max(self.table.len() / 4 * 3) {
-            // A receive that is posted again and again would otherwise keep its place at the end.
-            self.free
-                .select_nth_unstable_by_key(spare - kept.max(1), |&index| std::cmp::Reverse(index));
-        }
     }
 }
 

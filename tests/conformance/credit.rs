@@ -96,7 +96,8 @@ fn idle_credit_is_recalled_for_a_sender_that_needs_it(lane: Lane) {
                 member.sync();
                 rank.allgather(&[is_held.into()])[sender] == [1]
             };
-            assert!((0..20).any(is_held), "rank {sender} never gets the credit");
+            // Recalls come a tick of the clock apart, which is many of these rounds.
+            assert!((0..2000).any(is_held), "rank {sender} never gets the credit");
         }
         member.sync();
     });

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use ucr_transports::lane::AnyLane;
 
+use self::hunger::Recall;
 use super::connection::Identity;
 use super::credit::Cost;
 use super::id::{OpId, PeerId, WorkerId};
@@ -40,10 +41,9 @@ pub struct Node {
     unflushed: Vec<PeerId>,
     /// The peers that may be closing, and so need to be told the time.
     closing: Vec<PeerId>,
-    /// The peers that the budget may have left waiting for credit, and whether credit has been recalled
-    /// for them since the time was last told.
+    /// The peers that the budget may have left waiting for credit.
     starved: Vec<PeerId>,
-    has_recalled: bool,
+    recall: Recall,
     /// The first rank whose end made an operation fail, here or at a rank that has ended since.
     first_failure: Option<Culprit>,
     /// A rank has aborted its job, so no receive waits for a message from any peer.
@@ -61,7 +61,7 @@ impl Node {
             unflushed: Vec::new(),
             closing: Vec::new(),
             starved: Vec::new(),
-            has_recalled: false,
+            recall: Recall::Free,
             first_failure: None,
             job_abort: None,
         }

@@ -85,9 +85,10 @@ impl Budget {
         self.free() > self.limit() / 2
     }
 
-    /// Whether only small shares are left, and many peers that have left are still remembered.
+    /// Whether only the part for announcements is left, or only small shares while many peers that
+    /// have left are still remembered.
     pub fn is_crowded(&self) -> bool {
-        self.free() <= self.limit() / 8 && self.departed >= MANY_DEPARTED
+        self.free() <= self.limit() / if self.departed < MANY_DEPARTED { 32 } else { 8 }
     }
 
     /// Forgets what the system has said, since the application's own use of memory changes.

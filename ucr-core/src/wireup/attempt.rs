@@ -98,6 +98,8 @@ pub enum Then {
     ComeBack,
     /// The listener to which this side has come back no longer knows its ticket.
     AskAnew,
+    /// A side has run short of what handshakes give back as they end, so that waiting may help.
+    Outwait,
 }
 
 impl Abandoned {

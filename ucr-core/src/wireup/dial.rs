@@ -25,6 +25,8 @@ const RETRIES: u32 = 3;
 pub const RETRY_PERIOD: Duration = Duration::from_millis(50);
 /// The first and the longest pause before a peer that has had no room more than once is dialled again.
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(4));
+/// How long a shortage is taken for a passing one.
+const PATIENCE: Duration = Duration::from_secs(1);
 pub const NO_PORT: &str = "no local port is free; close connections, or widen the sysctl \
     net.ipv4.ip_local_port_range";
 const NO_LOCAL_SOCKET: &str = "not there (the peer has ended, is on another host, or is in another \
@@ -70,6 +72,7 @@ pub struct Dial {
     retries: u32,
     redials: u32,
     dismissals: u32,
+    short_since: Option<Duration>,
     /// The way back to a listener that has had no room, for when no other route is left.
     way_back: Option<Route>,
     /// The attempts that are known to be this peer's, and the one that this side has committed to.
@@ -203,6 +206,9 @@ impl Dial {
         Abandoned { why, then }: Abandoned,
         now: Duration,
     ) {
+        if then == Then::Outwait {
+            return self.outwait(route, why, now);
+        }
         let Some(route) = route else { return self.note_failure(then, why) };
         // A second request would reach the server as a second client.
         let is_invited = self.target.is_some() && matches!(route, Route::Listener(_));
@@ -231,6 +237,25 @@ impl Dial {
         self.rests_until = now + pause.unwrap_or_default().min(BACKOFF.1);
         self.dismissals += 1;
         self.routes.push_front(route);
+    }
+
+    /// Plans a route again while a shortage is young. The side that was dialled waits for that.
+    fn outwait(&mut self, route: Option<Route>, why: String, now: Duration) {
+        let (since, short) =
+            (*self.short_since.get_or_insert(now), Then::Blame(ErrorKind::Resource));
+        match route {
+            Some(route) if now < since + PATIENCE => {
+                self.rests_until = now + RETRY_PERIOD + (now - since) / 4;
+                self.routes.push_front(route);
+            }
+            Some(route) => self.note_failure(short, format!("{route}: {why}")),
+            None => {
+                if self.routes.is_empty() {
+                    self.rests_until = self.rests_until.max(since + 2 * PATIENCE);
+                }
+                self.note_failure(short, why);
+            }
+        }
     }
 
     fn note_failure(&mut self, then: Then, why: String) {

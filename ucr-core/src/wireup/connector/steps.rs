@@ -308,6 +308,10 @@ fn no_segment(errno: i32, is_ours: bool) -> Abandoned {
         }
         _ => format!("on the peer's side: {error}"),
     };
-    let then = if is_shortage(errno) { Then::Blame(ErrorKind::Resource) } else { Then::TryOthers };
+    let then = match errno {
+        libc::EMFILE | libc::ETOOMANYREFS => Then::Outwait,
+        _ if is_shortage(errno) => Then::Blame(ErrorKind::Resource),
+        _ => Then::TryOthers,
+    };
     Abandoned::new(then, format!("no segment could be shared: {cause}"))
 }

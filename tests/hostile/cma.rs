@@ -157,11 +157,13 @@ fn memory_that_cma_cannot_pin_goes_through_shared_memory() {
                     (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
                 let start = libc::mmap(ptr::null_mut(), LEN, both, private, -1, 0);
                 if rank.index() == secret {
-                    // One unpinnable stretch in the middle makes the call come up short.
+                    // One unpinnable stretch makes the other side's call come up short. The receiver
+                    // copies at least the first quarter, and the sender may copy the last.
                     let file = libc::syscall(libc::SYS_memfd_secret, 0) as i32;
                     assert_eq!(libc::ftruncate(file, 1 << 16), 0);
-                    let (middle, fixed) = (start.add(LEN / 2), libc::MAP_SHARED | libc::MAP_FIXED);
-                    assert_eq!(libc::mmap(middle, 1 << 16, both, fixed, file, 0), middle);
+                    let stretch = start.add([1, 7][secret] * LEN / 8);
+                    let fixed = libc::MAP_SHARED | libc::MAP_FIXED;
+                    assert_eq!(libc::mmap(stretch, 1 << 16, both, fixed, file, 0), stretch);
                 }
                 slice::from_raw_parts_mut(start.cast::<u8>(), LEN)
             };

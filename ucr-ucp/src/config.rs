@@ -13,15 +13,30 @@ use crate::status::{Failure, Outcome};
 
 const SERVICE_THREAD: &str = "UCR_SERVICE_THREAD";
 
+/// What a `ucp_config_t` is.
+#[derive(Clone)]
+pub struct Settings(Config);
+
+impl Settings {
+    pub fn engine(&self) -> Outcome<Config> {
+        Ok(self.0.clone())
+    }
+
+    /// UCX buffers blocking sends below this size, and programs have come to rely on that.
+    pub fn buffered_below(&self) -> usize {
+        256 << 10
+    }
+}
+
 /// Reads the `UCR_*` variables. The first call starts the log.
-pub fn read() -> Outcome<Config> {
+pub fn read() -> Outcome<Settings> {
     static STARTED: Once = Once::new();
     let config = Config::from_env();
     STARTED.call_once(|| {
         start_log(config.as_ref().ok());
         warn_of_ucx_settings();
     });
-    Ok(prefer_service_thread(config?)?)
+    Ok(Settings(prefer_service_thread(config?)?))
 }
 
 /// Programs expect a first send, and a close, to end while the peer computes.
@@ -53,7 +68,7 @@ fn warn_of_ucx_settings() {
 extern "C" fn ucp_config_read(
     _ucx_variable_prefix: *const c_char,
     file: *const c_char,
-    config: Option<&mut MaybeUninit<Box<Config>>>,
+    config: Option<&mut MaybeUninit<Box<Settings>>>,
 ) -> ucs_status_t {
     guard(|| {
         let settings = read()?;
@@ -66,7 +81,7 @@ extern "C" fn ucp_config_read(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_config_release(config: Option<Box<Config>>) {
+extern "C" fn ucp_config_release(config: Option<Box<Settings>>) {
     drop(config);
 }
 

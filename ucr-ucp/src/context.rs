@@ -3,10 +3,9 @@
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
-use ucr::Config;
-
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
+use crate::config::Settings;
 use crate::request;
 use crate::status::Failure;
 
@@ -18,6 +17,7 @@ const FEATURES: u64 = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_RMA;
 pub struct Context {
     pub engine: ucr::Context,
     pub requests: request::Shape,
+    pub buffered_below: usize,
 }
 
 type Number<'a> = Option<&'a mut MaybeUninit<c_uint>>;
@@ -37,7 +37,7 @@ unsafe extern "C" fn ucp_init_version(
     major: c_uint,
     _minor: c_uint,
     params: *const ucp_params_t,
-    config: Option<&Config>,
+    config: Option<&Settings>,
     context: Option<&mut MaybeUninit<Box<Context>>>,
 ) -> ucs_status_t {
     guard(|| {
@@ -62,7 +62,9 @@ unsafe extern "C" fn ucp_init_version(
             return Err(Failure::declined(format_args!("features {:#x}", features & !FEATURES)));
         }
         let requests = request::Shape::new(size, init, cleanup)?;
-        context.write(Box::new(Context { engine: ucr::Context::with_config(config)?, requests }));
+        let engine = ucr::Context::with_config(config.engine()?)?;
+        let buffered_below = config.buffered_below();
+        context.write(Box::new(Context { engine, requests, buffered_below }));
         Ok(UCS_OK)
     })
 }

@@ -16,9 +16,6 @@ use crate::request::info_of;
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, enter};
 
-/// UCX buffers blocking sends below this size, and programs have come to rely on that.
-const BUFFERED_BELOW: usize = 256 << 10;
-
 /// The messages that probes have taken out of matching.
 pub type Claimed = RefCell<Slab<Message>>;
 
@@ -41,13 +38,14 @@ unsafe fn send(
     let endpoint = given(endpoint, "ep")?;
     // SAFETY: passed on to the caller.
     let Payload { data, len, conversion } = unsafe { datatype::payload(buffer, count, options) }?;
+    let worker = endpoint.worker();
     let mode = match mode {
-        SendMode::Standard if options.blocking && len < BUFFERED_BELOW => SendMode::Buffered,
+        SendMode::Standard if options.blocking && len < worker.buffered_below => SendMode::Buffered,
         mode => mode,
     };
     // SAFETY: the caller lends the buffer until the request completes.
     let post = |token| Ok(unsafe { endpoint.engine.post_send(tag, data, mode, token) }?);
-    endpoint.worker().requests.start(Some(endpoint.serial), options, conversion, post)
+    worker.requests.start(Some(endpoint.serial), options, conversion, post)
 }
 
 /// # Safety

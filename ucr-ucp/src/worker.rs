@@ -22,6 +22,7 @@ pub struct Worker {
     pub inbox: active::Inbox,
     pub engine: ucr::Worker,
     pub requests: request::Requests,
+    pub buffered_below: usize,
     thread_mode: ucs_thread_mode_t,
 }
 
@@ -79,6 +80,7 @@ unsafe extern "C" fn ucp_worker_create(
                 context.requests,
                 Lock::new(thread_mode == UCS_THREAD_MODE_MULTI),
             ),
+            buffered_below: context.buffered_below,
             thread_mode,
         };
         // SAFETY: it owns every handle of the engine, and threads take turns on it, by the contract

@@ -6,7 +6,7 @@
 #![allow(non_camel_case_types)]
 
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use super::{CONSTANTS, LAYOUTS};
 
 /// The compiler's complaints, if any expression does not have its value.
-fn compare(facts: impl Iterator<Item = (&'static str, i64)>) -> Result<(), String> {
+pub fn compare(facts: impl Iterator<Item = (&'static str, i64)>) -> Result<(), String> {
     let peers = std::env::var_os("UCR_PEERS").map(Into::into);
     let peers = peers.unwrap_or_else(|| std::env::home_dir().unwrap().join(".cache/ucr"));
     let mut compiler = Command::new("cc")

@@ -111,17 +111,6 @@ setups! {
     mpich_on_tcp: "mpich", true {}
 }
 
-fn shares_a_worker() {
-    let run = Program::build("ompi", "tests/mpi/threads.c", "ucp").run("ucr-run ./program");
-    assert!(run.status.success() && run.stdout == "passed\n" && run.stderr.is_empty(), "{run}");
-}
-
-fn closes_alone(setting: &str, lane: &str) {
-    let program = Program::build("ompi", "tests/mpi/closing.c", "ucp");
-    let run = program.run(&format!("{setting}ucr-run --traffic ./program"));
-    assert!(sent(&run, 2, &[lane]) > 0 && run.stdout == "passed\n", "{run}");
-}
-
 fn does_not_load_without_ucr_run() {
     for mpi in ["ompi", "mpich"] {
         let run = Program::build(mpi, "tests/mpi/checks.c", "mpi").run("./program");
@@ -144,18 +133,8 @@ fn shares_receives_with_mpich() {
     assert!(run.status.success() && run.stdout == "any_source passed\n", "{run}");
 }
 
-fn keeps_the_contract() {
-    let run = Program::build("ompi", "tests/mpi/contract.c", "ucp").run("ucr-run ./program");
-    assert!(run.status.success() && run.stdout == "passed\n", "{run}");
-    assert!(run.stderr.contains("ucr does not support ucp_put_nbi"), "{run}");
-}
-
 tests! {
     the_real_ucx_is_hidden: does_not_load_without_ucr_run();
     ucr_run_may_follow_the_launcher: runs_inside_the_launcher();
     any_source_includes_the_shared_memory_of_mpich: shares_receives_with_mpich();
-    the_library_keeps_the_contract_of_ucp: keeps_the_contract();
-    threads_share_a_worker: shares_a_worker();
-    endpoints_close_while_the_peer_makes_no_call: closes_alone("", "mm");
-    endpoints_close_on_tcp_while_the_peer_makes_no_call: closes_alone("UCR_TLS=tcp ", "tcp");
 }

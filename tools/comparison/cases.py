@@ -1,6 +1,7 @@
 """What is measured: the rows of the tables with their targets, and the series of the sweep."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Literal
 
 KIB = 1 << 10
@@ -9,6 +10,7 @@ MIB = 1 << 20
 Test = Literal["latency", "bw", "put_latency", "get_latency", "am_latency", "allreduce"]
 Mode = Literal["single", "multiple", "touch"]
 Place = Literal["host", "containers", "one-cpu", "tcp"]
+Client = Literal["ompi", "mpich", "ucx_perftest"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Setup:
     ucr_memory: bool = False
     """ucr sends from its shared heap. The peers use ordinary memory all the same."""
     company: Company | None = None
+    client: Client | None = None
+    """The program that runs unmodified, in the rows of the drop-in."""
+    perftest: str | None = None
+    """The test of `ucx_perftest`, if that is the client."""
 
 
 Case = tuple[Setup, int]
@@ -97,6 +103,23 @@ ROWS = {
     "am": Row("8 B active-message latency", Setup("am_latency"), 8, 1, 0.7),
 }
 
+MPI_ROWS = {
+    "latency": Row("8 B latency", LATENCY, 8, 0.9, 0.7),
+    "rate": Row("8 B message rate", RATE, 8, 1.3, 2),
+    "bw-64k": Row("64 KiB bandwidth", BANDWIDTH, 64 * KIB, 1.4, 2.5),
+    "bw-1m": Row("1 MiB bandwidth", BANDWIDTH, MIB, 1.5, 2.2),
+    "containers": Row("two containers, 1 MiB", Setup("bw", place="containers"), MIB, 10, 25),
+}
+MPI_NAMES: dict[Client, str] = {"ompi": "Open MPI", "mpich": "MPICH"}
+
+# Every UCP test of ucx_perftest on host memory, by what it measures and at which sizes.
+PERFTESTS: list[tuple[Test, list[int], list[str]]] = [
+    ("latency", [8], ["tag_lat", "tag_sync_lat", "stream_lat", "ucp_am_lat", "ucp_put_lat"]),
+    ("bw", [8, MIB], ["tag_bw", "tag_sync_bw", "stream_bw", "ucp_am_bw", "ucp_put_bw", "ucp_get"]),
+    ("bw", [8], ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"]),
+]
+PERFTEST_PUSH = 1.5
+
 # A round trip has one message in flight, so latency has no series with multiple buffers.
 SERIES = {
     "latency": LATENCY,
@@ -139,3 +162,21 @@ def size_name(size: int) -> str:
         if size % unit == 0:
             return f"{size // unit} {name}"
     return f"{size} B"
+
+
+def drop_in_rows() -> dict[str, Row]:
+    rows = {}
+    for client, name in MPI_NAMES.items():
+        for key, row in MPI_ROWS.items():
+            setup = replace(row.setup, client=client)
+            rows[f"{client}-{key}"] = replace(row, title=f"{name}, {row.title}", setup=setup)
+    for test, sizes, names in PERFTESTS:
+        push = PERFTEST_PUSH if test == "bw" else 1 / PERFTEST_PUSH
+        for name, size in itertools.product(names, sizes):
+            setup = Setup(test, client="ucx_perftest", perftest=name)
+            title = f"`ucx_perftest -t {name}`, {size_name(size)}"
+            rows[f"{name}-1m" if size == MIB else name] = Row(title, setup, size, 1, push)
+    return rows
+
+
+DROP_IN_ROWS = drop_in_rows()

@@ -5,10 +5,13 @@ short interleaved rounds, in a network namespace that has only lo. Needs microma
 user namespaces and two idle CPUs: the first two that it may use, so choose them with taskset.
 UCR_* variables reach ucr-bench. Tables and plots also go to target/compare.
 
-It runs the groups that are named, or else all: --table, --sweep, --company, --quiet and --memory.
-In the first two, ratios are ucr to the fastest peer that can run the same way: of speed for rates
-and bandwidths, of time for the rest. All other ratios are of time. Exits with 1 if a program
-failed; a missed target is only reported.
+It runs the groups that are named, or else all: --table, --sweep, --drop-in, --company, --quiet
+and --memory. In the first three, ratios are ucr to the fastest peer that can run the same way: of
+speed for rates and bandwidths, of time for the rest. All other ratios are of time. Exits with 1 if
+a program failed; a missed target is only reported.
+
+--drop-in runs one binary under ucr-run, on UCX, and on its MPI's own shared memory: the runners
+ucr, ucx and own-sm. A run under ucr-run fails unless ucr's counters show that it carried the bytes.
 """
 
 import argparse
@@ -20,10 +23,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import baseline, company, footprint, quiet, tables
+from . import baseline, company, drop_in, footprint, quiet, tables
 from .cases import (
     BASELINE_REACH,
     COMPANIES,
+    DROP_IN_ROWS,
     FOOTPRINT_RANKS,
     KIB,
     MIB,
@@ -39,15 +43,19 @@ from .rounds import Bench, Results, Samples
 from .runners import BASELINE, UCR, Machine, Runner, Ucr, all_runners
 from .workspace import REPOSITORY, VENV, Workspace, resolve_commit
 
-RUNNERS = list(all_runners(Machine(Workspace(release=True), (0, 1))))
+RUNNERS = list(
+    dict.fromkeys([*all_runners(Machine(Workspace(release=True), (0, 1))), *drop_in.NAMES])
+)
 TABLE_ROUNDS, TABLE_SECONDS = 5, 0.08
 SWEEP_ROUNDS, SWEEP_SECONDS = 3, 0.03
+DROP_IN_ROUNDS, DROP_IN_SECONDS = 5, 0.06
 COMPANY_ROUNDS, COMPANY_SECONDS = 15, 0.04
 QUIET_ROUNDS, QUIET_SAMPLES = 5, 500
 # What each group's option may name.
 GROUPS = {
     "table": list(ROWS),
     "sweep": list(SERIES),
+    "drop-in": list(DROP_IN_ROWS),
     "company": list(COMPANIES),
     "quiet": list(QUIET_REACH),
 }
@@ -55,6 +63,7 @@ GROUPS = {
 SMOKE_ROWS = ["latency", "bw-1m-ucr", "containers-bw", "one-cpu", "tcp-latency", "allreduce-8"]
 SMOKE_ROWS += ["put", "get", "am"]
 SMOKE_SERIES = ["bw", "bw-touch"]
+SMOKE_DROP_IN = ["ompi-latency", "ompi-containers", "mpich-rate", "tag_bw"]
 SMOKE_RANKS, SMOKE_SAMPLES = 4, 4
 
 
@@ -79,6 +88,13 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--table", nargs="*", metavar="ROW", help="the table of targets, or these rows of it")
     add("--sweep", nargs="*", metavar="SERIES", help="the sweep over sizes, or these series of it")
+    add(
+        "--drop-in",
+        dest="drop-in",
+        nargs="*",
+        metavar="ROW",
+        help="unmodified MPI programs and ucx_perftest on ucr, or these rows",
+    )
     add("--company", nargs="*", metavar="COMPANY", help="small messages in each or these companies")
     add("--quiet", nargs="*", metavar="LANE", help="a quiet peer's message to a busy worker")
     add(
@@ -94,14 +110,14 @@ def parse() -> argparse.Namespace:
     add(
         "--rounds",
         type=int,
-        help=f"(table {TABLE_ROUNDS}, sweep {SWEEP_ROUNDS}, company {COMPANY_ROUNDS}, "
-        f"quiet {QUIET_ROUNDS})",
+        help=f"(table {TABLE_ROUNDS}, sweep {SWEEP_ROUNDS}, drop-in {DROP_IN_ROUNDS}, "
+        f"company {COMPANY_ROUNDS}, quiet {QUIET_ROUNDS})",
     )
     add(
         "--seconds",
         type=float,
         help=f"for a figure (table {TABLE_SECONDS}, sweep {SWEEP_SECONDS}, "
-        f"company {COMPANY_SECONDS})",
+        f"drop-in {DROP_IN_SECONDS}, company {COMPANY_SECONDS})",
     )
     add(
         "--settle",
@@ -119,7 +135,8 @@ def parse() -> argparse.Namespace:
         chosen = getattr(options, name)
         if unknown := set(chosen or []) - set(known):
             parser.error(f"--{name} takes {' '.join(known)}, not {' '.join(unknown)}")
-        setattr(options, name, list(known) if everything or chosen == [] else chosen or [])
+        chosen = list(known) if everything or chosen == [] else chosen or []
+        setattr(options, name.replace("-", "_"), chosen)
     if everything or options.memory == []:
         options.memory = [SMOKE_RANKS if options.smoke else FOOTPRINT_RANKS]
     if any(ranks < 2 for ranks in options.memory or []):
@@ -132,6 +149,12 @@ def parse() -> argparse.Namespace:
         ):
             parser.error("--baseline, --company, --quiet and --memory need the runner ucr")
         options.company = options.quiet = options.memory = []
+    if not set(options.runners) & set(drop_in.NAMES):
+        if options.drop_in and not everything:
+            parser.error(f"--drop-in needs one of the runners {' '.join(drop_in.NAMES)}")
+        options.drop_in = []
+    if options.runners == ["own-sm"] and (options.table or options.sweep):
+        parser.error("the runner own-sm applies only to --drop-in")
     if options.baseline is not None:
         if not (options.table or options.sweep):
             parser.error("--baseline applies to --table and --sweep")
@@ -149,6 +172,7 @@ def parse() -> argparse.Namespace:
         options.sizes = options.sizes or [8, 64 * KIB]
         if everything:
             options.table, options.sweep = SMOKE_ROWS, SMOKE_SERIES
+            options.drop_in = options.drop_in and SMOKE_DROP_IN
             options.company = options.company and ["all"]
     options.sizes = sorted(set(options.sizes or SWEEP_SIZES))
     if len(os.sched_getaffinity(0)) < 2:
@@ -163,7 +187,12 @@ def main() -> int:
         if options.prepared:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             return compare(options, workspace)
-        workspace.prepare(build_ucr="ucr" in options.runners)
+        workspace.prepare()
+        benches = options.table, options.sweep, options.company, options.quiet, options.memory
+        if "ucr" in options.runners and any(benches):
+            workspace.build_ucr_bench()
+        if "ucr" in options.runners and options.drop_in:
+            workspace.build_drop_in()
         if options.baseline:
             workspace.prepare_baseline(options.baseline)
         # Every process in the pid namespace ends with the comparison, however that ends.
@@ -194,6 +223,8 @@ def compare(options: argparse.Namespace, workspace: Workspace) -> int:
         failures += run_table(options, machine, runners, page)
     if options.sweep:
         failures += run_sweep(options, machine, runners, page)
+    if options.drop_in:
+        failures += run_drop_in(options, machine, page)
     if options.company:
         failures += run_company(options, machine, page)
     if options.quiet:
@@ -260,6 +291,18 @@ def run_sweep(
     if options.baseline:
         text = by_placement(samples, lambda it: baseline.sweep(it, series, sizes, options.baseline))
         publish(page, "baseline sweep", text)
+    return samples.failures
+
+
+def run_drop_in(options: argparse.Namespace, machine: Machine, page: Path) -> int:
+    libraries = [library for library in drop_in.NAMES if library in options.runners]
+    runners: list[Runner] = [drop_in.Clients(machine, library) for library in libraries]
+    cases = {key: (DROP_IN_ROWS[key].setup, DROP_IN_ROWS[key].size) for key in options.drop_in}
+    rounds, seconds = options.rounds or DROP_IN_ROUNDS, options.seconds or DROP_IN_SECONDS
+    samples = measure(options, machine, runners, list(cases.values()), (rounds, seconds))
+    names = [runner.name for runner in runners]
+    print(by_placement(samples, lambda it: tables.detail(it, cases, names)))
+    publish(page, "drop-in", by_placement(samples, lambda it: drop_in.table(it, options.drop_in)))
     return samples.failures
 
 

@@ -41,6 +41,16 @@ class Runner(Protocol):
         """Spends about `seconds` on each size. The sizes have the same window."""
 
 
+class Wrapper(Protocol):
+    """A command that runs a peer's program on another library."""
+
+    @property
+    def command(self) -> Command: ...
+
+    def verify(self, errors: str, least_bytes: int) -> None:
+        """Raises `RunError` unless the standard error shows that library carrying the bytes."""
+
+
 @dataclass(frozen=True)
 class Machine:
     workspace: Workspace
@@ -49,8 +59,10 @@ class Machine:
     def rank(self, place: Place, rank: int) -> Command:
         """What goes before a rank's command to put it in its place."""
         pinned: Command = ["taskset", "-c", self.cpus[0 if place == "one-cpu" else rank]]
-        contained: Command = [self.workspace.confine, "container", "--"]
-        return [*pinned, *(contained if place == "containers" else [])]
+        return [*pinned, *self.container(place)]
+
+    def container(self, place: Place, scenario: str = "container") -> Command:
+        return [self.workspace.confine, scenario, "--"] if place == "containers" else []
 
 
 @contextlib.contextmanager
@@ -74,23 +86,32 @@ def started(command: Command, **variables: str) -> Iterator[Child]:
 
 
 def output(child: Child) -> str:
+    return outputs(child)[0]
+
+
+def outputs(child: Child) -> tuple[str, str]:
+    """The standard output and error of a child that succeeds."""
     try:
         printed, errors = child.communicate(timeout=TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired as error:
         raise RunError(str(error)) from error
     if child.returncode != 0:
         raise RunError(f"{child.args!r} ended with {child.returncode}:\n{printed}{errors}")
-    return printed
+    return printed, errors
 
 
 def best_times(command: Command) -> dict[int, float]:
     """Runs one of the C programs, and takes its fastest line for each size."""
-    times: dict[int, float] = {}
     with started(command) as child:
-        for line in output(child).splitlines():
-            match line.split():
-                case [_, size, seconds] if size.isdecimal():
-                    times[int(size)] = min(float(seconds), times.get(int(size), math.inf))
+        return fastest_lines(output(child))
+
+
+def fastest_lines(printed: str) -> dict[int, float]:
+    times: dict[int, float] = {}
+    for line in printed.splitlines():
+        match line.split():
+            case [_, size, seconds] if size.isdecimal():
+                times[int(size)] = min(float(seconds), times.get(int(size), math.inf))
     return times
 
 
@@ -139,12 +160,17 @@ class Ucr:
         return rows
 
 
+# A container that keeps /tmp, since the launcher's files are there, and perhaps this checkout.
+MPI_CONTAINER = "userns,pidns,ipcns,private-shm"
+
+
 @dataclass(frozen=True)
 class Mpi:
     machine: Machine
     name: str
     prefix: str
     launch: Command
+    wrapper: Wrapper | None = None
 
     def supports(self, setup: Setup, size: int) -> bool:
         return setup.place == "host" and setup.test != "am_latency"
@@ -153,7 +179,13 @@ class Mpi:
         launcher: Command = [PEERS / self.prefix / "bin/mpiexec", "-n", 2, *self.launch]
         program = self.machine.workspace.output / f"mpi_pt2pt-{self.prefix}"
         arguments: Command = [setup.test, seconds, *self.machine.cpus, window(sizes[0]), setup.mode]
-        return best_times([*launcher, program, *arguments, *sizes])
+        container = self.machine.container(setup.place, MPI_CONTAINER)
+        wrapper = self.wrapper.command if self.wrapper else []
+        with started([*launcher, *container, *wrapper, program, *arguments, *sizes]) as child:
+            printed, errors = outputs(child)
+        if self.wrapper:
+            self.wrapper.verify(errors, sum(sizes) * window(sizes[0]))
+        return fastest_lines(printed)
 
 
 @dataclass(frozen=True)
@@ -190,6 +222,7 @@ class UcxPerftest:
     machine: Machine
     name: str = "UCX"
     last_times: dict[tuple[Setup, int], float] = field(default_factory=dict)
+    wrapper: Wrapper | None = None
 
     def supports(self, setup: Setup, size: int) -> bool:
         return setup.mode == "single" and setup.test in UCX_TESTS
@@ -205,20 +238,26 @@ class UcxPerftest:
         legs = 2 if setup.test in ("latency", "am_latency") else 1
         # Beside the program, since a container hides a checkout in /tmp.
         batch = PEERS / "ucx_perftest.batch"
+        least_bytes = 0
         with batch.open("w") as file:
             for size in sizes:
                 count = max(4, math.ceil(seconds / legs / self.last_times[setup, size]))
-                test = UCX_TESTS[setup.test].format(window=window(size))
+                test = setup.perftest or UCX_TESTS[setup.test].format(window=window(size))
+                least_bytes += count * size
                 print(f"{size} -t {test} -s {size} -n {count} -w {max(2, count // 3)}", file=file)
         port = next(PORTS)
-        program: Command = [PEERS / "ompi/bin/ucx_perftest", "-p", port, "-b", batch]
+        wrapper = self.wrapper.command if self.wrapper else []
+        program: Command = [*wrapper, PEERS / "ompi/bin/ucx_perftest", "-p", port, "-b", batch]
         variables = {"UCX_TLS": "tcp"} if setup.place == "tcp" else {}
         asking = [*self.machine.rank(setup.place, 0), *program, "-f", "-v", "127.0.0.1"]
         with started([*self.machine.rank(setup.place, 1), *program], **variables) as server:
             await_listener(server, port)
             with started(asking, **variables) as client:
-                times = ucx_times(output(client))
-            output(server)
+                printed, errors = outputs(client)
+            errors += outputs(server)[1]
+        if self.wrapper:
+            self.wrapper.verify(errors, least_bytes)
+        times = ucx_times(printed)
         self.last_times.update({(setup, size): time for size, time in times.items()})
         return times
 
@@ -242,26 +281,43 @@ def ucx_times(printed: str) -> dict[int, float]:
     return times
 
 
-def all_runners(machine: Machine) -> dict[str, Runner]:
-    def open_mpi(name: str, **parameters: str) -> Mpi:
-        launch = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        # Open MPI yields when it believes that ranks share a core, as with two hardware threads.
-        for parameter in ({"mpi_yield_when_idle": "0"} | parameters).items():
-            launch += ["--mca", *parameter]
-        return Mpi(machine, name, "ompi", launch)
+OPEN_MPI_OVER_UCX = {
+    "pml": "ucx",
+    "osc": "ucx",
+    "btl": "self",
+    "pml_ucx_tls": "any",
+    "pml_ucx_devices": "any",
+}
+OPEN_MPI_SM = {"pml": "ob1", "btl": "self,sm", "osc": "^ucx"}
+MPICH_OVER_UCX = {"MPIR_CVAR_CH4_NETMOD": "ucx", "MPIR_CVAR_NOLOCAL": "1"}
 
+
+def open_mpi(
+    machine: Machine,
+    parameters: dict[str, str],
+    name: str = "Open MPI",
+    wrapper: Wrapper | None = None,
+) -> Mpi:
+    launch = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    # Open MPI yields when it believes that ranks share a core, as with two hardware threads.
+    for parameter in ({"mpi_yield_when_idle": "0"} | parameters).items():
+        launch += ["--mca", *parameter]
+    return Mpi(machine, name, "ompi", launch, wrapper)
+
+
+def mpich(machine: Machine, variables: dict[str, str], wrapper: Wrapper | None = None) -> Mpi:
+    launch = ["-launcher", "fork", "-hosts", "127.0.0.1"]
+    for variable in variables.items():
+        launch += ["-genv", *variable]
+    return Mpi(machine, "MPICH", "mpich", launch, wrapper)
+
+
+def all_runners(machine: Machine) -> dict[str, Runner]:
     return {
         "ucr": Ucr(machine),
         "ucx": UcxPerftest(machine),
-        "ompi-ucx": open_mpi(
-            "Open MPI over UCX",
-            pml="ucx",
-            osc="ucx",
-            btl="self",
-            pml_ucx_tls="any",
-            pml_ucx_devices="any",
-        ),
-        "ompi-sm": open_mpi("Open MPI sm", pml="ob1", btl="self,sm", osc="^ucx"),
-        "mpich": Mpi(machine, "MPICH", "mpich", ["-launcher", "fork", "-hosts", "127.0.0.1"]),
+        "ompi-ucx": open_mpi(machine, OPEN_MPI_OVER_UCX, "Open MPI over UCX"),
+        "ompi-sm": open_mpi(machine, OPEN_MPI_SM, "Open MPI sm"),
+        "mpich": mpich(machine, {}),
         "limits": Limits(machine),
     }

@@ -2,12 +2,13 @@
 
 from statistics import median
 
-from .cases import ROWS, SERIES, SWEEP_TOLERANCE, Case, Setup, size_name
+from .cases import ROWS, SERIES, SWEEP_TOLERANCE, Case, Row, Setup, size_name
 from .ratios import Ratio, against_fastest
 from .rounds import Results
 from .runners import LIMITS, UCR
 
 LARGEST_RATE_SIZE = 256
+TARGET_HEADING = ["Measure", UCR, "Fastest peer", "Ratio (range)", "Target", "Reached"]
 
 
 def markdown(rows: list[list[str]]) -> str:
@@ -54,25 +55,28 @@ def keeps_up(ratio: Ratio) -> bool:
     return ratio.reaches(1 - SWEEP_TOLERANCE if ratio.of_speed else 1 + SWEEP_TOLERANCE)
 
 
+def target_cells(results: Results, row: Row) -> list[str]:
+    """The cells under `TARGET_HEADING`."""
+    times = results[row.setup, row.size]
+    ratio = against_fastest(row.setup, times)
+    shown = {name: figure(row.setup, row.size, rounds) for name, rounds in times.items()}
+    goals = [row.reach] if row.push is None else [row.reach, row.push]
+    reached = sum(ratio.reaches(goal) for goal in goals) if ratio else None
+    return [
+        row.title,
+        shown.get(UCR, "-"),
+        f"{shown[ratio.peer]}, {ratio.peer}" if ratio else "-",
+        spread(ratio),
+        ", then ".join(map(factor, goals)),
+        "-" if reached is None else ("no", "yes", "both")[reached],
+    ]
+
+
 def targets(results: Results, keys: list[str]) -> str:
-    rows = [["Measure", UCR, "Fastest peer", "Ratio (range)", "Target", "Reached", LIMITS]]
+    rows = [[*TARGET_HEADING, LIMITS]]
     for row in (ROWS[key] for key in keys):
-        times = results[row.setup, row.size]
-        ratio = against_fastest(row.setup, times)
-        shown = {name: figure(row.setup, row.size, rounds) for name, rounds in times.items()}
-        goals = [row.reach] if row.push is None else [row.reach, row.push]
-        reached = sum(ratio.reaches(goal) for goal in goals) if ratio else None
-        rows.append(
-            [
-                row.title,
-                shown.get(UCR, "-"),
-                f"{shown[ratio.peer]}, {ratio.peer}" if ratio else "-",
-                spread(ratio),
-                ", then ".join(map(factor, goals)),
-                "-" if reached is None else ("no", "yes", "both")[reached],
-                shown.get(LIMITS, "-"),
-            ]
-        )
+        limit = figure(row.setup, row.size, results[row.setup, row.size].get(LIMITS))
+        rows.append([*target_cells(results, row), limit])
     return markdown(rows)
 
 

@@ -3,12 +3,12 @@
 import unittest
 from dataclasses import dataclass
 
-from . import baseline, company
+from . import baseline, company, drop_in
 from .cases import BANDWIDTH, LATENCY, ROWS, Setup
 from .placement import Placement
 from .ratios import Ratio, against, against_fastest
 from .rounds import Bench, no_results
-from .runners import BASELINE, LIMITS, UCR, ucx_times
+from .runners import BASELINE, LIMITS, UCR, RunError, ucx_times
 
 # The machine is four times slower in round 1, and MPICH failed in round 2.
 TIMES = {
@@ -86,6 +86,13 @@ class Ratios(unittest.TestCase):
                 results = no_results()
                 results[ROWS[key].setup, 8] = {UCR: {0: time}, BASELINE: {0: 1.0}}
                 self.assertEqual(last_row(baseline.table(results, [key], "old"))[-1], reached)
+
+    def test_a_run_counts_only_if_both_ranks_report_and_shared_memory_carried_it(self) -> None:
+        report = "ucr: process 2 sent bytes: self=900 mm=30 cma=20 rc=0 ud=0 tcp=900\n"
+        drop_in.verify_traffic(2 * report, 100)
+        for errors, least_bytes in (("", 0), (report, 50), (2 * report, 101)):
+            with self.assertRaises(RunError):
+                drop_in.verify_traffic(errors, least_bytes)
 
     def test_ucx_perftest_is_read_from_its_more_precise_column(self) -> None:
         printed = "test,iterations\n8,9,1,1,0.091,1,1,1,11000000\n64,   9,1,1,8100.0,1,1,1,123\n"

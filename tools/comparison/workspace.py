@@ -53,6 +53,10 @@ class Workspace:
     def ucr_bench(self) -> Path:
         return target_directory() / self.profile / "ucr-bench"
 
+    @property
+    def ucr_run(self) -> Path:
+        return target_directory() / self.profile / "ucr-run"
+
     def ucr_bench_of(self, commit: str) -> Path:
         return self.output / "baseline" / f"{commit}-{self.profile}-{compiler()}" / "ucr-bench"
 
@@ -60,14 +64,12 @@ class Workspace:
     def confine(self) -> Path:
         return target_directory() / "debug" / "confine"
 
-    def prepare(self, build_ucr: bool) -> None:
+    def prepare(self) -> None:
         run(REPOSITORY / "tools/install-peers", "ompi", "mpich")
         if not (VENV / "bin/pip").exists():
             run(sys.executable, "-m", "venv", VENV)
         pip = (VENV / "bin/pip", "--quiet", "--disable-pip-version-check")
         run(*pip, "install", "--requirement", SOURCES / "requirements.txt")
-        if build_ucr:
-            self.build_ucr_bench()
         run("cargo", "build", "--quiet", "--package", "ucr-testkit", "--bin", "confine")
         self.output.mkdir(parents=True, exist_ok=True)
         # -O3 vectorizes the loop that reads touched buffers, as rustc does ucr-bench's.
@@ -83,8 +85,13 @@ class Workspace:
         run("cc", "-O3", *source, *ucx, "-o", self.output / "ucx_company")
 
     def build_ucr_bench(self, *options: str | Path) -> None:
-        release = ["--release"] if self.release else []
-        run("cargo", "build", "--bin", "ucr-bench", *release, *options)
+        self.build("--bin", "ucr-bench", *options)
+
+    def build_drop_in(self) -> None:
+        self.build("--package", "ucr-ucp")
+
+    def build(self, *options: str | Path) -> None:
+        run("cargo", "build", *(["--release"] if self.release else []), *options)
 
     def prepare_baseline(self, commit: str) -> None:
         """Builds a commit's ucr-bench, unless an earlier run has."""

@@ -1,6 +1,9 @@
 //! What `ucr-run` does to a command that is no MPI program.
 
-use std::process::{Command, Output};
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, Output};
 
 fn ucr_run(variables: &[(&str, &str)], arguments: &[&str]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ucr-run"));
@@ -38,9 +41,51 @@ fn a_mistake_is_named() {
         (&[][..], 125, "no command"),
         (&["--trafic", "true"], 125, "--trafic is not an option"),
         (&["--", "-absent"], 127, "cannot run -absent"),
+        (&["--install"], 125, "--install takes one directory"),
+        (&["--install", "/dev/null"], 125, "cannot write /dev/null/lib/ucr"),
     ] {
         let output = ucr_run(&[], arguments);
         assert_eq!(output.status.code(), Some(code));
         assert!(text(&output.stderr).contains(cause), "{output:?}");
     }
+}
+
+#[test]
+fn a_synonym_counts_as_set() {
+    let variables = [("MPICH_NO_LOCAL", "0"), ("OMPI_MCA_opal_common_ucx_tls", "rc")];
+    let script = "echo ${MPIR_CVAR_NOLOCAL-unset} ${OMPI_MCA_pml_ucx_tls-unset} $OMPI_MCA_osc";
+    assert_eq!(text(&ucr_run(&variables, &["sh", "-c", script]).stdout), "unset unset ucx,sm\n");
+}
+
+#[test]
+fn a_second_ucr_run_changes_nothing() {
+    let once = ucr_run(&[], &["--traffic", "env"]);
+    let twice = ucr_run(&[], &["--traffic", env!("CARGO_BIN_EXE_ucr-run"), "env"]);
+    assert!(text(&once.stdout).contains("LIBUCR_TRAFFIC=y"));
+    assert_eq!(text(&once.stdout), text(&twice.stdout));
+}
+
+#[test]
+fn an_installation_can_be_moved_and_uses_only_its_own_files() {
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("prefix-{}", process::id()));
+    let (first, moved) = (scratch.join("first"), scratch.join("moved"));
+    // The second installation replaces the first.
+    for _ in 0..2 {
+        assert!(ucr_run(&[], &["--install", first.to_str().unwrap()]).status.success());
+    }
+    fs::rename(first, &moved).unwrap();
+    let run = || Command::new(moved.join("bin/ucr-run")).args(["cat", "/proc/self/maps"]).output();
+
+    let output = run().unwrap();
+    let files = text(&output.stdout).split_whitespace().filter(|word| word.contains("/libuc"));
+    let loaded: BTreeSet<_> = files.map(PathBuf::from).collect();
+    let installed = fs::read_dir(moved.join("lib/ucr")).unwrap().map(|it| it.unwrap().path());
+    assert!(loaded.contains(&moved.join("lib/ucr/libucp.so.0")), "{output:?}");
+    assert_eq!((loaded, text(&output.stderr)), (installed.collect(), ""));
+
+    fs::remove_file(moved.join("lib/ucr/libuct.so.0")).unwrap();
+    let output = run().unwrap();
+    assert_eq!(output.status.code(), Some(125));
+    assert!(text(&output.stderr).contains("libuct.so.0 is missing"), "{output:?}");
+    fs::remove_dir_all(scratch).unwrap();
 }

@@ -1,57 +1,51 @@
-//! The internals of `libucs` that UCC imports. Open MPI links UCC, but uses it only when asked to.
+//! `libucc`, the library of collectives that Open MPI links but uses only when asked to.
 //!
-//! UCC starts by parsing its settings, so declining that keeps it from reaching the rest.
+//! The real one is built on the internals of UCX, and does not load without them. This one declines
+//! to start, so that its client uses other collectives.
 
-use std::io::Write;
+use std::ffi::{c_char, c_int, c_uint};
+use std::mem::MaybeUninit;
 
-use crate::abi::*;
+const UCC_ERR_NOT_SUPPORTED: c_int = -1;
 
-unsupported! {
-    ucs_status_t: ucs_config_parser_fill_opts ucs_config_parser_set_value;
-}
-
-/// Exports data that UCC points to, and only the functions below would read.
-macro_rules! unread {
-    ($($name:ident: $words:literal,)*) => {$(
-        #[unsafe(no_mangle)]
-        static $name: [usize; $words] = [0; $words];
-    )*};
-}
-
-unread! {
-    ucs_config_array_string: 8,
-    ucs_log_level_names: 14,
-    ucs_profile_mode_names: 3,
-    void_class: 5,
-}
-
-/// Exports functions that end the process, since few of them could report a failure to their caller.
-macro_rules! unreached {
+/// Exports functions that read no argument, and so need not declare any. Those that return nothing
+/// take an object, of which none can exist, and their callers ignore the status.
+macro_rules! declining {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name() -> ! {
-            _ = writeln!(std::io::stderr(), "ucr does not support {}", stringify!($name));
-            std::process::abort()
+        extern "C" fn $name() -> c_int {
+            tracing::info!("ucr does not support UCC, of which {} was called", stringify!($name));
+            UCC_ERR_NOT_SUPPORTED
         }
     )*};
 }
 
-unreached! {
-    ucs_config_clone_allow_list ucs_config_clone_array ucs_config_clone_int
-    ucs_config_clone_log_comp ucs_config_clone_string ucs_config_clone_table ucs_config_clone_uint
-    ucs_config_clone_ulong ucs_config_doc_nop ucs_config_help_allow_list ucs_config_help_array
-    ucs_config_help_bitmap ucs_config_help_enum ucs_config_help_generic ucs_config_help_table
-    ucs_config_parser_print_opts ucs_config_parser_release_opts ucs_config_release_allow_list
-    ucs_config_release_array ucs_config_release_nop ucs_config_release_string
-    ucs_config_release_table ucs_config_sprintf_allow_list ucs_config_sprintf_array
-    ucs_config_sprintf_bitmap ucs_config_sprintf_bool ucs_config_sprintf_enum
-    ucs_config_sprintf_memunits ucs_config_sprintf_string ucs_config_sprintf_uint
-    ucs_config_sprintf_ulong ucs_config_sprintf_ulunits ucs_config_sscanf_allow_list
-    ucs_config_sscanf_array ucs_config_sscanf_bitmap ucs_config_sscanf_bool ucs_config_sscanf_enum
-    ucs_config_sscanf_memunits ucs_config_sscanf_string ucs_config_sscanf_table
-    ucs_config_sscanf_uint ucs_config_sscanf_ulong ucs_config_sscanf_ulunits ucs_get_system_id
-    ucs_memunits_range_str ucs_memunits_to_str ucs_mpool_cleanup ucs_mpool_get
-    ucs_mpool_hugetlb_free ucs_mpool_hugetlb_malloc ucs_mpool_init ucs_mpool_params_reset
-    ucs_mpool_put ucs_profile_cleanup ucs_profile_init ucs_recursive_spinlock_destroy
-    ucs_spinlock_destroy ucs_str_to_memunits ucs_strncpy_safe
+declining! {
+    ucc_collective_finalize ucc_collective_init ucc_collective_init_and_post ucc_collective_post
+    ucc_collective_triggered_post ucc_context_config_modify ucc_context_config_print
+    ucc_context_config_read ucc_context_config_release ucc_context_create ucc_context_destroy
+    ucc_context_get_attr ucc_context_progress ucc_dt_create_generic ucc_dt_destroy ucc_ee_ack_event
+    ucc_ee_create ucc_ee_destroy ucc_ee_get_event ucc_ee_set_event ucc_ee_wait ucc_finalize
+    ucc_init_version ucc_lib_config_modify ucc_lib_config_print ucc_lib_config_read
+    ucc_lib_config_release ucc_lib_get_attr ucc_mem_map ucc_mem_unmap ucc_team_create_from_parent
+    ucc_team_create_post ucc_team_create_test ucc_team_destroy ucc_team_get_attr
+}
+
+type Number<'a> = Option<&'a mut MaybeUninit<c_uint>>;
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_get_version(major: Number, minor: Number, release: Number) {
+    for place in [major, minor, release].into_iter().flatten() {
+        place.write(0);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_get_version_string() -> *const c_char {
+    c"0.0.0".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucc_status_string(status: c_int) -> *const c_char {
+    if status == 0 { c"Success" } else { c"ucr does not support UCC" }.as_ptr()
 }

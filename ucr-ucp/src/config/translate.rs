@@ -1,0 +1,185 @@
+//! From UCX's settings to the engine's, with a warning for each that is lost on the way.
+
+use tracing::subscriber::{NoSubscriber, with_default};
+use ucr::{Config, Context, Device, Lane};
+
+use super::known::{self, Effect};
+use super::{Settings, grammar, native_value, transports};
+use crate::abi::ucs_status_t;
+use crate::status::{Failure, Outcome};
+
+const UCS_ERR_NO_DEVICE: ucs_status_t = -14;
+
+const SHARED_MEMORY: [Lane; 2] = [Lane::Mm, Lane::Cma];
+const RDMA: [Lane; 2] = [Lane::Rc, Lane::Ud];
+
+struct Translation<'a> {
+    settings: &'a Settings,
+    config: Config,
+    warnings: Vec<String>,
+}
+
+pub fn to_engine(settings: &Settings) -> Outcome<(Config, Vec<String>)> {
+    let mut it = Translation { settings, config: settings.native.clone(), warnings: Vec::new() };
+    // Programs expect a first send, and a close, to end while the peer computes.
+    it.set("SERVICE_THREAD", "y", "")?;
+    it.set_lanes()?;
+    it.set_twins()?;
+    it.set_threshold()?;
+    if settings.value("WARN_INVALID_CONFIG") != Some("n") {
+        it.warn_of_missing_transports();
+        it.warn_of_missing_devices();
+    }
+    if settings.value("WARN_UNUSED_ENV_VARS") != Some("n") {
+        it.warn_of_unused();
+    }
+    Ok((it.config, it.warnings))
+}
+
+/// The lanes that `UCX_TLS` and `UCX_SHM_DEVICES` leave.
+fn lanes(settings: &Settings) -> Vec<Lane> {
+    let mut lanes = transports::choose(settings.value("TLS").unwrap_or("all")).lanes;
+    let devices = settings.value("SHM_DEVICES").and_then(grammar::allow_list);
+    if devices.is_some_and(|(negated, names)| names.contains(&"memory") == negated) {
+        lanes.retain(|lane| !SHARED_MEMORY.contains(lane));
+    }
+    lanes
+}
+
+/// The engine's one threshold, and whether it is all that `UCX_RNDV_THRESH` asks for.
+pub fn rendezvous_threshold(settings: &Settings) -> Option<(&str, bool)> {
+    let (intra, inter) = settings.value("RNDV_THRESH")?.split_once(',')?;
+    let stays_on_host = |lane: &Lane| *lane == Lane::Loopback || SHARED_MEMORY.contains(lane);
+    if intra == inter || lanes(settings).iter().all(stays_on_host) {
+        return Some((intra, true));
+    }
+    // With the larger one, a program that relies on buffering still gets it.
+    Some((std::cmp::max_by_key(intra, inter, |size| grammar::bytes(size)), false))
+}
+
+impl Translation<'_> {
+    fn is_outranked(&self, twin: &str) -> bool {
+        native_value(&self.settings.native, twin).is_some()
+    }
+
+    /// The assignment of the UCX setting, for a message.
+    fn source(&self, name: &str) -> &str {
+        self.settings.given.get(name).map_or("", |given| &given.source)
+    }
+
+    fn warn(&mut self, name: &str, problem: &str) {
+        self.warnings.push(format!("{}: {problem}", self.source(name)));
+    }
+
+    /// Sets `UCR_{twin}` on behalf of `UCX_{name}`, unless the user has set it.
+    fn set(&mut self, twin: &str, value: &str, name: &str) -> Outcome<()> {
+        if !self.is_outranked(twin) {
+            let changed = self.config.clone().set(twin, value);
+            self.config = changed
+                .map_err(|error| Failure::invalid(format!("{}: {error}", self.source(name))))?;
+        }
+        Ok(())
+    }
+
+    fn set_lanes(&mut self) -> Outcome<()> {
+        let lanes = lanes(self.settings);
+        if self.is_outranked("TLS") || lanes == transports::choose("all").lanes {
+            return Ok(());
+        } else if lanes.is_empty() {
+            let sources = [self.source("TLS"), self.source("SHM_DEVICES")].join(" ");
+            let cause = format!("{} leaves no transport that ucr has", sources.trim());
+            return Err(Failure::new(UCS_ERR_NO_DEVICE, cause));
+        }
+        // There is no ud for the peers beyond the limit.
+        if lanes.contains(&Lane::Rc) && !lanes.contains(&Lane::Ud) {
+            self.set("RC_MAX_PEERS", "inf", "TLS")?;
+        }
+        self.set("TLS", &lanes.iter().map(|it| it.name()).collect::<Vec<_>>().join(","), "TLS")
+    }
+
+    fn set_twins(&mut self) -> Outcome<()> {
+        for known in known::all() {
+            if let Effect::Twin(twin) = known.effect
+                && let Some(value) = self.settings.value(known.name)
+                && !["auto", "try"].contains(&value)
+            {
+                self.set(twin, value, known.name)?;
+            }
+        }
+        // Without an RDMA device a fork is safe, and the engine would warn that it cannot prepare.
+        if self.settings.value("IB_FORK_INIT") == Some("y") && !self.has_device_for(&RDMA) {
+            self.set("IB_FORK_INIT", "n", "IB_FORK_INIT")?;
+        }
+        Ok(())
+    }
+
+    fn set_threshold(&mut self) -> Outcome<()> {
+        let Some((size, is_exact)) = rendezvous_threshold(self.settings) else { return Ok(()) };
+        if !is_exact && !self.is_outranked("RNDV_THRESH") {
+            self.warn(
+                "RNDV_THRESH",
+                &format!("ucr has one threshold for all peers, and uses {size}"),
+            );
+        }
+        self.set("RNDV_THRESH", size, "RNDV_THRESH")
+    }
+
+    /// What the engine finds. The context that follows logs whatever this one would.
+    fn devices(&self) -> Vec<Device> {
+        let config = self.config.clone().set("SERVICE_THREAD", "n");
+        let list = || config.and_then(Context::with_config).map(|context| context.devices());
+        with_default(NoSubscriber::new(), list).unwrap_or_default()
+    }
+
+    fn has_device_for(&self, lanes: &[Lane]) -> bool {
+        self.devices().iter().any(|it| lanes.contains(&it.lane) && it.refusal.is_none())
+    }
+
+    fn warn_of_missing_transports(&mut self) {
+        let Some(list) = self.settings.value("TLS").filter(|_| !self.is_outranked("TLS")) else {
+            return;
+        };
+        let choice = transports::choose(list);
+        let mut problems = Vec::new();
+        if !choice.missing.is_empty() {
+            let lanes: Vec<_> = lanes(self.settings).into_iter().map(Lane::name).collect();
+            let (missing, lanes) = (choice.missing.join(", "), lanes.join(", "));
+            problems.push(format!("ucr does not have {missing}, and chooses among {lanes}"));
+        }
+        let wants_rdma = choice.is_explicit && RDMA.iter().any(|it| choice.lanes.contains(it));
+        if wants_rdma && !self.has_device_for(&RDMA) {
+            problems.push("no RDMA device is usable, for reasons that `ucr-info -d` gives".into());
+        }
+        if !problems.is_empty() {
+            self.warn("TLS", &problems.join("; "));
+        }
+    }
+
+    fn warn_of_missing_devices(&mut self) {
+        let list = self.settings.value("NET_DEVICES").filter(|_| !self.is_outranked("NET_DEVICES"));
+        let Some((false, mut names)) = list.and_then(grammar::allow_list) else { return };
+        for Device { name: found, .. } in self.devices() {
+            let without_port = found.split(':').next().unwrap_or_default();
+            names.retain(|name| {
+                ![&found, without_port].iter().any(|it| it.eq_ignore_ascii_case(name))
+            });
+        }
+        if !names.is_empty() {
+            self.warn("NET_DEVICES", &format!("this host has no {}", names.join(", ")));
+        }
+    }
+
+    fn warn_of_unused(&mut self) {
+        for (name, given) in &self.settings.given {
+            let problem = match known::find(name) {
+                Some(known) if matches!(known.effect, Effect::Followed | Effect::Twin(_)) => {
+                    continue;
+                }
+                Some(known) if known.holds_at(&given.value) => continue,
+                Some(_) => "it has no effect on ucr",
+                None => "ucr knows no such setting",
+            };
+            self.warn(name, &format!("{problem} (UCX_WARN_UNUSED_ENV_VARS=n hides this)"));
+        }
+    }
+}

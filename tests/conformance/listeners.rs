@@ -13,6 +13,7 @@ use crate::support::{LARGE, MOMENT, Member, SMALL, carried, finish, kind};
 between_processes!(
     a_client_is_accepted_over_ipv4_and_ipv6,
     a_rejected_client_learns_it_and_may_try_again,
+    a_client_is_accepted_on_another_worker,
     flooding_stalled_and_dying_clients_hurt_no_other,
 );
 
@@ -42,6 +43,24 @@ fn meet(member: &Member, (listener, address): &(Option<Listener>, SocketAddr)) -
 
 fn dial_error(member: &Member, address: SocketAddr) -> ErrorKind {
     kind(member.worker.dial(address).and_then(|server| server.connected().wait().0))
+}
+
+fn a_client_is_accepted_on_another_worker(lane: Lane) {
+    ranks(lane, 2).run(|rank| {
+        let member = Member::join(rank);
+        let (listener, address) = listen(&member, "127.0.0.1:0");
+        let peer = match listener {
+            Some(listener) => {
+                let other = member.worker.context().worker().unwrap();
+                listener.accept().unwrap().accept_on(&other).unwrap()
+            }
+            None => member.worker.dial(address).unwrap(),
+        };
+        let incoming = peer.worker().irecv(Match::tag(1), Vec::<u8>::with_capacity(LARGE));
+        peer.send(1, &pattern(1, LARGE)).unwrap();
+        crate::support::verify(incoming, 1, LARGE);
+        assert_eq!(peer.lanes().message, Some(message_lane(lane)));
+    });
 }
 
 fn a_client_is_accepted_over_ipv4_and_ipv6(lane: Lane) {

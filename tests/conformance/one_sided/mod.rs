@@ -3,6 +3,7 @@
 mod atomics;
 mod failures;
 mod keys;
+mod lazy;
 mod posted;
 mod regions;
 mod transfers;

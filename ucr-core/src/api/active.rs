@@ -10,7 +10,7 @@ use super::message::Message;
 use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::id::Space;
+use crate::proto::id::{PeerId, Space};
 use crate::proto::ops::Received;
 use crate::proto::tag::arrival::{ActiveTag, Arrival, MAX_ACTIVE_HEADER};
 use crate::proto::tag::send::{Envelope, SendMode};
@@ -109,9 +109,15 @@ impl ActiveMessage {
         self.message.parts().1
     }
 
+    /// The id of the endpoint that it came from.
+    #[inline]
+    pub fn source(&self) -> PeerId {
+        self.message.info().source
+    }
+
     /// The endpoint that it came from. Unlike the message, that keeps a client's connection open.
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint::new(self.message.worker(), self.message.info().source)
+        Endpoint::new(self.message.worker(), self.source())
     }
 
     /// Receives the payload, wherever it is. The result's `tag` is the handler's id.
@@ -129,7 +135,7 @@ impl ActiveMessage {
 impl fmt::Debug for ActiveMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ActiveMessage")
-            .field("source", &self.message.info().source)
+            .field("source", &self.source())
             .field("len", &self.len())
             .finish_non_exhaustive()
     }

@@ -9,10 +9,12 @@ use super::buf::Buf;
 use super::worker::Worker;
 use crate::config::Config;
 use crate::device::{self, Device};
-use crate::engine::{Engine, EngineLock, Service};
+use crate::engine::{Census, Engine, EngineLock, Service};
 use crate::error::{Error, Result};
+use crate::lane::Lane;
 use crate::probe::Facts;
 use crate::proto::rma::windows::Windows;
+use crate::select::Traffic;
 use crate::wireup::local::Host;
 
 /// A process's settings and what it has found out about itself. Workers are made from it.
@@ -32,6 +34,7 @@ pub struct Context {
     /// The facts with `fork_init`, which takes loading libibverbs and so waits until it is asked for.
     all_facts: Arc<OnceLock<Facts>>,
     pub(super) windows: Arc<Windows>,
+    pub(super) census: Arc<Census>,
     service: Option<Arc<Service>>,
     guard: Arc<ForkGuard>,
 }
@@ -68,6 +71,7 @@ impl Context {
             host: Host::new(config, Facts::probe()),
             all_facts: Arc::default(),
             windows: Arc::default(),
+            census: Arc::default(),
             service: service.map(Arc::new),
             guard,
         })
@@ -91,6 +95,15 @@ impl Context {
     /// Tries each lane's devices, and lists them: the unusable ones too, with the cause.
     pub fn devices(&self) -> Vec<Device> {
         device::list(&self.host.config)
+    }
+
+    /// What each lane has carried for all of the context's workers and their peers, past or present.
+    ///
+    /// Any thread may ask. A worker whose thread stays within one call for 0.1 s is left out.
+    pub fn traffic(&self) -> Result<Vec<(Lane, Traffic)>> {
+        self.check_fork()?;
+        let total = self.census.take();
+        Ok(Lane::ALL.map(|lane| (lane, total.traffic(lane))).into())
     }
 
     /// Makes a worker for the calling thread. Peers can connect to it from now on.

@@ -114,10 +114,20 @@ impl Incoming {
     }
 
     /// Lets the client in, and returns its endpoint at once. Dropping its last handle closes it.
-    pub fn accept(mut self) -> Result<Endpoint> {
-        let client = self.client.take().ok_or_else(forgotten)?;
-        let id = self.worker.enter()?.wire_up(|connector, node| connector.admit(node, client))?;
-        Ok(Endpoint::new(self.worker.clone(), id))
+    pub fn accept(self) -> Result<Endpoint> {
+        let worker = self.worker.clone();
+        self.accept_on(&worker)
+    }
+
+    /// Like [`accept`](Self::accept), but the endpoint belongs to `worker`. If that is not the
+    /// listener's, a client that loses its socket in a flood of handshakes cannot come back.
+    pub fn accept_on(mut self, worker: &Worker) -> Result<Endpoint> {
+        let mut client = self.client.take().ok_or_else(forgotten)?;
+        if !worker.is(&self.worker) {
+            client.listener = Client::FOREIGN;
+        }
+        let id = worker.enter()?.wire_up(|connector, node| connector.admit(node, client))?;
+        Ok(Endpoint::new(worker.clone(), id))
     }
 
     /// Turns the client away. Its operations end as [`Rejected`](ErrorKind::Rejected).

@@ -62,6 +62,24 @@ impl Endpoint {
             self.enter()?.node.open_window(self.id, key.0)
         })
     }
+
+    /// Like [`open`](Self::open), for a window whose length and rights the caller knows. It returns
+    /// at once, and costs no traffic: the first operation presents the key, and waits for the answer.
+    ///
+    /// What the key does not allow fails in the operation. [`RemoteWindow::as_ptr`] has no address
+    /// before the first one has ended.
+    pub fn open_lazily(&self, key: &Key, len: usize, access: Access) -> RemoteWindow {
+        let grant = ManuallyDrop::new(Arc::new(Grant::new(key.0, len, access)));
+        RemoteWindow { endpoint: self.clone(), grant }
+    }
+
+    /// Starts a [`RemoteWindow::flush`], which covers all the windows of this peer.
+    #[inline]
+    pub fn iflush_windows(&self) -> Request<()> {
+        Request::bare(&self.worker, Finish::NOTHING, || {
+            self.worker.enter()?.node.flush_one_sided(self.id)
+        })
+    }
 }
 
 impl RemoteWindow {
@@ -108,11 +126,7 @@ impl RemoteWindow {
                 format!("the window's key does not allow {name}"),
             ));
         }
-        self.endpoint.worker.enter()?.one_sided(
-            self.endpoint.id,
-            (&self.grant, action, ranges),
-            memory,
-        )
+        self.endpoint.enter()?.one_sided(self.endpoint.id, (&self.grant, action, ranges), memory)
     }
 
     #[inline(always)]
@@ -310,13 +324,18 @@ impl RemoteWindow {
     /// Starts a [`flush`](Self::flush).
     #[inline]
     pub fn iflush(&self) -> Request<()> {
-        Request::bare(&self.endpoint.worker, Finish::NOTHING, || {
-            self.endpoint.worker.enter()?.node.flush_one_sided(self.endpoint.id)
-        })
+        self.endpoint.iflush_windows()
     }
 }
 
 impl Worker {
+    /// A [`RemoteWindow::fence`] for every peer, whose cost follows the peers that need one.
+    pub fn fence_windows(&self) {
+        if let Ok(mut engine) = self.inspect() {
+            engine.node.fence_all();
+        }
+    }
+
     /// Starts a [`RemoteWindow::flush`] of every peer, whose cost follows the peers that need one.
     pub fn iflush_windows(&self) -> Request<()> {
         Request::bare(self, Finish::NOTHING, || Ok(self.enter()?.node.flush_all_one_sided()))

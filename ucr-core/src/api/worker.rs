@@ -72,6 +72,7 @@ impl Worker {
         let address = engine.connector.local.address.clone();
         let descriptor = engine.poller().as_fd().as_raw_fd();
         let engine = lock(engine).map_err(|error| Error::system("map memory", error))?;
+        context.census.enrol(&engine);
         Ok(Self::of(Rc::new(Shared {
             engine: ManuallyDrop::new(engine),
             context,
@@ -269,11 +270,13 @@ impl Drop for Shared {
             // In a child, closing or unmapping anything could harm the parent, or the child itself.
             return self.waiters.leak();
         };
+        let lock = Arc::as_ptr(&self.engine);
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.engine) };
         // A service thread that waits on the descriptor would keep that open.
         engine.sleep.rouse_if_armed();
         engine.linger();
+        self.context.census.strike_off(lock, &mut engine);
         let ops = engine.node.ops();
         let next_due = || ops.next_due().map(|id| self.waiters.take(ops, id));
         let due: Vec<_> = std::iter::from_fn(next_due).collect();

@@ -91,10 +91,15 @@ impl EngineLock {
         unsafe { &mut *self.engine.get() }.take()
     }
 
-    /// Runs `work` for the service thread, unless the worker's thread is inside or has taken the engine.
-    pub(super) fn visit<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+    /// Runs `work` for another thread, unless the worker's thread is inside or has taken the engine.
+    /// `has_barrier` tells whether the process has registered for that.
+    pub(super) fn visit<R>(
+        &self,
+        has_barrier: bool,
+        work: impl FnOnce(&mut Engine) -> R,
+    ) -> Option<R> {
         let fence_owner = || {
-            barrier::in_process() || {
+            has_barrier && barrier::in_process() || {
                 // Later visits do without the barrier, once an entry that was under way shows.
                 std::thread::sleep(STORE_TIME);
                 false

@@ -1,6 +1,7 @@
 //! The scheduler: what a worker looks at next, and when it sleeps. It alone reads the clock and the poller.
 
 mod calls;
+mod census;
 mod cutoff;
 mod ending;
 mod eviction;
@@ -24,6 +25,7 @@ use ucr_transports::sys::clock::Stopwatch;
 use ucr_transports::sys::poller::Poller;
 
 pub use self::calls::LONG_ACCESS_BYTES;
+pub use self::census::Census;
 pub use self::cutoff::Cutoff;
 use self::housekeeping::Schedule;
 pub use self::lock::{EngineGuard, EngineLock};

@@ -210,8 +210,10 @@ impl Charge {
         } else if self.presence.leave_asleep() {
             (self.due, self.is_left_alone) = (Duration::MAX, true);
         } else {
-            (0..TURNS)
-                .find(|_| engine.visit(|engine| self.serve(engine, poller, now)) != Some(false));
+            // Without the barrier the lock is not biased, and so does not ask for it.
+            (0..TURNS).find(|_| {
+                engine.visit(true, |engine| self.serve(engine, poller, now)) != Some(false)
+            });
         }
         true
     }

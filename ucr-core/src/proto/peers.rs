@@ -11,6 +11,7 @@ use super::peer::Peer;
 use super::unseen::Unseen;
 use super::wire::Wire;
 use crate::error::{Error, ErrorKind, Result};
+use crate::select::Lanes;
 
 /// Each member of a job, with its rank.
 pub type Ranks = HashMap<WorkerId, usize>;
@@ -47,13 +48,15 @@ pub(super) struct Peers {
     serial: u64,
     /// The failures that forgotten peers have left to a flush of every peer.
     pub unseen: Unseen,
+    /// What their lanes have carried.
+    forgotten: Lanes,
 }
 
 impl Peers {
     /// A random `serial` keeps one worker's ids from meaning anything to another.
     pub fn new(serial: u64) -> Self {
-        let (table, by_worker, jobs, unseen) = Default::default();
-        Self { nearest: None, nearest_id: PeerId::ANY, table, by_worker, jobs, serial, unseen }
+        let (nearest, table, by_worker, jobs, unseen, forgotten) = Default::default();
+        Self { nearest, nearest_id: PeerId::ANY, table, by_worker, jobs, serial, unseen, forgotten }
     }
 
     pub fn insert(
@@ -133,13 +136,20 @@ impl Peers {
         self.table.is_empty()
     }
 
+    /// Adds what has been carried to and from every peer, past or present.
+    pub fn add_traffic_to(&mut self, total: &mut Lanes) {
+        total.add_traffic(&self.forgotten);
+        self.iter().for_each(|peer| total.add_traffic(peer.lanes()));
+    }
+
     /// Forgets a peer that has ended, once nothing refers to it.
     pub fn reap(&mut self, id: PeerId) {
         if self.get(id).is_some_and(|peer| peer.is_forgettable()) {
             if id == self.nearest_id {
                 self.bring_near(PeerId::ANY);
             }
-            let Some(peer) = self.table.remove(id.index()) else { return };
+            let Some(mut peer) = self.table.remove(id.index()) else { return };
+            self.forgotten.add_traffic(peer.lanes());
             let worker = peer.conn.identity.worker;
             if peer.was_unflushed {
                 self.unseen.absorb(peer.conn.delivery.into_unseen());

@@ -95,6 +95,10 @@ impl Lanes {
         &mut self.traffic[lane as usize]
     }
 
+    pub(crate) fn add_traffic(&mut self, more: &Self) {
+        self.traffic.iter_mut().zip(more.traffic).for_each(|(traffic, more)| traffic.add(more));
+    }
+
     /// A number that changes whenever any lane carries anything.
     pub(crate) fn carried(&self) -> u64 {
         self.traffic.iter().fold(0, |sum, it| sum.wrapping_add(it.sent).wrapping_add(it.received))

@@ -1,5 +1,6 @@
 //! A worker's address.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
@@ -60,6 +61,26 @@ impl Address {
         FORMAT.seal(&body)
     }
 
+    /// The same address without as many IP addresses as keep its bytes from fitting `most_bytes`.
+    ///
+    /// Those that are least likely to work go first, IPv6 ones before IPv4 ones. The best of each
+    /// kind besides loopback stays if there is room. With none left it still takes 44 bytes.
+    pub fn shortened(&self, most_bytes: usize) -> Self {
+        let mut address = self.clone();
+        while address.to_bytes().len() > most_bytes {
+            let ips = &address.ips;
+            let worth = |&index: &usize| {
+                let ip = ips[index];
+                let is_rival = |it: &IpAddr| it.is_ipv4() == ip.is_ipv4() && !it.is_loopback();
+                let is_best = !ip.is_loopback() && !ips[..index].iter().any(is_rival);
+                (is_best, ip.is_ipv4(), Reverse(index))
+            };
+            let Some(least) = (0..ips.len()).min_by_key(worth) else { break };
+            address.ips.remove(least);
+        }
+        address
+    }
+
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     ///
     /// # Errors
@@ -115,5 +136,28 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         Self::from_bytes(&FORMAT.decode_text(text)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortened_address_keeps_the_best_of_each_kind() {
+        let ips = |text: &str| text.split_whitespace().map(|ip| ip.parse().unwrap()).collect();
+        let all = "127.0.0.1 ::1 10.0.0.1 10.0.0.2 fd00::1 fd00::2 172.17.0.1";
+        let address =
+            Address { id: WorkerId(1), secret: 2, lanes: 3, network: 4, port: 5, ips: ips(all) };
+        for (most_bytes, left) in [
+            (400, all),
+            (81, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1 172.17.0.1"),
+            (76, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1"),
+            (66, "10.0.0.1 fd00::1"),
+            (0, ""),
+        ] {
+            let expected = Address { ips: ips(left), ..address.clone() };
+            assert_eq!(address.shortened(most_bytes), expected, "{most_bytes}");
+        }
     }
 }

@@ -92,6 +92,11 @@ impl Node {
         self.peers.iter()
     }
 
+    /// Adds what has been carried to and from every peer, past or present.
+    pub fn add_traffic_to(&mut self, total: &mut Lanes) {
+        self.peers.add_traffic_to(total);
+    }
+
     pub fn has_peers(&self) -> bool {
         !self.peers.is_empty()
     }

@@ -86,6 +86,14 @@ impl Node {
         }
     }
 
+    /// A fence for every peer that has one-sided operations in flight.
+    pub fn fence_all(&mut self) {
+        self.prune_unflushed();
+        for &id in &self.unflushed {
+            self.peers.get(id).into_iter().for_each(|peer| peer.origin.fence(None));
+        }
+    }
+
     /// Ends when the peer's one-sided operations so far have taken effect.
     #[inline(always)]
     pub fn flush_one_sided(&mut self, id: PeerId) -> Result<Started> {

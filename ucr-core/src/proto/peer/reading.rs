@@ -186,7 +186,7 @@ impl Peer {
             Parsed::Relocated(it) => origin.grants().on_relocated(&mut conn.wire, ops, it),
             Parsed::Put(it) => target.on_put(conn, windows, it, frame),
             Parsed::Get(it) => target.on_get(&mut conn.wire, windows, it, frame)?,
-            Parsed::Update(it) => target.on_update(&mut conn.wire, windows, it),
+            Parsed::Update(it) => target.on_update(conn, windows, it),
             Parsed::Reply(it) => origin.on_reply(conn, ops, it),
             Parsed::CountPuts(it) => target.on_count_puts(&mut conn.wire, it),
             Parsed::PutsCounted(it) => origin.on_puts_counted(conn, it),

@@ -25,7 +25,7 @@ const ENTRIES_PER_SWEEP: usize = 512;
 /// A new entry looks at this many, so that dropped ones go faster than new ones come.
 const ENTRIES_PER_INSERT: usize = 2;
 
-/// A key, with the grant that it renews if this is not its first request.
+/// A key, with its grant if that exists already.
 type Request = (u128, Option<Arc<Grant>>);
 
 /// Grants that the application may still have, by their key and a serial number.
@@ -97,9 +97,9 @@ impl Grants {
         self.unanswered.remove(&id.0).inspect(|_| self.send_next(wire))
     }
 
-    /// Presents a window's key again, to learn how it is reached now.
+    /// Presents a grant's key, to learn how its window is reached now.
     #[cold]
-    fn reopen(&mut self, wire: &mut Wire, ops: &mut Ops, grant: &Arc<Grant>) -> OpId {
+    pub(super) fn reopen(&mut self, wire: &mut Wire, ops: &mut Ops, grant: &Arc<Grant>) -> OpId {
         let id = self.request(wire, ops, (grant.key(), Some(grant.clone())));
         ops.watch(id, Watcher::Nobody);
         id
@@ -128,21 +128,28 @@ impl Grants {
         let (Some((key, renewed)), Some(op)) = (request, ops.pending(id)) else { return Ok(()) };
         let (file, epoch) =
             (file.as_ref().map(OwnedFd::as_fd), conn.methods.epoch(conn.wire.lane()));
-        let is_wanted = renewed.as_ref().is_none_or(|grant| grant.is_mapped());
-        let failure = if let Some(grant) = renewed {
+        let (len, access) = (opened.len, Access::from_bits_truncate(opened.access));
+        let grant = renewed.unwrap_or_else(|| {
+            let grant = Arc::new(Grant::new(key, len, access));
+            *op.product() = Some(Box::new(grant.clone()));
+            grant
+        });
+        let is_wanted = !grant.is_answered() || grant.is_mapped();
+        let failure = if grant.len() > len || !access.contains(grant.access()) {
+            // The application has claimed too much, and only frames are checked by the owner.
+            grant.settle(None);
+            None
+        } else if grant.is_answered() {
             grant.describe(descriptions, epoch);
             grant.follow(file).1.err()
         } else {
-            let (len, access) = (opened.len, Access::from_bits_truncate(opened.access));
             let writable = access.contains(Access::WRITE);
             let mapped =
                 file.map(|it| MappedWindow::new(it, len, access::stamp(key), writable)).transpose();
             let failure = mapped.as_ref().err().copied();
-            let grant =
-                Grant::new(key, (len, access), mapped.unwrap_or(None), (descriptions, epoch));
-            let grant = Arc::new(grant);
+            grant.describe(descriptions, epoch);
+            grant.settle(mapped.unwrap_or(None));
             if grant.is_mapped() { &mut self.mapped } else { &mut self.unmapped }.insert(&grant);
-            *op.product() = Some(Box::new(grant));
             failure
         };
         let failure =
@@ -151,6 +158,8 @@ impl Grants {
             conn.count_unmapped(Unmapped::PeersWindow, obstacle, opened.obstacle.is_some());
         }
         ops.complete(id, None);
+        // Operations may be waiting for this answer.
+        conn.wire.note_work();
         Ok(())
     }
 
@@ -173,6 +182,7 @@ impl Grants {
     pub fn on_refused(&mut self, wire: &mut Wire, ops: &mut Ops, id: OpId, error: Error) {
         if self.take_answered(wire, id).is_some() {
             ops.complete_if_pending(id, || Some(error));
+            wire.note_work();
         }
     }
 

@@ -1,6 +1,7 @@
 //! A peer's window at the origin: reaching it by loads and stores, and following it when it moves.
 
 use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
@@ -19,19 +20,24 @@ pub struct Grant {
     key: u128,
     len: usize,
     access: Access,
-    mapped: Option<MappedWindow>,
-    /// The application has been given the mapping's address. Relaxed: it orders no other memory.
+    /// Set when the owner has first answered.
+    mapped: OnceLock<Option<MappedWindow>>,
+    /// Its key has been presented, and the application has been given the mapping's address.
+    /// Relaxed: neither orders other memory.
+    is_presented: AtomicBool,
     is_lent: AtomicBool,
     /// Only the origin's worker takes this lock.
     described: Mutex<Described>,
 }
 
 /// How the bulk methods reach a window.
+#[derive(Default)]
 struct Described {
     descriptions: Descriptions,
     /// The methods' epoch when the owner was last asked. `None` if the answer is known to be stale.
     epoch: Option<u32>,
-    /// The request for its file after a move. Operations wait for that, to need the owner only once.
+    /// The request for its file, at first or after a move. Operations wait for that, to need the
+    /// owner only once.
     remapping: Option<OpId>,
 }
 
@@ -52,14 +58,33 @@ fn overtaken(wire: &Wire) -> Error {
 }
 
 impl Grant {
-    pub(super) fn new(
-        key: u128,
-        (len, access): (usize, Access),
-        mapped: Option<MappedWindow>,
-        (descriptions, epoch): (Descriptions, u32),
-    ) -> Self {
-        let described = Described { descriptions, epoch: Some(epoch), remapping: None }.into();
-        Self { key, len, access, mapped, is_lent: false.into(), described }
+    /// One whose key has not been presented, so that the length and the rights are only a claim.
+    pub fn new(key: u128, len: usize, access: Access) -> Self {
+        let (mapped, is_presented, is_lent, described) = Default::default();
+        Self { key, len, access, mapped, is_presented, is_lent, described }
+    }
+
+    /// Has `present` start the first request for the window, unless that has been done.
+    pub(super) fn present_once(&self, present: impl FnOnce() -> OpId) {
+        if !self.is_presented.load(Ordering::Relaxed) {
+            self.is_presented.store(true, Ordering::Relaxed);
+            self.described.lock().remapping = Some(present());
+        }
+    }
+
+    pub(super) fn is_answered(&self) -> bool {
+        self.mapped.get().is_some()
+    }
+
+    /// Takes the mapping that has come of the owner's first answer.
+    pub(super) fn settle(&self, mapped: Option<MappedWindow>) {
+        self.is_presented.store(true, Ordering::Relaxed);
+        self.mapped.get_or_init(|| mapped);
+    }
+
+    #[inline(always)]
+    fn mapped(&self) -> Option<&MappedWindow> {
+        self.mapped.get()?.as_ref()
     }
 
     pub(super) fn key(&self) -> u128 {
@@ -79,34 +104,34 @@ impl Grant {
     /// Where the window is mapped in this process, if it is.
     pub fn lend_address(&self) -> Option<*mut u8> {
         self.is_lent.store(true, Ordering::Relaxed);
-        self.mapped.as_ref().filter(|it| !it.is_gone()).map(MappedWindow::start)
+        self.mapped().filter(|it| !it.is_gone()).map(MappedWindow::start)
     }
 
     /// Whether it has been mapped, as against being left to the bulk methods.
     pub(super) fn is_mapped(&self) -> bool {
-        self.mapped.is_some()
+        self.mapped().is_some()
     }
 
     /// Lets go of the window's pages if it has been revoked, and tells whether it has.
     #[inline]
     pub(super) fn let_go_if_revoked(&self, wire: &mut Wire) -> bool {
-        self.mapped.as_ref().is_some_and(|mapped| mapped.let_go_if_revoked(wire.lane()))
+        self.mapped().is_some_and(|mapped| mapped.let_go_if_revoked(wire.lane()))
     }
 
     /// Lets go of them since the connection ends, unless the application may still use them by address.
     pub(super) fn let_go(&self) {
         let is_used = |it: &&MappedWindow| self.is_lent.load(Ordering::Relaxed) && it.is_stamped();
-        self.mapped.iter().filter(|it| !is_used(it)).for_each(MappedWindow::let_go);
+        self.mapped().into_iter().filter(|it| !is_used(it)).for_each(MappedWindow::let_go);
     }
 
     /// Maps the window's new pages, if it was mapped. True if that mapping has gone out of use by this.
     pub(super) fn follow(&self, file: Option<BorrowedFd>) -> (bool, Result<(), Obstacle>) {
-        let Some(mapped) = &self.mapped else { return (false, Ok(())) };
+        let Some(mapped) = self.mapped() else { return (false, Ok(())) };
         let (was_current, followed) = (mapped.is_current(), mapped.follow(file));
         (was_current && !mapped.is_current(), followed)
     }
 
-    /// Takes the owner's answer to a renewed request.
+    /// Takes the owner's latest answer.
     pub(super) fn describe(&self, descriptions: Descriptions, epoch: u32) {
         *self.described.lock() = Described { descriptions, epoch: Some(epoch), remapping: None };
     }
@@ -134,10 +159,10 @@ impl Grant {
     }
 
     /// Whether operations have to wait for the owner's word that a move is over, or for its file.
-    pub(super) fn is_moving(&self, wire: &mut Wire, ops: &mut Ops) -> bool {
-        self.mapped.is_some()
-            && (MappedWindow::awaits_move(wire.lane())
-                || self.described.lock().remapping.is_some_and(|id| ops.pending(id).is_some()))
+    pub(super) fn awaits_owner(&self, wire: &mut Wire, ops: &mut Ops) -> bool {
+        self.is_mapped() && MappedWindow::awaits_move(wire.lane())
+            || (self.is_mapped() || !self.is_answered())
+                && self.described.lock().remapping.is_some_and(|id| ops.pending(id).is_some())
     }
 
     /// Does an operation by loads and stores, and returns an atomic's old value. `None` if it cannot.
@@ -155,7 +180,7 @@ impl Grant {
         wipe: impl FnOnce(),
     ) -> Option<Result<u64>> {
         let (gets, mut old, mut moved) = (matches!(action, Action::Get), Some(0), 0);
-        let reached = self.mapped.as_ref()?.access(
+        let reached = self.mapped()?.access(
             conn.wire.lane(),
             !gets,
             #[inline(always)]
@@ -166,7 +191,10 @@ impl Grant {
                         match action {
                             Action::Put | Action::PostedPut => copy(local, start.add(offset), len),
                             Action::Get => copy(start.add(offset), local, len),
-                            Action::Atomic(update) => old = update.apply(start.add(offset)),
+                            Action::Atomic(update) => {
+                                old = update.apply(start.add(offset));
+                                moved += update.width as u64;
+                            }
                         }
                     }
                     moved += len as u64;

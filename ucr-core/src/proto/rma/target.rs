@@ -114,15 +114,18 @@ impl Target {
         Ok(())
     }
 
-    pub fn on_update(&mut self, wire: &mut Wire, windows: Reachable, frame: Update) {
+    pub fn on_update(&mut self, conn: &mut Connection, windows: Reachable, frame: Update) {
         let Update { op, key, offset, operand, expected, operation: code, width } = frame;
         let (update, window) =
             (access::Update { code, width: width.into(), operand, expected }, windows.get(key));
         let word = window.as_ref().and_then(|it| it.reach(Access::ATOMIC, offset, update.width));
         // SAFETY: the word lies in a window that is not revoked, to which no reference exists.
         match word.and_then(|word| unsafe { update.apply(word) }) {
-            Some(value) => wire.send(Reply { op, value }),
-            None => wire.refuse(op, Failure::Denied),
+            Some(value) => {
+                conn.meter.frames().received += u64::from(width);
+                conn.wire.send(Reply { op, value });
+            }
+            None => conn.wire.refuse(op, Failure::Denied),
         }
     }
 

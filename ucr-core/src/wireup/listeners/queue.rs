@@ -27,6 +27,9 @@ pub struct Client {
 }
 
 impl Client {
+    /// Stands for a listener of another worker.
+    pub const FOREIGN: usize = usize::MAX;
+
     pub fn reject(&mut self) {
         super::say(&mut self.channel, &Message::Decline(Why::Unwanted));
     }

@@ -246,7 +246,8 @@ impl Origin {
     fn issue(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<bool> {
         let Stage::OneSided { key } = ops.at(id).stage() else { return Some(true) };
         let it = &mut self.table[key];
-        if it.grant.is_moving(&mut conn.wire, ops) {
+        it.grant.present_once(|| self.grants.reopen(&mut conn.wire, ops, &it.grant));
+        if it.grant.awaits_owner(&mut conn.wire, ops) {
             return None;
         }
         let op = ops.at(id);
@@ -261,7 +262,7 @@ impl Origin {
                 return Some(true);
             }
             // The owner may have begun a move just now.
-            Some(Err(_)) if it.grant.is_moving(&mut conn.wire, ops) => return None,
+            Some(Err(_)) if it.grant.awaits_owner(&mut conn.wire, ops) => return None,
             Some(Err(method)) => it.fallen_from = method,
             None => {}
         }
@@ -348,6 +349,7 @@ impl Origin {
                     Update { op: id, key, offset, operand, expected, operation, width },
                     &[],
                 )?;
+                conn.meter.frames().sent += u64::from(width);
                 it.next.0 += 1;
             }
         }

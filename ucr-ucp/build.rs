@@ -20,7 +20,9 @@ fn build_empty(out: &Path, soname: &str, needed: &[&str]) {
     let variable = |name| env::var_os(name).expect("cargo sets it");
     let mut rustc = Command::new(variable("RUSTC"));
     rustc.args(["--crate-type=cdylib", "-O", "-Cpanic=abort", "-Cstrip=symbols", "-L."]);
-    rustc.arg(format!("-Clink-arg=-Wl,-soname,{soname},-rpath,$ORIGIN,--no-as-needed"));
+    rustc.arg(format!("-Clink-arg=-Wl,-soname,{soname},--no-as-needed"));
+    // Only the old kind of search path outranks an `LD_LIBRARY_PATH` that leads to UCX.
+    rustc.arg("-Clink-arg=-Wl,-rpath,$ORIGIN,--disable-new-dtags");
     rustc.args(needed.iter().map(|name| format!("-Clink-arg=-l:{name}")));
     rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     rustc.arg("--target").arg(variable("TARGET")).args(["-o", soname, "empty.rs"]).current_dir(out);

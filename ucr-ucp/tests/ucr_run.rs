@@ -89,3 +89,15 @@ fn an_installation_can_be_moved_and_uses_only_its_own_files() {
     assert!(text(&output.stderr).contains("libuct.so.0 is missing"), "{output:?}");
     fs::remove_dir_all(scratch).unwrap();
 }
+
+#[test]
+fn a_ucx_on_the_search_path_is_not_loaded() {
+    let ucx = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("ucx-{}", process::id()));
+    fs::create_dir_all(&ucx).unwrap();
+    for name in ["libucp.so", "libucp.so.0", "libucs.so", "libucs.so.0", "libuct.so"] {
+        fs::write(ucx.join(name), "The loader would stop at this file.").unwrap();
+    }
+    let output = ucr_run(&[("LD_LIBRARY_PATH", ucx.to_str().unwrap())], &["true"]);
+    assert!(output.status.success(), "{output:?}");
+    fs::remove_dir_all(ucx).unwrap();
+}

@@ -12,6 +12,18 @@ const PREFIX: usize = size_of::<u16>();
 /// MPICH copies this much from an address, whatever its length.
 const STORAGE: usize = 4096;
 
+/// MPICH writes an address in hexadecimal into a port's name, which has 256 characters in all.
+const MOST_IN_PORT_NAME: usize = 114;
+
+/// An address that fits an MPI port's name when it is exported.
+pub fn for_port_name(address: &Address) -> Address {
+    let short = address.shortened(MOST_IN_PORT_NAME - PREFIX);
+    if short != *address {
+        tracing::info!("advertising only {short:?}; choose interfaces with UCX_NET_DEVICES");
+    }
+    short
+}
+
 /// A copy for `ucp_worker_release_address` to free, and its length.
 pub fn export(address: &Address) -> (*mut u8, usize) {
     let bytes = address.to_bytes();
@@ -38,4 +50,8 @@ extern "C" fn ucp_worker_release_address(
     address: Option<Box<[u8; STORAGE]>>,
 ) {
     drop(address);
+}
+
+unsupported! {
+    ucs_status_t: ucp_worker_address_query;
 }

@@ -23,6 +23,12 @@ impl Returned for ucs_status_ptr_t {
     }
 }
 
+impl Returned for isize {
+    fn failed(status: ucs_status_t) -> Self {
+        status.into()
+    }
+}
+
 /// A count or a handle, of which there are then none.
 macro_rules! returned_as_default {
     ($($type:ty),*) => {$(

@@ -1,23 +1,33 @@
 //! The context, and the version.
 
-use std::ffi::c_uint;
+use std::ffi::{c_char, c_uint};
+use std::fmt::Write;
 use std::mem::MaybeUninit;
 
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::config::Settings;
-use crate::request;
 use crate::status::Failure;
+use crate::text::{self, Name};
+use crate::{request, traffic};
 
-/// MPICH does not start without `UCP_FEATURE_RMA`, and uses active messages in its place once
-/// `ucp_mem_map` declines.
-const FEATURES: u64 = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_RMA;
+/// NIXL asks for `UCP_FEATURE_DEVICE` on any host. As in UCX without a GPU, its calls then fail.
+const FEATURES: u64 = UCP_FEATURE_TAG
+    | UCP_FEATURE_RMA
+    | UCP_FEATURE_AMO32
+    | UCP_FEATURE_AMO64
+    | UCP_FEATURE_WAKEUP
+    | UCP_FEATURE_STREAM
+    | UCP_FEATURE_AM
+    | UCP_FEATURE_DEVICE;
 
 /// What a `ucp_context_h` points to. It never changes, so any thread may use it.
 pub struct Context {
     pub engine: ucr::Context,
+    pub features: u64,
     pub requests: request::Shape,
     pub buffered_below: usize,
+    name: Name,
 }
 
 type Number<'a> = Option<&'a mut MaybeUninit<c_uint>>;
@@ -29,6 +39,22 @@ extern "C" fn ucp_get_version(major: Number, minor: Number, release: Number) {
             place.write(value);
         }
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_get_version_string() -> *const c_char {
+    c"1.22.0".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
+    // SAFETY: by the contract, the struct has the fields of its mask.
+    guard(|| unsafe {
+        answer!(attr,
+            UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL => max_thread_level = UCS_THREAD_MODE_MULTI,
+        );
+        Ok(UCS_OK)
+    })
 }
 
 /// Field masks make every minor version compatible. The fields that are not read here are hints.
@@ -48,30 +74,33 @@ unsafe extern "C" fn ucp_init_version(
             return Err(Failure::unsupported(format_args!("version {major} of UCP")));
         }
         // SAFETY: by the contract, the struct has the fields of its mask.
-        let (features, size, init, cleanup) = unsafe {
+        let (features, size, init, cleanup, name) = unsafe {
             (
                 field!(params, UCP_PARAM_FIELD_FEATURES, features).unwrap_or(0),
                 field!(params, UCP_PARAM_FIELD_REQUEST_SIZE, request_size).unwrap_or(0),
                 field!(params, UCP_PARAM_FIELD_REQUEST_INIT, request_init).flatten(),
                 field!(params, UCP_PARAM_FIELD_REQUEST_CLEANUP, request_cleanup).flatten(),
+                text::name(field!(params, UCP_PARAM_FIELD_NAME, name), c"ucr"),
             )
         };
         if features == 0 {
             return Err(Failure::invalid("ucp_init needs at least one feature"));
-        } else if features & !FEATURES != 0 {
-            return Err(Failure::declined(format_args!("features {:#x}", features & !FEATURES)));
+        } else if let unknown @ 1.. = features & !FEATURES {
+            return Err(Failure::unsupported(format_args!("the features {unknown:#x}")));
         }
         let requests = request::Shape::new(size, init, cleanup)?;
         let engine = ucr::Context::with_config(config.engine()?)?;
         let buffered_below = config.buffered_below();
-        context.write(Box::new(Context { engine, requests, buffered_below }));
+        let context =
+            context.write(Box::new(Context { engine, features, requests, buffered_below, name }));
+        traffic::enrol((&raw const **context).addr(), &context.engine);
         Ok(UCS_OK)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_cleanup(context: Option<Box<Context>>) {
-    guard(|| given(context, "context").map(drop));
+    guard(|| given(context, "context").map(|it| traffic::strike_off((&raw const *it).addr())));
 }
 
 #[unsafe(no_mangle)]
@@ -79,47 +108,38 @@ unsafe extern "C" fn ucp_context_query(
     context: Option<&Context>,
     attr: *mut ucp_context_attr_t,
 ) -> ucs_status_t {
-    const KNOWN: u64 =
-        UCP_ATTR_FIELD_REQUEST_SIZE | UCP_ATTR_FIELD_THREAD_MODE | UCP_ATTR_FIELD_MEMORY_TYPES;
-    guard(|| {
-        given(context, "context")?;
-        not_null(attr, "attr")?;
-        // SAFETY: by the contract, the struct has the fields of its mask.
-        unsafe {
-            let mask = (*attr).field_mask;
-            if mask & !KNOWN != 0 {
-                return Err(Failure::unsupported(format_args!(
-                    "context fields {:#x}",
-                    mask & !KNOWN
-                )));
-            }
-            if mask & UCP_ATTR_FIELD_REQUEST_SIZE != 0 {
-                (*attr).request_size = request::HEADER_SIZE;
-            }
-            if mask & UCP_ATTR_FIELD_THREAD_MODE != 0 {
-                (*attr).thread_mode = UCS_THREAD_MODE_MULTI;
-            }
-            if mask & UCP_ATTR_FIELD_MEMORY_TYPES != 0 {
-                (*attr).memory_types = 1 << UCS_MEMORY_TYPE_HOST;
-            }
-        }
+    // SAFETY: by the contract, the struct has the fields of its mask.
+    guard(|| unsafe {
+        let context = given(context, "context")?;
+        answer!(attr,
+            UCP_ATTR_FIELD_REQUEST_SIZE => request_size = request::HEADER_SIZE,
+            UCP_ATTR_FIELD_THREAD_MODE => thread_mode = UCS_THREAD_MODE_MULTI,
+            UCP_ATTR_FIELD_MEMORY_TYPES => memory_types = 1 << UCS_MEMORY_TYPE_HOST,
+            UCP_ATTR_FIELD_NAME => name = context.name,
+            UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => device_counter_size = size_of::<u64>(),
+        );
         Ok(UCS_OK)
     })
 }
 
-/// Open MPI parses these lines for the transports and devices, so their form is part of the ABI.
+/// Open MPI and UCXX parse these lines for the transports and devices, so their form is part of the ABI.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_context_print_info(context: Option<&Context>, stream: *mut libc::FILE) {
     guard(|| {
-        not_null(stream, "stream")?;
-        let devices = given(context, "context")?.engine.devices();
-        for (index, device) in devices.iter().filter(|device| device.refusal.is_none()).enumerate()
-        {
+        let (devices, mut lines) = (given(context, "context")?.engine.devices(), String::new());
+        for (index, device) in devices.iter().filter(|it| it.refusal.is_none()).enumerate() {
             let (lane, name) = (device.lane, &device.name);
-            let line = format!("# resource {index} : md 0 dev {index} flags -- {lane}/{name}\n");
-            // SAFETY: the stream is open by the contract, and `line` has that many bytes.
-            unsafe { libc::fwrite(line.as_ptr().cast(), 1, line.len(), stream) };
+            _ = writeln!(lines, "resource {index} : md 0 dev {index} flags -- {lane}/{name}");
         }
-        Ok(())
+        // SAFETY: by the contract.
+        unsafe { text::describe(stream, &lines) }
     });
+}
+
+// The calls for code that runs on a GPU. Nothing can have made a list to release or to measure.
+unsupported! {
+    ucs_status_t:
+        ucp_device_counter_init ucp_device_local_mem_list_create ucp_device_remote_mem_list_create;
+    usize: ucp_device_counter_read ucp_device_get_mem_list_length;
+    (): ucp_device_mem_list_release;
 }

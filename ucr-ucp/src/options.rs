@@ -14,6 +14,8 @@ pub enum Callback {
     SendNbx(ucp_send_nbx_callback_t, *mut c_void),
     Recv(ucp_tag_recv_callback_t),
     RecvNbx(ucp_tag_recv_nbx_callback_t, *mut c_void),
+    Read(ucp_stream_recv_callback_t),
+    ReadNbx(ucp_stream_recv_nbx_callback_t, *mut c_void),
 }
 
 impl Callback {
@@ -32,6 +34,8 @@ impl Callback {
                 Self::SendNbx(callback, data) => callback(request, status, data),
                 Self::Recv(callback) => callback(request, status, &raw mut info),
                 Self::RecvNbx(callback, data) => callback(request, status, &raw const info, data),
+                Self::Read(callback) => callback(request, status, info.length),
+                Self::ReadNbx(callback, data) => callback(request, status, info.length, data),
             }
         }
     }
@@ -39,8 +43,12 @@ impl Callback {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
+    /// Also any other operation that ends with only a status.
     Send,
+    /// The receive of a tagged message.
     Recv,
+    /// A receive that ends with only a length: from a stream, or of an active message's data.
+    Read,
 }
 
 /// Only the unsafe constructors put pointers here, so their users can rely on the contract.
@@ -52,8 +60,8 @@ pub struct Options {
     pub flags: u32,
     /// The end of the caller's storage for the request.
     pub storage: Option<NonNull<c_void>>,
-    /// Where a receive that completes at once describes its message.
-    pub info: Option<NonNull<ucp_tag_recv_info_t>>,
+    /// Where a receive that completes at once describes its message, or a read gives its length.
+    pub info: Option<NonNull<c_void>>,
     /// The caller wants a request and its callback even if the operation is done at once.
     pub always_request: bool,
     /// The caller blocks until the operation ends.
@@ -75,7 +83,24 @@ impl Default for Options {
     }
 }
 
+#[inline(always)]
+pub fn check_memory_type(memory_type: ucs_memory_type_t) -> Outcome<()> {
+    match memory_type {
+        UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN => Ok(()),
+        _ => Err(Failure::unsupported("memory other than the host's")),
+    }
+}
+
 impl Options {
+    /// Fails if the operation has been given a flag that is not among the `known`.
+    #[inline(always)]
+    pub fn check_flags(&self, known: u32) -> Outcome<()> {
+        match self.flags & !known {
+            0 => Ok(()),
+            flags => Err(Failure::unsupported(format_args!("the flags {flags:#x} of this call"))),
+        }
+    }
+
     /// For a send whose name ends in `_nb`.
     ///
     /// # Safety
@@ -111,10 +136,8 @@ impl Options {
             if has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
                 return Err(Failure::unsupported("UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
             }
-            if has(UCP_OP_ATTR_FIELD_MEMORY_TYPE)
-                && !matches!((*param).memory_type, UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN)
-            {
-                return Err(Failure::unsupported("memory other than the host's"));
+            if has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+                check_memory_type((*param).memory_type)?;
             }
             if has(UCP_OP_ATTR_FIELD_CALLBACK) {
                 let data = if has(UCP_OP_ATTR_FIELD_USER_DATA) {
@@ -125,6 +148,9 @@ impl Options {
                 options.callback = match direction {
                     Direction::Send => (*param).cb.send.map(|cb| Callback::SendNbx(cb, data)),
                     Direction::Recv => (*param).cb.recv.map(|cb| Callback::RecvNbx(cb, data)),
+                    Direction::Read => {
+                        (*param).cb.recv_stream.map(|cb| Callback::ReadNbx(cb, data))
+                    }
                 };
             }
             if has(UCP_OP_ATTR_FIELD_DATATYPE) {
@@ -137,8 +163,8 @@ impl Options {
                 not_null((*param).request, "the request's storage")?;
                 options.storage = NonNull::new((*param).request);
             }
-            if has(UCP_OP_ATTR_FIELD_RECV_INFO) && direction == Direction::Recv {
-                options.info = NonNull::new((*param).recv_info.cast());
+            if has(UCP_OP_ATTR_FIELD_RECV_INFO) && direction != Direction::Send {
+                options.info = NonNull::new((*param).recv_info);
             }
             options.always_request = has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
             options.blocking = has(UCP_OP_ATTR_FLAG_FAST_CMPL);

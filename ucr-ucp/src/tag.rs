@@ -3,16 +3,17 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use slab::Slab;
 use ucr::{Match, Message, SendMode};
 
 use crate::abi::*;
 use crate::boundary::{given, guard};
-use crate::datatype::{self, Payload};
+use crate::datatype::Buffer;
 use crate::endpoint::Endpoint;
 use crate::options::{Direction, Options};
-use crate::request::info_of;
+use crate::request::{Role, info_of};
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, enter};
 
@@ -30,22 +31,25 @@ const UNCLAIMED: MessageHandle = usize::MAX;
 #[inline(always)]
 unsafe fn send(
     endpoint: Option<&Endpoint>,
-    (buffer, count): (*const c_void, usize),
+    buffer: (*const c_void, usize),
     tag: ucp_tag_t,
     mode: SendMode,
     options: &Options,
 ) -> Outcome<ucs_status_ptr_t> {
     let endpoint = given(endpoint, "ep")?;
+    let worker = endpoint.worker.lock();
     // SAFETY: passed on to the caller.
-    let Payload { data, len, conversion } = unsafe { datatype::payload(buffer, count, options) }?;
-    let worker = endpoint.worker();
+    let buffer = unsafe { Buffer::new(buffer, options) }?;
     let mode = match mode {
-        SendMode::Standard if options.blocking && len < worker.buffered_below => SendMode::Buffered,
+        SendMode::Standard if options.blocking && buffer.len() < worker.buffered_below => {
+            SendMode::Buffered
+        }
         mode => mode,
     };
     // SAFETY: the caller lends the buffer until the request completes.
-    let post = |token| Ok(unsafe { endpoint.engine.post_send(tag, data, mode, token) }?);
-    worker.requests.start(Some(endpoint.serial), options, conversion, post)
+    endpoint.start_send(options, buffer, |data, token| unsafe {
+        endpoint.engine.post_send(tag, data, mode, token)
+    })
 }
 
 /// # Safety
@@ -59,10 +63,10 @@ unsafe fn recv(
 ) -> Outcome<ucs_status_ptr_t> {
     let worker = enter(worker)?;
     // SAFETY: passed on to the caller.
-    let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
+    let (data, conversion) = unsafe { Buffer::new((buffer, count), options) }?.into_parts();
     // SAFETY: the caller lends the buffer until the request completes.
     let post = |token| Ok(unsafe { worker.engine.post_recv(filter, data, token) }?);
-    worker.requests.start(None, options, conversion, post)
+    worker.start(options, conversion, post, Role::Receive)
 }
 
 /// # Safety
@@ -75,14 +79,15 @@ unsafe fn recv_claimed(
 ) -> Outcome<ucs_status_ptr_t> {
     let worker = enter(worker)?;
     // SAFETY: passed on to the caller.
-    let Payload { data, conversion, .. } = unsafe { datatype::payload(buffer, count, options) }?;
-    worker.requests.start(None, options, conversion, |token| {
+    let (data, conversion) = unsafe { Buffer::new((buffer, count), options) }?.into_parts();
+    let post = |token| {
         let message = worker.claimed.borrow_mut().try_remove(handle.wrapping_sub(1));
         let message =
             message.ok_or_else(|| Failure::invalid("no probe has removed this message"))?;
         // SAFETY: the caller lends the buffer until the request completes.
         Ok(unsafe { message.post_recv(data, token) }?)
-    })
+    };
+    worker.start(options, conversion, post, |_| Role::Plain)
 }
 
 #[unsafe(no_mangle)]
@@ -132,6 +137,24 @@ unsafe extern "C" fn ucp_tag_send_nb(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbr(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    request: Option<NonNull<c_void>>,
+) -> ucs_status_t {
+    guard(|| {
+        let storage = Some(given(request, "req")?);
+        let options = Options { datatype, storage, blocking: true, ..Options::default() };
+        // SAFETY: by the contract.
+        let request = unsafe { send(endpoint, (buffer, count), tag, SendMode::Standard, &options) };
+        Ok(if request?.is_null() { UCS_OK } else { UCS_INPROGRESS })
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_send_sync_nb(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
@@ -176,6 +199,25 @@ unsafe extern "C" fn ucp_tag_recv_nb(
     // SAFETY: by the contract.
     guard(|| unsafe {
         recv(worker, (buffer, count), Match::masked(tag, mask), &Options::recv(datatype, callback))
+    })
+}
+
+/// The request tells how it has ended, even if that was at once.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: Option<&Handle>,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    request: Option<NonNull<c_void>>,
+) -> ucs_status_t {
+    guard(|| {
+        let (direction, storage) = (Direction::Recv, Some(given(request, "req")?));
+        let options = Options { direction, datatype, storage, ..Options::default() };
+        // SAFETY: by the contract.
+        unsafe { recv(worker, (buffer, count), Match::masked(tag, mask), &options) }.map(|_| UCS_OK)
     })
 }
 

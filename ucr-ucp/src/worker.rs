@@ -1,7 +1,10 @@
 //! Workers, and their progress.
 
-use std::ffi::c_uint;
+use std::cell::Cell;
+use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::ptr::NonNull;
 
 use ucr::Portable;
 
@@ -10,20 +13,45 @@ use crate::boundary::{given, guard, not_null};
 use crate::context::Context;
 use crate::lock::{Lock, Locked};
 use crate::status::{Failure, Outcome};
-use crate::{active, address, endpoint, request, tag};
+use crate::tasks::{TaskId, Tasks};
+use crate::text::{self, Name};
+use crate::wakeup::{self, Wakeup};
+use crate::{active, address, endpoint, listener, request, rma, tag};
 
 /// What a `ucp_worker_h` points to.
 pub type Handle = Portable<Worker>;
 
 /// The fields drop in this order: the engine ends with its last handle, and the requests outlast it.
 pub struct Worker {
-    pub endpoints: endpoint::Endpoints,
+    pub tasks: Tasks,
+    pub listeners: listener::Listeners,
+    pub keys: rma::Keys,
     pub claimed: tag::Claimed,
     pub inbox: active::Inbox,
+    pub endpoints: endpoint::Endpoints,
     pub engine: ucr::Worker,
     pub requests: request::Requests,
+    pub wakeup: Option<Wakeup>,
     pub buffered_below: usize,
+    /// The engine is progressing within a call that must not run the client's handlers.
+    pub is_hushed: Cell<bool>,
+    lock: Lock,
     thread_mode: ucs_thread_mode_t,
+    name: Name,
+}
+
+/// The way back to a worker from what it owns. Nothing uses it while it is being dropped.
+#[derive(Clone, Copy)]
+pub struct Owner(NonNull<Worker>);
+
+impl Deref for Owner {
+    type Target = Worker;
+
+    #[inline(always)]
+    fn deref(&self) -> &Worker {
+        // SAFETY: a worker is boxed before it has an `Owner`, and outlives what it owns.
+        unsafe { self.0.as_ref() }
+    }
 }
 
 /// The worker behind a handle, for one call.
@@ -35,32 +63,57 @@ pub fn enter(handle: Option<&Handle>) -> Outcome<Locked<'_, Worker>> {
 impl Worker {
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_, Self> {
-        self.requests.lock.hold(self)
+        self.lock.hold(self)
     }
 
-    /// Runs the callbacks and the handlers. Nothing is borrowed meanwhile.
+    #[inline(always)]
+    pub fn as_owner(&self) -> Owner {
+        Owner(self.into())
+    }
+
+    pub fn spawn(&self, future: impl Future<Output = ()> + 'static) -> TaskId {
+        self.rouse();
+        self.tasks.spawn(future)
+    }
+
+    /// Runs the handlers, the tasks and the callbacks. Nothing is borrowed meanwhile.
+    #[inline(always)]
     pub fn progress(&self) -> Outcome<c_uint> {
-        let worked = self.engine.progress()?;
-        Ok(c_uint::from(worked) + self.requests.complete_due(&self.engine) + self.inbox.deliver())
+        let mut count = c_uint::from(self.engine.progress()?);
+        if self.tasks.has_due() {
+            count += self.tasks.run();
+        }
+        Ok(count + self.complete_due())
+    }
+
+    /// Runs a call of the engine that progresses it. Active messages wait for [`Self::progress`].
+    pub fn hushed<T>(&self, call: impl FnOnce() -> T) -> T {
+        let before = self.is_hushed.replace(true);
+        let result = call();
+        self.is_hushed.set(before);
+        result
     }
 }
 
-/// The fields that are not read here are hints, or serve features that `ucp_init` declines.
+/// The fields that are not read here are hints, but for the client's id, which no endpoint can send.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_create(
     context: Option<&Context>,
     params: *const ucp_worker_params_t,
-    handle: Option<&mut MaybeUninit<Box<Handle>>>,
+    handle: Option<&mut MaybeUninit<*mut Handle>>,
 ) -> ucs_status_t {
     guard(|| {
         let (context, handle) = (given(context, "context")?, given(handle, "worker_p")?);
         not_null(params, "params")?;
         // SAFETY: by the contract, the struct has the fields of its mask.
-        let (thread_mode, event_fd, alignment) = unsafe {
+        let (thread_mode, event_fd, events, data, alignment, name) = unsafe {
             (
                 field!(params, UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode),
                 field!(params, UCP_WORKER_PARAM_FIELD_EVENT_FD, event_fd),
-                field!(params, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, am_alignment),
+                field!(params, UCP_WORKER_PARAM_FIELD_EVENTS, events).unwrap_or(0),
+                field!(params, UCP_WORKER_PARAM_FIELD_USER_DATA, user_data).unwrap_or_default(),
+                field!(params, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, am_alignment).unwrap_or(1),
+                text::name(field!(params, UCP_WORKER_PARAM_FIELD_NAME, name), c"ucr worker"),
             )
         };
         let thread_mode = match thread_mode.unwrap_or(UCS_THREAD_MODE_SINGLE) {
@@ -68,24 +121,30 @@ unsafe extern "C" fn ucp_worker_create(
             @ (UCS_THREAD_MODE_SINGLE | UCS_THREAD_MODE_SERIALIZED | UCS_THREAD_MODE_MULTI) => mode,
             mode => return Err(Failure::invalid(format_args!("{mode} is not a thread mode"))),
         };
-        if event_fd.is_some() || alignment.is_some_and(|alignment| alignment > 1) {
-            return Err(Failure::unsupported("a worker's event_fd or am_alignment"));
+        let (inbox, engine) = (active::Inbox::new(alignment)?, context.engine.worker()?);
+        let sleeps = context.features & UCP_FEATURE_WAKEUP != 0;
+        if let Some(epoll) = event_fd.filter(|_| sleeps) {
+            wakeup::join(&engine, epoll, data, events & UCP_WAKEUP_EDGE != 0)?;
         }
         let worker = Worker {
-            endpoints: Default::default(),
+            tasks: Default::default(),
+            listeners: Default::default(),
+            keys: Default::default(),
             claimed: Default::default(),
-            inbox: Default::default(),
-            engine: context.engine.worker()?,
-            requests: request::Requests::new(
-                context.requests,
-                Lock::new(thread_mode == UCS_THREAD_MODE_MULTI),
-            ),
+            inbox,
+            endpoints: Default::default(),
+            wakeup: sleeps.then(|| Wakeup::new(&engine)).transpose()?,
+            engine,
+            requests: request::Requests::new(context.requests),
             buffered_below: context.buffered_below,
+            is_hushed: false.into(),
+            lock: Lock::new(thread_mode == UCS_THREAD_MODE_MULTI),
             thread_mode,
+            name,
         };
-        // SAFETY: it owns every handle of the engine, and threads take turns on it, by the contract
-        // or by its lock.
-        handle.write(Box::new(unsafe { Portable::new(worker) }));
+        // SAFETY: it owns or keeps track of every handle of the engine, and threads take turns on
+        // it, by the contract or by its lock. The box has just been made.
+        unsafe { active::listen(&**handle.write(Box::into_raw(Box::new(Portable::new(worker))))) };
         Ok(UCS_OK)
     })
 }
@@ -106,48 +165,47 @@ unsafe extern "C" fn ucp_worker_query(
     worker: Option<&Handle>,
     attr: *mut ucp_worker_attr_t,
 ) -> ucs_status_t {
-    const KNOWN: u64 = UCP_WORKER_ATTR_FIELD_THREAD_MODE
-        | UCP_WORKER_ATTR_FIELD_ADDRESS
-        | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS
-        | UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER;
-    guard(|| {
+    // SAFETY: by the contract, the struct has the fields of its mask.
+    guard(|| unsafe {
         let worker = enter(worker)?;
-        not_null(attr, "attr")?;
-        // SAFETY: by the contract, the struct has the fields of its mask.
-        unsafe {
-            let mask = (*attr).field_mask;
-            if mask & !KNOWN != 0 {
-                return Err(Failure::unsupported(format_args!(
-                    "worker fields {:#x}",
-                    mask & !KNOWN
-                )));
-            }
-            if mask & UCP_WORKER_ATTR_FIELD_THREAD_MODE != 0 {
-                (*attr).thread_mode = worker.thread_mode;
-            }
-            if mask & UCP_WORKER_ATTR_FIELD_ADDRESS != 0 {
-                ((*attr).address, (*attr).address_length) =
-                    address::export(worker.engine.address());
-            }
-            if mask & UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER != 0 {
-                (*attr).max_am_header = active::MAX_HEADER;
-            }
-        }
+        answer!(attr,
+            UCP_WORKER_ATTR_FIELD_THREAD_MODE => thread_mode = worker.thread_mode,
+            UCP_WORKER_ATTR_FIELD_ADDRESS => address = {
+                let (bytes, len) = address::export(worker.engine.address());
+                (*attr).address_length = len;
+                bytes
+            },
+            UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+            UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => max_am_header = active::MAX_HEADER,
+            UCP_WORKER_ATTR_FIELD_NAME => name = worker.name,
+            UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING => max_debug_string = request::MAX_DESCRIPTION,
+        );
+        Ok(UCS_OK)
+    })
+}
+
+/// This is the call that MPICH makes.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_get_address(
+    worker: Option<&Handle>,
+    address: Option<&mut MaybeUninit<*mut c_void>>,
+    length: Option<&mut MaybeUninit<usize>>,
+) -> ucs_status_t {
+    guard(|| {
+        let (address, length) = (given(address, "address_p")?, given(length, "address_length_p")?);
+        let (bytes, len) =
+            address::export(&address::for_port_name(enter(worker)?.engine.address()));
+        address.write(bytes.cast());
+        length.write(len);
         Ok(UCS_OK)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_worker_get_address(
-    worker: Option<&Handle>,
-    address: Option<&mut MaybeUninit<*mut u8>>,
-    length: Option<&mut MaybeUninit<usize>>,
-) -> ucs_status_t {
+unsafe extern "C" fn ucp_worker_print_info(worker: Option<&Handle>, stream: *mut libc::FILE) {
     guard(|| {
-        let (address, length) = (given(address, "address_p")?, given(length, "address_length_p")?);
-        let (bytes, len) = address::export(enter(worker)?.engine.address());
-        address.write(bytes);
-        length.write(len);
-        Ok(UCS_OK)
-    })
+        let lines = format!("UCP worker on ucr\n{:?}", enter(worker)?.engine.address());
+        // SAFETY: by the contract.
+        unsafe { text::describe(stream, &lines) }
+    });
 }

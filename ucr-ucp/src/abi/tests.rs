@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use super::{CONSTANTS, LAYOUTS};
+use super::constants::CONSTANTS;
+use super::types::LAYOUTS;
 
 /// The compiler's complaints, if any expression does not have its value.
 pub fn compare(facts: impl Iterator<Item = (&'static str, i64)>) -> Result<(), String> {

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicI8, Ordering};
 
 use ucr::{Data, Pack};
 
-use super::Payload;
+use super::Buffer;
 use super::recut::Recut;
 use crate::abi::*;
 use crate::boundary::{given, guard};
-use crate::options::{Direction, Options};
+use crate::options::Direction;
 use crate::status::{Failure, Outcome};
 
 /// The datatype is the address of this, with the class in the bits that alignment leaves free.
@@ -32,6 +32,7 @@ fn address_of(datatype: ucp_datatype_t) -> *mut Generic {
 pub struct Conversion {
     ops: ucp_generic_dt_ops_t,
     state: *mut c_void,
+    len: usize,
     /// Relaxed is enough: the engine's completion orders `finish` after the last callback.
     status: AtomicI8,
 }
@@ -42,6 +43,24 @@ unsafe impl Send for Conversion {}
 unsafe impl Sync for Conversion {}
 
 impl Conversion {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn to_data(self: &Arc<Self>) -> Data {
+        let converter = Converter { conversion: self.clone(), recut: Recut::new(self.len) };
+        Data::packed(self.len, Box::new(converter))
+    }
+
+    pub fn unpack(&self, offset: usize, bytes: &[u8]) {
+        let Self { ops, state, status, .. } = self;
+        if let Some(unpack) = ops.unpack.filter(|_| status.load(Ordering::Relaxed) == UCS_OK) {
+            // SAFETY: the state is live until the operation ends, and `bytes` has that many.
+            let unpacked = unsafe { unpack(*state, offset, bytes.as_ptr().cast(), bytes.len()) };
+            status.store(unpacked, Ordering::Relaxed);
+        }
+    }
+
     /// Ends the client's state once the engine is done with it, and tells whether all went well.
     pub fn finish(self: Arc<Self>) -> ucs_status_t {
         if let Some(finish) = self.ops.finish {
@@ -59,7 +78,7 @@ struct Converter {
 
 impl Pack for Converter {
     fn pack(&mut self, offset: usize, out: &mut [u8]) {
-        let Conversion { ops, state, status } = &*self.conversion;
+        let Conversion { ops, state, status, .. } = &*self.conversion;
         let filled = self.recut.fill(offset, out, |offset, out| {
             // SAFETY: the state is live until the operation ends, and `out` has that many bytes.
             ops.pack.map_or(0, |pack| unsafe {
@@ -74,36 +93,34 @@ impl Pack for Converter {
     }
 
     fn unpack(&mut self, offset: usize, bytes: &[u8]) {
-        let Conversion { ops, state, status } = &*self.conversion;
-        if let Some(unpack) = ops.unpack.filter(|_| status.load(Ordering::Relaxed) == UCS_OK) {
-            // SAFETY: the state is live until the operation ends, and `bytes` has that many.
-            let unpacked = unsafe { unpack(*state, offset, bytes.as_ptr().cast(), bytes.len()) };
-            status.store(unpacked, Ordering::Relaxed);
-        }
+        self.conversion.unpack(offset, bytes);
     }
 }
 
 /// # Safety
 /// The datatype is a live generic one, and the buffer and the count are what it expects.
-pub unsafe fn payload(buffer: *const c_void, count: usize, options: &Options) -> Outcome<Payload> {
+#[inline(never)]
+pub unsafe fn buffer(
+    (buffer, count): (*const c_void, usize),
+    datatype: ucp_datatype_t,
+    direction: Direction,
+) -> Outcome<Buffer> {
     // SAFETY: passed on to the caller.
     let (ops, state, len) = unsafe {
-        let Generic { ops, context } = *given(address_of(options.datatype).as_ref(), "datatype")?;
+        let Generic { ops, context } = *given(address_of(datatype).as_ref(), "datatype")?;
         let packed_size = given(ops.packed_size, "packed_size")?;
-        let state = match options.direction {
+        let state = match direction {
             Direction::Send => {
                 given(ops.pack.and(ops.start_pack), "pack or start_pack")?(context, buffer, count)
             }
-            Direction::Recv => {
+            Direction::Recv | Direction::Read => {
                 let start = given(ops.unpack.and(ops.start_unpack), "unpack or start_unpack")?;
                 start(context, buffer.cast_mut(), count)
             }
         };
         (ops, state, packed_size(state))
     };
-    let conversion = Arc::new(Conversion { ops, state, status: AtomicI8::new(UCS_OK) });
-    let converter = Converter { conversion: conversion.clone(), recut: Recut::new(len) };
-    Ok(Payload { data: Data::packed(len, Box::new(converter)), len, conversion: Some(conversion) })
+    Ok(Buffer::Generic(Arc::new(Conversion { ops, state, len, status: AtomicI8::new(UCS_OK) })))
 }
 
 #[unsafe(no_mangle)]

@@ -1,0 +1,121 @@
+//! Closing an endpoint.
+
+use std::ffi::c_uint;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::Endpoint;
+use crate::abi::*;
+use crate::boundary::{given, guard};
+use crate::options::{Direction, Options};
+use crate::request::{self, NO_INFO};
+use crate::status::{Failure, Outcome};
+use crate::tasks::next_turn;
+
+/// How long a close waits for the peer to match the endpoint's sends. UCX does not wait at all, so a
+/// program can reach `MPI_Finalize` with messages that nobody will receive.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// The same right after a close that has waited in vain, since a job closes its endpoints one by one.
+const WORN_PATIENCE: Duration = Duration::from_millis(20);
+
+impl Endpoint {
+    /// Ends the sends without the peer's help.
+    fn abort(&self) {
+        let worker = &self.worker;
+        self.link.for_each_flight(|raw| worker.engine.abort_raw(raw));
+        // A failure that has not been taken would fail the close of another endpoint to that peer.
+        worker.collect();
+        worker.endpoints.take_failure(Some(&self.link));
+        // Not an abort, which would lose what has been sent and what has arrived.
+        self.sockets.get().inspect(|_| drop(self.engine.iclose()));
+    }
+
+    /// Waits for the operations in flight, and takes back the sends that no receive matches in time.
+    async fn drain(&self) {
+        // A failure shows in the operations.
+        _ = self.engine.connected().await;
+        let (gave_up_at, start) = (&self.worker.endpoints.gave_up_at, Instant::now());
+        let is_worn = gave_up_at.get().is_some_and(|then| start - then < PATIENCE);
+        while self.link.in_flight() > 0 {
+            if start.elapsed() > if is_worn { WORN_PATIENCE } else { PATIENCE } {
+                let count = self.link.in_flight();
+                tracing::warn!("a close takes back any of its {count} sends that has no receive");
+                self.link.for_each_flight(|raw| self.worker.engine.cancel_raw(raw));
+                return gave_up_at.set(Some(Instant::now()));
+            }
+            next_turn().await;
+        }
+    }
+
+    async fn flush_and_close(self: Rc<Self>) -> Outcome<()> {
+        if self.link.in_flight() > 0 {
+            self.drain().await;
+        }
+        // The first flush may fail for a send that was taken back, which is that send's own result.
+        let mut flushed = self.engine.iflush().await.0;
+        self.worker.collect();
+        if flushed.as_ref().is_err_and(|error| error.kind() == ucr::ErrorKind::Cancelled) {
+            flushed = self.engine.iflush().await.0;
+        }
+        if self.sockets.get().is_some() {
+            flushed = flushed.and(self.engine.iclose().await.0);
+        }
+        let earlier = self.worker.endpoints.take_failure(Some(&self.link));
+        flushed.map_err(|error| self.link.failure(error))?;
+        earlier.map_or(Ok(()), |status| Err(Failure(status)))
+    }
+}
+
+/// # Safety
+/// The handle is null or live, and is not used again.
+unsafe fn close(handle: *const Endpoint, options: &Options) -> Outcome<ucs_status_ptr_t> {
+    options.check_flags(UCP_EP_CLOSE_FLAG_FORCE)?;
+    // SAFETY: passed on to the caller.
+    let endpoint = given(unsafe { handle.as_ref() }, "ep")?;
+    let worker = endpoint.worker;
+    let worker = worker.lock();
+    let endpoint = endpoint.share()?;
+    worker.endpoints.remove(&endpoint);
+    endpoint.handler.set(None);
+    endpoint.watch.get().inspect(|&task| worker.tasks.cancel(task));
+    endpoint.stream.discard(&endpoint);
+    if options.flags & UCP_EP_CLOSE_FLAG_FORCE != 0 {
+        endpoint.abort();
+        return worker.done(options, None, Ok(NO_INFO));
+    }
+    worker.start_task(options, endpoint.flush_and_close())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_close_nbx(
+    endpoint: *const Endpoint,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe { close(endpoint, &Options::read(param, Direction::Send)?) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_close_nb(endpoint: *const Endpoint, mode: c_uint) -> ucs_status_ptr_t {
+    guard(|| {
+        let flags = match mode {
+            UCP_EP_CLOSE_MODE_FORCE => UCP_EP_CLOSE_FLAG_FORCE,
+            UCP_EP_CLOSE_MODE_FLUSH => 0,
+            _ => return Err(Failure::invalid(format_args!("{mode} is not a mode of closing"))),
+        };
+        // SAFETY: by the contract.
+        unsafe { close(endpoint, &Options { flags, ..Options::default() }) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_disconnect_nb(endpoint: *const Endpoint) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    guard(|| unsafe { close(endpoint, &Options::default()) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_destroy(endpoint: *const Endpoint) {
+    // SAFETY: by the contract. The request is this function's own.
+    guard(|| unsafe { request::wait(close(endpoint, &Options::default())?).map(drop) });
+}

@@ -1,0 +1,125 @@
+//! The operations that an endpoint has in flight. They can outlast it.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use slab::Slab;
+use ucr::{Error, ErrorKind, PeerId, RawRequest};
+
+use crate::abi::*;
+use crate::status::{Failure, status_of};
+use crate::worker::Worker;
+
+/// What an endpoint shares with its requests. It has no handle of the engine, so that a request
+/// which the client abandons does not keep that alive.
+pub struct Link {
+    pub peer: PeerId,
+    /// Tells a worker's endpoints apart.
+    pub serial: u64,
+    /// The engine does not tell one peer's endpoints apart, and a close has to.
+    flights: RefCell<Slab<RawRequest>>,
+    /// The client has an error handler, and so expects peers to go.
+    pub is_watched: Cell<bool>,
+    /// It was made from a socket address.
+    pub is_dialled: Cell<bool>,
+}
+
+/// What an operation does, as far as its end is concerned.
+#[derive(Clone, Copy)]
+pub enum Effect {
+    Message,
+    OneSided,
+    /// An atomic operation whose old value goes to a word of this many bytes.
+    Fetch(NonNull<c_void>, u8),
+}
+
+impl Effect {
+    #[inline(always)]
+    pub fn deliver(self, old: u64) {
+        // SAFETY: by the contract, the word is lent until the operation ends.
+        unsafe {
+            match self {
+                Self::Fetch(word, 4) => word.cast().write_unaligned(old as u32),
+                Self::Fetch(word, _) => word.cast().write_unaligned(old),
+                Self::Message | Self::OneSided => {}
+            }
+        }
+    }
+}
+
+/// An operation's entry in a link.
+pub struct Flight {
+    link: Rc<Link>,
+    key: u32,
+    effect: Effect,
+}
+
+impl Link {
+    pub fn new(peer: PeerId, serial: u64) -> Self {
+        let (flights, is_watched, is_dialled) = Default::default();
+        Self { peer, serial, flights, is_watched, is_dialled }
+    }
+
+    #[inline]
+    pub fn launch(self: &Rc<Self>, raw: RawRequest, effect: Effect) -> Flight {
+        // The engine holds fewer than 2^32 operations.
+        Flight { link: self.clone(), key: self.flights.borrow_mut().insert(raw) as u32, effect }
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.flights.borrow().len()
+    }
+
+    pub fn for_each_flight(&self, act: impl Fn(RawRequest)) {
+        self.flights.borrow().iter().for_each(|(_, &raw)| act(raw));
+    }
+
+    /// The status for an error on this endpoint. The end of a peer is no news to a client that
+    /// watches for it.
+    #[cold]
+    pub fn failure(&self, error: Error) -> Failure {
+        match error.kind() {
+            ErrorKind::Unreachable if self.is_dialled.get() => {
+                Failure::new(UCS_ERR_NOT_CONNECTED, error)
+            }
+            ErrorKind::Closed | ErrorKind::PeerLost if self.is_watched.get() => {
+                tracing::info!("{error}");
+                Failure(status_of(&error))
+            }
+            _ => error.into(),
+        }
+    }
+}
+
+impl Flight {
+    /// Takes the engine's result, which has an atomic operation's old value, and gives the status.
+    #[inline]
+    pub fn land(self, worker: &Worker, result: ucr::Result<u64>) -> ucs_status_t {
+        self.link.flights.borrow_mut().remove(self.key as usize);
+        match result {
+            Ok(old) => {
+                self.effect.deliver(old);
+                UCS_OK
+            }
+            Err(error) => {
+                let Failure(status) = self.link.failure(error);
+                if !matches!(self.effect, Effect::Message) {
+                    worker.endpoints.note_failure(&self.link, status);
+                }
+                status
+            }
+        }
+    }
+
+    pub fn describe(&self, worker: &Worker) -> String {
+        let lanes = worker.engine.endpoint(self.link.peer).map(|it| it.lanes()).unwrap_or_default();
+        let bulk: Vec<_> = lanes.bulk.iter().map(|lane| lane.name()).collect();
+        match lanes.message {
+            Some(lane) => format!("ucr: on {lane}, with large payloads on {}", bulk.join(" or ")),
+            None => "ucr: connecting".into(),
+        }
+    }
+}

@@ -35,6 +35,13 @@ fn main() {
     println!("cargo::rustc-env=LINKED_STAND_INS={}", LINKED.join(" "));
     println!("cargo::rustc-env=OPENED_STAND_INS={}", OPENED.join(" "));
 
+    // Without a linker for the target only `cargo check` can succeed, and it needs no stand-ins.
+    let linker_is_chosen = env::var_os("RUSTC_LINKER").is_some();
+    if env::var_os("TARGET") != env::var_os("HOST") && !linker_is_chosen {
+        println!("cargo::warning=no linker is set for the target, so ucr-run gets no stand-ins");
+        return;
+    }
+
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
     std::fs::write(out.join("empty.rs"), EMPTY).expect("OUT_DIR is writable");
     // The library is not built yet, so an empty one lends its name to the linker.

@@ -120,6 +120,14 @@ impl State {
         self.end.filter(|_| self.parts.is_empty() && self.behind.is_empty() && !self.is_pulling)
     }
 
+    /// Lets the small parts follow a large one that has been pulled.
+    fn catch_up(&mut self, endpoint: &Rc<Endpoint>) {
+        while let Some(message) = self.behind.pop_front_if(|it| it.payload().is_some()) {
+            self.push(Body::Message(message));
+        }
+        self.advance(endpoint);
+    }
+
     /// Ends the reads that can end, and has the next large part pulled.
     #[inline]
     fn advance(&mut self, endpoint: &Rc<Endpoint>) {
@@ -265,7 +273,7 @@ async fn pull(endpoint: Rc<Endpoint>) {
             (state.behind, state.is_discarded) = (VecDeque::new(), true);
             state.end.get_or_insert(status);
         }
-        state.borrow_mut().advance(&endpoint);
+        state.borrow_mut().catch_up(&endpoint);
         endpoint.stream.advertise(&endpoint);
         if state.borrow().behind.is_empty() {
             break;

@@ -136,19 +136,29 @@ static void a_forced_close_ends_only_its_own_sends(ucp_ep_params_t *peer) {
     ucp_request_free(lost), wait_for(recv_tag(9, NULL)), wait_for(kept), wait_for(closing);
 }
 
+static void a_close_takes_back_a_send_that_nobody_receives(ucp_ep_params_t *peer) {
+    ucp_request_param_t plain = {0};
+    ucp_ep_h endpoint;
+    CHECK(ucp_ep_create(worker, peer, &endpoint) == UCS_OK);
+    void *unmatched = ucp_tag_send_nbx(endpoint, large, sizeof large, 10, &plain);
+    wait_for(ucp_ep_close_nbx(endpoint, &plain));
+    CHECK(ucp_request_check_status(unmatched) == UCS_ERR_CANCELED);
+    ucp_request_free(unmatched);
+}
+
 static void refusals_have_their_status(ucp_context_h context) {
     ucp_context_h no_context;
     ucp_worker_h no_worker;
     ucp_ep_h no_endpoint;
-    ucp_params_t streams = {UCP_PARAM_FIELD_FEATURES, UCP_FEATURE_STREAM};
+    ucp_params_t exported = {UCP_PARAM_FIELD_FEATURES, UCP_FEATURE_EXPORTED_MEMH};
     ucp_worker_params_t no_mode = {UCP_WORKER_PARAM_FIELD_THREAD_MODE, UCS_THREAD_MODE_LAST};
     ucp_ep_params_t junk = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, (void *)"\4\0junk"};
     ucp_request_param_t plain = {0};
     ucp_request_param_t gpu = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_CUDA};
-    CHECK(ucp_init(&streams, NULL, &no_context) == UCS_ERR_UNSUPPORTED);
+    CHECK(ucp_init(&exported, NULL, &no_context) == UCS_ERR_UNSUPPORTED);
     CHECK(ucp_worker_create(context, &no_mode, &no_worker) == UCS_ERR_INVALID_PARAM);
     CHECK(ucp_ep_create(worker, &junk, &no_endpoint) == UCS_ERR_INVALID_ADDR);
-    CHECK(ucp_put_nbi(self, large, 1, 0, NULL) == UCS_ERR_UNSUPPORTED);
+    CHECK(ucp_worker_arm(worker) == UCS_ERR_INVALID_PARAM);
     CHECK(UCS_PTR_STATUS(ucp_tag_send_nbx(self, large, 1, 0, &gpu)) == UCS_ERR_UNSUPPORTED);
     CHECK(UCS_PTR_STATUS(ucp_tag_send_nbx(self, NULL, 1, 0, &plain)) == UCS_ERR_INVALID_PARAM);
     CHECK(UCS_PTR_STATUS(ucp_tag_send_nbx(NULL, large, 1, 0, &plain)) == UCS_ERR_INVALID_PARAM);
@@ -187,6 +197,7 @@ int main(void) {
     a_small_active_message_does_not_overtake_a_large_one();
     an_eager_active_message_does_not_wait_for_its_handler();
     a_forced_close_ends_only_its_own_sends(peer);
+    a_close_takes_back_a_send_that_nobody_receives(peer);
     refusals_have_their_status(context);
 
     ucp_worker_release_address(worker, attr->address);

@@ -23,7 +23,10 @@ from .tables import TARGET_HEADING, markdown, target_cells
 
 Library = Literal["ucr", "ucx", "own-sm"]
 NAMES: dict[Library, str] = {"ucr": UCR, "ucx": "UCX", "own-sm": "own shared memory"}
-REPORT = re.compile(r"^ucr: process \d+ sent bytes:.* mm=(\d+) cma=(\d+)", re.MULTILINE)
+REPORT = re.compile(
+    r"^ucr: process \d+ sent bytes:.* mm=(\d+) cma=(\d+).* received:.* mm=(\d+) cma=(\d+)",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,12 @@ class UcrRun:
 
 def verify_traffic(errors: str, least_bytes: int) -> None:
     """A client that takes another path says nothing, and its figure would pass for ucr's."""
-    reports = REPORT.findall(errors)
-    carried = sum(int(count) for report in reports for count in report)
+    reports = [[int(count) for count in found] for found in REPORT.findall(errors)]
+    # A direct put counts only as sent, and a direct get only as received.
+    carried = max(sum(sum(it[:2]) for it in reports), sum(sum(it[2:]) for it in reports))
     if len(reports) < 2 or carried < least_bytes:
         raise RunError(
-            f"ucr did not carry the run: {len(reports)} workers reported {carried} bytes "
+            f"ucr did not carry the run: {len(reports)} processes reported {carried} bytes "
             f"on shared memory, of at least {least_bytes}:\n{errors}"
         )
 

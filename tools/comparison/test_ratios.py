@@ -88,7 +88,8 @@ class Ratios(unittest.TestCase):
                 self.assertEqual(last_row(baseline.table(results, [key], "old"))[-1], reached)
 
     def test_a_run_counts_only_if_both_ranks_report_and_shared_memory_carried_it(self) -> None:
-        report = "ucr: process 2 sent bytes: self=900 mm=30 cma=20 rc=0 ud=0 tcp=900\n"
+        lanes = "self=900 mm=30 cma=20 rc=0 ud=0 tcp=900"
+        report = f"ucr: process 2 sent bytes: {lanes} and received: {lanes}\n"
         drop_in.verify_traffic(2 * report, 100)
         for errors, least_bytes in (("", 0), (report, 50), (2 * report, 101)):
             with self.assertRaises(RunError):

@@ -5,13 +5,13 @@
 #[cfg(feature = "tokio")]
 pub use ucr_core::ByteStream;
 pub use ucr_core::{
-    Access, ActiveMessage, Address, Atomic, Block, Buf, Cause, Completion, Config, Context, Data,
-    Device, Endpoint, Error, ErrorKind, Facts, ForkInit, Headroom, Incoming, Job, Key, Lane, Lanes,
-    Launcher, Listener, Match, Max, Message, Min, Origin, Pack, PeerId, Plain, Portable, Posted,
-    Product, Protocol, RawRequest, Received, RecvBuffer, Reduce, Refusal, Region, RemoteWindow,
-    Request, Result, Scope, SendBuffer, SendMode, Setting, SharedActiveMessage, SharedEndpoint,
-    SharedIncoming, SharedListener, SharedRemoteWindow, SharedRequest, SharedTransfer,
-    SharedWindow, SharedWorker, SizeRange, Sum, Traffic, Window, Word, Worker,
+    Access, ActiveMessage, Address, Atomic, Block, Buf, Caller, Cause, Completion, Config, Context,
+    Data, Device, Endpoint, Error, ErrorKind, Facts, ForkInit, Headroom, Incoming, Job, Key, Lane,
+    Lanes, Launcher, Listener, Match, Max, Message, Min, Origin, Pack, PeerId, Plain, Portable,
+    Posted, Product, Protocol, RawRequest, Received, RecvBuffer, Reduce, Refusal, Region,
+    RemoteWindow, Request, Result, Scope, SendBuffer, SendMode, Setting, SharedActiveMessage,
+    SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow, SharedRequest,
+    SharedTransfer, SharedWindow, SharedWorker, SizeRange, Sum, Traffic, Window, Word, Worker,
 };
 
 #[cfg(doctest)]

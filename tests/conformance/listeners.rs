@@ -52,7 +52,8 @@ fn a_client_is_accepted_on_another_worker(lane: Lane) {
         let peer = match listener {
             Some(listener) => {
                 let other = member.worker.context().worker().unwrap();
-                listener.accept().unwrap().accept_on(&other).unwrap()
+                let caller = listener.accept().unwrap().detach();
+                std::thread::spawn(|| caller).join().unwrap().accept(&other).unwrap()
             }
             None => member.worker.dial(address).unwrap(),
         };

@@ -35,7 +35,7 @@ pub use api::context::Context;
 pub use api::endpoint::Endpoint;
 pub use api::headroom::Headroom;
 pub use api::key::Key;
-pub use api::listener::{Incoming, Listener};
+pub use api::listener::{Caller, Incoming, Listener};
 pub use api::message::Message;
 pub use api::portable::Portable;
 pub use api::posting::{Completion, Data, Posted};

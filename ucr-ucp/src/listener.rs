@@ -6,8 +6,10 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::{Arc, Weak};
 
-use ucr::{ErrorKind, Incoming};
+use parking_lot::Mutex;
+use ucr::ErrorKind;
 
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
@@ -25,18 +27,20 @@ pub struct Listener {
     task: TaskId,
 }
 
-/// What a `ucp_conn_request_h` points to. It outlasts its listener.
+/// What a `ucp_conn_request_h` points to. It outlasts its listener, and any thread may answer it.
 pub struct Caller {
-    worker: Owner,
+    table: Weak<Callers>,
     sockets: Sockets,
-    incoming: Incoming,
+    engine: ucr::Caller,
 }
+
+type Callers = Mutex<BTreeMap<usize, Arc<Caller>>>;
 
 /// Both by their handles, since destroying a worker destroys them too.
 #[derive(Default)]
 pub struct Listeners {
     open: RefCell<BTreeMap<*const Listener, Rc<Listener>>>,
-    callers: RefCell<BTreeMap<*const Caller, Rc<Caller>>>,
+    callers: Arc<Callers>,
 }
 
 /// The client's callback and its argument, which is given a caller or else an endpoint.
@@ -55,9 +59,10 @@ async fn serve(worker: Owner, listener: ucr::Listener, handler: Handler) {
         };
         let sockets =
             Sockets { local: Some(listener.local_addr()), remote: incoming.client_addr() };
-        let caller = Rc::new(Caller { worker, sockets, incoming });
-        let handle = Rc::as_ptr(&caller);
-        worker.listeners.callers.borrow_mut().insert(handle, caller);
+        let table = Arc::downgrade(&worker.listeners.callers);
+        let caller = Arc::new(Caller { table, sockets, engine: incoming.detach() });
+        let handle = Arc::as_ptr(&caller);
+        worker.listeners.callers.lock().insert(handle.addr(), caller);
         // SAFETY: the caller has just been made, and the client gave the callback with this argument.
         unsafe {
             if !handler.wants_endpoint {
@@ -71,16 +76,13 @@ async fn serve(worker: Owner, listener: ucr::Listener, handler: Handler) {
     }
 }
 
-/// Runs `decide` on a caller, under the lock of its listener's worker.
-///
 /// # Safety
 /// The handle is null or live, and is not used again.
-unsafe fn take<T>(handle: *const Caller, decide: impl FnOnce(Caller) -> Outcome<T>) -> Outcome<T> {
+unsafe fn take(handle: *const Caller) -> Outcome<Caller> {
     // SAFETY: passed on to the caller.
-    let owner = given(unsafe { handle.as_ref() }, "conn_request")?.worker;
-    let owner = owner.lock();
-    let caller = owner.listeners.callers.borrow_mut().remove(&handle).and_then(Rc::into_inner);
-    decide(caller.ok_or_else(|| Failure::invalid("the connection request has been answered"))?)
+    let table = given(unsafe { handle.as_ref() }, "conn_request")?.table.upgrade();
+    let caller = table.and_then(|it| it.lock().remove(&handle.addr())).and_then(Arc::into_inner);
+    caller.ok_or_else(|| Failure::invalid("the connection request has been answered"))
 }
 
 /// Lets a caller in at any worker.
@@ -88,11 +90,9 @@ unsafe fn take<T>(handle: *const Caller, decide: impl FnOnce(Caller) -> Outcome<
 /// # Safety
 /// As for [`take`].
 pub unsafe fn accept(worker: &Worker, handle: *const Caller) -> Outcome<Rc<Endpoint>> {
-    let admit = |Caller { sockets, incoming, .. }| {
-        Ok(Endpoint::through_listener(worker, incoming.accept_on(&worker.engine)?, sockets))
-    };
     // SAFETY: passed on to the caller.
-    unsafe { take(handle, admit) }
+    let Caller { sockets, engine, .. } = unsafe { take(handle) }?;
+    Ok(Endpoint::through_listener(worker, engine.accept(&worker.engine)?, sockets))
 }
 
 #[unsafe(no_mangle)]
@@ -164,12 +164,7 @@ unsafe extern "C" fn ucp_listener_reject(
     caller: *const Caller,
 ) -> ucs_status_t {
     // SAFETY: by the contract.
-    guard(|| unsafe {
-        take(caller, |caller| {
-            caller.incoming.reject();
-            Ok(UCS_OK)
-        })
-    })
+    guard(|| unsafe { take(caller) }.map(|_| UCS_OK))
 }
 
 #[unsafe(no_mangle)]

@@ -22,6 +22,11 @@ impl Lock {
     pub fn hold<'a, T>(&'a self, value: &'a T) -> Locked<'a, T> {
         Locked { value, _guard: self.0.as_ref().map(ReentrantMutex::lock) }
     }
+
+    pub fn try_hold<'a, T>(&'a self, value: &'a T) -> Option<Locked<'a, T>> {
+        let _guard = self.0.as_ref().map_or(Some(None), |mutex| mutex.try_lock().map(Some))?;
+        Some(Locked { value, _guard })
+    }
 }
 
 impl<T> Deref for Locked<'_, T> {

@@ -11,7 +11,7 @@ use ucr::{Match, Message, SendMode};
 use crate::abi::*;
 use crate::boundary::{given, guard};
 use crate::datatype::Buffer;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Effect, Endpoint};
 use crate::options::{Direction, Options};
 use crate::request::{Role, info_of};
 use crate::status::{Failure, Outcome};
@@ -47,7 +47,7 @@ unsafe fn send(
         mode => mode,
     };
     // SAFETY: the caller lends the buffer until the request completes.
-    endpoint.start_send(options, buffer, |data, token| unsafe {
+    endpoint.start_send(options, Effect::Message, buffer, |data, token| unsafe {
         endpoint.engine.post_send(tag, data, mode, token)
     })
 }

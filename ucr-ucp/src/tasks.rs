@@ -53,6 +53,8 @@ pub struct Tasks {
     table: RefCell<BTreeMap<TaskId, Task>>,
     due: Arc<Due>,
     spawned: Cell<u64>,
+    /// Those that wait for [`Self::any_turn`].
+    onlookers: RefCell<Vec<Waker>>,
 }
 
 impl Tasks {
@@ -76,9 +78,20 @@ impl Tasks {
         self.due.len.load(Ordering::Relaxed) != 0
     }
 
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.has_due() || !self.onlookers.borrow().is_empty()
+    }
+
+    /// Waits for the next progress, which may be after a sleep. So it suits a wait for the engine.
+    pub async fn any_turn(&self) {
+        pause(|waker| self.onlookers.borrow_mut().push(waker.clone())).await;
+    }
+
     /// Runs the tasks that are due now, and counts those that have ended.
     #[inline(never)]
     pub fn run(&self) -> c_uint {
+        self.onlookers.borrow_mut().drain(..).for_each(Waker::wake);
         let due = std::iter::from_fn(|| self.due.change(VecDeque::pop_front));
         due.take(self.due.len.load(Ordering::Relaxed)).filter(|&id| self.poll(id)).count() as c_uint
     }
@@ -110,15 +123,19 @@ impl Tasks {
     }
 }
 
-/// Waits for the next progress.
+/// Waits for the next progress, and keeps the worker from sleeping until then.
 pub async fn next_turn() {
-    let mut has_waited = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut has_waited, true) {
-            return Poll::Ready(());
+    pause(Waker::wake_by_ref).await;
+}
+
+async fn pause(arrange_waking: impl FnOnce(&Waker)) {
+    let mut first = Some(arrange_waking);
+    let poll = |context: &mut Context| match first.take() {
+        Some(arrange_waking) => {
+            arrange_waking(context.waker());
+            Poll::Pending
         }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+        None => Poll::Ready(()),
+    };
+    std::future::poll_fn(poll).await;
 }

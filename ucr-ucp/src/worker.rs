@@ -33,6 +33,7 @@ pub struct Worker {
     pub requests: request::Requests,
     pub wakeup: Option<Wakeup>,
     pub buffered_below: usize,
+    pub features: u64,
     /// The engine is progressing within a call that must not run the client's handlers.
     pub is_hushed: Cell<bool>,
     lock: Lock,
@@ -66,6 +67,10 @@ impl Worker {
         self.lock.hold(self)
     }
 
+    pub fn try_lock(&self) -> Option<Locked<'_, Self>> {
+        self.lock.try_hold(self)
+    }
+
     #[inline(always)]
     pub fn as_owner(&self) -> Owner {
         Owner(self.into())
@@ -80,7 +85,7 @@ impl Worker {
     #[inline(always)]
     pub fn progress(&self) -> Outcome<c_uint> {
         let mut count = c_uint::from(self.engine.progress()?);
-        if self.tasks.has_due() {
+        if self.tasks.has_work() {
             count += self.tasks.run();
         }
         Ok(count + self.complete_due())
@@ -137,6 +142,7 @@ unsafe extern "C" fn ucp_worker_create(
             engine,
             requests: request::Requests::new(context.requests),
             buffered_below: context.buffered_below,
+            features: context.features,
             is_hushed: false.into(),
             lock: Lock::new(thread_mode == UCS_THREAD_MODE_MULTI),
             thread_mode,
@@ -159,7 +165,8 @@ extern "C" fn ucp_worker_progress(worker: Option<&Handle>) -> c_uint {
     guard(|| enter(worker)?.progress())
 }
 
-/// One address serves local and remote peers, so `address_flags` changes nothing.
+/// One address serves local and remote peers, so `address_flags` changes nothing. None of this ever
+/// changes, so it takes no lock: UCXX asks while it holds one that its callbacks take.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_query(
     worker: Option<&Handle>,
@@ -167,7 +174,7 @@ unsafe extern "C" fn ucp_worker_query(
 ) -> ucs_status_t {
     // SAFETY: by the contract, the struct has the fields of its mask.
     guard(|| unsafe {
-        let worker = enter(worker)?;
+        let worker = given(worker, "worker")?;
         answer!(attr,
             UCP_WORKER_ATTR_FIELD_THREAD_MODE => thread_mode = worker.thread_mode,
             UCP_WORKER_ATTR_FIELD_ADDRESS => address = {

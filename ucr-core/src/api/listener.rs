@@ -3,11 +3,12 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use super::context::Context;
 use super::endpoint::Endpoint;
 use super::request::{self, Finish, Request};
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
-use crate::proto::id::PeerId;
+use crate::proto::id::{PeerId, WorkerId};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Outcome, Started, forgotten};
 use crate::wireup::listeners::Client;
@@ -44,6 +45,14 @@ pub struct Listener {
 /// A client that asks to be let in. Dropping it rejects the client.
 pub struct Incoming {
     worker: Worker,
+    caller: Caller,
+}
+
+/// An [`Incoming`] client that any worker can let in, on any thread. Dropping it rejects the client.
+pub struct Caller {
+    context: Context,
+    /// The listener's worker.
+    origin: WorkerId,
     from: SocketAddr,
     /// `None` only once it is accepted.
     client: Option<Client>,
@@ -80,7 +89,9 @@ impl Listener {
     pub fn iaccept(&self) -> Request<Incoming> {
         let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
             let client: Client = request::product(outcome)?;
-            Ok(Incoming { worker: worker.clone(), from: client.from, client: Some(client) })
+            let (context, origin) = (worker.context().clone(), worker.address().id);
+            let caller = Caller { context, origin, from: client.from, client: Some(client) };
+            Ok(Incoming { worker: worker.clone(), caller })
         };
         Request::bare(&self.worker, Finish::with(finish), || {
             self.worker.enter()?.wire_up(|connector, node| {
@@ -110,41 +121,47 @@ impl Drop for Listener {
 impl Incoming {
     /// Where the client connects from.
     pub fn client_addr(&self) -> SocketAddr {
-        self.from
+        self.caller.from
     }
 
     /// Lets the client in, and returns its endpoint at once. Dropping its last handle closes it.
     pub fn accept(self) -> Result<Endpoint> {
-        let worker = self.worker.clone();
-        self.accept_on(&worker)
-    }
-
-    /// Like [`accept`](Self::accept), but the endpoint belongs to `worker`. If that is not the
-    /// listener's, a client that loses its socket in a flood of handshakes cannot come back.
-    pub fn accept_on(mut self, worker: &Worker) -> Result<Endpoint> {
-        let mut client = self.client.take().ok_or_else(forgotten)?;
-        if !worker.is(&self.worker) {
-            client.listener = Client::FOREIGN;
-        }
-        let id = worker.enter()?.wire_up(|connector, node| connector.admit(node, client))?;
-        Ok(Endpoint::new(worker.clone(), id))
+        self.caller.accept(&self.worker)
     }
 
     /// Turns the client away. Its operations end as [`Rejected`](ErrorKind::Rejected).
     pub fn reject(self) {}
 
+    /// Leaves the choice of the worker for later.
+    pub fn detach(self) -> Caller {
+        self.caller
+    }
+
     /// Leaves the client to the next accept.
     pub(crate) fn give_back(mut self) {
-        if let (Ok(mut engine), Some(client)) = (self.worker.enter(), self.client.take()) {
+        if let (Ok(mut engine), Some(client)) = (self.worker.enter(), self.caller.client.take()) {
             let engine = &mut *engine;
             engine.connector.listeners.give_back(client, engine.node.ops());
         }
     }
 }
 
-impl Drop for Incoming {
+impl Caller {
+    /// Like [`Incoming::accept`], with an endpoint of `worker`. If that is not the listener's, a
+    /// client that loses its socket in a flood of handshakes cannot come back.
+    pub fn accept(mut self, worker: &Worker) -> Result<Endpoint> {
+        let mut client = self.client.take().ok_or_else(forgotten)?;
+        if worker.address().id != self.origin {
+            client.listener = Client::FOREIGN;
+        }
+        let id = worker.enter()?.wire_up(|connector, node| connector.admit(node, client))?;
+        Ok(Endpoint::new(worker.clone(), id))
+    }
+}
+
+impl Drop for Caller {
     fn drop(&mut self) {
-        if let Some(client) = self.client.as_mut().filter(|_| !self.worker.context().is_forked()) {
+        if let Some(client) = self.client.as_mut().filter(|_| !self.context.is_forked()) {
             client.reject();
         }
     }
@@ -158,6 +175,12 @@ impl fmt::Debug for Listener {
 
 impl fmt::Debug for Incoming {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Incoming").field(&self.from).finish()
+        f.debug_tuple("Incoming").field(&self.caller.from).finish()
+    }
+}
+
+impl fmt::Debug for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Caller").field(&self.from).finish()
     }
 }

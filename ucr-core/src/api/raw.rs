@@ -87,10 +87,19 @@ impl Worker {
         self.end_raw(request, true);
     }
 
+    /// Whether this is a send in flight that now depends on a receive. One that is not will end
+    /// by progress alone, or become so.
+    pub fn awaits_receive(&self, request: RawRequest) -> bool {
+        let found = self.operation(request).zip(self.inspect().ok());
+        found.is_some_and(|(id, mut engine)| engine.node.is_announced(id))
+    }
+
+    fn operation(&self, request: RawRequest) -> Option<OpId> {
+        request.0.filter(|&(worker, _)| worker == self.identity()).map(|(_, id)| id)
+    }
+
     fn end_raw(&self, request: RawRequest, now: bool) {
-        if let Some((_, id)) = request.0.filter(|&(worker, _)| worker == self.identity()) {
-            self.cancel(id, now);
-        }
+        self.operation(request).into_iter().for_each(|id| self.cancel(id, now));
     }
 }
 

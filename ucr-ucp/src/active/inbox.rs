@@ -50,13 +50,13 @@ impl Arrival {
 }
 
 pub struct Inbox {
-    /// By id.
-    handlers: RefCell<Vec<Option<Handler>>>,
+    /// By id. The inner `None` is a handler that has been removed.
+    handlers: RefCell<Vec<Option<Option<Handler>>>>,
     /// The senders that have a task.
     queues: RefCell<BTreeMap<PeerId, VecDeque<Arrival>>>,
     /// The headers whose messages have yet to come.
     long_headers: RefCell<BTreeMap<PeerId, Bytes>>,
-    /// The messages that wait for their id to get a handler.
+    /// The messages that wait for their id to get its first handler.
     unhandled: RefCell<BTreeMap<u16, Vec<Arrival>>>,
     pub kept: Kept,
     alignment: usize,
@@ -82,8 +82,8 @@ impl Worker {
     pub fn set_handler(&self, id: u16, handler: Option<Handler>) {
         let handlers = &mut *self.inbox.handlers.borrow_mut();
         handlers.resize(handlers.len().max(usize::from(id) + 1), None);
-        handlers[usize::from(id)] = handler;
-        let waiting = handler.and_then(|_| self.inbox.unhandled.borrow_mut().remove(&id));
+        handlers[usize::from(id)] = Some(handler);
+        let waiting = self.inbox.unhandled.borrow_mut().remove(&id);
         for arrival in waiting.into_iter().flatten().rev() {
             self.enqueue(arrival, VecDeque::push_front);
         }
@@ -117,7 +117,7 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn handler(&self, id: u16) -> Option<Handler> {
+    fn handler(&self, id: u16) -> Option<Option<Handler>> {
         *self.inbox.handlers.borrow().get(usize::from(id))?
     }
 
@@ -129,7 +129,9 @@ impl Worker {
             self.inbox.unhandled.borrow_mut().entry(label.id).or_default().push(arrival);
             return None;
         };
-        let (payload, reply) = (arrival.message.payload(), self.reply_endpoint(&arrival));
+        let handler = handler.or_else(|| warn_of_drop(label.id))?;
+        let reply = self.reply_endpoint(label, || arrival.message.endpoint());
+        let payload = arrival.message.payload();
         let is_large = payload.is_none() && len > ALWAYS_WHOLE && !label.has(label::WHOLE);
         if (is_large || label.has(label::DESCRIBED))
             && matches!(handler.callback, Callback::WithHeader(_))
@@ -148,13 +150,13 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn reply_endpoint(&self, Arrival { label, message, .. }: &Arrival) -> *mut c_void {
-        match label.has(label::REPLY) {
-            true => {
-                self.endpoints.find_or_add(self, &message.endpoint(), label.ordinal).as_handle()
-            }
-            false => ptr::null_mut(),
+    fn reply_endpoint(&self, label: Label, sender: impl FnOnce() -> ucr::Endpoint) -> *mut c_void {
+        if !label.has(label::REPLY) {
+            return ptr::null_mut();
         }
+        let endpoint = self.endpoints.find_or_add(self, &sender(), label.ordinal);
+        endpoint.is_known.set(true);
+        endpoint.as_handle()
     }
 
     /// Runs a handler with data that it may keep.
@@ -197,6 +199,12 @@ impl Handler {
     }
 }
 
+#[cold]
+fn warn_of_drop(id: u16) -> Option<Handler> {
+    tracing::warn!("active message {id} is dropped: its handler has been removed");
+    None
+}
+
 /// Delivers a sender's queue in order. A message whose payload is lost only leaves its cause in the log.
 async fn work_off(worker: Owner, source: PeerId) {
     let (inbox, alignment) = (&worker.inbox, worker.inbox.alignment);
@@ -217,13 +225,10 @@ async fn work_off(worker: Owner, source: PeerId) {
         let sender = arrival.message.endpoint();
         let Ok(bytes) = Bytes::gather(arrival.message, alignment).await else { continue };
         // Both may have changed meanwhile.
-        let reply = label
-            .has(label::REPLY)
-            .then(|| worker.endpoints.find_or_add(&worker, &sender, label.ordinal));
-        let reply = reply.as_ref().map_or(ptr::null_mut(), |endpoint| endpoint.as_handle());
-        match worker.handler(label.id) {
-            Some(handler) => worker.lend(handler, (&header, reply), Data::Here(bytes), len),
-            None => tracing::warn!("active message {} is dropped: its handler has gone", label.id),
+        if let Some(handler) = worker.handler(label.id).flatten().or_else(|| warn_of_drop(label.id))
+        {
+            let reply = worker.reply_endpoint(label, || sender);
+            worker.lend(handler, (&header, reply), Data::Here(bytes), len);
         }
     }
     inbox.queues.borrow_mut().remove(&source);

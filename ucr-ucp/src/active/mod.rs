@@ -16,7 +16,7 @@ use self::label::Label;
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::datatype::{self, Buffer};
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Effect, Endpoint};
 use crate::options::{Direction, Options};
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, enter};
@@ -93,7 +93,8 @@ unsafe fn send(
     // SAFETY: those bytes have just been written. The caller lends the buffer until the request completes.
     unsafe {
         let header = room[..label::LEN + header.len()].assume_init_ref();
-        endpoint.start_send(options, Buffer::new(buffer, options)?, |data, token| {
+        let effect = if mode == SendMode::Buffered { Effect::Eager } else { Effect::Message };
+        endpoint.start_send(options, effect, Buffer::new(buffer, options)?, |data, token| {
             endpoint.engine.post_send_active(label::CHANNEL, header, data, mode, token)
         })
     }

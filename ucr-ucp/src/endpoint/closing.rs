@@ -12,16 +12,17 @@ use crate::request::{self, NO_INFO};
 use crate::status::{Failure, Outcome};
 use crate::tasks::next_turn;
 
-/// How long a close waits for the peer to match the endpoint's sends. UCX does not wait at all, so a
-/// program can reach `MPI_Finalize` with messages that nobody will receive.
+/// How long a close waits for the next of its sends that need a receive. UCX does not wait at all, so
+/// a program can reach `MPI_Finalize` with messages that nobody will receive.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The same right after a close that has waited in vain, since a job closes its endpoints one by one.
-const WORN_PATIENCE: Duration = Duration::from_millis(20);
+const WORN_PATIENCE: Duration = Duration::from_millis(100);
 
 impl Endpoint {
     /// Ends the sends without the peer's help.
     fn abort(&self) {
         let worker = &self.worker;
+        self.link.is_abandoned.set(true);
         self.link.for_each_flight(|raw| worker.engine.abort_raw(raw));
         // A failure that has not been taken would fail the close of another endpoint to that peer.
         worker.collect();
@@ -30,39 +31,39 @@ impl Endpoint {
         self.sockets.get().inspect(|_| drop(self.engine.iclose()));
     }
 
-    /// Waits for the operations in flight, and takes back the sends that no receive matches in time.
-    async fn drain(&self) {
-        // A failure shows in the operations.
-        _ = self.engine.connected().await;
-        let (gave_up_at, start) = (&self.worker.endpoints.gave_up_at, Instant::now());
-        let is_worn = gave_up_at.get().is_some_and(|then| start - then < PATIENCE);
-        while self.link.in_flight() > 0 {
-            if start.elapsed() > if is_worn { WORN_PATIENCE } else { PATIENCE } {
-                let count = self.link.in_flight();
-                tracing::warn!("a close takes back any of its {count} sends that has no receive");
-                self.link.for_each_flight(|raw| self.worker.engine.cancel_raw(raw));
-                return gave_up_at.set(Some(Instant::now()));
+    /// Waits for the sends that need a receive, and takes back those that none matches in time.
+    async fn await_receives(&self) {
+        let (worker, link) = (&self.worker, &self.link);
+        let (mut since, mut left) = (Instant::now(), link.in_flight());
+        let is_worn = worker.endpoints.gave_up_at.get().is_some_and(|then| since - then < PATIENCE);
+        while link.has_sends() {
+            if link.in_flight() < left {
+                (since, left) = (Instant::now(), link.in_flight());
+            } else if since.elapsed() > if is_worn { WORN_PATIENCE } else { PATIENCE } {
+                tracing::warn!("a close takes back any of its {left} sends that has no receive");
+                let cancel =
+                    |raw| worker.engine.awaits_receive(raw).then(|| worker.engine.cancel_raw(raw));
+                link.for_each_flight(|raw| _ = cancel(raw));
+                return worker.endpoints.gave_up_at.set(Some(Instant::now()));
             }
             next_turn().await;
         }
     }
 
     async fn flush_and_close(self: Rc<Self>) -> Outcome<()> {
-        if self.link.in_flight() > 0 {
-            self.drain().await;
-        }
-        // The first flush may fail for a send that was taken back, which is that send's own result.
-        let mut flushed = self.engine.iflush().await.0;
-        self.worker.collect();
-        if flushed.as_ref().is_err_and(|error| error.kind() == ucr::ErrorKind::Cancelled) {
-            flushed = self.engine.iflush().await.0;
-        }
+        let (worker, link) = (&self.worker, &self.link);
+        link.dispatched(self.worker).await;
+        self.await_receives().await;
+        worker.until(|| link.in_flight() == 0).await;
+        // The peer's receipt would also wait for the sends of the other endpoints on this connection.
+        let mut flushed = match worker.endpoints.is_sending_to(link.peer) {
+            true => self.engine.iflush_windows().await.0,
+            false => self.engine.iflush().await.0,
+        };
         if self.sockets.get().is_some() {
             flushed = flushed.and(self.engine.iclose().await.0);
         }
-        let earlier = self.worker.endpoints.take_failure(Some(&self.link));
-        flushed.map_err(|error| self.link.failure(error))?;
-        earlier.map_or(Ok(()), |status| Err(Failure(status)))
+        worker.flush_result(Some(link), flushed)
     }
 }
 
@@ -74,7 +75,7 @@ unsafe fn close(handle: *const Endpoint, options: &Options) -> Outcome<ucs_statu
     let endpoint = given(unsafe { handle.as_ref() }, "ep")?;
     let worker = endpoint.worker;
     let worker = worker.lock();
-    let endpoint = endpoint.share()?;
+    let endpoint = endpoint.share();
     worker.endpoints.remove(&endpoint);
     endpoint.handler.set(None);
     endpoint.watch.get().inspect(|&task| worker.tasks.cancel(task));

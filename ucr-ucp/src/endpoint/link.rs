@@ -10,7 +10,7 @@ use ucr::{Error, ErrorKind, PeerId, RawRequest};
 
 use crate::abi::*;
 use crate::status::{Failure, status_of};
-use crate::worker::Worker;
+use crate::worker::{Owner, Worker};
 
 /// What an endpoint shares with its requests. It has no handle of the engine, so that a request
 /// which the client abandons does not keep that alive.
@@ -18,8 +18,14 @@ pub struct Link {
     pub peer: PeerId,
     /// Tells a worker's endpoints apart.
     pub serial: u64,
-    /// The engine does not tell one peer's endpoints apart, and a close has to.
-    flights: RefCell<Slab<RawRequest>>,
+    /// The engine does not tell one peer's endpoints apart, and a flush and a close have to.
+    flights: RefCell<Slab<(RawRequest, Effect)>>,
+    /// How many of them are sends.
+    sends: Cell<usize>,
+    /// Its worker has it among those that may have sends.
+    pub is_listed: Cell<bool>,
+    /// Nothing will flush it any more.
+    pub is_abandoned: Cell<bool>,
     /// The client has an error handler, and so expects peers to go.
     pub is_watched: Cell<bool>,
     /// It was made from a socket address.
@@ -29,7 +35,10 @@ pub struct Link {
 /// What an operation does, as far as its end is concerned.
 #[derive(Clone, Copy)]
 pub enum Effect {
+    /// A send that may wait for its receive.
     Message,
+    /// A send that UCP promises to deliver without one.
+    Eager,
     OneSided,
     /// An atomic operation whose old value goes to a word of this many bytes.
     Fetch(NonNull<c_void>, u8),
@@ -37,13 +46,18 @@ pub enum Effect {
 
 impl Effect {
     #[inline(always)]
+    fn is_send(self) -> bool {
+        matches!(self, Self::Message | Self::Eager)
+    }
+
+    #[inline(always)]
     pub fn deliver(self, old: u64) {
         // SAFETY: by the contract, the word is lent until the operation ends.
         unsafe {
             match self {
                 Self::Fetch(word, 4) => word.cast().write_unaligned(old as u32),
                 Self::Fetch(word, _) => word.cast().write_unaligned(old),
-                Self::Message | Self::OneSided => {}
+                Self::Message | Self::Eager | Self::OneSided => {}
             }
         }
     }
@@ -52,20 +66,22 @@ impl Effect {
 /// An operation's entry in a link.
 pub struct Flight {
     link: Rc<Link>,
-    key: u32,
-    effect: Effect,
+    key: usize,
 }
 
 impl Link {
     pub fn new(peer: PeerId, serial: u64) -> Self {
-        let (flights, is_watched, is_dialled) = Default::default();
-        Self { peer, serial, flights, is_watched, is_dialled }
+        let (flights, sends, is_listed, is_abandoned, is_watched, is_dialled) = Default::default();
+        Self { peer, serial, flights, sends, is_listed, is_abandoned, is_watched, is_dialled }
     }
 
     #[inline]
-    pub fn launch(self: &Rc<Self>, raw: RawRequest, effect: Effect) -> Flight {
-        // The engine holds fewer than 2^32 operations.
-        Flight { link: self.clone(), key: self.flights.borrow_mut().insert(raw) as u32, effect }
+    pub fn launch(self: &Rc<Self>, worker: &Worker, raw: RawRequest, effect: Effect) -> Flight {
+        self.sends.set(self.sends.get() + usize::from(effect.is_send()));
+        if effect.is_send() && !self.is_listed.replace(true) {
+            worker.endpoints.list_sender(self);
+        }
+        Flight { link: self.clone(), key: self.flights.borrow_mut().insert((raw, effect)) }
     }
 
     #[inline]
@@ -73,8 +89,32 @@ impl Link {
         self.flights.borrow().len()
     }
 
+    #[inline]
+    pub fn has_sends(&self) -> bool {
+        self.sends.get() > 0
+    }
+
     pub fn for_each_flight(&self, act: impl Fn(RawRequest)) {
-        self.flights.borrow().iter().for_each(|(_, &raw)| act(raw));
+        self.flights.borrow().iter().for_each(|(_, &(raw, _))| act(raw));
+    }
+
+    /// Waits until each send so far has ended, or depends on a receive that it may wait for.
+    pub fn dispatched(self: &Rc<Self>, worker: Owner) -> impl Future<Output = ()> + use<> {
+        let flights = self.flights.borrow();
+        let sends = flights.iter().filter(|(_, (_, effect))| effect.is_send());
+        let sends: Vec<_> =
+            sends.take(self.sends.get()).map(|(key, &(raw, _))| (key, raw)).collect();
+        let link = self.clone();
+        async move {
+            for (key, raw) in sends {
+                let is_on_its_way = || match link.flights.borrow().get(key) {
+                    Some(&(other, _)) if other != raw => false,
+                    Some((_, Effect::Message)) => !worker.engine.awaits_receive(raw),
+                    found => found.is_some(),
+                };
+                worker.until(|| !is_on_its_way()).await;
+            }
+        }
     }
 
     /// The status for an error on this endpoint. The end of a peer is no news to a client that
@@ -98,15 +138,16 @@ impl Flight {
     /// Takes the engine's result, which has an atomic operation's old value, and gives the status.
     #[inline]
     pub fn land(self, worker: &Worker, result: ucr::Result<u64>) -> ucs_status_t {
-        self.link.flights.borrow_mut().remove(self.key as usize);
+        let (_, effect) = self.link.flights.borrow_mut().remove(self.key);
+        self.link.sends.set(self.link.sends.get() - usize::from(effect.is_send()));
         match result {
             Ok(old) => {
-                self.effect.deliver(old);
+                effect.deliver(old);
                 UCS_OK
             }
             Err(error) => {
                 let Failure(status) = self.link.failure(error);
-                if !matches!(self.effect, Effect::Message) {
+                if !effect.is_send() && !self.link.is_abandoned.get() {
                     worker.endpoints.note_failure(&self.link, status);
                 }
                 status
@@ -118,8 +159,8 @@ impl Flight {
         let lanes = worker.engine.endpoint(self.link.peer).map(|it| it.lanes()).unwrap_or_default();
         let bulk: Vec<_> = lanes.bulk.iter().map(|lane| lane.name()).collect();
         match lanes.message {
-            Some(lane) => format!("ucr: on {lane}, with large payloads on {}", bulk.join(" or ")),
-            None => "ucr: connecting".into(),
+            Some(lane) => format!("on {lane}, with large payloads on {}", bulk.join(" or ")),
+            None => "connecting".into(),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use ucr::{Data, Lane, Posted};
 
@@ -36,8 +36,9 @@ pub struct Endpoint {
     pub user_data: Cell<*mut c_void>,
     /// The ordinal of the peer's endpoint that it is paired with.
     pub partner: Cell<u32>,
-    /// The client has made it, as against being given it to reply on.
-    pub is_clients: Cell<bool>,
+    /// The client has made it, or has been given it to reply on.
+    pub is_known: Cell<bool>,
+    this: Weak<Self>,
     ordinal: u32,
     handler: Cell<Option<ucp_err_handler_t>>,
     /// The task that waits for the connection's end.
@@ -55,23 +56,24 @@ pub struct Sockets {
 }
 
 impl Endpoint {
-    fn new(worker: &Worker, engine: ucr::Endpoint, link: Link, ordinal: u32) -> Self {
-        let (stream, user_data, is_clients, handler, watch, sockets, name) = Default::default();
+    fn new(worker: &Worker, engine: ucr::Endpoint, link: Link, ordinal: u32) -> Rc<Self> {
+        let (stream, user_data, is_known, handler, watch, sockets, name) = Default::default();
         let (worker, link, partner) = (worker.as_owner(), link.into(), ordinal.into());
-        Self {
+        Rc::new_cyclic(|this| Self {
+            this: this.clone(),
             engine,
             worker,
             link,
             stream,
             user_data,
             partner,
-            is_clients,
+            is_known,
             ordinal,
             handler,
             watch,
             sockets,
             name,
-        }
+        })
     }
 
     /// The client's endpoint for a connection through a listener.
@@ -87,12 +89,9 @@ impl Endpoint {
         Rc::as_ptr(self).cast_mut().cast()
     }
 
-    /// Another reference to it, which outlasts its close. Fails if it has been closed.
-    pub fn share(&self) -> Outcome<Rc<Self>> {
-        let found = self.worker.endpoints.find(self.link.peer, self.ordinal);
-        found
-            .filter(|it| std::ptr::eq(&**it, self))
-            .ok_or_else(|| Failure::invalid("the endpoint is closed"))
+    /// Another reference to it, which outlasts its close.
+    pub fn share(&self) -> Rc<Self> {
+        self.this.upgrade().expect("it is borrowed")
     }
 
     /// Has `post` start a send of `buffer` under a token.
@@ -100,27 +99,28 @@ impl Endpoint {
     pub fn start_send(
         &self,
         options: &Options,
+        effect: Effect,
         buffer: Buffer,
         post: impl FnOnce(Data, u64) -> ucr::Result<Posted>,
     ) -> Outcome<ucs_status_ptr_t> {
         let (data, conversion) = buffer.into_parts();
         let post = |token| post(data, token).map_err(|error| self.link.failure(error));
-        let role = |raw| Role::Outgoing(self.link.launch(raw, Effect::Message));
+        let role = |raw| Role::Outgoing(self.link.launch(&self.worker, raw, effect));
         self.worker.start(options, conversion, post, role)
     }
 
+    /// Connects, and has the connection's end reach the stream and the error handler.
     #[inline]
-    pub fn is_watching(&self) -> bool {
-        self.watch.get().is_some()
+    pub fn watch(&self) {
+        if self.watch.get().is_none() {
+            self.start_watching();
+        }
     }
 
-    /// Connects, and has the connection's end reach the stream and the error handler.
-    pub fn watch(self: &Rc<Self>) {
-        if self.is_watching() {
-            return;
-        }
+    #[cold]
+    fn start_watching(&self) {
         drop(self.engine.connected());
-        let (endpoint, closed) = (self.clone(), self.engine.closed());
+        let (endpoint, closed) = (self.share(), self.engine.closed());
         self.watch.set(Some(self.worker.spawn(async move {
             let failure = closed.await.0.err().map(|error| endpoint.link.failure(error));
             endpoint.on_end(failure.map_or(UCS_ERR_CONNECTION_RESET, |Failure(status)| status));
@@ -129,7 +129,7 @@ impl Endpoint {
 
     fn on_end(self: &Rc<Self>, status: ucs_status_t) {
         self.stream.finish(self, status);
-        if !self.is_clients.get() {
+        if !self.is_known.get() {
             return self.worker.endpoints.remove(self);
         }
         // The operations' callbacks come first, and may close the endpoint, which takes its handler.
@@ -144,7 +144,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// The struct has the fields of its mask.
-    unsafe fn adjust(self: &Rc<Self>, params: *const ucp_ep_params_t) {
+    unsafe fn adjust(&self, params: *const ucp_ep_params_t) {
         // SAFETY: passed on to the caller.
         let (data, handler) = unsafe {
             (
@@ -233,7 +233,7 @@ unsafe extern "C" fn ucp_ep_modify_nb(
         {
             return Err(Failure::invalid("only the user data and the error handler can change"));
         }
-        endpoint.share()?.adjust(params);
+        endpoint.adjust(params);
         Ok(std::ptr::null_mut())
     })
 }

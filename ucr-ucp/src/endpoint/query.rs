@@ -11,9 +11,14 @@ use crate::status::{Failure, Outcome};
 use crate::{sockaddr, text};
 
 impl Endpoint {
-    /// Lanes are chosen by trying them, so this connects first.
+    /// Lanes are chosen by trying them, so this connects first. It does not wait for a listener's
+    /// program, which may be this thread.
     fn lanes(&self) -> Outcome<Lanes> {
-        let connected = self.worker.hushed(|| self.engine.connected().wait().0);
+        let connected = self.engine.connected();
+        if self.sockets.get().is_some() && !connected.is_done() {
+            return Err(Failure::new(UCS_ERR_NOT_CONNECTED, "the endpoint is still connecting"));
+        }
+        let connected = self.worker.hushed(|| connected.wait().0);
         connected.map_err(|error| self.link.failure(error))?;
         Ok(self.engine.lanes())
     }

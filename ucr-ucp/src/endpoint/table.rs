@@ -25,6 +25,8 @@ pub struct Endpoints {
     failures: RefCell<BTreeMap<u64, ucs_status_t>>,
     /// By serial number: those that the client has not been told have data in their stream.
     pub readable: RefCell<BTreeMap<u64, Rc<Endpoint>>>,
+    /// By serial number: those that may have sends in flight.
+    senders: RefCell<BTreeMap<u64, Rc<Link>>>,
     /// When a close last gave up waiting for receives.
     pub gave_up_at: Cell<Option<Instant>>,
 }
@@ -42,12 +44,13 @@ impl Endpoints {
 
     fn add(&self, worker: &Worker, engine: ucr::Endpoint, ordinal: u32) -> Rc<Endpoint> {
         let link = Link::new(engine.id(), self.serial.replace(self.serial.get() + 1));
-        let endpoint = Rc::new(Endpoint::new(worker, engine, link, ordinal));
+        let endpoint = Endpoint::new(worker, engine, link, ordinal);
         self.open.borrow_mut().insert((endpoint.link.peer, ordinal), endpoint.clone());
         endpoint
     }
 
-    /// The endpoint that a peer's message names. One that is made for it goes with the connection.
+    /// The endpoint that a peer's message names. One that is made for it goes with the
+    /// connection, unless the client has been given it.
     pub fn find_or_add(&self, worker: &Worker, from: &ucr::Endpoint, ordinal: u32) -> Rc<Endpoint> {
         self.find(from.id(), ordinal).unwrap_or_else(|| {
             let endpoint = self.add(worker, from.clone(), ordinal);
@@ -67,22 +70,44 @@ impl Endpoints {
         let ordinal = std::mem::replace(count, count.wrapping_add(1));
         let early = self.find(engine.id(), ordinal);
         let endpoint = early.unwrap_or_else(|| self.add(worker, engine, ordinal));
-        endpoint.is_clients.set(true);
+        endpoint.is_known.set(true);
         endpoint.stream.advertise(&endpoint);
         endpoint
     }
 
     pub fn remove(&self, endpoint: &Endpoint) {
         self.readable.borrow_mut().remove(&endpoint.link.serial);
+        self.senders.borrow_mut().remove(&endpoint.link.serial);
         self.open.borrow_mut().remove(&(endpoint.link.peer, endpoint.ordinal));
     }
 
     #[cold]
-    pub fn note_failure(&self, link: &Link, status: ucs_status_t) {
-        // A forced close has cancelled it, and nothing will flush that endpoint.
-        if status != UCS_ERR_CANCELED {
-            self.failures.borrow_mut().entry(link.serial).or_insert(status);
+    pub fn list_sender(&self, link: &Rc<Link>) {
+        self.senders.borrow_mut().insert(link.serial, link.clone());
+    }
+
+    /// The links of the open endpoints that have sends in flight.
+    #[inline]
+    pub fn senders(&self) -> Vec<Rc<Link>> {
+        let senders = &mut *self.senders.borrow_mut();
+        if senders.is_empty() {
+            return Vec::new();
         }
+        senders.retain(|_, link| {
+            link.is_listed.set(link.has_sends());
+            link.has_sends()
+        });
+        senders.values().cloned().collect()
+    }
+
+    /// Whether an open endpoint to this peer has sends in flight.
+    pub fn is_sending_to(&self, peer: PeerId) -> bool {
+        self.open.borrow().range((peer, 0)..=(peer, u32::MAX)).any(|(_, it)| it.link.has_sends())
+    }
+
+    #[cold]
+    pub fn note_failure(&self, link: &Link, status: ucs_status_t) {
+        self.failures.borrow_mut().entry(link.serial).or_insert(status);
     }
 
     /// The failure that a flush of one endpoint, or else of them all, has to report.

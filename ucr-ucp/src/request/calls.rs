@@ -16,16 +16,24 @@ pub const MAX_DESCRIPTION: usize = 128;
 /// A blocking call yields its CPU after this many idle turns, in case the peer waits for that one.
 const SPINS: u32 = 4096;
 
+/// # Safety
+/// The request is null, or it and its worker are live.
+#[inline(always)]
+unsafe fn live(request: *mut c_void) -> Outcome<Request> {
+    given(NonNull::new(request), "request").map(Request)
+}
+
 /// Runs `act` under the lock of a request's worker.
 ///
 /// # Safety
-/// The request is null, or it and its worker are live.
+/// As for [`live`].
 #[inline(always)]
 unsafe fn with<T>(
     request: *mut c_void,
     act: impl FnOnce(&Worker, Request) -> Outcome<T>,
 ) -> Outcome<T> {
-    let request = Request(given(NonNull::new(request), "request")?);
+    // SAFETY: passed on to the caller.
+    let request = unsafe { live(request) }?;
     let worker = request.header().worker;
     act(&worker.lock(), request)
 }
@@ -60,7 +68,7 @@ pub unsafe fn detach(request: ucs_status_ptr_t) -> Outcome<ucs_status_t> {
 /// As for [`with`].
 #[inline(always)]
 pub unsafe fn wait(request: ucs_status_ptr_t) -> Outcome<ucs_status_t> {
-    let turn = |worker: &Worker, request: Request| match request.header().status.get() {
+    let turn = |worker: &Worker, request: Request| match request.header().status() {
         UCS_INPROGRESS => worker.progress().map(Err),
         status => release(worker, request).map(|()| Ok(status)),
     };
@@ -87,15 +95,15 @@ unsafe fn test<T>(
     place: Option<&mut MaybeUninit<T>>,
     part: impl FnOnce(Info) -> T,
 ) -> ucs_status_t {
-    let test = |_: &Worker, request: Request| {
-        let Header { status, info, .. } = request.header();
-        if let Some(place) = place.filter(|_| status.get() != UCS_INPROGRESS) {
-            place.write(part(info.get()));
+    guard(|| {
+        // SAFETY: passed on to the caller.
+        let request = unsafe { live(request) }?;
+        let status = request.header().status();
+        if let Some(place) = place.filter(|_| status != UCS_INPROGRESS) {
+            place.write(part(request.header().info.get()));
         }
-        Ok(status.get())
-    };
-    // SAFETY: passed on to the caller.
-    guard(|| unsafe { with(request, test) })
+        Ok(status)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -157,7 +165,12 @@ unsafe extern "C" fn ucp_request_cancel(_worker: *mut c_void, request: *mut c_vo
         Ok(())
     };
     // SAFETY: by the contract.
-    guard(|| unsafe { with(request, cancel) });
+    guard(|| unsafe {
+        // UCXX cancels other requests too, while it holds a lock that their callbacks take.
+        let seen = live(request)?;
+        let may_cancel = seen.header().is_receive && seen.header().status() == UCS_INPROGRESS;
+        if may_cancel { with(request, cancel) } else { Ok(()) }
+    });
 }
 
 /// The operation goes on, and its callback still runs.
@@ -178,16 +191,17 @@ unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     guard(|| unsafe { with(request, free) });
 }
 
-fn describe(worker: &Worker, header: &Header) -> String {
-    let role = header.role.take();
-    let text = match (&role, header.status.get()) {
-        (Role::Outgoing(flight), _) => flight.describe(worker),
-        (Role::Receive(_), _) => "ucr: a receive".into(),
-        (Role::Plain, UCS_INPROGRESS) => "ucr: in progress".into(),
-        (Role::Plain, _) => "ucr: ended".into(),
-    };
-    header.role.set(role);
-    text
+/// It does not wait for the worker's lock, for the same reason as a cancel.
+fn describe(header: &Header) -> String {
+    let lanes = header.worker.try_lock().and_then(|worker| {
+        let role = header.role.take();
+        let lanes =
+            if let Role::Outgoing(flight) = &role { Some(flight.describe(&worker)) } else { None };
+        header.role.set(role);
+        lanes
+    });
+    let state = if header.status() == UCS_INPROGRESS { "in progress" } else { "ended" };
+    format!("ucr: {}", lanes.as_deref().unwrap_or(state))
 }
 
 #[unsafe(no_mangle)]
@@ -196,9 +210,10 @@ unsafe extern "C" fn ucp_request_query(
     attr: *mut ucp_request_attr_t,
 ) -> ucs_status_t {
     // SAFETY: by the contract, the struct has the fields of its mask, and the string its size.
-    let query = |worker: &Worker, request: Request| unsafe {
+    guard(|| unsafe {
+        let request = live(request)?;
         answer!(attr,
-            UCP_REQUEST_ATTR_FIELD_STATUS => status = request.header().status.get(),
+            UCP_REQUEST_ATTR_FIELD_STATUS => status = request.header().status(),
             UCP_REQUEST_ATTR_FIELD_MEM_TYPE => mem_type = UCS_MEMORY_TYPE_HOST,
             UCP_REQUEST_ATTR_FIELD_INFO_STRING,
             UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
@@ -208,13 +223,11 @@ unsafe extern "C" fn ucp_request_query(
             let size = given(size, "debug_string_size")?;
             not_null(room, "debug_string")?;
             room.write_bytes(0, size);
-            let description = describe(worker, request.header());
+            let description = describe(request.header());
             text::fill(std::slice::from_raw_parts_mut(room, size), description.as_bytes());
         }
         Ok(UCS_OK)
-    };
-    // SAFETY: by the contract.
-    guard(|| unsafe { with(request, query) })
+    })
 }
 
 // UCX has no such request either.

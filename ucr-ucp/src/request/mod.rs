@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI8, Ordering};
 
 use ucr::{Posted, RawRequest, Received};
 
@@ -35,8 +36,11 @@ pub type Info = ucp_tag_recv_info_t;
 pub const NO_INFO: Info = Info { sender_tag: 0, length: 0 };
 
 struct Header {
-    /// `UCS_INPROGRESS` until just before the callback.
-    status: Cell<ucs_status_t>,
+    /// `UCS_INPROGRESS` until just before the callback. It is read without the worker's lock, and
+    /// publishes `info`.
+    status: AtomicI8,
+    /// It is the receive of a tagged message.
+    is_receive: bool,
     life: Cell<Life>,
     /// It goes back to the pool. Otherwise the storage is the caller's.
     is_pooled: bool,
@@ -46,6 +50,20 @@ struct Header {
     role: Cell<Role>,
     conversion: Cell<Option<Arc<Conversion>>>,
     next_free: Cell<Option<Request>>,
+}
+
+impl Header {
+    #[inline(always)]
+    fn publish(&self, status: ucs_status_t, info: Info) {
+        self.info.set(info);
+        // Release: pairs with the load in `status`.
+        self.status.store(status, Ordering::Release);
+    }
+
+    #[inline(always)]
+    fn status(&self) -> ucs_status_t {
+        self.status.load(Ordering::Acquire)
+    }
 }
 
 /// What has to be known of an operation while the engine holds it.
@@ -128,7 +146,8 @@ impl Worker {
     #[inline(always)]
     fn fresh_header(&self, options: &Options) -> Header {
         Header {
-            status: Cell::new(UCS_INPROGRESS),
+            status: AtomicI8::new(UCS_INPROGRESS),
+            is_receive: options.direction == Direction::Recv,
             life: Cell::new(Life::Running),
             is_pooled: options.storage.is_none(),
             worker: self.as_owner(),
@@ -213,8 +232,7 @@ impl Worker {
         // Open MPI ignores what a receive returns, and reads the status from its own storage.
         if let Some(storage) = options.storage.filter(|_| options.direction != Direction::Send) {
             let request = self.occupy(storage, options, (None, Role::Plain));
-            request.header().info.set(info);
-            request.header().status.set(status);
+            request.header().publish(status, info);
         }
         if status == UCS_OK { Ok(ptr::null_mut()) } else { Err(Failure(status)) }
     }
@@ -243,6 +261,16 @@ impl Worker {
             worker.end(request, status, 0);
         });
         Ok(request.as_ptr())
+    }
+
+    /// Waits for a condition that only the engine's operations change.
+    pub async fn until(&self, is_met: impl Fn() -> bool) {
+        while {
+            self.collect();
+            !is_met()
+        } {
+            self.tasks.any_turn().await;
+        }
     }
 
     #[inline]
@@ -297,10 +325,10 @@ impl Worker {
     #[inline(always)]
     fn complete(&self, (request, status, info): Ended) {
         let header = request.header();
-        let (status, is_pooled) = (settle(status, header.conversion.take()), header.is_pooled);
-        header.info.set(info);
-        header.status.set(status);
-        if let Some(callback) = header.callback.get() {
+        let status = settle(status, header.conversion.take());
+        let (callback, is_pooled) = (header.callback.get(), header.is_pooled);
+        header.publish(status, info);
+        if let Some(callback) = callback {
             // SAFETY: it came with the request.
             unsafe { callback.call(request.as_ptr(), status, info) };
         }

@@ -6,7 +6,6 @@ mod memory;
 mod transfer;
 
 use std::ffi::c_uint;
-use std::rc::Rc;
 
 use ucr::Posted;
 
@@ -44,14 +43,29 @@ impl Endpoint {
             }
             Ok(posted)
         };
-        self.worker.start(options, None, post, |raw| Role::Outgoing(self.link.launch(raw, effect)))
+        let role = |raw| Role::Outgoing(self.link.launch(&self.worker, raw, effect));
+        self.worker.start(options, None, post, role)
     }
 
     #[inline(always)]
     fn flush(&self, options: &Options) -> Outcome<ucs_status_ptr_t> {
+        let (worker, link, flushed) = (self.worker, &self.link, self.engine.iflush_windows());
         // A client of a listener flushes in order to wait until it has been let in.
-        let admitted = self.link.is_dialled.get().then(|| self.engine.connected());
-        self.worker.flush(Some(&self.link), admitted, self.engine.iflush_windows(), options)
+        let admitted =
+            link.is_dialled.get().then(|| self.engine.connected()).filter(|it| !it.is_done());
+        if flushed.is_done() && admitted.is_none() && !link.has_sends() && worker.is_settled() {
+            return worker.done(
+                options,
+                None,
+                worker.flush_result(Some(link), flushed.wait().0).map(|()| NO_INFO),
+            );
+        }
+        let (dispatched, link) = (link.dispatched(worker), link.clone());
+        worker.start_task(options, async move {
+            let admitted = if let Some(admitted) = admitted { admitted.await.0 } else { Ok(()) };
+            dispatched.await;
+            worker.flush_result(Some(&link), admitted.and(flushed.await.0))
+        })
     }
 }
 
@@ -63,40 +77,23 @@ impl Worker {
         Ok(())
     }
 
+    /// Whether every operation that has ended has had its callback, which a flush must not overtake.
+    #[inline(always)]
+    fn is_settled(&self) -> bool {
+        self.collect();
+        !self.requests.has_deferred()
+    }
+
     /// The result of a flush of one link, or else of all, which the engine has ended with `flushed`.
     #[inline(always)]
-    fn flush_result(&self, link: Option<&Link>, flushed: ucr::Result<()>) -> Outcome<()> {
+    pub fn flush_result(&self, link: Option<&Link>, flushed: ucr::Result<()>) -> Outcome<()> {
+        self.collect();
         let earlier = self.endpoints.take_failure(link);
         flushed.map_err(|error| match link {
             Some(link) => link.failure(error),
             None => error.into(),
         })?;
         earlier.map_or(Ok(()), |status| Err(Failure(status)))
-    }
-
-    /// Ends after the engine's requests, and after the callbacks of the operations that those cover.
-    #[inline(always)]
-    fn flush(
-        &self,
-        link: Option<&Rc<Link>>,
-        admitted: Option<ucr::Request<()>>,
-        flushed: ucr::Request<()>,
-        options: &Options,
-    ) -> Outcome<ucs_status_ptr_t> {
-        if flushed.is_done() && admitted.as_ref().is_none_or(ucr::Request::is_done) {
-            self.collect();
-            if !self.requests.has_deferred() {
-                let result = self.flush_result(link.map(Rc::as_ref), flushed.wait().0);
-                return self.done(options, None, result.map(|()| NO_INFO));
-            }
-        }
-        let (worker, link) = (self.as_owner(), link.cloned());
-        self.start_task(options, async move {
-            let admitted = if let Some(admitted) = admitted { admitted.await.0 } else { Ok(()) };
-            let flushed = admitted.and(flushed.await.0);
-            worker.collect();
-            worker.flush_result(link.as_deref(), flushed)
-        })
     }
 }
 
@@ -110,10 +107,25 @@ fn flush_endpoint(endpoint: Option<&Endpoint>, options: &Options) -> Outcome<ucs
 #[inline(always)]
 fn flush_worker(worker: Option<&Handle>, options: &Options) -> Outcome<ucs_status_ptr_t> {
     let worker = enter(worker)?;
-    worker.flush(None, None, worker.engine.iflush_windows(), options)
+    let (flushed, senders) = (worker.engine.iflush_windows(), worker.endpoints.senders());
+    if flushed.is_done() && senders.is_empty() && worker.is_settled() {
+        return worker.done(
+            options,
+            None,
+            worker.flush_result(None, flushed.wait().0).map(|()| NO_INFO),
+        );
+    }
+    let owner = worker.as_owner();
+    let dispatched: Vec<_> = senders.iter().map(|link| link.dispatched(owner)).collect();
+    worker.start_task(options, async move {
+        for sends in dispatched {
+            sends.await;
+        }
+        owner.flush_result(None, flushed.await.0)
+    })
 }
 
-/// Exports the three generations of a flush. As UCP has it, they do not wait for messages.
+/// Exports the three generations of a flush. They wait for no receive.
 macro_rules! flushes {
     ($flush:ident($type:ty): $nbx:ident $nb:ident $blocking:ident) => {
         #[unsafe(no_mangle)]
@@ -146,10 +158,16 @@ macro_rules! flushes {
 flushes!(flush_endpoint(Endpoint): ucp_ep_flush_nbx ucp_ep_flush_nb ucp_ep_flush);
 flushes!(flush_worker(Handle): ucp_worker_flush_nbx ucp_worker_flush_nb ucp_worker_flush);
 
+/// The engine's fence does not hold messages back. So where there can be any, this waits for a
+/// flush, as UCX's does across lanes.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_worker_fence(worker: Option<&Handle>) -> ucs_status_t {
+extern "C" fn ucp_worker_fence(handle: Option<&Handle>) -> ucs_status_t {
+    const MESSAGES: u64 = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM;
     guard(|| {
-        enter(worker)?.engine.fence_windows();
+        if given(handle, "worker")?.features & MESSAGES != 0 {
+            return Ok(ucp_worker_flush(handle));
+        }
+        enter(handle)?.engine.fence_windows();
         Ok(UCS_OK)
     })
 }

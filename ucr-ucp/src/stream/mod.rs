@@ -14,7 +14,7 @@ use crate::abi::*;
 use crate::active::label::{self, Label};
 use crate::boundary::{given, guard, not_null};
 use crate::datatype::{self, Buffer};
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Effect, Endpoint};
 use crate::options::{Callback, Direction, Options};
 use crate::request::{Info, NO_INFO};
 use crate::status::{Failure, Outcome};
@@ -48,7 +48,7 @@ unsafe fn send(
     let label = Label { id: 0, flags: label::STREAM, ordinal: endpoint.partner.get() }.to_bytes();
     // SAFETY: the caller lends the buffer until the request completes.
     unsafe {
-        endpoint.start_send(options, Buffer::new(buffer, options)?, |data, token| {
+        endpoint.start_send(options, Effect::Eager, Buffer::new(buffer, options)?, |data, token| {
             endpoint.engine.post_send_active(
                 label::CHANNEL,
                 &label,
@@ -82,9 +82,7 @@ unsafe fn recv(
     let (conversion, mut read) = (buffer.conversion(), Read { buffer, filled: 0, unit });
     match endpoint.stream.read_now(endpoint, &mut read) {
         Ok(false) => {
-            if !endpoint.is_watching() {
-                endpoint.share()?.watch();
-            }
+            endpoint.watch();
             let request = worker.open(&options, conversion)?;
             endpoint.stream.enqueue(request, read);
             Ok(request.as_ptr())
@@ -161,9 +159,7 @@ extern "C" fn ucp_stream_recv_data_nb(
     guard(|| {
         let (endpoint, length) = (given(endpoint, "ep")?, given(length, "length")?);
         let _locked = endpoint.worker.lock();
-        if !endpoint.is_watching() {
-            endpoint.share()?.watch();
-        }
+        endpoint.watch();
         let Some((data, len)) = endpoint.stream.lend(endpoint)? else { return Ok(ptr::null_mut()) };
         length.write(len);
         Ok(data)

@@ -168,7 +168,7 @@ impl Stream {
     /// Lists the endpoint for `ucp_stream_worker_poll` if it has bytes to read.
     #[inline]
     pub fn advertise(&self, endpoint: &Rc<Endpoint>) {
-        if endpoint.is_clients.get() && self.is_readable() {
+        if endpoint.is_known.get() && self.is_readable() {
             let readable = &mut *endpoint.worker.endpoints.readable.borrow_mut();
             readable.entry(endpoint.link.serial).or_insert_with(|| endpoint.clone());
         }
@@ -187,7 +187,7 @@ impl Stream {
         }
         State::fill(&mut state.parts, &mut state.held, read);
         if !state.behind.is_empty() {
-            state.advance(&endpoint.share()?);
+            state.advance(&endpoint.share());
         }
         match state.failure() {
             Some(status) if !read.may_end() => Err(Failure(status)),
@@ -210,7 +210,7 @@ impl Stream {
         state.lent.insert(address, part);
         state.held -= len;
         if !state.behind.is_empty() {
-            state.advance(&endpoint.share()?);
+            state.advance(&endpoint.share());
         }
         Ok(Some((address, len)))
     }

@@ -1,7 +1,8 @@
 // Active messages, from the child to the parent.
 #include "pair.h"
 
-enum { ID = 700, ALIGNMENT = 64, LONG_HEADER = 20000 };
+static unsigned id = 700;
+enum { ALIGNMENT = 64, LONG_HEADER = 20000 };
 static ucp_ep_h peers[2];
 
 // What the handler has last been given, and what it is to return.
@@ -24,7 +25,7 @@ static ucs_status_t note(void *arg, const void *header, size_t header_length, vo
 
 static void handle(ucp_am_recv_callback_t callback, unsigned flags) {
     ucp_am_handler_param_t param = {UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                                    UCP_AM_HANDLER_PARAM_FIELD_CB, ID, flags, callback};
+                                    UCP_AM_HANDLER_PARAM_FIELD_CB, id, flags, callback};
     OK(ucp_worker_set_am_recv_handler(worker, &param));
 }
 
@@ -33,7 +34,7 @@ static void *pass(ucp_ep_h endpoint, size_t header_length, size_t length, unsign
     ucp_request_param_t param = with_flags(flags);
     seen.calls = 0, verdict = answer;
     meet();
-    if (!child) return ucp_am_send_nbx(endpoint, ID, patterned(3, header_length), header_length, patterned(4, length), length, &param);
+    if (!child) return ucp_am_send_nbx(endpoint, id, patterned(3, header_length), header_length, patterned(4, length), length, &param);
     while (!seen.calls) ucp_worker_progress(worker);
     CHECK(seen.calls == 1 && seen.length == length && seen.header_length == header_length);
     return NULL;
@@ -101,16 +102,34 @@ static ucs_status_t count(void *arg, const void *header, size_t header_length, v
     return UCS_OK;
 }
 
+static void a_message_whose_handler_is_removed_is_refused(void) {
+    handle(NULL, 0), meet();
+    if (!child) CHECK(status_of(ucp_am_send_nbx(peers[0], id, NULL, 0, patterned(4, LARGE), LARGE, &PLAIN)) == UCS_ERR_REJECTED);
+    meet();
+}
+
+static void a_reply_endpoint_outlasts_its_peer(void) {
+    ucp_worker_h first = worker;
+    handle(note, 0);
+    if (!child) OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &worker));
+    WAIT(pass(child ? NULL : to_peer((ucp_ep_params_t){0}), 0, 1, UCP_AM_SEND_FLAG_REPLY, UCS_OK));
+    if (!child) return ucp_worker_destroy(worker), (void)(worker = first);
+    ucs_status_t status;
+    while ((status = status_of(ucp_tag_send_nbx(seen.param.reply_ep, "", 0, 1, &PLAIN))) == UCS_OK) ucp_worker_progress(worker);
+    for (int turn = 0; turn < 100000; turn++) ucp_worker_progress(worker);
+    CHECK(status == UCS_ERR_CONNECTION_RESET && status_of(ucp_tag_send_nbx(seen.param.reply_ep, "", 0, 1, &PLAIN)) == status);
+}
+
 // They are more than the sender has credit for, and have no handler at first.
 static void a_flood_of_small_messages_comes_whole_and_in_order(void) {
     enum { FLOOD = 20000 };
     static void *sends[FLOOD];
     char *bytes = patterned(4, 2000);
-    handle(NULL, 0), seen.calls = 0;
+    seen.calls = 0, id++;
     meet();
     for (int i = 0; !child && i < FLOOD; i++) {
         ucp_request_param_t copied = with_flags(UCP_AM_SEND_FLAG_COPY_HEADER);
-        sends[i] = ucp_am_send_nbx(peers[0], ID, &i, sizeof i, bytes, 2000, &copied);
+        sends[i] = ucp_am_send_nbx(peers[0], id, &i, sizeof i, bytes, 2000, &copied);
     }
     meet();
     handle(count, 0);
@@ -127,5 +146,7 @@ int main(void) {
     a_reply_endpoint_is_the_senders_partner();
     a_handler_keeps_its_data();
     a_flood_of_small_messages_comes_whole_and_in_order();
+    a_message_whose_handler_is_removed_is_refused();
+    a_reply_endpoint_outlasts_its_peer();
     finish();
 }

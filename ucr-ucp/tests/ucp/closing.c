@@ -21,7 +21,7 @@ static void wait_for(void *request) {
     ucp_request_free(request);
 }
 
-// Only the close makes progress, so the first one has to wait for the connection too.
+// Only a flush or the close makes progress, so the first has to wait for the connection too.
 static void send_and_close(int from_peer) {
     char address[4096], bytes[SIZE];
     CHECK(read(from_peer, address, sizeof address) > 0);
@@ -30,7 +30,8 @@ static void send_and_close(int from_peer) {
     for (int i = 0; i < ENDPOINTS; i++) CHECK(ucp_ep_create(worker, &peer, &endpoints[i]) == UCS_OK);
     for (int i = 0; i < ENDPOINTS; i++) {
         void *send = ucp_tag_send_nbx(endpoints[i], memset(bytes, 1 + i, SIZE), SIZE, i, &PLAIN);
-        wait_for(ucp_disconnect_nb(endpoints[i]));
+        wait_for(i == 0 ? ucp_ep_flush_nbx(endpoints[i], &PLAIN) : NULL);
+        wait_for(ucp_ep_close_nb(endpoints[i], i == 0 ? UCP_EP_CLOSE_MODE_FORCE : UCP_EP_CLOSE_MODE_FLUSH));
         CHECK(!send || ucp_request_check_status(send) == UCS_OK);
         wait_for(send);
     }

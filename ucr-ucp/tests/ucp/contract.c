@@ -141,9 +141,12 @@ static void a_close_takes_back_a_send_that_nobody_receives(ucp_ep_params_t *peer
     ucp_ep_h endpoint;
     CHECK(ucp_ep_create(worker, peer, &endpoint) == UCS_OK);
     void *unmatched = ucp_tag_send_nbx(endpoint, large, sizeof large, 10, &plain);
+    void *other = ucp_tag_send_sync_nbx(self, "data", 4, 11, &plain);
+    // Neither waits for a receive, and the other endpoint's send is none of the close's business.
+    CHECK(ucp_ep_flush(endpoint) == UCS_OK && ucp_worker_flush(worker) == UCS_OK);
     wait_for(ucp_ep_close_nbx(endpoint, &plain));
     CHECK(ucp_request_check_status(unmatched) == UCS_ERR_CANCELED);
-    ucp_request_free(unmatched);
+    ucp_request_free(unmatched), wait_for(recv_tag(11, NULL)), wait_for(other);
 }
 
 static void refusals_have_their_status(ucp_context_h context) {

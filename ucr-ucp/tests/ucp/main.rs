@@ -21,15 +21,11 @@ fn pass(name: &str, setting: &str, argument: &str) -> Finished {
 #[track_caller]
 fn pass_on(lane: &str, name: &str, bytes: u64) -> Finished {
     let run = pass(name, if lane == "tcp" { "UCX_TLS=tcp " } else { "" }, lane);
-    let sent = |lanes: &[&str]| -> u64 {
-        let reports = run.stderr.lines().filter_map(|line| line.split_once(" and received:"));
-        let counters =
-            reports.flat_map(|(sent, _)| sent.split(' ').filter_map(|it| it.split_once('=')));
-        counters
-            .filter(|(lane, _)| lanes.contains(lane))
-            .map(|it| it.1.parse::<u64>().unwrap())
-            .sum()
-    };
+    // The log has the causes of the failures that the programs provoke.
+    let reports = run.stderr.lines().filter(|line| line.starts_with("ucr: process "));
+    let reports: Vec<_> = reports.collect();
+    let quiet = Finished { stderr: reports.join("\n"), stdout: String::new(), status: run.status };
+    let sent = |lanes| rig::sent(&quiet, reports.len(), lanes);
     let (local, network) = (sent(&["mm", "cma"]), sent(&["tcp"]));
     let (chosen, other) = if lane == "tcp" { (network, local) } else { (local, network) };
     assert!(chosen >= bytes && other == 0, "{run}");

@@ -1,5 +1,6 @@
 // Memory, keys, puts, gets and atomics. The child owns the memory, and makes no call while it is used.
 #include <sys/mman.h>
+#include <time.h>
 
 #include "pair.h"
 
@@ -133,6 +134,23 @@ static void what_a_key_does_not_allow_fails(void) {
     }
 }
 
+// The owner is stopped for longer than a close waits for receives.
+static void a_close_waits_for_a_slow_owner(void) {
+    struct shared it = share(calloc(LARGE, 1), LARGE, 0, 0);
+    if (child) {
+        ucp_ep_h closing = to_peer((ucp_ep_params_t){0});
+        char *bytes = patterned(3, LARGE);
+        CHECK(kill(child, SIGSTOP) == 0 && waitpid(child, NULL, WUNTRACED) == child);
+        for (int at = 0; at < LARGE; at += 1024) CHECK(ucp_put_nbi(closing, bytes + at, 1024, (uint64_t)it.start + at, it.key) >= 0);
+        void *request = ucp_ep_close_nbx(closing, &PLAIN);
+        for (time_t end = time(NULL) + 3; time(NULL) < end; usleep(1000)) ucp_worker_progress(worker);
+        CHECK(kill(child, SIGCONT) == 0), WAIT(request);
+    }
+    hand_back();
+    CHECK(child || has_pattern(it.start, 3, LARGE));
+    unshare_it(it);
+}
+
 int main(int count, char **arguments) {
     is_local = strcmp(arguments[1], "tcp") != 0;
     start(UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64, (ucp_worker_params_t){0});
@@ -146,5 +164,6 @@ int main(int count, char **arguments) {
     CHECK(reserved[LARGE] == 42);
     empty_memory_has_a_key();
     what_a_key_does_not_allow_fails();
+    a_close_waits_for_a_slow_owner();
     finish();
 }

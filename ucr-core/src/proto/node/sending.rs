@@ -11,6 +11,13 @@ use crate::proto::ops::{self, Stage, Started};
 use crate::proto::tag::send::Envelope;
 
 impl Node {
+    /// Whether this is a send that its peer has been told of, and has not asked for.
+    pub fn is_announced(&mut self, id: OpId) -> bool {
+        let ops = &mut self.common.ops;
+        let peer = ops.pending(id).and_then(|op| self.peers.get(op.info().source));
+        peer.is_some_and(|peer| peer.sender.is_announced(&peer.conn.wire, ops, id))
+    }
+
     /// The fast path: puts a small message straight into the lane's memory, or does nothing.
     #[inline(always)]
     pub fn send_inline(&mut self, id: PeerId, envelope: &Envelope, payload: &[u8]) -> bool {

@@ -152,6 +152,7 @@ impl Origin {
             Some(Err(method)) => method,
             None => None,
         };
+        grant.present_once(|| self.grants.reopen(&mut conn.wire, ops, grant));
         let op = ops.create_in(0, conn.wire.id(), 0, memory);
         let key = self.table.insert(Operation {
             op: op.id(),
@@ -246,7 +247,6 @@ impl Origin {
     fn issue(&mut self, conn: &mut Connection, ops: &mut Ops, id: OpId) -> Option<bool> {
         let Stage::OneSided { key } = ops.at(id).stage() else { return Some(true) };
         let it = &mut self.table[key];
-        it.grant.present_once(|| self.grants.reopen(&mut conn.wire, ops, &it.grant));
         if it.grant.awaits_owner(&mut conn.wire, ops) {
             return None;
         }

@@ -11,6 +11,11 @@ use crate::proto::trim::IN_USE;
 use crate::proto::wire::Wire;
 
 impl Sender {
+    /// Whether it is up to a receive to go on with this send.
+    pub fn is_announced(&mut self, wire: &Wire, ops: &mut Ops, id: OpId) -> bool {
+        self.find(wire, ops, id).is_some_and(|(send, _)| send.step == Step::Announced)
+    }
+
     /// Cancels a send if the peer has not acted on it. It ends as cancelled only if that is sure.
     ///
     /// With `now` it ends at once in any case, and may still arrive, but only whole.

@@ -114,6 +114,7 @@ macro_rules! setups {
                 many_short_sends_are_buffered: SETUP.check(2, "both_send_many_first", 38 * MIB);
                 a_first_send_ends_while_its_receiver_sleeps: SETUP.check(8, "receiver_sleeps", 8);
                 one_sided_calls_work_on_every_window: SETUP.check(2, WINDOWS, 48 * MIB);
+                one_sided_calls_end_while_the_target_computes: SETUP.check(2, BUSY_TARGET, 2 * MIB);
                 windows_and_buffers_may_be_empty: SETUP.check(2, "empty_windows null_buffers", 100);
                 threads_share_a_rank: SETUP.check(2, "threads threads_block threads_probe", 12 * MIB);
                 processes_join_on_a_host_with_many_interfaces: SETUP.join();
@@ -136,14 +137,13 @@ const BUSY_TARGET: &str = "allocated_window_of_busy_target created_window_of_bus
 setups! {
     open_mpi_on_shared_memory: "ompi", false {
         longer_blocking_sends_are_buffered: SETUP.check(2, "both_send_192k_first", MIB);
-        one_sided_calls_end_while_the_target_computes: SETUP.check(2, BUSY_TARGET, 2 * MIB);
         all_ranks_of_a_host_share_a_window: SETUP.check(2, "shared_window", 1);
     }
     open_mpi_on_tcp: "ompi", true {
         longer_blocking_sends_are_buffered: SETUP.check(2, "both_send_192k_first", MIB);
     }
     mpich_on_shared_memory: "mpich", false {
-        one_sided_calls_end_while_the_target_computes: SETUP.check(2, BUSY_TARGET, 2 * MIB);
+        a_probe_sees_past_the_limits_on_messages: SETUP.check(2, "probe_behind_very_many", 3 * MIB);
     }
     mpich_on_tcp: "mpich", true {}
 }

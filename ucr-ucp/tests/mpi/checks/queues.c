@@ -20,6 +20,9 @@ static void probe_behind(int count, int size) {
 
 CASE(probe_behind_short_messages) { probe_behind(100000, 8); }
 
+// More than the defaults of UCR_EAGER_LIMIT and UCR_UNEXPECTED_LIMIT admit together. UCX has no limit.
+CASE(probe_behind_very_many) { probe_behind(450000, 8); }
+
 CASE(probe_behind_many_bytes) { probe_behind(600, 32 << 10); }
 
 CASE(probe_behind_long_messages) { probe_behind(50, 300 << 10); }

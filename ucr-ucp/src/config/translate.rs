@@ -23,6 +23,10 @@ pub fn to_engine(settings: &Settings) -> Outcome<(Config, Vec<String>)> {
     let mut it = Translation { settings, config: settings.native.clone(), warnings: Vec::new() };
     // Programs expect a first send, and a close, to end while the peer computes.
     it.set("SERVICE_THREAD", "y", "")?;
+    // UCX buffers any number of short sends, and programs rely on it. One limit remains for a flood.
+    it.set("EAGER_LIMIT", "inf", "")?;
+    it.set("UNEXPECTED_LIMIT", "inf", "")?;
+    it.set("HELD_LIMIT", "1G", "")?;
     it.set_lanes()?;
     it.set_twins()?;
     it.set_threshold()?;

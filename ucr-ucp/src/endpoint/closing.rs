@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::Endpoint;
+use super::link::Stage;
 use crate::abi::*;
 use crate::boundary::{given, guard};
 use crate::options::{Direction, Options};
@@ -22,7 +23,7 @@ impl Endpoint {
     /// Ends the sends without the peer's help.
     fn abort(&self) {
         let worker = &self.worker;
-        self.link.is_abandoned.set(true);
+        self.link.stage.set(Stage::Abandoned);
         self.link.for_each_flight(|raw| worker.engine.abort_raw(raw));
         // A failure that has not been taken would fail the close of another endpoint to that peer.
         worker.collect();
@@ -77,6 +78,7 @@ unsafe fn close(handle: *const Endpoint, options: &Options) -> Outcome<ucs_statu
     let worker = worker.lock();
     let endpoint = endpoint.share();
     worker.endpoints.remove(&endpoint);
+    endpoint.link.stage.set(Stage::Closing);
     endpoint.handler.set(None);
     endpoint.watch.get().inspect(|&task| worker.tasks.cancel(task));
     endpoint.stream.discard(&endpoint);

@@ -24,12 +24,20 @@ pub struct Link {
     sends: Cell<usize>,
     /// Its worker has it among those that may have sends.
     pub is_listed: Cell<bool>,
-    /// Nothing will flush it any more.
-    pub is_abandoned: Cell<bool>,
+    pub stage: Cell<Stage>,
     /// The client has an error handler, and so expects peers to go.
     pub is_watched: Cell<bool>,
     /// It was made from a socket address.
     pub is_dialled: Cell<bool>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Stage {
+    #[default]
+    Open,
+    Closing,
+    /// Closed by force, so nothing will flush it any more.
+    Abandoned,
 }
 
 /// What an operation does, as far as its end is concerned.
@@ -71,8 +79,8 @@ pub struct Flight {
 
 impl Link {
     pub fn new(peer: PeerId, serial: u64) -> Self {
-        let (flights, sends, is_listed, is_abandoned, is_watched, is_dialled) = Default::default();
-        Self { peer, serial, flights, sends, is_listed, is_abandoned, is_watched, is_dialled }
+        let (flights, sends, is_listed, stage, is_watched, is_dialled) = Default::default();
+        Self { peer, serial, flights, sends, is_listed, stage, is_watched, is_dialled }
     }
 
     #[inline]
@@ -129,6 +137,11 @@ impl Link {
                 tracing::info!("{error}");
                 Failure(status_of(&error))
             }
+            // Two programs that end with a message unreceived, which UCX passes over in silence.
+            ErrorKind::Closed | ErrorKind::Rejected if self.stage.get() != Stage::Open => {
+                tracing::warn!("{error}");
+                Failure(status_of(&error))
+            }
             _ => error.into(),
         }
     }
@@ -147,7 +160,7 @@ impl Flight {
             }
             Err(error) => {
                 let Failure(status) = self.link.failure(error);
-                if !effect.is_send() && !self.link.is_abandoned.get() {
+                if !effect.is_send() && self.link.stage.get() != Stage::Abandoned {
                     worker.endpoints.note_failure(&self.link, status);
                 }
                 status

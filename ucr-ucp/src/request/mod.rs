@@ -333,8 +333,11 @@ impl Worker {
             unsafe { callback.call(request.as_ptr(), status, info) };
         }
         // The caller's own storage may be gone by now.
-        if is_pooled && request.header().life.replace(Life::Ended) == Life::Released {
-            self.requests.pool.put(request);
+        match is_pooled.then(|| request.header().life.get()) {
+            // It stays released, since MPICH releases some requests both in the callback and after it.
+            Some(Life::Released) => self.requests.pool.put(request),
+            Some(_) => request.header().life.set(Life::Ended),
+            None => {}
         }
     }
 }

@@ -20,7 +20,9 @@ fn pass(name: &str, setting: &str, argument: &str) -> Finished {
 /// Requires that the lane, and no other between processes, has sent at least `bytes`.
 #[track_caller]
 fn pass_on(lane: &str, name: &str, bytes: u64) -> Finished {
-    let run = pass(name, if lane == "tcp" { "UCX_TLS=tcp " } else { "" }, lane);
+    // The limit lets a flood use up its credit.
+    let lanes = if lane == "tcp" { "tcp" } else { "all" };
+    let run = pass(name, &format!("UCX_TLS={lanes} UCR_EAGER_LIMIT=16M "), lane);
     // The log has the causes of the failures that the programs provoke.
     let reports = run.stderr.lines().filter(|line| line.starts_with("ucr: process "));
     let reports: Vec<_> = reports.collect();

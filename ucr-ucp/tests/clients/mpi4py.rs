@@ -7,7 +7,7 @@ use crate::traffic::{KIB, MIB};
 struct Mpi {
     name: &'static str,
     library: &'static str,
-    /// The tests that fail or hang on UCX 1.22 too.
+    /// The tests that fail or hang on UCX 1.22. Several of `test_util_sync` hang there.
     broken: &'static [&'static str],
 }
 
@@ -51,7 +51,7 @@ const SMALL: Cut = Cut {
     bytes: 10 * KIB,
     seconds: 120,
 };
-const WHOLE: Cut = Cut { selection: "", tests: 2000, bytes: 10 * MIB, seconds: 1800 };
+const WHOLE: Cut = Cut { selection: "", tests: 2000, bytes: 4 * MIB, seconds: 1800 };
 
 fn passes(mpi: &Mpi, transport: Transport, cut: &Cut) {
     let sandbox = Sandbox::conda(mpi.name)

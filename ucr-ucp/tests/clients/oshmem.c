@@ -22,12 +22,14 @@ struct symmetric {
     unsigned char bytes[BYTES + 2];
     uint32_t words32[3];
     uint64_t words64[3];
-    long flag, lock, counter;
+    long flag, counter;
     long values[64], results[64];
 };
 
 static int me, processes, next, previous;
 static unsigned char local[BYTES + 2];
+/* OSHMEM derives a lock's home from its address, and those of static data differ by process. */
+static long *heap_lock;
 
 static unsigned char pattern(int owner, size_t index) { return 1 + (index + 37 * owner) % 251; }
 
@@ -121,10 +123,10 @@ static void contended_counter(struct symmetric *s) {
 
 static void locks(struct symmetric *s) {
     for (int round = 0; round < ROUNDS; round++) {
-        shmem_set_lock(&s->lock);
+        shmem_set_lock(heap_lock);
         shmem_long_p(&s->counter, shmem_long_g(&s->counter, 0) + 1, 0);
         shmem_quiet();
-        shmem_clear_lock(&s->lock);
+        shmem_clear_lock(heap_lock);
     }
     shmem_barrier_all();
     CHECK(shmem_long_g(&s->counter, 0) == (long)ROUNDS * processes);
@@ -210,7 +212,9 @@ int main(int count, char **arguments) {
     next = (me + 1) % processes;
     previous = (me + processes - 1) % processes;
     struct symmetric *places[] = {shmem_malloc(sizeof data), &data};
-    CHECK(count == 2 && processes >= 2 && processes <= MOST_PROCESSES && places[0]);
+    heap_lock = shmem_calloc(1, sizeof(long));
+    CHECK(places[0] && heap_lock);
+    CHECK(count == 2 && processes >= 2 && processes <= MOST_PROCESSES);
 
     RUN(put_and_get)
     RUN(to_itself)
@@ -224,6 +228,7 @@ int main(int count, char **arguments) {
     RUN(collectives)
     pointers(places[0], strcmp(arguments[1], "mapped") == 0);
 
+    shmem_free(heap_lock);
     shmem_free(places[0]);
     shmem_finalize();
     if (me == 0) puts("all passed");

@@ -58,6 +58,7 @@ impl From<Error> for Failure {
     }
 }
 
+/// Programs on UCXX match the words for unreachable, truncated and timed-out endpoints.
 #[unsafe(no_mangle)]
 extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
     match status {
@@ -68,7 +69,7 @@ extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
         UCS_ERR_IO_ERROR => c"Input or output failed",
         UCS_ERR_NO_MEMORY => c"Out of memory or another resource",
         UCS_ERR_INVALID_PARAM => c"Invalid parameter",
-        UCS_ERR_UNREACHABLE => c"No lane reaches the peer",
+        UCS_ERR_UNREACHABLE => c"Destination is unreachable",
         UCS_ERR_INVALID_ADDR => c"Invalid address",
         UCS_ERR_NOT_IMPLEMENTED => c"Not implemented",
         UCS_ERR_MESSAGE_TRUNCATED => c"Message truncated",
@@ -88,7 +89,7 @@ extern "C" fn ucs_status_string(status: ucs_status_t) -> *const c_char {
         UCS_ERR_REJECTED => c"Rejected by the peer",
         UCS_ERR_NOT_CONNECTED => c"Not connected",
         UCS_ERR_CONNECTION_RESET => c"The peer is lost, or has closed the connection",
-        UCS_ERR_ENDPOINT_TIMEOUT => c"The endpoint has timed out",
+        UCS_ERR_ENDPOINT_TIMEOUT => c"Endpoint timeout",
         _ => c"Unknown status",
     }
     .as_ptr()

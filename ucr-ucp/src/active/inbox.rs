@@ -97,12 +97,21 @@ impl Worker {
         if label.has(label::STREAM) {
             return stream::on_message(self, label.ordinal, message);
         }
+        self.settle_sends();
         let arrival = Arrival { label, message, long_header: None };
         let must_wait = self.is_hushed.get()
             || label.has(label::IS_HEADER | label::FOLLOWS_HEADER)
             || self.inbox.queues.borrow().contains_key(&arrival.message.source());
         if let Some(arrival) = if must_wait { Some(arrival) } else { self.offer(arrival) } {
             self.enqueue(arrival, VecDeque::push_back);
+        }
+    }
+
+    /// MPICH needs the callback of a send to run before the handler of its reply.
+    #[inline(always)]
+    fn settle_sends(&self) {
+        if !self.is_hushed.get() {
+            self.complete_due();
         }
     }
 
@@ -219,11 +228,13 @@ async fn work_off(worker: Owner, source: PeerId) {
             let Some(header) = inbox.long_headers.borrow_mut().remove(&source) else { continue };
             arrival.long_header = Some(header);
         }
+        worker.settle_sends();
         let Some(arrival) = worker.offer(arrival) else { continue };
         let (label, header, len) =
             (arrival.label, arrival.header().to_vec(), arrival.message.len());
         let sender = arrival.message.endpoint();
         let Ok(bytes) = Bytes::gather(arrival.message, alignment).await else { continue };
+        worker.settle_sends();
         // Both may have changed meanwhile.
         if let Some(handler) = worker.handler(label.id).flatten().or_else(|| warn_of_drop(label.id))
         {

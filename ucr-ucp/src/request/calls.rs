@@ -4,12 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
+use ucr::RawRequest;
+
 use super::{Header, Info, Life, Request, Role};
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::status::{Failure, Outcome};
 use crate::text;
-use crate::worker::Worker;
+use crate::worker::{Handle, Worker};
 
 /// Room enough for what `ucp_request_query` says.
 pub const MAX_DESCRIPTION: usize = 128;
@@ -145,15 +147,37 @@ unsafe extern "C" fn ucp_stream_recv_request_test(
     unsafe { test(request, length, |info| info.length) }
 }
 
+/// The engine's name for a receive that it still holds. Any address may be asked about.
+fn held_receive(worker: &Worker, request: Request, is_pooled: bool) -> Option<RawRequest> {
+    if !is_pooled {
+        let lodged = worker.requests.lodged.borrow();
+        return lodged.iter().find_map(|(_, &(it, raw))| (it == request).then_some(raw));
+    }
+    let role = request.header().role.take();
+    let raw = if let Role::Receive(raw) = role { Some(raw) } else { None };
+    request.header().role.set(role);
+    raw
+}
+
 /// The callback of a receive that is cancelled runs within this call, as in UCX: MPICH takes one
 /// that has not run by then to mean that the receive has matched. All others wait for progress.
+///
+/// For a send to its own rank, MPICH passes an address that is no request.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_cancel(_worker: *mut c_void, request: *mut c_void) {
-    let cancel = |worker: &Worker, request: Request| {
-        let role = request.header().role.take();
-        let raw = if let Role::Receive(raw) = role { Some(raw) } else { None };
-        request.header().role.set(role);
-        let Some(raw) = raw else { return Ok(()) };
+extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: Option<NonNull<c_void>>) {
+    guard(|| {
+        let (worker, Some(request)) = (given(worker, "worker")?, request.map(Request)) else {
+            return Ok(());
+        };
+        let is_pooled = worker.requests.pool.has(request);
+        // UCXX cancels other requests too, while it holds a lock that their callbacks take.
+        if is_pooled
+            && !(request.header().is_receive && request.header().status() == UCS_INPROGRESS)
+        {
+            return Ok(());
+        }
+        let worker = worker.lock();
+        let Some(raw) = held_receive(&worker, request, is_pooled) else { return Ok(()) };
         worker.engine.cancel_raw(raw);
         while let Some(ended @ (other, status, _)) = worker.next_ended() {
             if other == request && status == UCS_ERR_CANCELED {
@@ -163,13 +187,6 @@ unsafe extern "C" fn ucp_request_cancel(_worker: *mut c_void, request: *mut c_vo
             worker.defer(ended);
         }
         Ok(())
-    };
-    // SAFETY: by the contract.
-    guard(|| unsafe {
-        // UCXX cancels other requests too, while it holds a lock that their callbacks take.
-        let seen = live(request)?;
-        let may_cancel = seen.header().is_receive && seen.header().status() == UCS_INPROGRESS;
-        if may_cancel { with(request, cancel) } else { Ok(()) }
     });
 }
 

@@ -13,6 +13,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI8, Ordering};
 
+use slab::Slab;
 use ucr::{Posted, RawRequest, Received};
 
 pub use self::calls::{MAX_DESCRIPTION, detach, wait};
@@ -73,6 +74,8 @@ pub enum Role {
     Plain,
     /// The receive of a tagged message. `ucp_request_cancel` cancels nothing else.
     Receive(RawRequest),
+    /// The same in the caller's storage, with its key among those.
+    LodgedReceive(usize),
     /// A send or a one-sided operation.
     Outgoing(Flight),
 }
@@ -86,7 +89,7 @@ enum Life {
 }
 
 /// A request that has a header. Only its worker keeps one, and only while the storage lasts.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Request(NonNull<c_void>);
 
 impl Request {
@@ -122,11 +125,13 @@ pub struct Requests {
     pool: Pool,
     /// Those that have ended outside the engine's queue, and wait for their callback.
     deferred: RefCell<VecDeque<Ended>>,
+    /// The receives in their callers' storage, by which a cancel knows those from other addresses.
+    lodged: RefCell<Slab<(Request, RawRequest)>>,
 }
 
 impl Requests {
     pub fn new(shape: Shape) -> Self {
-        Self { pool: Pool::new(shape), deferred: Default::default() }
+        Self { pool: Pool::new(shape), deferred: Default::default(), lodged: Default::default() }
     }
 
     #[inline(always)]
@@ -198,7 +203,13 @@ impl Worker {
         let place = self.place(options)?;
         match post(place.as_ptr().expose_provenance() as u64) {
             Ok(Posted::Pending(raw)) => {
-                Ok(self.occupy(place, options, (conversion, role(raw))).as_ptr())
+                let role = match role(raw) {
+                    Role::Receive(raw) if options.storage.is_some() => Role::LodgedReceive(
+                        self.requests.lodged.borrow_mut().insert((Request(place), raw)),
+                    ),
+                    role => role,
+                };
+                Ok(self.occupy(place, options, (conversion, role)).as_ptr())
             }
             Ok(Posted::Done(received)) => self.done(options, conversion, Ok(info_of(received))),
             Err(failure) => self.done(options, conversion, Err(failure)),
@@ -285,7 +296,11 @@ impl Worker {
         let ucr::Completion { token, received, result, .. } = self.engine.next_completion()?;
         // Only `start` makes tokens, and a request lasts at least until its callback.
         let request = Request(NonNull::new(ptr::with_exposed_provenance_mut(token as usize))?);
-        let status = match request.header().role.take() {
+        let role = request.header().role.take();
+        if let Role::LodgedReceive(key) = role {
+            self.requests.lodged.borrow_mut().remove(key);
+        }
+        let status = match role {
             Role::Outgoing(flight) => flight.land(self, result.map(|()| received.tag)),
             _ => result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK),
         };

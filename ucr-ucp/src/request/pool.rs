@@ -1,8 +1,11 @@
 //! The storage of requests.
 
 use std::alloc::{self, Layout};
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ptr::NonNull;
+
+use parking_lot::Mutex;
 
 use super::{ALIGNMENT, HEADER_SIZE, Header, Request};
 use crate::abi::*;
@@ -30,7 +33,8 @@ impl Shape {
 
 pub struct Pool {
     shape: Shape,
-    allocated: RefCell<Vec<Request>>,
+    /// It has a lock of its own, for [`Self::has`].
+    allocated: Mutex<BTreeSet<Request>>,
     /// The first of those that are free, which are linked through their headers.
     free: Cell<Option<Request>>,
 }
@@ -57,6 +61,11 @@ impl Pool {
         request.header().next_free.set(self.free.replace(Some(request)));
     }
 
+    /// Any thread may ask, about any address.
+    pub fn has(&self, request: Request) -> bool {
+        self.allocated.lock().contains(&request)
+    }
+
     /// The client's `init` runs once for each allocation, and its bytes survive reuse.
     #[cold]
     fn allocate(&self, blank: Header) -> Outcome<Request> {
@@ -69,7 +78,7 @@ impl Pool {
             self.shape.init.inspect(|init| init(request.as_ptr()));
             request
         };
-        self.allocated.borrow_mut().push(request);
+        self.allocated.lock().insert(request);
         self.put(request);
         Ok(request)
     }

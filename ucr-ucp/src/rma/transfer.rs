@@ -2,8 +2,6 @@
 
 use std::ffi::c_void;
 
-use ucr::Posted;
-
 use super::RemoteKey;
 use crate::abi::*;
 use crate::boundary::{given, guard};
@@ -35,12 +33,10 @@ unsafe fn transfer_run(
     }
     let (window, offset) = given(key, "rkey")?.reach(endpoint, address, run.len())?;
     // SAFETY: passed on to the caller.
-    let post = |token| -> ucr::Result<Posted> {
-        unsafe {
-            match way {
-                Way::Put => window.post_put(offset, run.cast(), run.len(), token),
-                Way::Get => window.post_get(offset, run.cast(), run.len(), token),
-            }
+    let post = |token| unsafe {
+        match way {
+            Way::Put => window.post_put(offset, run.cast(), run.len(), token),
+            Way::Get => window.post_get(offset, run.cast(), run.len(), token),
         }
     };
     endpoint.start_one_sided(options, Effect::OneSided, post)
@@ -102,13 +98,13 @@ unsafe fn transfer(
 macro_rules! generations {
     ($way:expr, $nbx:ident, $nb:ident, $nbi:ident, $blocking:ident) => {
         generations!(@one $way, $nbx(param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-            Options::read(param, Direction::Send)?, Ok);
+            Options::read(param, Direction::Send)?);
         generations!(@one $way, $nb(callback: Option<ucp_send_callback_t>) -> ucs_status_ptr_t,
-            Options::send(datatype::BYTES, callback), Ok);
+            Options::send(datatype::BYTES, callback));
         generations!(@one $way, $nbi() -> ucs_status_t, Options::default(), request::detach);
         generations!(@one $way, $blocking() -> ucs_status_t, Options::default(), request::wait);
     };
-    (@one $way:expr, $name:ident($($last:ident: $type:ty)?) -> $result:ty, $options:expr, $then:expr) => {
+    (@one $way:expr, $name:ident($($last:ident: $type:ty)?) -> $result:ty, $options:expr $(, $then:path)?) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
             endpoint: Option<&Endpoint>,
@@ -120,7 +116,8 @@ macro_rules! generations {
         ) -> $result {
             // SAFETY: by the contract.
             guard(|| unsafe {
-                $then(transfer(endpoint, ($way, buffer, count), (address, key), &$options)?)
+                transfer(endpoint, ($way, buffer, count), (address, key), &$options)
+                    $(.and_then(|request| $then(request)))?
             })
         }
     };

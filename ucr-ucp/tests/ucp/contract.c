@@ -92,6 +92,15 @@ static void a_cancel_runs_its_own_callback_and_no_other(void) {
     CHECK(calls == 11);
 }
 
+static void a_cancel_finds_the_callers_storage_and_ignores_other_addresses(size_t request_size) {
+    char *request = malloc(request_size) + request_size;
+    CHECK(ucp_tag_recv_nbr(worker, large, 4, ucp_dt_make_contig(1), 12, -1, request) == UCS_OK);
+    ucp_request_cancel(worker, before_a_fault(0) + getpagesize());
+    CHECK(ucp_request_check_status(request) == UCS_INPROGRESS);
+    ucp_request_cancel(worker, request);
+    CHECK(ucp_request_check_status(request) == UCS_ERR_CANCELED);
+}
+
 static void requests_are_reused(void) {
     int before = made;
     for (int i = 0; i < 100; i++) ucp_request_free(recv_tag(5, NULL)), send_tag(5), progress();
@@ -196,6 +205,7 @@ int main(void) {
     callbacks_run_only_in_progress();
     only_free_drops_the_callback();
     a_cancel_runs_its_own_callback_and_no_other();
+    a_cancel_finds_the_callers_storage_and_ignores_other_addresses(facts->request_size);
     requests_are_reused();
     a_small_active_message_does_not_overtake_a_large_one();
     an_eager_active_message_does_not_wait_for_its_handler();

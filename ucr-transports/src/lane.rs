@@ -284,6 +284,14 @@ impl AnyLane {
         matches!(self, Self::Inlined(lane) if lane.segment.awaits_reply())
     }
 
+    /// Whether the program has long been answering each of the peer's messages with one, so that a
+    /// receive which it posts now will be waited for.
+    #[inline(always)]
+    pub fn is_in_rally(&mut self) -> bool {
+        let Self::Inlined(lane) = self else { return false };
+        lane.segment.is_in_rally()
+    }
+
     /// Hints that a frame has probably just come, and will be answered.
     #[inline(always)]
     pub fn expect_answer(&self) {

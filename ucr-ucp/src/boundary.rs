@@ -46,8 +46,29 @@ returned_as_default!((), c_uint, usize);
 #[inline(always)]
 pub fn guard<T: Returned>(body: impl FnOnce() -> Outcome<T>) -> T {
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(value)) => value,
-        Ok(Err(Failure(status))) => T::failed(status),
+        Ok(outcome) => returned(outcome),
+        Err(_) => T::failed(UCS_ERR_IO_ERROR),
+    }
+}
+
+#[inline(always)]
+pub fn returned<T: Returned>(outcome: Outcome<T>) -> T {
+    outcome.unwrap_or_else(|Failure(status)| T::failed(status))
+}
+
+/// Runs the `quick` way of a C function, which gives up where it does not apply, and then the whole.
+#[inline(always)]
+pub fn guard_both<T: Returned>(
+    quick: impl FnOnce() -> Option<T>,
+    whole: impl FnOnce() -> Outcome<T>,
+) -> T {
+    #[inline(never)]
+    fn apart<T: Returned>(whole: impl FnOnce() -> Outcome<T>) -> T {
+        guard(whole)
+    }
+    match catch_unwind(AssertUnwindSafe(quick)) {
+        Ok(Some(value)) => value,
+        Ok(None) => apart(whole),
         Err(_) => T::failed(UCS_ERR_IO_ERROR),
     }
 }
@@ -55,7 +76,13 @@ pub fn guard<T: Returned>(body: impl FnOnce() -> Outcome<T>) -> T {
 /// An argument that must not be null.
 #[inline(always)]
 pub fn given<T>(argument: Option<T>, name: &str) -> Outcome<T> {
-    argument.ok_or_else(|| Failure::invalid(format_args!("{name} is null")))
+    argument.ok_or_else(|| missing(name))
+}
+
+#[cold]
+#[inline(never)]
+fn missing(name: &str) -> Failure {
+    Failure::invalid(format_args!("{name} is null"))
 }
 
 /// The same for a pointer that cannot become a reference.

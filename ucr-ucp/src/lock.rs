@@ -19,6 +19,11 @@ impl Lock {
     }
 
     #[inline(always)]
+    pub fn is_needed(&self) -> bool {
+        self.0.is_some()
+    }
+
+    #[inline(always)]
     pub fn hold<'a, T>(&'a self, value: &'a T) -> Locked<'a, T> {
         Locked { value, _guard: self.0.as_ref().map(ReentrantMutex::lock) }
     }

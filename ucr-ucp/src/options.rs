@@ -21,6 +21,7 @@ pub enum Callback {
 impl Callback {
     /// # Safety
     /// The client gave this callback for `request`.
+    #[inline(always)]
     pub unsafe fn call(
         self,
         request: *mut c_void,
@@ -91,6 +92,56 @@ pub fn check_memory_type(memory_type: ucs_memory_type_t) -> Outcome<()> {
     }
 }
 
+/// The memory of a call, if that is adjacent bytes and the call has none of the `special` bits and
+/// nothing that [`Options::read`] has to check.
+///
+/// # Safety
+/// `param` is null or keeps the contract.
+#[inline(always)]
+unsafe fn simple(
+    (start, count): (*const c_void, usize),
+    param: *const ucp_request_param_t,
+    special: u32,
+) -> Option<*mut [u8]> {
+    const CHECKED: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let mask = (!param.is_null()).then(|| (*param).op_attr_mask)?;
+        let len = match mask & UCP_OP_ATTR_FIELD_DATATYPE {
+            0 => count,
+            _ => count.checked_mul(datatype::element_size((*param).datatype)?)?,
+        };
+        (mask & (CHECKED | special) == 0 && !start.is_null())
+            .then(|| ptr::slice_from_raw_parts_mut(start.cast_mut().cast(), len))
+    }
+}
+
+/// The memory of a call that can do with [`Options::of`].
+///
+/// # Safety
+/// As for [`simple`].
+#[inline(always)]
+pub unsafe fn adjacent(
+    buffer: (*const c_void, usize),
+    param: *const ucp_request_param_t,
+) -> Option<*mut [u8]> {
+    // SAFETY: passed on to the caller.
+    unsafe { simple(buffer, param, 0) }
+}
+
+/// The memory of a call that needs no more of its parameters if it ends at once.
+///
+/// # Safety
+/// As for [`simple`].
+#[inline(always)]
+pub unsafe fn plain(
+    buffer: (*const c_void, usize),
+    param: *const ucp_request_param_t,
+) -> Option<*mut [u8]> {
+    // SAFETY: passed on to the caller.
+    unsafe { simple(buffer, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_FLAGS) }
+}
+
 impl Options {
     /// Fails if the operation has been given a flag that is not among the `known`.
     #[inline(always)]
@@ -128,17 +179,30 @@ impl Options {
     #[inline(always)]
     pub unsafe fn read(param: *const ucp_request_param_t, direction: Direction) -> Outcome<Self> {
         not_null(param, "param")?;
-        let mut options = Self { direction, ..Self::default() };
-        // SAFETY: the struct has the fields of its mask, and the callback is that of the direction.
+        // SAFETY: the struct has the fields of its mask.
         unsafe {
-            let mask = (*param).op_attr_mask;
-            let has = |bit| mask & bit != 0;
+            let has = |bit| (*param).op_attr_mask & bit != 0;
             if has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
                 return Err(Failure::unsupported("UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
             }
             if has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
                 check_memory_type((*param).memory_type)?;
             }
+            Ok(Self::of(param, direction))
+        }
+    }
+
+    /// The same without the checks.
+    ///
+    /// # Safety
+    /// `param` keeps the contract.
+    #[inline(always)]
+    pub unsafe fn of(param: *const ucp_request_param_t, direction: Direction) -> Self {
+        let mut options = Self { direction, ..Self::default() };
+        // SAFETY: the struct has the fields of its mask, and the callback is that of the direction.
+        unsafe {
+            let mask = (*param).op_attr_mask;
+            let has = |bit| mask & bit != 0;
             if has(UCP_OP_ATTR_FIELD_CALLBACK) {
                 let data = if has(UCP_OP_ATTR_FIELD_USER_DATA) {
                     (*param).user_data
@@ -160,7 +224,6 @@ impl Options {
                 options.flags = (*param).flags;
             }
             if has(UCP_OP_ATTR_FIELD_REQUEST) {
-                not_null((*param).request, "the request's storage")?;
                 options.storage = NonNull::new((*param).request);
             }
             if has(UCP_OP_ATTR_FIELD_RECV_INFO) && direction != Direction::Send {
@@ -169,6 +232,6 @@ impl Options {
             options.always_request = has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
             options.blocking = has(UCP_OP_ATTR_FLAG_FAST_CMPL);
         }
-        Ok(options)
+        options
     }
 }

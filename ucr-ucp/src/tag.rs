@@ -9,13 +9,13 @@ use slab::Slab;
 use ucr::{Match, Message, SendMode};
 
 use crate::abi::*;
-use crate::boundary::{given, guard};
+use crate::boundary::{given, guard, guard_both, returned};
 use crate::datatype::Buffer;
 use crate::endpoint::{Effect, Endpoint};
-use crate::options::{Direction, Options};
-use crate::request::{Role, info_of};
+use crate::options::{self, Direction, Options};
+use crate::request::info_of;
 use crate::status::{Failure, Outcome};
-use crate::worker::{Handle, enter};
+use crate::worker::{Handle, Worker, enter};
 
 /// The messages that probes have taken out of matching.
 pub type Claimed = RefCell<Slab<Message>>;
@@ -63,10 +63,27 @@ unsafe fn recv(
 ) -> Outcome<ucs_status_ptr_t> {
     let worker = enter(worker)?;
     // SAFETY: passed on to the caller.
-    let (data, conversion) = unsafe { Buffer::new((buffer, count), options) }?.into_parts();
-    // SAFETY: the caller lends the buffer until the request completes.
-    let post = |token| Ok(unsafe { worker.engine.post_recv(filter, data, token) }?);
-    worker.start(options, conversion, post, Role::Receive)
+    unsafe { start_recv(&worker, Buffer::new((buffer, count), options)?, filter, options) }
+}
+
+/// # Safety
+/// The caller lends the buffer until the request completes.
+#[inline(always)]
+unsafe fn start_recv(
+    worker: &Worker,
+    buffer: Buffer,
+    filter: Match,
+    options: &Options,
+) -> Outcome<ucs_status_ptr_t> {
+    let (data, conversion) = buffer.into_parts();
+    worker.start(
+        options,
+        conversion,
+        // SAFETY: passed on to the caller.
+        #[inline(always)]
+        |token| Ok(unsafe { worker.engine.post_recv(filter, data, token) }?),
+        |_| None,
+    )
 }
 
 /// # Safety
@@ -87,7 +104,7 @@ unsafe fn recv_claimed(
         // SAFETY: the caller lends the buffer until the request completes.
         Ok(unsafe { message.post_recv(data, token) }?)
     };
-    worker.start(options, conversion, post, |_| Role::Plain)
+    worker.start(options, conversion, post, |_| None)
 }
 
 #[unsafe(no_mangle)]
@@ -99,10 +116,22 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    guard(|| unsafe {
-        let options = Options::read(param, Direction::Send)?;
-        send(endpoint, (buffer, count), tag, SendMode::Standard, &options)
-    })
+    unsafe {
+        guard_both(
+            #[inline(always)]
+            || {
+                let bytes = options::plain((buffer, count), param)?;
+                endpoint?.send_at_once(
+                    #[inline(always)]
+                    |engine| engine.try_send(tag, &*bytes),
+                )
+            },
+            move || {
+                let options = Options::read(param, Direction::Send)?;
+                send(endpoint, (buffer, count), tag, SendMode::Standard, &options)
+            },
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -180,10 +209,22 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    guard(|| unsafe {
-        let options = Options::read(param, Direction::Recv)?;
-        recv(worker, (buffer, count), Match::masked(tag, mask), &options)
-    })
+    unsafe {
+        guard_both(
+            #[inline(always)]
+            || {
+                let (worker, room) =
+                    (worker?.unshared()?, options::adjacent((buffer, count), param)?);
+                let (options, room) =
+                    (Options::of(param, Direction::Recv), Buffer::Contiguous(room));
+                Some(returned(start_recv(worker, room, Match::masked(tag, mask), &options)))
+            },
+            move || {
+                let options = Options::read(param, Direction::Recv)?;
+                recv(worker, (buffer, count), Match::masked(tag, mask), &options)
+            },
+        )
+    }
 }
 
 #[unsafe(no_mangle)]

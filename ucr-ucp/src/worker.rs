@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use ucr::Portable;
 
 use crate::abi::*;
-use crate::boundary::{given, guard, not_null};
+use crate::boundary::{given, guard, guard_both, not_null};
 use crate::context::Context;
 use crate::lock::{Lock, Locked};
 use crate::status::{Failure, Outcome};
@@ -67,6 +67,12 @@ impl Worker {
         self.lock.hold(self)
     }
 
+    /// The worker, if one thread at a time uses it and so it needs no lock.
+    #[inline(always)]
+    pub fn unshared(&self) -> Option<&Self> {
+        (!self.lock.is_needed()).then_some(self)
+    }
+
     pub fn try_lock(&self) -> Option<Locked<'_, Self>> {
         self.lock.try_hold(self)
     }
@@ -88,7 +94,7 @@ impl Worker {
         if self.tasks.has_work() {
             count += self.tasks.run();
         }
-        Ok(count + self.complete_due())
+        Ok(if self.has_due() { count + self.complete_due() } else { count })
     }
 
     /// Runs a call of the engine that progresses it. Active messages wait for [`Self::progress`].
@@ -162,7 +168,11 @@ extern "C" fn ucp_worker_destroy(worker: Option<Box<Handle>>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: Option<&Handle>) -> c_uint {
-    guard(|| enter(worker)?.progress())
+    guard_both(
+        #[inline(always)]
+        || Some(worker?.unshared()?.progress().unwrap_or(0)),
+        move || enter(worker)?.progress(),
+    )
 }
 
 /// One address serves local and remote peers, so `address_flags` changes nothing. None of this ever

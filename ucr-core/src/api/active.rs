@@ -196,6 +196,13 @@ impl Endpoint {
         self.send_bytes(&envelope(id, header)?, buffer::as_bytes(payload), None)
     }
 
+    /// Sends an active message if it can leave at once, as [`try_send`](Self::try_send) does.
+    #[inline(always)]
+    pub fn try_send_active<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<bool> {
+        let (envelope, payload) = (envelope(id, header)?, buffer::as_bytes(payload));
+        Ok(self.send_inline(&envelope, payload) || self.try_bytes(&{ envelope }, payload)?)
+    }
+
     /// Starts a [`send_active`](Self::send_active) of an owned payload. The header is copied.
     pub fn isend_active<B: SendBuffer>(
         &self,

@@ -53,6 +53,7 @@ impl Endpoint {
     }
 
     /// What [`Received::source`](crate::Received::source) is for this peer's messages.
+    #[inline]
     pub fn id(&self) -> PeerId {
         self.id
     }
@@ -203,7 +204,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn try_bytes(&self, envelope: &Envelope, payload: &[u8]) -> Result<bool> {
+    pub(super) fn try_bytes(&self, envelope: &Envelope, payload: &[u8]) -> Result<bool> {
         self.enter()?.node.try_send(self.id, envelope, payload)
     }
 
@@ -289,7 +290,7 @@ impl Endpoint {
     ///
     /// It cannot before the endpoint is connected, while the lane is full or credit is used up, and
     /// ever if the message is too long to be sent eagerly in one frame. Progress the worker before trying again.
-    #[inline]
+    #[inline(always)]
     pub fn try_send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<bool> {
         let (envelope, payload) = (self.envelope(tag), buffer::as_bytes(data));
         Ok(self.send_inline(&envelope, payload) || self.try_bytes(&{ envelope }, payload)?)

@@ -49,7 +49,7 @@ impl Message {
     }
 
     /// An active message's header, and the payload if it is here.
-    #[inline]
+    #[inline(always)]
     pub(super) fn parts(&self) -> (&[u8], Option<&[u8]>) {
         self.arrival.parts()
     }
@@ -97,6 +97,7 @@ impl Message {
 }
 
 impl Drop for Message {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         let arrival = unsafe { ManuallyDrop::take(&mut self.arrival) };

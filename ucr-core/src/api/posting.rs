@@ -12,6 +12,7 @@ use super::request::Request;
 use super::window::Word;
 use super::worker::Worker;
 use crate::error::{Error, Result};
+use crate::proto::id::OpId;
 use crate::proto::memory::{Memory, Pack};
 use crate::proto::ops::{Received, Started, Watcher};
 use crate::proto::rma::access::{Action, Atomic};
@@ -106,16 +107,28 @@ impl Worker {
 
     /// Posts a receive. It never completes within this call unless it succeeds with adjacent bytes.
     ///
+    /// While the program answers each message of a local peer with one, this waits for the next for up
+    /// to about a microsecond, which makes that arrive sooner.
+    ///
     /// # Safety
     /// The bytes must stay writable, and be left alone by everything but other posted receives, until
     /// the operation is done.
     #[inline(always)]
     pub unsafe fn post_recv(&self, filter: Match, data: Data, token: u64) -> Result<Posted> {
-        self.posted(self.post((0, false), filter, data.0)?, token)
+        Ok(match self.enter()?.post_receive(self.space, filter, data.0, token) {
+            Started::Done(received, _) => Posted::Done(received),
+            Started::Pending(id) => Posted::Pending(self.name(id)),
+        })
+    }
+
+    /// Whether [`next_completion`](Self::next_completion) has one.
+    #[inline(always)]
+    pub fn has_completions(&self) -> bool {
+        self.inspect().is_ok_and(|mut engine| engine.node.ops().has_completions())
     }
 
     /// Takes the oldest completion. This makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn next_completion(&self) -> Option<Completion> {
         let mut engine = self.inspect().ok()?;
         let (id, token) = engine.node.ops().next_completion()?;
@@ -123,9 +136,14 @@ impl Worker {
             return Some(Completion { token, received, result: Ok(()) });
         }
         drop(engine);
+        let (received, result) = self.release_posted(id)?;
+        Some(Completion { token, received: received.copied(), result })
+    }
+
+    #[inline(never)]
+    fn release_posted(&self, id: OpId) -> Option<(Received, Result<()>)> {
         let outcome = self.release(id).ok()?;
-        let result = outcome.error.map(Error::seen).map_or(Ok(()), Err);
-        Some(Completion { token, received: outcome.info, result })
+        Some((outcome.info, outcome.error.map(Error::seen).map_or(Ok(()), Err)))
     }
 }
 
@@ -211,7 +229,7 @@ impl RemoteWindow {
     ///
     /// # Safety
     /// The bytes must stay readable and unchanged until the operation is done.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_put(
         &self,
         offset: usize,
@@ -228,7 +246,7 @@ impl RemoteWindow {
     ///
     /// # Safety
     /// The bytes must stay writable, and be left alone, until the operation is done.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_get(
         &self,
         offset: usize,
@@ -242,7 +260,7 @@ impl RemoteWindow {
     }
 
     /// Posts an [`atomic`](Self::atomic). Its old value comes as the `tag`.
-    #[inline]
+    #[inline(always)]
     pub fn post_atomic<W: Word>(
         &self,
         offset: usize,

@@ -13,7 +13,15 @@ use crate::proto::tag::filter::Match;
 ///
 /// An operation with a callback boxes it if it stays in flight, which allocates unless that captures nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RawRequest(Option<(usize, OpId)>);
+pub struct RawRequest {
+    worker: usize,
+    id: OpId,
+}
+
+impl RawRequest {
+    /// No operation has this index.
+    const ENDED: Self = Self { worker: 0, id: OpId(u64::MAX) };
+}
 
 impl Worker {
     #[inline(always)]
@@ -32,7 +40,7 @@ impl Worker {
                 self.shared.calling_back.set(true);
                 callback(Ok(info));
                 self.shared.calling_back.set(false);
-                return RawRequest(None);
+                return RawRequest::ENDED;
             }
             Err(error) => Err(error),
         };
@@ -43,14 +51,14 @@ impl Worker {
             }
             Err(error) => {
                 callback(Err(error));
-                RawRequest(None)
+                RawRequest::ENDED
             }
         }
     }
 
     #[inline(always)]
     pub(super) fn name(&self, id: OpId) -> RawRequest {
-        RawRequest(Some((self.identity(), id)))
+        RawRequest { worker: self.identity(), id }
     }
 
     #[inline(always)]
@@ -95,7 +103,7 @@ impl Worker {
     }
 
     fn operation(&self, request: RawRequest) -> Option<OpId> {
-        request.0.filter(|&(worker, _)| worker == self.identity()).map(|(_, id)| id)
+        (request.worker == self.identity()).then_some(request.id)
     }
 
     fn end_raw(&self, request: RawRequest, now: bool) {

@@ -84,6 +84,7 @@ impl Endpoint {
 
 impl RemoteWindow {
     /// The length in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.grant.len()
     }
@@ -94,6 +95,7 @@ impl RemoteWindow {
     }
 
     /// What its key allows.
+    #[inline]
     pub fn access(&self) -> Access {
         self.grant.access()
     }
@@ -109,6 +111,7 @@ impl RemoteWindow {
     }
 
     /// The endpoint to its owner.
+    #[inline]
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
@@ -178,7 +181,7 @@ impl RemoteWindow {
         self.submit(action, &ranges, unsafe { Memory::scattered(blocks.map(run)) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start_atomic<W: Word>(
         &self,
         offset: usize,

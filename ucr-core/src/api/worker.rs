@@ -136,9 +136,12 @@ impl Worker {
     /// Does what can be done without waiting, and tells whether that was anything.
     ///
     /// Callbacks, active-message handlers and wakers run here, and in the calls that block.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self) -> Result<bool> {
-        self.drive(|engine| engine.progress(true))
+        self.drive(
+            #[inline(always)]
+            |engine| engine.progress(true),
+        )
     }
 
     /// Like [`progress`](Self::progress), but is sure to look at quiet peers and at the sockets.

@@ -7,7 +7,7 @@ use super::Engine;
 use crate::error::Result;
 use crate::proto::id::{PeerId, Space};
 use crate::proto::memory::Memory;
-use crate::proto::ops::{Received, Started};
+use crate::proto::ops::{Received, Started, Watcher};
 use crate::proto::rma::access::Action;
 use crate::proto::rma::opened::Grant;
 use crate::proto::tag::filter::Match;
@@ -19,6 +19,15 @@ pub const LONG_ACCESS_BYTES: usize = 1 << 20;
 /// While receives are in line, one new one in this many looks at the ring. A look at an empty slot
 /// takes its cache line from the sender.
 const POSTS_PER_LOOK: usize = 8;
+
+/// Whether a receive waits for its message before it looks at the ring.
+#[derive(Clone, Copy)]
+enum Wait {
+    No,
+    /// Only while the program trades messages with the peer, one for one.
+    InRally,
+    AMoment,
+}
 
 impl Engine {
     /// Dials a peer that was left to its first use.
@@ -50,15 +59,14 @@ impl Engine {
         }
     }
 
-    /// Reads the recent ring for a receive that is being posted, and first waits a moment if it `spins`.
-    /// That counts as a turn.
+    /// Reads the recent ring for a receive that is being posted. That counts as a turn.
     #[inline(always)]
     fn read_for(
         &mut self,
         space: Space,
         filter: Match,
         memory: &Memory,
-        spins: bool,
+        wait: Wait,
     ) -> Option<Received> {
         if self.node.peek(space, filter).is_some() {
             return None;
@@ -68,7 +76,11 @@ impl Engine {
             self.rings.recent(),
             Newcomer::new(space, filter, memory)?,
             #[inline(always)]
-            |lane| !spins || self.rings.spin(lane, &mut self.pace),
+            |lane| match wait {
+                Wait::No => true,
+                Wait::InRally => !lane.is_in_rally() || self.rings.await_answer(lane),
+                Wait::AMoment => self.rings.spin(lane, &mut self.pace),
+            },
         )?;
         self.pace.count_message(received.len);
         Some(received)
@@ -79,6 +91,41 @@ impl Engine {
     #[inline(always)]
     pub fn receive(
         &mut self,
+        scope: (u32, bool),
+        space: Space,
+        filter: Match,
+        memory: Memory,
+    ) -> Started {
+        self.receive_after(Wait::No, scope, space, filter, memory)
+    }
+
+    /// Starts a receive that ends in the queue of completions, unless its message is here. Its caller
+    /// may be a binding's blocking call, which has no other way to wait.
+    #[inline(always)]
+    pub fn post_receive(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: Memory,
+        token: u64,
+    ) -> Started {
+        if let Some(room) = memory.whole().filter(|_| self.node.peek(space, filter).is_some())
+            // SAFETY: it is the memory of a receive.
+            && let Some(received) = unsafe { self.node.take_whole((space, filter.source), (filter.tag, filter.mask), room) }
+        {
+            return Started::Done(received, 0);
+        }
+        let started = self.receive_after(Wait::InRally, (0, false), space, filter, memory);
+        if let Started::Pending(id) = started {
+            self.node.ops().watch(id, Watcher::Queue(token));
+        }
+        started
+    }
+
+    #[inline(always)]
+    fn receive_after(
+        &mut self,
+        wait: Wait,
         (scope, may_await): (u32, bool),
         space: Space,
         filter: Match,
@@ -87,7 +134,7 @@ impl Engine {
         let in_line = self.node.in_line(space);
         if (in_line == 0 || in_line % POSTS_PER_LOOK == POSTS_PER_LOOK - 1)
             && (!self.pace.is_due() || !may_await && self.look_around_in_passing())
-            && let Some(received) = self.read_for(space, filter, &memory, false)
+            && let Some(received) = self.read_for(space, filter, &memory, wait)
         {
             return Started::Done(received, self.node.ops().next_age());
         }
@@ -116,7 +163,7 @@ impl Engine {
         if self.pace.is_due() && !self.look_around_in_passing() || !self.may_spin() {
             return None;
         }
-        self.read_for(space, filter, memory, spins)
+        self.read_for(space, filter, memory, if spins { Wait::AMoment } else { Wait::No })
     }
 
     /// A turn that is sure to look at every ring.

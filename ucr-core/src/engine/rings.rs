@@ -186,6 +186,22 @@ impl Rings {
         false
     }
 
+    /// A shorter wait for an answer that is due, which does not look before its time.
+    #[inline(always)]
+    pub fn await_answer(&mut self, lane: &mut AnyLane) -> bool {
+        self.first_look.wait();
+        lane.expect_answer();
+        for spins in 0..UNDIVIDED_SPINS {
+            if lane.is_readable() {
+                self.first_look.learn(spins);
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        self.first_look.learn(SPINS);
+        false
+    }
+
     /// Whether one of the next few quiet rings may have a frame. The next search then finds it first.
     #[inline(always)]
     fn finds_other(&mut self) -> bool {

@@ -35,6 +35,11 @@ impl Turn {
         Self { count: 0, held }
     }
 
+    #[inline(always)]
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
     /// Writes a frame that comes before the ring's slot at `position`, and gives the turn up.
     #[inline(always)]
     pub fn write(
@@ -112,5 +117,49 @@ impl Turn {
     #[inline(always)]
     pub fn take(&mut self) {
         (self.count, self.held) = (self.count.wrapping_add(1), true);
+    }
+}
+
+/// Tells a program that answers each message from one that posts a receive and then sends.
+///
+/// Waiting in the receive speeds the first up. It would hold the second's send back, and so make it
+/// look like the first. Left alone, the second soon sends out of turn, which takes the ring.
+#[derive(Debug, Default)]
+pub struct Rally {
+    /// The line's count and the ring's position at the last question.
+    last: (u64, u64),
+    /// How many questions in a row have found the ring unused.
+    length: u32,
+}
+
+impl Rally {
+    /// A rally counts from this length on.
+    const LEAST: u32 = 8;
+    /// One receive in this many does not wait, to see what the program does next.
+    const TRIAL_PERIOD: u32 = 32;
+
+    /// True at most once for each frame on the line.
+    #[inline(always)]
+    pub fn goes_on(&mut self, count: u64, position: u64) -> bool {
+        let (last_count, last_position) = std::mem::replace(&mut self.last, (count, position));
+        if (count, position) == (last_count, last_position) {
+            return false;
+        }
+        self.length = if position == last_position { self.length.wrapping_add(1) } else { 0 };
+        self.length >= Self::LEAST && !self.length.is_multiple_of(Self::TRIAL_PERIOD)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rally_is_tried_now_and_then_and_ends_with_a_frame_on_the_ring() {
+        let mut rally = Rally::default();
+        let skipped: Vec<_> = (1..=70).filter(|turn| !rally.goes_on(2 * turn, 0)).collect();
+        assert_eq!(skipped, [1, 2, 3, 4, 5, 6, 7, 32, 64]);
+        assert!(!rally.goes_on(140, 0), "a second receive after the same send");
+        assert!(rally.goes_on(142, 0) && !rally.goes_on(144, 1) && !rally.goes_on(146, 1));
     }
 }

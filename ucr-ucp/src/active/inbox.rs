@@ -98,7 +98,22 @@ impl Worker {
             return stream::on_message(self, label.ordinal, message);
         }
         self.settle_sends();
-        let arrival = Arrival { label, message, long_header: None };
+        // The commonest case, which the rest would come to as well.
+        if let (0, false, 1, Some(payload)) =
+            (label.flags, self.is_hushed.get(), self.inbox.alignment, message.payload())
+            && self.inbox.queues.borrow().is_empty()
+            && let Some(Some(handler @ Handler { keeps: false, .. })) = self.handler(label.id)
+        {
+            let data = (payload.as_ptr().cast_mut().cast(), payload.len());
+            handler.call((&message.header()[label::LEN..], ptr::null_mut()), data, 0);
+            return;
+        }
+        self.admit(Arrival { label, message, long_header: None });
+    }
+
+    #[inline(never)]
+    fn admit(&self, arrival: Arrival) {
+        let label = arrival.label;
         let must_wait = self.is_hushed.get()
             || label.has(label::IS_HEADER | label::FOLLOWS_HEADER)
             || self.inbox.queues.borrow().contains_key(&arrival.message.source());
@@ -110,7 +125,7 @@ impl Worker {
     /// MPICH needs the callback of a send to run before the handler of its reply.
     #[inline(always)]
     fn settle_sends(&self) {
-        if !self.is_hushed.get() {
+        if !self.is_hushed.get() && self.has_due() {
             self.complete_due();
         }
     }

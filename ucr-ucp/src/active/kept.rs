@@ -10,7 +10,7 @@ use crate::abi::*;
 use crate::boundary::guard;
 use crate::datatype::Buffer;
 use crate::options::{Direction, Options};
-use crate::request::{Info, NO_INFO, Role};
+use crate::request::{Info, NO_INFO};
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, enter};
 
@@ -133,7 +133,7 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             Some(Data::AtSender(message)) => {
                 let (data, conversion) = buffer.into_parts();
                 let post = |token| Ok(message.post_recv(data, token)?);
-                return worker.start(&options, conversion, post, |_| Role::Plain);
+                return worker.start(&options, conversion, post, |_| None);
             }
             Some(Data::Here(bytes)) => match buffer.store(0, bytes.as_bytes()) {
                 length if length == bytes.len => Ok(Info { length, ..NO_INFO }),

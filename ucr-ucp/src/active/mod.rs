@@ -14,10 +14,10 @@ pub use self::inbox::{Inbox, listen};
 pub use self::kept::Bytes;
 use self::label::Label;
 use crate::abi::*;
-use crate::boundary::{given, guard, not_null};
+use crate::boundary::{given, guard, guard_both, not_null};
 use crate::datatype::{self, Buffer};
 use crate::endpoint::{Effect, Endpoint};
-use crate::options::{Direction, Options};
+use crate::options::{self, Direction, Options};
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, enter};
 
@@ -38,6 +38,16 @@ fn set_handler(
     let keeps = flags & UCP_AM_FLAG_PERSISTENT_DATA != 0;
     enter(worker)?.set_handler(id, callback.map(|callback| Handler { callback, arg, keeps }));
     Ok(UCS_OK)
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn send_labelled_at_once(&self, label: Label, bytes: &[u8]) -> Option<ucs_status_ptr_t> {
+        self.send_at_once(
+            #[inline(always)]
+            |engine| engine.try_send_active(label::CHANNEL, &label.to_bytes(), bytes),
+        )
+    }
 }
 
 fn short_id(id: c_uint) -> Outcome<u16> {
@@ -161,9 +171,19 @@ unsafe extern "C" fn ucp_am_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    guard(|| unsafe {
-        let (header, options) =
-            (datatype::run(header, header_len)?, Options::read(param, Direction::Send)?);
-        send(endpoint, short_id(id)?, &*header, (buffer, count), &options)
-    })
+    unsafe {
+        guard_both(
+            #[inline(always)]
+            || {
+                let bytes = options::plain((buffer, count), param).filter(|_| header_len == 0)?;
+                let label = Label { id: id.try_into().ok()?, flags: 0, ordinal: 0 };
+                endpoint?.send_labelled_at_once(label, &*bytes)
+            },
+            move || {
+                let header = &*datatype::run(header, header_len)?;
+                let options = Options::read(param, Direction::Send)?;
+                send(endpoint, short_id(id)?, header, (buffer, count), &options)
+            },
+        )
+    }
 }

@@ -48,9 +48,8 @@ impl Buffer {
     /// The pointer, the count and the datatype keep the contract.
     #[inline(always)]
     pub unsafe fn new(buffer: (*const c_void, usize), options: &Options) -> Outcome<Self> {
-        if let Some(element) = element_size(options.datatype) {
-            let len = buffer.1.checked_mul(element).ok_or_else(too_long)?;
-            return Ok(Self::Contiguous(run(buffer.0, len)?));
+        if let Some(run) = adjacent(buffer, options.datatype) {
+            return run.map(Self::Contiguous);
         }
         // SAFETY: passed on to the caller.
         unsafe {
@@ -130,6 +129,16 @@ impl Buffer {
         }
         len
     }
+}
+
+/// The memory of a contiguous datatype.
+#[inline(always)]
+pub fn adjacent(
+    (start, count): (*const c_void, usize),
+    datatype: ucp_datatype_t,
+) -> Option<Outcome<*mut [u8]>> {
+    let len = count.checked_mul(element_size(datatype)?);
+    Some(len.ok_or_else(too_long).and_then(|len| run(start, len)))
 }
 
 /// C allows an empty buffer to be null, and Rust does not.

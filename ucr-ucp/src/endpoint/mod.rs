@@ -19,7 +19,6 @@ use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::datatype::Buffer;
 use crate::options::Options;
-use crate::request::Role;
 use crate::status::{Failure, Outcome};
 use crate::stream::Stream;
 use crate::tasks::TaskId;
@@ -94,6 +93,16 @@ impl Endpoint {
         self.this.upgrade().expect("it is borrowed")
     }
 
+    /// Null if `attempt` has sent a message. A failure is left to the send that follows.
+    #[inline(always)]
+    pub fn send_at_once(
+        &self,
+        attempt: impl FnOnce(&ucr::Endpoint) -> ucr::Result<bool>,
+    ) -> Option<ucs_status_ptr_t> {
+        self.worker.unshared()?;
+        matches!(attempt(&self.engine), Ok(true)).then(std::ptr::null_mut)
+    }
+
     /// Has `post` start a send of `buffer` under a token.
     #[inline(always)]
     pub fn start_send(
@@ -105,8 +114,8 @@ impl Endpoint {
     ) -> Outcome<ucs_status_ptr_t> {
         let (data, conversion) = buffer.into_parts();
         let post = |token| post(data, token).map_err(|error| self.link.failure(error));
-        let role = |raw| Role::Outgoing(self.link.launch(&self.worker, raw, effect));
-        self.worker.start(options, conversion, post, role)
+        let launch = |raw| Some(self.link.launch(&self.worker, raw, effect));
+        self.worker.start(options, conversion, post, launch)
     }
 
     /// Connects, and has the connection's end reach the stream and the error handler.

@@ -4,9 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use ucr::RawRequest;
-
-use super::{Header, Info, Life, Request, Role};
+use super::{Header, Info, Life, Request};
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
 use crate::status::{Failure, Outcome};
@@ -147,18 +145,6 @@ unsafe extern "C" fn ucp_stream_recv_request_test(
     unsafe { test(request, length, |info| info.length) }
 }
 
-/// The engine's name for a receive that it still holds. Any address may be asked about.
-fn held_receive(worker: &Worker, request: Request, is_pooled: bool) -> Option<RawRequest> {
-    if !is_pooled {
-        let lodged = worker.requests.lodged.borrow();
-        return lodged.iter().find_map(|(_, &(it, raw))| (it == request).then_some(raw));
-    }
-    let role = request.header().role.take();
-    let raw = if let Role::Receive(raw) = role { Some(raw) } else { None };
-    request.header().role.set(role);
-    raw
-}
-
 /// The callback of a receive that is cancelled runs within this call, as in UCX: MPICH takes one
 /// that has not run by then to mean that the receive has matched. All others wait for progress.
 ///
@@ -171,14 +157,15 @@ extern "C" fn ucp_request_cancel(worker: Option<&Handle>, request: Option<NonNul
         };
         let is_pooled = worker.requests.pool.has(request);
         // UCXX cancels other requests too, while it holds a lock that their callbacks take.
-        if is_pooled
-            && !(request.header().is_receive && request.header().status() == UCS_INPROGRESS)
-        {
+        let may_cancel = |it: &Header| it.is_receive.get() && it.status() == UCS_INPROGRESS;
+        if is_pooled && !may_cancel(request.header()) {
             return Ok(());
         }
         let worker = worker.lock();
-        let Some(raw) = held_receive(&worker, request, is_pooled) else { return Ok(()) };
-        worker.engine.cancel_raw(raw);
+        if !is_pooled && worker.requests.lodged.borrow().iter().all(|(_, &it)| it != request) {
+            return Ok(());
+        }
+        request.header().raw.get().inspect(|&raw| worker.engine.cancel_raw(raw));
         while let Some(ended @ (other, status, _)) = worker.next_ended() {
             if other == request && status == UCS_ERR_CANCELED {
                 worker.complete(ended);
@@ -211,10 +198,9 @@ unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
 /// It does not wait for the worker's lock, for the same reason as a cancel.
 fn describe(header: &Header) -> String {
     let lanes = header.worker.try_lock().and_then(|worker| {
-        let role = header.role.take();
-        let lanes =
-            if let Role::Outgoing(flight) = &role { Some(flight.describe(&worker)) } else { None };
-        header.role.set(role);
+        let flight = header.flight.take();
+        let lanes = flight.as_ref().map(|flight| flight.describe(&worker));
+        header.flight.set(flight);
         lanes
     });
     let state = if header.status() == UCS_INPROGRESS { "in progress" } else { "ended" };

@@ -7,7 +7,6 @@ mod calls;
 mod pool;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -36,24 +35,51 @@ pub type Info = ucp_tag_recv_info_t;
 
 pub const NO_INFO: Info = Info { sender_tag: 0, length: 0 };
 
+/// Its fields are written one by one: a copy from the stack would wait for the last message to leave.
 struct Header {
     /// `UCS_INPROGRESS` until just before the callback. It is read without the worker's lock, and
     /// publishes `info`.
     status: AtomicI8,
-    /// It is the receive of a tagged message.
-    is_receive: bool,
+    /// The status that a deferred request is going to get.
+    outcome: Cell<ucs_status_t>,
     life: Cell<Life>,
+    /// It is the receive of a tagged message. `ucp_request_cancel` cancels nothing else.
+    is_receive: Cell<bool>,
     /// It goes back to the pool. Otherwise the storage is the caller's.
     is_pooled: bool,
     worker: Owner,
     info: Cell<Info>,
     callback: Cell<Option<Callback>>,
-    role: Cell<Role>,
+    /// The engine's name for its operation, or for an earlier one, which then means nothing.
+    raw: Cell<Option<RawRequest>>,
+    /// These three are `None` once the operation has ended.
+    flight: Cell<Option<Flight>>,
+    lodging: Cell<Option<usize>>,
     conversion: Cell<Option<Arc<Conversion>>>,
-    next_free: Cell<Option<Request>>,
+    /// The next among those that are free, or among those that are deferred.
+    next: Cell<Option<Request>>,
 }
 
 impl Header {
+    #[inline(always)]
+    fn blank(worker: Owner, is_pooled: bool) -> Self {
+        Self {
+            status: AtomicI8::new(UCS_INPROGRESS),
+            outcome: Cell::new(UCS_OK),
+            life: Cell::new(Life::Released),
+            is_receive: Cell::new(false),
+            is_pooled,
+            worker,
+            info: Cell::new(NO_INFO),
+            callback: Cell::new(None),
+            raw: Cell::new(None),
+            flight: Cell::new(None),
+            lodging: Cell::new(None),
+            conversion: Cell::new(None),
+            next: Cell::new(None),
+        }
+    }
+
     #[inline(always)]
     fn publish(&self, status: ucs_status_t, info: Info) {
         self.info.set(info);
@@ -65,19 +91,6 @@ impl Header {
     fn status(&self) -> ucs_status_t {
         self.status.load(Ordering::Acquire)
     }
-}
-
-/// What has to be known of an operation while the engine holds it.
-#[derive(Default)]
-pub enum Role {
-    #[default]
-    Plain,
-    /// The receive of a tagged message. `ucp_request_cancel` cancels nothing else.
-    Receive(RawRequest),
-    /// The same in the caller's storage, with its key among those.
-    LodgedReceive(usize),
-    /// A send or a one-sided operation.
-    Outgoing(Flight),
 }
 
 /// A pooled request is reused once its callback has returned and the client has released it.
@@ -123,20 +136,44 @@ type Ended = (Request, ucs_status_t, Info);
 
 pub struct Requests {
     pool: Pool,
-    /// Those that have ended outside the engine's queue, and wait for their callback.
-    deferred: RefCell<VecDeque<Ended>>,
+    /// The first and the last of those that have ended outside the engine's queue, and wait for
+    /// their callback, and how many those are.
+    deferred: [Cell<Option<Request>>; 2],
+    deferred_count: Cell<c_uint>,
     /// The receives in their callers' storage, by which a cancel knows those from other addresses.
-    lodged: RefCell<Slab<(Request, RawRequest)>>,
+    lodged: RefCell<Slab<Request>>,
 }
 
 impl Requests {
     pub fn new(shape: Shape) -> Self {
-        Self { pool: Pool::new(shape), deferred: Default::default(), lodged: Default::default() }
+        let (deferred, deferred_count, lodged) = Default::default();
+        Self { pool: Pool::new(shape), deferred, deferred_count, lodged }
     }
 
     #[inline(always)]
     pub fn has_deferred(&self) -> bool {
-        !self.deferred.borrow().is_empty()
+        self.deferred[0].get().is_some()
+    }
+
+    #[inline(always)]
+    fn push_deferred(&self, (request, status, info): Ended) {
+        let (header, [first, last]) = (request.header(), &self.deferred);
+        header.outcome.set(status);
+        header.info.set(info);
+        header.next.set(None);
+        match last.replace(Some(request)).filter(|_| first.get().is_some()) {
+            Some(before) => before.header().next.set(Some(request)),
+            None => first.set(Some(request)),
+        }
+        self.deferred_count.update(|count| count + 1);
+    }
+
+    #[inline(always)]
+    fn pop_deferred(&self) -> Option<Ended> {
+        let request = self.deferred[0].get()?;
+        self.deferred[0].set(request.header().next.get());
+        self.deferred_count.update(|count| count - 1);
+        Some((request, request.header().outcome.get(), request.header().info.get()))
     }
 }
 
@@ -148,29 +185,10 @@ fn settle(status: ucs_status_t, conversion: Option<Arc<Conversion>>) -> ucs_stat
 }
 
 impl Worker {
-    #[inline(always)]
-    fn fresh_header(&self, options: &Options) -> Header {
-        Header {
-            status: AtomicI8::new(UCS_INPROGRESS),
-            is_receive: options.direction == Direction::Recv,
-            life: Cell::new(Life::Running),
-            is_pooled: options.storage.is_none(),
-            worker: self.as_owner(),
-            info: Cell::new(NO_INFO),
-            callback: Cell::new(options.callback),
-            role: Cell::new(Role::Plain),
-            conversion: Cell::new(None),
-            next_free: Cell::new(None),
-        }
-    }
-
     /// Where the operation's request would lie.
     #[inline(always)]
     fn place(&self, options: &Options) -> Outcome<NonNull<c_void>> {
-        match options.storage {
-            Some(storage) => Ok(storage),
-            None => Ok(self.requests.pool.next(|| self.fresh_header(options))?.0),
-        }
+        options.storage.map_or_else(|| Ok(self.requests.pool.next(self.as_owner())?.0), Ok)
     }
 
     /// Makes the request at what [`Self::place`] has just given.
@@ -179,37 +197,49 @@ impl Worker {
         &self,
         place: NonNull<c_void>,
         options: &Options,
-        (conversion, role): (Option<Arc<Conversion>>, Role),
+        conversion: Option<Arc<Conversion>>,
     ) -> Request {
-        if options.storage.is_none() {
-            self.requests.pool.take(Request(place));
+        let request = match options.storage {
+            // SAFETY: by the contract, the caller's storage has room.
+            Some(_) => unsafe {
+                Request::with_header(place, Header::blank(self.as_owner(), false))
+            },
+            None => self.requests.pool.take(Request(place)),
+        };
+        let header = request.header();
+        // Relaxed: the client hands the request to other threads by its own means.
+        header.status.store(UCS_INPROGRESS, Ordering::Relaxed);
+        header.life.set(Life::Running);
+        header.is_receive.set(options.direction == Direction::Recv);
+        header.callback.set(options.callback);
+        if conversion.is_some() {
+            header.conversion.set(conversion);
         }
-        let (conversion, role) = (conversion.into(), role.into());
-        // SAFETY: a free request holds nothing, and by the contract the caller's storage has room.
-        unsafe {
-            Request::with_header(place, Header { conversion, role, ..self.fresh_header(options) })
-        }
+        request
     }
 
     /// Has `post` start an operation under a token. Returns null if that is done, or its request.
+    /// An operation on an endpoint gets its entry there from `launch`.
     #[inline(always)]
     pub fn start(
         &self,
         options: &Options,
         conversion: Option<Arc<Conversion>>,
         post: impl FnOnce(u64) -> Outcome<Posted>,
-        role: impl FnOnce(RawRequest) -> Role,
+        launch: impl FnOnce(RawRequest) -> Option<Flight>,
     ) -> Outcome<ucs_status_ptr_t> {
         let place = self.place(options)?;
         match post(place.as_ptr().expose_provenance() as u64) {
             Ok(Posted::Pending(raw)) => {
-                let role = match role(raw) {
-                    Role::Receive(raw) if options.storage.is_some() => Role::LodgedReceive(
-                        self.requests.lodged.borrow_mut().insert((Request(place), raw)),
-                    ),
-                    role => role,
-                };
-                Ok(self.occupy(place, options, (conversion, role)).as_ptr())
+                let request = self.occupy(place, options, conversion);
+                let header = request.header();
+                header.raw.set(Some(raw));
+                if let flight @ Some(_) = launch(raw) {
+                    header.flight.set(flight);
+                } else if options.storage.is_some() && options.direction == Direction::Recv {
+                    header.lodging.set(Some(self.requests.lodged.borrow_mut().insert(request)));
+                }
+                Ok(request.as_ptr())
             }
             Ok(Posted::Done(received)) => self.done(options, conversion, Ok(info_of(received))),
             Err(failure) => self.done(options, conversion, Err(failure)),
@@ -242,16 +272,16 @@ impl Worker {
         });
         // Open MPI ignores what a receive returns, and reads the status from its own storage.
         if let Some(storage) = options.storage.filter(|_| options.direction != Direction::Send) {
-            let request = self.occupy(storage, options, (None, Role::Plain));
+            let request = self.occupy(storage, options, None);
             request.header().publish(status, info);
         }
         if status == UCS_OK { Ok(ptr::null_mut()) } else { Err(Failure(status)) }
     }
 
     /// A request that the library itself will [`end`](Self::end).
-    #[inline]
+    #[inline(always)]
     pub fn open(&self, options: &Options, conversion: Option<Arc<Conversion>>) -> Outcome<Request> {
-        Ok(self.occupy(self.place(options)?, options, (conversion, Role::Plain)))
+        Ok(self.occupy(self.place(options)?, options, conversion))
     }
 
     /// Its callback follows in progress, after those of all operations that have ended before.
@@ -284,9 +314,9 @@ impl Worker {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn defer(&self, ended: Ended) {
-        self.requests.deferred.borrow_mut().push_back(ended);
+        self.requests.push_deferred(ended);
         self.rouse();
     }
 
@@ -296,13 +326,12 @@ impl Worker {
         let ucr::Completion { token, received, result, .. } = self.engine.next_completion()?;
         // Only `start` makes tokens, and a request lasts at least until its callback.
         let request = Request(NonNull::new(ptr::with_exposed_provenance_mut(token as usize))?);
-        let role = request.header().role.take();
-        if let Role::LodgedReceive(key) = role {
+        if let Some(key) = request.header().lodging.take() {
             self.requests.lodged.borrow_mut().remove(key);
         }
-        let status = match role {
-            Role::Outgoing(flight) => flight.land(self, result.map(|()| received.tag)),
-            _ => result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK),
+        let status = match request.header().flight.take() {
+            Some(flight) => flight.land(self, result.map(|()| received.tag)),
+            None => result.map_or_else(|error| Failure::from(error).0, |()| UCS_OK),
         };
         Some((request, status, info_of(received)))
     }
@@ -317,24 +346,25 @@ impl Worker {
         }
     }
 
-    /// Runs the callbacks of the operations that have ended, and counts those.
     #[inline(always)]
+    pub fn has_due(&self) -> bool {
+        self.requests.has_deferred() || self.engine.has_completions()
+    }
+
+    /// Runs the callbacks of the operations that have ended, and counts those.
+    #[inline(never)]
     pub fn complete_due(&self) -> c_uint {
-        let mut count = if self.requests.has_deferred() { self.complete_deferred() } else { 0 };
+        // Callbacks that each defer another must not hold the caller for ever.
+        let mut count = self.requests.deferred_count.get();
+        for _ in 0..count {
+            let Some(ended) = self.requests.pop_deferred() else { break };
+            self.complete(ended);
+        }
         while let Some(ended) = self.next_ended() {
             self.complete(ended);
             count += 1;
         }
         count
-    }
-
-    #[inline(never)]
-    fn complete_deferred(&self) -> c_uint {
-        // Callbacks that each defer another must not hold the caller for ever.
-        let count = self.requests.deferred.borrow().len();
-        let deferred = std::iter::from_fn(|| self.requests.deferred.borrow_mut().pop_front());
-        deferred.take(count).for_each(|ended| self.complete(ended));
-        count as c_uint
     }
 
     #[inline(always)]

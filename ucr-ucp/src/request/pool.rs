@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::{ALIGNMENT, HEADER_SIZE, Header, Request};
 use crate::abi::*;
 use crate::status::{Failure, Outcome};
+use crate::worker::Owner;
 
 /// How the client wants its requests made.
 #[derive(Clone, Copy)]
@@ -46,19 +47,20 @@ impl Pool {
 
     /// The request that [`Self::take`] would give. An operation that ends at once needs no more.
     #[inline(always)]
-    pub fn next(&self, blank: impl FnOnce() -> Header) -> Outcome<Request> {
-        self.free.get().map_or_else(|| self.allocate(blank()), Ok)
+    pub fn next(&self, worker: Owner) -> Outcome<Request> {
+        self.free.get().map_or_else(|| self.allocate(worker), Ok)
     }
 
     /// Takes what [`Self::next`] has just given.
     #[inline(always)]
-    pub fn take(&self, request: Request) {
-        self.free.set(request.header().next_free.get());
+    pub fn take(&self, request: Request) -> Request {
+        self.free.set(request.header().next.get());
+        request
     }
 
     #[inline(always)]
     pub fn put(&self, request: Request) {
-        request.header().next_free.set(self.free.replace(Some(request)));
+        request.header().next.set(self.free.replace(Some(request)));
     }
 
     /// Any thread may ask, about any address.
@@ -68,7 +70,8 @@ impl Pool {
 
     /// The client's `init` runs once for each allocation, and its bytes survive reuse.
     #[cold]
-    fn allocate(&self, blank: Header) -> Outcome<Request> {
+    fn allocate(&self, worker: Owner) -> Outcome<Request> {
+        let blank = Header::blank(worker, true);
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(self.shape.layout) })
             .ok_or_else(|| Failure::new(UCS_ERR_NO_MEMORY, "cannot allocate a request"))?;

@@ -16,7 +16,7 @@ use crate::boundary::{given, guard};
 use crate::datatype;
 use crate::endpoint::{Effect, Endpoint, Link};
 use crate::options::{Direction, Options};
-use crate::request::{self, NO_INFO, Role};
+use crate::request::{self, NO_INFO};
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, Worker, enter};
 
@@ -36,15 +36,19 @@ impl Endpoint {
         if self.link.in_flight() >= CROWD {
             self.worker.catch_up()?;
         }
-        let post = |token| {
-            let posted = post(token).map_err(|error| self.link.failure(error))?;
-            if let Posted::Done(old) = posted {
-                effect.deliver(old.tag);
-            }
-            Ok(posted)
-        };
-        let role = |raw| Role::Outgoing(self.link.launch(&self.worker, raw, effect));
-        self.worker.start(options, None, post, role)
+        self.worker.start(
+            options,
+            None,
+            #[inline(always)]
+            |token| {
+                let posted = post(token).map_err(|error| self.link.failure(error))?;
+                if let Posted::Done(old) = posted {
+                    effect.deliver(old.tag);
+                }
+                Ok(posted)
+            },
+            |raw| Some(self.link.launch(&self.worker, raw, effect)),
+        )
     }
 
     #[inline(always)]

@@ -32,14 +32,18 @@ unsafe fn transfer_run(
         return endpoint.worker.done(options, None, Ok(NO_INFO));
     }
     let (window, offset) = given(key, "rkey")?.reach(endpoint, address, run.len())?;
-    // SAFETY: passed on to the caller.
-    let post = |token| unsafe {
-        match way {
-            Way::Put => window.post_put(offset, run.cast(), run.len(), token),
-            Way::Get => window.post_get(offset, run.cast(), run.len(), token),
-        }
-    };
-    endpoint.start_one_sided(options, Effect::OneSided, post)
+    endpoint.start_one_sided(
+        options,
+        Effect::OneSided,
+        // SAFETY: passed on to the caller.
+        #[inline(always)]
+        |token| unsafe {
+            match way {
+                Way::Put => window.post_put(offset, run.cast(), run.len(), token),
+                Way::Get => window.post_get(offset, run.cast(), run.len(), token),
+            }
+        },
+    )
 }
 
 /// Moves each run by itself, and has a flush stand for them all.
@@ -49,10 +53,12 @@ unsafe fn transfer_run(
 #[cold]
 unsafe fn transfer_runs(
     endpoint: &Endpoint,
-    (way, buffer): (Way, Buffer),
+    (way, start, count): (Way, *const c_void, usize),
     (mut address, key): Remote,
-    options: &Options,
+    options: Options,
 ) -> Outcome<ucs_status_ptr_t> {
+    // SAFETY: passed on to the caller.
+    let (buffer, options) = (unsafe { Buffer::new((start, count), &options) }?, &options);
     let Some(runs) = buffer.runs() else {
         let failure = Failure::unsupported("a generic datatype in a put or a get");
         return endpoint.worker.done(options, buffer.conversion(), Err(failure));
@@ -87,9 +93,10 @@ unsafe fn transfer(
     let _locked = endpoint.worker.lock();
     // SAFETY: passed on to the caller.
     unsafe {
-        match Buffer::new((buffer, count), options)? {
-            Buffer::Contiguous(run) => transfer_run(endpoint, (way, run), remote, options),
-            buffer => transfer_runs(endpoint, (way, buffer), remote, options),
+        match datatype::adjacent((buffer, count), options.datatype) {
+            Some(run) => transfer_run(endpoint, (way, run?), remote, options),
+            // The copy keeps the other way from having to store the options.
+            None => transfer_runs(endpoint, (way, buffer, count), remote, Options { ..*options }),
         }
     }
 }

@@ -12,13 +12,18 @@ use self::queue::Read;
 pub use self::queue::Stream;
 use crate::abi::*;
 use crate::active::label::{self, Label};
-use crate::boundary::{given, guard, not_null};
+use crate::boundary::{given, guard, guard_both, not_null};
 use crate::datatype::{self, Buffer};
 use crate::endpoint::{Effect, Endpoint};
-use crate::options::{Callback, Direction, Options};
+use crate::options::{self, Callback, Direction, Options};
 use crate::request::{Info, NO_INFO};
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, Worker, enter};
+
+#[inline(always)]
+fn label_of(endpoint: &Endpoint) -> Label {
+    Label { id: 0, flags: label::STREAM, ordinal: endpoint.partner.get() }
+}
 
 #[inline(never)]
 pub fn on_message(worker: &Worker, ordinal: u32, message: ActiveMessage) {
@@ -45,7 +50,7 @@ unsafe fn send(
     let endpoint = given(endpoint, "ep")?;
     let _locked = endpoint.worker.lock();
     options.check_flags(0)?;
-    let label = Label { id: 0, flags: label::STREAM, ordinal: endpoint.partner.get() }.to_bytes();
+    let label = label_of(endpoint).to_bytes();
     // SAFETY: the caller lends the buffer until the request completes.
     unsafe {
         endpoint.start_send(options, Effect::Eager, Buffer::new(buffer, options)?, |data, token| {
@@ -103,7 +108,18 @@ unsafe extern "C" fn ucp_stream_send_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
-    guard(|| unsafe { send(endpoint, (buffer, count), &Options::read(param, Direction::Send)?) })
+    unsafe {
+        guard_both(
+            #[inline(always)]
+            || {
+                endpoint?.send_labelled_at_once(
+                    label_of(endpoint?),
+                    &*options::plain((buffer, count), param)?,
+                )
+            },
+            move || send(endpoint, (buffer, count), &Options::read(param, Direction::Send)?),
+        )
+    }
 }
 
 #[unsafe(no_mangle)]

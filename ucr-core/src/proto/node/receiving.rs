@@ -1,5 +1,6 @@
 //! Starting receives, and what a worker does with the messages that it holds.
 
+use ucr_transports::copy::copy;
 use ucr_transports::lane::AnyLane;
 
 use super::Node;
@@ -30,6 +31,26 @@ impl Node {
     /// Takes that message out of matching.
     pub fn take(&mut self, space: Space, filter: Match) -> Option<Arrival> {
         self.common.inbox.take(space, filter)
+    }
+
+    /// Copies that message out and lets go of it, if it is here and fits.
+    ///
+    /// # Safety
+    /// The room is writable.
+    #[inline(never)]
+    pub unsafe fn take_whole(
+        &mut self,
+        (space, source): (Space, PeerId),
+        (tag, mask): (u64, u64),
+        room: *mut [u8],
+    ) -> Option<Received> {
+        let filter = Match { mask, tag, source };
+        let arrival = self.common.inbox.take_whole(space, filter, room.len())?;
+        let (received, payload) = (arrival.received(), arrival.parts().1.unwrap_or_default());
+        // SAFETY: it fits, and the caller vouches for the rest.
+        unsafe { copy(payload.as_ptr(), room.cast(), payload.len()) };
+        self.let_go(arrival);
+        Some(received)
     }
 
     /// Reads a peer's lane for a receive that is being posted, and for which no message is held.

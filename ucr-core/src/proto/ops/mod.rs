@@ -249,7 +249,9 @@ pub struct Ops {
     first_use: u64,
     /// Done, and watched by the handle. It runs the application's code, so only between turns.
     due: VecDeque<OpId>,
-    completions: VecDeque<OpId>,
+    /// Those from `next_completed` on wait to be taken. A vector is cheaper than a deque.
+    completions: Vec<OpId>,
+    next_completed: usize,
     /// Counts the messages that have been held, or matched by a receive that could give them back.
     arrivals: u64,
     /// Unfinished operations by their scope. Depths that share a count only cost each other a search.

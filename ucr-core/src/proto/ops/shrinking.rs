@@ -24,6 +24,7 @@ impl Ops {
             self.table.trim(kept);
             self.free.trim(kept);
             self.due.trim(kept);
+            self.forget_completed();
             self.completions.trim(kept);
         }
         // Each further look waits for half of the rest.

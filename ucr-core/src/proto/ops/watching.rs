@@ -4,6 +4,7 @@ use std::mem;
 
 use super::{Op, Ops, Stage, Watcher};
 use crate::proto::id::OpId;
+use crate::proto::trim::UNTIL_SWEEP;
 
 impl Ops {
     /// Says who is to learn of the operation's end, which may be past.
@@ -25,7 +26,7 @@ impl Ops {
     pub(super) fn notify(&mut self, id: OpId) {
         match self.at(id).watcher {
             Watcher::Handle => self.due.push_back(id),
-            Watcher::Queue(_) => self.completions.push_back(id),
+            Watcher::Queue(_) => self.completions.push(id),
             watcher => self.end_unseen(id, watcher),
         }
     }
@@ -62,14 +63,24 @@ impl Ops {
         }
     }
 
+    #[inline(always)]
     pub fn has_completions(&self) -> bool {
-        !self.completions.is_empty()
+        self.next_completed < self.completions.len()
+    }
+
+    #[cold]
+    pub(super) fn forget_completed(&mut self) {
+        self.completions.drain(..mem::take(&mut self.next_completed));
     }
 
     /// The next operation that is done and has a token. It is no longer watched then.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<(OpId, u64)> {
-        let id = self.completions.pop_front()?;
+        let id = *self.completions.get(self.next_completed)?;
+        self.next_completed += 1;
+        if self.next_completed * 2 >= self.completions.len().max(UNTIL_SWEEP) {
+            self.forget_completed();
+        }
         match mem::replace(&mut self.at(id).watcher, Watcher::Request) {
             Watcher::Queue(token) => Some((id, token)),
             _ => None,

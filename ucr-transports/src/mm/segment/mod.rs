@@ -12,7 +12,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::claim::Claim;
 use super::doorbell::{self, Ringer};
 use super::layout::{Direction, Layout, SEGMENT_BYTES};
-use super::reply::{Line, Turn};
+use super::reply::{Line, Rally, Turn};
 use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
 use super::spill::Spill;
 use super::status::Status;
@@ -69,6 +69,7 @@ pub struct Segment {
     inward: NonNull<Direction>,
     line: NonNull<Line>,
     turn: Turn,
+    rally: Rally,
     /// The frame that `peek` returned is on the reply line.
     peeked_reply: bool,
     /// The length of the last frame that came there.
@@ -111,6 +112,7 @@ impl Segment {
             line: at(layout.reply_line()).cast(),
             // A looped segment never has it.
             turn: Turn::new(outward < inward),
+            rally: Rally::default(),
             peeked_reply: false,
             reply_len: 0,
             sent_by_then: 0,
@@ -301,6 +303,12 @@ impl Segment {
     #[inline(always)]
     pub(crate) fn awaits_reply(&self) -> bool {
         self.peeked_reply && !self.turn.held
+    }
+
+    /// Whether a receive that is posted now should wait for the reply, although it need not.
+    #[inline(always)]
+    pub(crate) fn is_in_rally(&mut self) -> bool {
+        self.awaits_reply() && self.rally.goes_on(self.turn.count(), self.producer.position)
     }
 
     /// Fetches the reply line for writing. Reading the peer's frame and answering it then cost one

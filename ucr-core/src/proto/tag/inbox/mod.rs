@@ -187,6 +187,14 @@ impl Inbox {
         self.held[space.index()].take(filter)
     }
 
+    /// The same if its payload is here, and has at most `room` bytes.
+    #[inline(always)]
+    pub fn take_whole(&mut self, space: Space, filter: Match, room: usize) -> Option<Arrival> {
+        let held = &mut self.held[space.index()];
+        held.peek(filter)?.parts().1.filter(|payload| payload.len() <= room)?;
+        held.take(filter)
+    }
+
     /// Takes all the messages from this source, or from any, that no receive or handler has been given.
     pub fn take_all(&mut self, source: PeerId) -> Vec<Arrival> {
         let (filter, mut taken) = (Match::any().from(source), Vec::new());

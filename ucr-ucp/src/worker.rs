@@ -90,7 +90,7 @@ impl Worker {
     /// Runs the handlers, the tasks and the callbacks. Nothing is borrowed meanwhile.
     #[inline(always)]
     pub fn progress(&self) -> Outcome<c_uint> {
-        let mut count = c_uint::from(self.engine.progress()?);
+        let mut count = c_uint::from(self.engine.progress_expectantly()?);
         if self.tasks.has_work() {
             count += self.tasks.run();
         }

@@ -115,7 +115,7 @@ impl Worker {
     /// the operation is done.
     #[inline(always)]
     pub unsafe fn post_recv(&self, filter: Match, data: Data, token: u64) -> Result<Posted> {
-        Ok(match self.enter()?.post_receive(self.space, filter, data.0, token) {
+        Ok(match self.enter()?.post_receive(filter, data.0, token) {
             Started::Done(received, _) => Posted::Done(received),
             Started::Pending(id) => Posted::Pending(self.name(id)),
         })

@@ -132,17 +132,25 @@ impl RemoteWindow {
         self.endpoint.enter()?.one_sided(self.endpoint.id, (&self.grant, action, ranges), memory)
     }
 
+    /// Checks the range, and does a short operation on the spot if it can.
     #[inline(always)]
-    pub(super) fn start(&self, action: Action, offset: usize, memory: Memory) -> Result<Started> {
+    fn access_mapped(&self, action: Action, offset: usize, memory: &Memory) -> Result<bool> {
         let (Endpoint { worker, id }, len) = (&self.endpoint, memory.len());
         check_range(offset, len, self.len())?;
-        if let (Some(local), 1..LONG_ACCESS_BYTES) = (memory.whole(), len)
-            // SAFETY: the range has been checked, and the memory is its.
-            && let Some(done) = unsafe { worker.enter()?.access_mapped(*id, &self.grant, action, (offset, local.cast(), len)) }
-        {
-            return done.map(|_| Started::DONE);
+        let (Some(local), 1..LONG_ACCESS_BYTES) = (memory.whole(), len) else { return Ok(false) };
+        // SAFETY: the range has been checked, and the memory is its.
+        let done = unsafe {
+            worker.enter()?.access_mapped(*id, &self.grant, action, (offset, local.cast(), len))
+        };
+        Ok(done.transpose()?.is_some())
+    }
+
+    #[inline(always)]
+    pub(super) fn start(&self, action: Action, offset: usize, memory: Memory) -> Result<Started> {
+        if self.access_mapped(action, offset, &memory)? {
+            return Ok(Started::DONE);
         }
-        self.submit(action, &[(offset, len)][..len.min(1)], memory)
+        self.submit(action, &[(offset, memory.len())][..memory.len().min(1)], memory)
     }
 
     /// # Safety
@@ -203,6 +211,13 @@ impl RemoteWindow {
             return old.map(Started::with_value);
         }
         self.submit(action, &[(offset, 0)], Memory::EMPTY)
+    }
+
+    /// Does a [`put`](Self::put) of less than 1 MiB if that takes only stores, and otherwise returns false.
+    #[inline(always)]
+    pub fn try_put<T: Plain>(&self, offset: usize, data: &[T]) -> Result<bool> {
+        // SAFETY: the operation ends within the call.
+        self.access_mapped(Action::Put, offset, &unsafe { buffer::source(data) })
     }
 
     /// Writes `data` to the window.

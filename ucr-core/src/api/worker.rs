@@ -144,6 +144,18 @@ impl Worker {
         )
     }
 
+    /// [`progress`](Self::progress) for a caller that waits in a loop of its own, as an MPI does.
+    ///
+    /// While the program answers each message of a local peer with one, the first call after a send
+    /// waits for the next for up to about a microsecond, which makes that arrive sooner.
+    #[inline(always)]
+    pub fn progress_expectantly(&self) -> Result<bool> {
+        self.drive(
+            #[inline(always)]
+            |engine| engine.progress_expectantly(),
+        )
+    }
+
     /// Like [`progress`](Self::progress), but is sure to look at quiet peers and at the sockets.
     pub(crate) fn poll_all(&self) -> Result<bool> {
         self.drive(|engine| engine.poll(Duration::ZERO) | engine.progress_everywhere())

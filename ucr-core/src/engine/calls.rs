@@ -102,13 +102,9 @@ impl Engine {
     /// Starts a receive that ends in the queue of completions, unless its message is here. Its caller
     /// may be a binding's blocking call, which has no other way to wait.
     #[inline(always)]
-    pub fn post_receive(
-        &mut self,
-        space: Space,
-        filter: Match,
-        memory: Memory,
-        token: u64,
-    ) -> Started {
+    pub fn post_receive(&mut self, filter: Match, memory: Memory, token: u64) -> Started {
+        // Only the library's own handles are in another space, and a constant is quicker.
+        let space = Space::User;
         if let Some(room) = memory.whole().filter(|_| self.node.peek(space, filter).is_some())
             // SAFETY: it is the memory of a receive.
             && let Some(received) = unsafe { self.node.take_whole((space, filter.source), (filter.tag, filter.mask), room) }

@@ -80,6 +80,19 @@ impl Engine {
         self.finish_turn(worked, false)
     }
 
+    /// A turn that first waits a moment for an answer, if the program trades messages one for one.
+    #[inline(always)]
+    pub fn progress_expectantly(&mut self) -> bool {
+        let worked = self.node.read_after(
+            self.rings.recent(),
+            #[inline(always)]
+            |lane| {
+                if lane.is_in_rally() { self.rings.await_answer(lane) } else { lane.is_readable() }
+            },
+        );
+        self.finish_turn(worked, true)
+    }
+
     /// Gives each peer that has work one turn.
     #[inline(never)]
     pub(super) fn serve_agenda(&mut self) -> bool {

@@ -188,7 +188,10 @@ impl Worker {
     /// Where the operation's request would lie.
     #[inline(always)]
     fn place(&self, options: &Options) -> Outcome<NonNull<c_void>> {
-        options.storage.map_or_else(|| Ok(self.requests.pool.next(self.as_owner())?.0), Ok)
+        match options.storage {
+            Some(storage) => Ok(storage),
+            None => Ok(self.requests.pool.next(self.as_owner())?.0),
+        }
     }
 
     /// Makes the request at what [`Self::place`] has just given.

@@ -48,7 +48,7 @@ impl Pool {
     /// The request that [`Self::take`] would give. An operation that ends at once needs no more.
     #[inline(always)]
     pub fn next(&self, worker: Owner) -> Outcome<Request> {
-        self.free.get().map_or_else(|| self.allocate(worker), Ok)
+        if let Some(request) = self.free.get() { Ok(request) } else { self.allocate(worker) }
     }
 
     /// Takes what [`Self::next`] has just given.

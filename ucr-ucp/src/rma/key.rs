@@ -66,7 +66,19 @@ impl RemoteKey {
         Ok((window.map_err(|_| outside(address, len))?, offset))
     }
 
-    /// The same for an operation on an endpoint.
+    /// The window and the offset of an address, which the engine has yet to check.
+    #[inline(always)]
+    pub fn find(
+        &self,
+        endpoint: &Endpoint,
+        address: u64,
+    ) -> Option<(Ref<'_, RemoteWindow>, usize)> {
+        let window = Ref::filter_map(self.window.try_borrow().ok()?, Option::as_ref).ok();
+        let window = window.filter(|_| self.peer == endpoint.engine.id())?;
+        Some((window, address.wrapping_sub(self.base) as usize))
+    }
+
+    /// [`Self::locate`] for an operation on an endpoint.
     #[inline(always)]
     pub fn reach(
         &self,

@@ -4,10 +4,10 @@ use std::ffi::c_void;
 
 use super::RemoteKey;
 use crate::abi::*;
-use crate::boundary::{given, guard};
-use crate::datatype::{self, Buffer};
+use crate::boundary::{given, guard, guard_both, returned};
+use crate::datatype::{self, BYTES, Buffer};
 use crate::endpoint::{Effect, Endpoint};
-use crate::options::{Direction, Options};
+use crate::options::{self, Direction, Options};
 use crate::request::{self, NO_INFO};
 use crate::status::{Failure, Outcome};
 
@@ -101,17 +101,54 @@ unsafe fn transfer(
     }
 }
 
-/// Exports the four generations of a call: with parameters, with a callback, implicit and blocking.
-macro_rules! generations {
-    ($way:expr, $nbx:ident, $nb:ident, $nbi:ident, $blocking:ident) => {
-        generations!(@one $way, $nbx(param: *const ucp_request_param_t) -> ucs_status_ptr_t,
-            Options::read(param, Direction::Send)?);
-        generations!(@one $way, $nb(callback: Option<ucp_send_callback_t>) -> ucs_status_ptr_t,
-            Options::send(datatype::BYTES, callback));
-        generations!(@one $way, $nbi() -> ucs_status_t, Options::default(), request::detach);
-        generations!(@one $way, $blocking() -> ucs_status_t, Options::default(), request::wait);
-    };
-    (@one $way:expr, $name:ident($($last:ident: $type:ty)?) -> $result:ty, $options:expr $(, $then:path)?) => {
+/// A put that needs no request, if it takes only stores.
+///
+/// # Safety
+/// As for [`transfer`].
+#[inline(always)]
+unsafe fn put_at_once(
+    endpoint: Option<&Endpoint>,
+    bytes: *mut [u8],
+    (address, key): Remote,
+) -> Option<Outcome<ucs_status_ptr_t>> {
+    let (endpoint, key) = (endpoint?, key?);
+    endpoint.worker.unshared()?;
+    let (window, offset) = key.find(endpoint, address)?;
+    // SAFETY: passed on to the caller.
+    match window.try_put(offset, unsafe { &*bytes }) {
+        Ok(is_done) => is_done.then(|| Ok(std::ptr::null_mut())),
+        Err(error) => Some(Err(endpoint.link.failure(error))),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_put_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: by the contract.
+    unsafe {
+        guard_both(
+            #[inline(always)]
+            || {
+                put_at_once(endpoint, options::plain((buffer, count), param)?, (address, key))
+                    .map(returned)
+            },
+            move || {
+                let options = Options::read(param, Direction::Send)?;
+                transfer(endpoint, (Way::Put, buffer, count), (address, key), &options)
+            },
+        )
+    }
+}
+
+/// Exports a call that differs from the others in its last parameter, and in what it does with the request.
+macro_rules! transfers {
+    ($($name:ident($way:ident $(, $last:ident: $type:ty)?) -> $result:ty: $options:expr $(, $then:path)?;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
             endpoint: Option<&Endpoint>,
@@ -123,12 +160,22 @@ macro_rules! generations {
         ) -> $result {
             // SAFETY: by the contract.
             guard(|| unsafe {
-                transfer(endpoint, ($way, buffer, count), (address, key), &$options)
+                transfer(endpoint, (Way::$way, buffer, count), (address, key), &$options)
                     $(.and_then(|request| $then(request)))?
             })
         }
-    };
+    )*};
 }
 
-generations!(Way::Put, ucp_put_nbx, ucp_put_nb, ucp_put_nbi, ucp_put);
-generations!(Way::Get, ucp_get_nbx, ucp_get_nb, ucp_get_nbi, ucp_get);
+type Callback = Option<ucp_send_callback_t>;
+
+transfers! {
+    ucp_get_nbx(Get, param: *const ucp_request_param_t) -> ucs_status_ptr_t:
+        Options::read(param, Direction::Send)?;
+    ucp_put_nb(Put, callback: Callback) -> ucs_status_ptr_t: Options::send(BYTES, callback);
+    ucp_get_nb(Get, callback: Callback) -> ucs_status_ptr_t: Options::send(BYTES, callback);
+    ucp_put_nbi(Put) -> ucs_status_t: Options::default(), request::detach;
+    ucp_get_nbi(Get) -> ucs_status_t: Options::default(), request::detach;
+    ucp_put(Put) -> ucs_status_t: Options::default(), request::wait;
+    ucp_get(Get) -> ucs_status_t: Options::default(), request::wait;
+}

@@ -117,10 +117,13 @@ pub fn check_range(offset: usize, len: usize, size: usize) -> Result<()> {
     if offset <= size && len <= size - offset {
         return Ok(());
     }
-    Err(Error::new(
-        ErrorKind::Access,
-        format!("{len} bytes at offset {offset} lie outside a window of {size}"),
-    ))
+    Err(outside(offset, len, size))
+}
+
+#[cold]
+fn outside(offset: usize, len: usize, size: usize) -> Error {
+    let text = format!("{len} bytes at offset {offset} lie outside a window of {size}");
+    Error::new(ErrorKind::Access, text)
 }
 
 #[derive(Clone, Copy, Debug)]

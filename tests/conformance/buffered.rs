@@ -17,6 +17,7 @@ on_every_lane!(
 );
 between_processes!(
     without_a_threshold_a_long_message_needs_no_receive,
+    shared_memory_and_the_network_each_have_a_threshold,
     a_long_eager_message_that_is_given_up_arrives_whole_or_not_at_all,
 );
 
@@ -67,6 +68,29 @@ fn without_a_threshold_a_long_message_needs_no_receive(lane: Lane) {
             }
         }
         assert_eq!(carried(&pair.peer, Lane::Cma), 0);
+        pair.sync();
+    });
+}
+
+fn shared_memory_and_the_network_each_have_a_threshold(lane: Lane) {
+    ranks(lane, 2).env("UCR_RNDV_THRESH", "intra:100,inter:300").run(|rank| {
+        let pair = Pair::join(rank);
+        let (posts, from) =
+            (Posts::new(&pair.worker), if message_lane(lane) == Lane::Mm { 100 } else { 300 });
+        let send = |len| pair.sends().then(|| posts.send(&pair.peer, 1, len, SendMode::Standard));
+        posts.finish(send(from - 1));
+        let announced = send(from);
+        if let Some(announced) = &announced {
+            let is_announced = || pair.worker.awaits_receive(announced.request());
+            pair.worker.progress_until(None, is_announced).unwrap();
+        }
+        pair.sync();
+        if pair.receives() {
+            [from - 1, from].into_iter().for_each(|len| pair.expect(1, len));
+        }
+        let stale = announced.as_ref().map(|it| it.request());
+        posts.finish(announced);
+        assert!(stale.is_none_or(|request| !pair.worker.awaits_receive(request)));
         pair.sync();
     });
 }

@@ -16,6 +16,9 @@ on_every_lane!(
     a_taken_or_an_active_message_can_be_posted,
     a_cancelled_operation_has_one_completion,
     a_request_can_end_as_a_completion,
+    a_held_message_is_received_within_the_call,
+    a_loop_of_the_callers_own_keeps_a_rally_going,
+    an_active_message_is_tried_and_leaves_whole_or_not_at_all,
 );
 between_processes!(peeking_and_taking_make_no_progress);
 
@@ -39,6 +42,59 @@ fn posted_messages_arrive_in_every_mode(pair: &Pair, lane: Lane) {
         }
     }
     assert_carried(pair, lane, 2 * LARGE);
+}
+
+fn a_held_message_is_received_within_the_call(pair: &Pair, _: Lane) {
+    let posts = Posts::new(&pair.worker);
+    finish([1, 2].into_iter().filter_map(|tag| pair.offer(tag, SMALL)));
+    if pair.receives() {
+        pair.await_arrival(Match::tag(2));
+        for (filter, tag) in [(Match::tag(2), 2), (Match::any(), 1)] {
+            let receive = posts.recv(filter, SMALL);
+            assert!(!pair.worker.has_completions() && posts.has_ended(&receive));
+            posts.verify(receive, tag, SMALL);
+        }
+    }
+}
+
+fn a_loop_of_the_callers_own_keeps_a_rally_going(pair: &Pair, _: Lane) {
+    let posts = Posts::new(&pair.worker);
+    for tag in 0..100 {
+        if pair.sends() {
+            pair.peer.send(tag, &pattern(tag, 8)).unwrap();
+        }
+        let receive = posts.recv(Match::any(), 8);
+        if !posts.has_ended(&receive) {
+            while !pair.worker.has_completions() {
+                pair.worker.progress_expectantly().unwrap();
+                std::thread::yield_now();
+            }
+        }
+        posts.verify(receive, tag, 8);
+        if !pair.sends() {
+            pair.peer.send(tag, &pattern(tag, 8)).unwrap();
+        }
+    }
+    pair.sync();
+}
+
+fn an_active_message_is_tried_and_leaves_whole_or_not_at_all(pair: &Pair, _: Lane) {
+    let arrived = Rc::new(RefCell::new(Vec::new()));
+    let note = arrived.clone();
+    pair.worker.on_active_message(3, move |message| {
+        note.borrow_mut().push((message.header().to_vec(), message.payload().map(<[u8]>::to_vec)));
+    });
+    if pair.sends() {
+        assert!(!pair.peer.try_send_active(3, b"long", &pattern(1, LARGE)).unwrap());
+        while !pair.peer.try_send_active(3, b"short", &pattern(2, SMALL)).unwrap() {
+            pair.progress();
+        }
+    }
+    if pair.receives() {
+        pair.worker.progress_until(None, || !arrived.borrow().is_empty()).unwrap();
+        assert_eq!(*arrived.borrow(), [(b"short".to_vec(), Some(pattern(2, SMALL)))]);
+    }
+    pair.sync();
 }
 
 fn a_truncated_receive_tells_its_tag_and_source(pair: &Pair, _: Lane) {

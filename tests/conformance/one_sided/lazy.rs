@@ -20,7 +20,7 @@ fn a_lazy_window_keeps_its_operations_in_order_and_is_then_mapped(pair: &Pair, l
     let region = region(pair, LARGE, Access::all());
     if let Some(key) = pass_key(pair, region.as_ref().map(Region::key)) {
         let remote = pair.peer.open_lazily(&key, LARGE, Access::all());
-        assert_eq!(remote.as_ptr(), None);
+        assert_eq!((remote.as_ptr(), remote.try_put(0, &[1_u8]).unwrap()), (None, false));
         drop(remote.iput(0, pattern(1, LARGE)));
         pair.worker.fence_windows();
         let get = remote.iget(0, vec![0_u8; LARGE]);
@@ -28,6 +28,12 @@ fn a_lazy_window_keeps_its_operations_in_order_and_is_then_mapped(pair: &Pair, l
         assert!(get.is_done());
         check(1, &get.wait().1);
         assert_eq!(remote.as_ptr().is_some(), matches!(lane, Lane::Mm | Lane::Cma));
+
+        let (is_stored, mut first) = (remote.try_put(0, &pattern(2, SMALL)).unwrap(), [0; SMALL]);
+        assert!(is_stored || remote.as_ptr().is_none());
+        remote.get(0, &mut first).unwrap();
+        check(if is_stored { 2 } else { 1 }, &first);
+        assert_eq!(kind(remote.try_put(LARGE, &[1_u8])), ErrorKind::Access);
     }
     pair.sync();
 }

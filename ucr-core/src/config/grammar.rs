@@ -34,6 +34,13 @@ impl DeviceFilter {
     }
 }
 
+/// A size for the peers that share memory with this worker, and one for the others. `None` is `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Thresholds {
+    pub intra: Option<usize>,
+    pub inter: Option<usize>,
+}
+
 /// The candidate that `typed` most likely stands for, if any is close.
 pub fn nearest<'a>(typed: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let distance = |candidate: &str| match strsim::damerau_levenshtein(typed, candidate) {
@@ -130,6 +137,24 @@ pub fn size(text: &str) -> Parsed<usize> {
         bytes if bytes.fract() != 0.0 => Err("it is not a whole number".into()),
         bytes => Ok(bytes as usize),
     }
+}
+
+/// A size without a key stands for whichever of `intra:` and `inter:` is left out.
+pub fn thresholds(text: &str) -> Parsed<Thresholds> {
+    let (mut both, mut intra, mut inter) = (None, None, None);
+    for item in text.to_ascii_lowercase().split(',') {
+        let (key, value) = item.split_once(':').unwrap_or(("", item));
+        let place = match key.trim() {
+            "" => &mut both,
+            "intra" => &mut intra,
+            "inter" => &mut inter,
+            key => return Err(format!("{key:?} is neither intra nor inter")),
+        };
+        if place.replace(auto(size)(value.trim())?).is_some() {
+            return Err("it has two sizes for the same peers".into());
+        }
+    }
+    Ok(Thresholds { intra: intra.or(both).flatten(), inter: inter.or(both).flatten() })
 }
 
 /// A bare number is seconds; `inf` is `Duration::MAX`.

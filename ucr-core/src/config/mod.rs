@@ -8,6 +8,7 @@ mod tests;
 use std::ffi::OsString;
 use std::fmt;
 
+pub(crate) use self::grammar::Thresholds;
 pub use self::table::Config;
 use self::table::{DECLARED, Declared};
 use crate::error::{Error, ErrorKind, Result};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Origin;
-use super::grammar::{self as g, DeviceFilter, Parsed};
+use super::grammar::{self as g, DeviceFilter, Parsed, Thresholds};
 use crate::lane::LaneSet;
 
 pub(super) struct Declared {
@@ -90,10 +90,11 @@ settings! {
     "A directory that processes in different network namespaces all see, through which they \
      set up shared memory.";
 
-    rndv_thresh: Option<usize> = g::auto(g::size),
+    rndv_thresh: Thresholds = g::thresholds,
     "UCR_RNDV_THRESH" = "auto",
-    "a size such as 8192, 64k or 1M, inf, or auto",
-    "Messages from this size wait for the matching receive.";
+    "a size such as 8192, 64k or 1M, inf, or auto; or two, as in intra:32k,inter:auto",
+    "Messages from this size wait for the matching receive. `intra:` is for shared memory, and \
+     `inter:` for the network lanes.";
 
     adaptive: bool = g::switch,
     "UCR_ADAPTIVE" = "y",

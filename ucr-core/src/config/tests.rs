@@ -46,10 +46,17 @@ fn device_lists_name_interfaces_devices_and_ports() {
 #[test]
 fn numbers_are_read_as_people_type_them() {
     for text in ["65536", "64k", "64KB", " 64 KiB ", "0.0625M"] {
-        assert_eq!(with("RNDV_THRESH", text).rndv_thresh, Some(65536), "{text}");
+        assert_eq!(with("RNDV_THRESH", text).rndv_thresh.intra, Some(65536), "{text}");
     }
-    assert_eq!(with("RNDV_THRESH", "Inf").rndv_thresh, Some(usize::MAX));
-    assert_eq!(with("RNDV_THRESH", "AUTO").rndv_thresh, None);
+    for (text, intra, inter) in [
+        ("Inf", Some(usize::MAX), Some(usize::MAX)),
+        ("AUTO", None, None),
+        ("Intra : 1k", Some(1024), None),
+        ("inter:auto, 2k", Some(2048), None),
+        ("inter:1,intra:2", Some(2), Some(1)),
+    ] {
+        assert_eq!(with("RNDV_THRESH", text).rndv_thresh, Thresholds { intra, inter }, "{text}");
+    }
     for text in ["90", "90s", "1.5m", "90000 MS"] {
         assert_eq!(with("PEER_TIMEOUT", text).peer_timeout, Duration::from_secs(90), "{text}");
     }
@@ -68,6 +75,8 @@ fn a_bad_value_names_the_variable_the_fault_and_what_is_accepted() {
         ("UCR_TLS", "^all", "no lane"),
         ("UCR_NET_DEVICES", "^", "empty"),
         ("UCR_RNDV_THRESH", "64q", "not a unit"),
+        ("UCR_RNDV_THRESH", "near:1k", "neither intra nor inter"),
+        ("UCR_RNDV_THRESH", "64,000", "two sizes"),
         ("UCR_RNDV_THRESH", "-1", "number from 0"),
         ("UCR_RNDV_THRESH", "1.5", "whole number"),
         ("UCR_RNDV_THRESH", "99999999T", "too large"),

@@ -3,12 +3,12 @@
 use std::io;
 use std::time::Duration;
 
-use crate::config::Config;
+use crate::config::{Config, Thresholds};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// Messages from this size wait for their receive. Without it the lane decides.
-    pub rendezvous_from: Option<usize>,
+    pub rendezvous_from: Thresholds,
     /// Time the bulk methods whose speed varies.
     pub adaptive: bool,
     /// The bytes that all peers together can make this worker hold.

@@ -227,7 +227,10 @@ impl World {
         };
         for index in 0..world.pick(&[2, 2, 3, 4]) {
             let settings = Settings {
-                rendezvous_from: world.pick(&[None, None, None, Some(0), Some(5000)]),
+                rendezvous_from: {
+                    let size = world.pick(&[None, None, None, Some(0), Some(5000)]);
+                    crate::config::Thresholds { intra: size, inter: size }
+                },
                 adaptive: world.rng.bool(),
                 budget_bytes: world.pick(&[0, 12 << 10, 30 << 10, 60 << 10, 4 << 20, 1 << 28]),
                 peer_bytes: world.pick(&[0, 2 << 10, 40 << 10, 1 << 20, 1 << 20]),

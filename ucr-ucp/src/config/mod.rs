@@ -69,16 +69,13 @@ impl Settings {
         Ok(config)
     }
 
-    /// A blocking send below this size is buffered. As in UCX, a chosen rendezvous threshold holds
-    /// for these sends too.
+    /// A blocking send below this size is buffered. As in UCX, chosen rendezvous thresholds hold
+    /// for these sends too, which then are ordinary ones.
     pub fn buffered_below(&self) -> usize {
-        let native = native_value(&self.native, "RNDV_THRESH");
-        let threshold = match native {
-            Some(text) => grammar::size(&text.replace(' ', "")).ok(),
-            None => translate::rendezvous_threshold(self).map(|(chosen, _)| chosen.into()),
-        };
-        let sizes = [threshold.as_deref(), self.value("RNDV_SEND_NBR_THRESH")];
-        sizes.into_iter().flatten().find_map(grammar::bytes).unwrap_or(BUFFERED_BELOW)
+        if translate::has_chosen_thresholds(self) {
+            return 0;
+        }
+        self.value("RNDV_SEND_NBR_THRESH").and_then(grammar::bytes).unwrap_or(BUFFERED_BELOW)
     }
 
     fn value(&self, name: &str) -> Option<&str> {

@@ -61,11 +61,11 @@ fn transports_become_the_lanes_that_do_their_work() {
 fn values_reach_their_twins() {
     for (line, twin, value) in [
         ("UCX_NET_DEVICES=^mlx5_[1-3]:1,lo", "NET_DEVICES", "^mlx5_1:1,mlx5_2:1,mlx5_3:1,lo"),
-        ("UCX_RNDV_THRESH=16Kb", "RNDV_THRESH", "16384"),
-        ("UCX_RNDV_THRESH=-1", "RNDV_THRESH", "inf"),
-        ("UCX_RNDV_THRESH=intra:1m,inter:1024K", "RNDV_THRESH", "1048576"),
-        ("UCX_RNDV_THRESH=1,inter:2k", "RNDV_THRESH", "2048"),
-        ("UCX_RNDV_THRESH=1,inter:2k UCX_TLS=sm", "RNDV_THRESH", "1"),
+        ("UCX_RNDV_THRESH=16Kb", "RNDV_THRESH", "intra:16384,inter:16384"),
+        ("UCX_RNDV_THRESH=-1", "RNDV_THRESH", "intra:inf,inter:inf"),
+        ("UCX_RNDV_THRESH=1,inter:2k", "RNDV_THRESH", "intra:1,inter:2048"),
+        ("UCX_RNDV_THRESH=inter:1m", "RNDV_THRESH", "intra:32769,inter:1048576"),
+        ("", "RNDV_THRESH", "intra:32769,inter:auto"),
         ("UCX_TCP_PORT_RANGE=4000-4100", "TCP_PORT_RANGE", "4000-4100"),
         ("UCX_IB_GID_INDEX=1", "IB_GID_INDEX", "1"),
         ("UCX_IB_PKEY=0x8001", "IB_PKEY", "0x8001"),
@@ -93,8 +93,10 @@ fn a_chosen_threshold_also_limits_buffering() {
         ("", 256 << 10),
         ("UCX_RNDV_SEND_NBR_THRESH=1M UCX_RNDV_THRESH=auto", 1 << 20),
         ("UCX_RNDV_SEND_NBR_THRESH=1M UCX_RNDV_THRESH=0", 0),
-        ("UCX_RNDV_THRESH=inf", usize::MAX),
-        ("UCX_RNDV_THRESH=inf UCR_RNDV_THRESH=4KiB", 4096),
+        ("UCX_RNDV_THRESH=intra:1k", 256 << 10),
+        ("UCX_RNDV_THRESH=intra:1k UCX_TLS=sm", 0),
+        ("UCX_RNDV_THRESH=auto UCR_RNDV_THRESH=1.5KiB", 0),
+        ("UCX_RNDV_THRESH=1k UCR_RNDV_THRESH=Auto", 256 << 10),
     ] {
         assert_eq!(settings(line).unwrap().buffered_below(), bytes, "{line}");
     }
@@ -126,7 +128,6 @@ fn any_other_gets_one_that_names_it() {
         assert!(matches!(&warnings[..], [only] if only.starts_with(line)), "{warnings:?}");
         assert_eq!(translated(&format!("{line} {silencer}=n")).1, [""; 0]);
     }
-    assert_eq!(translated("UCX_RNDV_THRESH=intra:1k,inter:2k").1.len(), 1);
 }
 
 #[test]

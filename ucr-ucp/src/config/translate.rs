@@ -10,6 +10,9 @@ use crate::status::{Failure, Outcome};
 
 const UCS_ERR_NO_DEVICE: ucs_status_t = -14;
 
+/// Above 32 KiB one copy beats two. The engine's default is higher, since Rust programs may count on it.
+const LOCAL_RENDEZVOUS_FROM: &str = "32769";
+
 const SHARED_MEMORY: [Lane; 2] = [Lane::Mm, Lane::Cma];
 const RDMA: [Lane; 2] = [Lane::Rc, Lane::Ud];
 
@@ -50,15 +53,21 @@ fn lanes(settings: &Settings) -> Vec<Lane> {
     lanes
 }
 
-/// The engine's one threshold, and whether it is all that `UCX_RNDV_THRESH` asks for.
-pub fn rendezvous_threshold(settings: &Settings) -> Option<(&str, bool)> {
-    let (intra, inter) = settings.value("RNDV_THRESH")?.split_once(',')?;
-    let stays_on_host = |lane: &Lane| *lane == Lane::Loopback || SHARED_MEMORY.contains(lane);
-    if intra == inter || lanes(settings).iter().all(stays_on_host) {
-        return Some((intra, true));
+/// The two parts of `UCX_RNDV_THRESH`: for peers on this host, and for the others.
+fn thresholds(settings: &Settings) -> (&str, &str) {
+    settings.value("RNDV_THRESH").and_then(|it| it.split_once(',')).unwrap_or(("auto", "auto"))
+}
+
+/// Whether no peer that the lanes can reach is left with a threshold of `auto`.
+pub fn has_chosen_thresholds(settings: &Settings) -> bool {
+    if let Some(native) = native_value(&settings.native, "RNDV_THRESH") {
+        let read = grammar::thresholds(&native.to_lowercase().replace(' ', ""));
+        // What UCX's grammar refuses and the engine's takes is a size, such as `1.5k`.
+        return !read.is_ok_and(|both| both.contains("auto"));
     }
-    // With the larger one, a program that relies on buffering still gets it.
-    Some((std::cmp::max_by_key(intra, inter, |size| grammar::bytes(size)), false))
+    let (intra, inter) = thresholds(settings);
+    let stays_on_host = |lane: &Lane| *lane == Lane::Loopback || SHARED_MEMORY.contains(lane);
+    intra != "auto" && (inter != "auto" || lanes(settings).iter().all(stays_on_host))
 }
 
 impl Translation<'_> {
@@ -118,14 +127,9 @@ impl Translation<'_> {
     }
 
     fn set_threshold(&mut self) -> Outcome<()> {
-        let Some((size, is_exact)) = rendezvous_threshold(self.settings) else { return Ok(()) };
-        if !is_exact && !self.is_outranked("RNDV_THRESH") {
-            self.warn(
-                "RNDV_THRESH",
-                &format!("ucr has one threshold for all peers, and uses {size}"),
-            );
-        }
-        self.set("RNDV_THRESH", size, "RNDV_THRESH")
+        let (intra, inter) = thresholds(self.settings);
+        let intra = if intra == "auto" { LOCAL_RENDEZVOUS_FROM } else { intra };
+        self.set("RNDV_THRESH", &format!("intra:{intra},inter:{inter}"), "RNDV_THRESH")
     }
 
     /// What the engine finds. The context that follows logs whatever this one would.

@@ -16,6 +16,7 @@ use smallvec::SmallVec;
 use ucr_transports::bulk::{Descriptions, Exposure};
 use ucr_transports::frame::Sent;
 
+use crate::config::Thresholds;
 use crate::error::{Error, ErrorKind};
 use crate::proto::connection::Connection;
 use crate::proto::credit::{Afford, Cost};
@@ -156,8 +157,9 @@ fn charge_eager(conn: &mut Connection, header_len: usize, len: usize) {
 
 impl Sender {
     /// Sets the size from which standard messages wait for their receive, and returns it.
-    pub fn open(&mut self, wire: &Wire, rendezvous_from: Option<usize>) -> usize {
-        self.eager_below = rendezvous_from.unwrap_or(wire.limits().eager + 1);
+    pub fn open(&mut self, wire: &Wire, Thresholds { intra, inter }: Thresholds) -> usize {
+        let chosen = if wire.limits().is_memory { intra } else { inter };
+        self.eager_below = chosen.unwrap_or(wire.limits().eager + 1);
         self.whole_below = self.eager_below.min(wire.limits().whole + 1);
         self.eager_below
     }

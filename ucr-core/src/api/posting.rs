@@ -132,7 +132,7 @@ impl Worker {
     pub fn next_completion(&self) -> Option<Completion> {
         let mut engine = self.inspect().ok()?;
         let (id, token) = engine.node.ops().next_completion()?;
-        if let Some(received) = engine.node.ops().release_plain(id) {
+        if let Some(received) = engine.node.ops().release_success(id) {
             return Some(Completion { token, received, result: Ok(()) });
         }
         drop(engine);

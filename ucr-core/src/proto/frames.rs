@@ -202,6 +202,13 @@ impl Data {
     }
 }
 
+impl Fetch {
+    /// Ends a send whose bytes have all come in frames.
+    pub fn nothing(send: OpId, receive: OpId) -> Self {
+        Self { send, receive, start: 0, end: 0, read: 0, method: 0, is_tentative: false }
+    }
+}
+
 frames! {
     /// An eager message that spans frames. An active message's header follows.
     Begin = 2 {
@@ -224,6 +231,8 @@ frames! {
         space: Space,
         /// The sender can help to copy it.
         helps: bool,
+        /// The payload follows in place of the descriptions. The send still waits for a [`Fetch`].
+        is_carried: bool,
     }
     /// The receiver invites the sender to share the copying.
     Invite = 5 {

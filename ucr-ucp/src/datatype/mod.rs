@@ -117,6 +117,11 @@ impl Buffer {
     pub unsafe fn store(&self, mut offset: usize, bytes: &[u8]) -> usize {
         let len = bytes.len().min(self.len().saturating_sub(offset));
         let mut rest = &bytes[..len];
+        if let (Self::Contiguous(run), 1..) = (self, len) {
+            // SAFETY: the bytes fit the run from there on, which the caller vouches for.
+            unsafe { run.cast::<u8>().add(offset).copy_from(rest.as_ptr(), len) };
+            return len;
+        }
         if let (Self::Generic(conversion), 1..) = (self, len) {
             conversion.unpack(offset, rest);
         }

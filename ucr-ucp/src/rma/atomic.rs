@@ -46,8 +46,12 @@ unsafe fn update<W: Word>(
     };
     let (window, offset) = given(key, "rkey")?.reach(endpoint, address, size_of::<W>())?;
     let effect = reply.map_or(Effect::OneSided, |word| Effect::Fetch(word, size_of::<W>() as u8));
-    let request = endpoint
-        .start_one_sided(options, effect, |token| window.post_atomic(offset, atomic, token))?;
+    let request = endpoint.start_one_sided(
+        options,
+        effect,
+        #[inline(always)]
+        |token| window.post_atomic(offset, atomic, token),
+    )?;
     // As in UCX, one that gives nothing back is done as soon as it has its operand. OSHMEM would
     // not free a request.
     if reply.is_none() && !options.always_request && options.storage.is_none() {

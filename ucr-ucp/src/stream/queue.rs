@@ -26,15 +26,17 @@ enum Body {
     Gathered(Bytes),
 }
 
-/// The bytes of one send, and how many of them have been read.
-struct Part(Body, usize);
+/// The bytes of one send.
+struct Part {
+    _body: Body,
+    unread: *const [u8],
+}
 
 impl Part {
+    #[inline(always)]
     fn unread(&self) -> &[u8] {
-        match &self.0 {
-            Body::Message(message) => &message.payload().unwrap_or_default()[self.1..],
-            Body::Gathered(bytes) => &bytes.as_bytes()[self.1..],
-        }
+        // SAFETY: they lie on the heap, where the body keeps them in place and unchanged.
+        unsafe { &*self.unread }
     }
 }
 
@@ -95,23 +97,29 @@ struct State {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, body: Body) {
-        let part = Part(body, 0);
+        let unread: *const [u8] = match &body {
+            Body::Message(message) => message.payload().unwrap_or_default(),
+            Body::Gathered(bytes) => bytes.as_bytes(),
+        };
         if !self.is_discarded {
-            self.held += part.unread().len();
-            self.parts.push_back(part);
+            self.held += unread.len();
+            self.parts.push_back(Part { _body: body, unread });
         }
     }
 
     /// Moves bytes to a read. Its datatype's callbacks run here, and do not call the library.
-    #[inline]
+    #[inline(always)]
     fn fill(parts: &mut VecDeque<Part>, held: &mut usize, read: &mut Read) {
         while let Some(part) = parts.front_mut().filter(|_| read.filled < read.buffer.len()) {
             // SAFETY: the read has not ended.
             let len = unsafe { read.buffer.store(read.filled, part.unread()) };
-            (read.filled, part.1, *held) = (read.filled + len, part.1 + len, *held - len);
-            parts.pop_front_if(|part| part.unread().is_empty());
+            (read.filled, *held) = (read.filled + len, *held - len);
+            match &part.unread()[len..] {
+                [] => drop(parts.pop_front()),
+                rest => part.unread = rest,
+            }
         }
     }
 
@@ -179,7 +187,7 @@ impl Stream {
     }
 
     /// Fills a new read with what is here, unless others come first. True if it can end with that.
-    #[inline]
+    #[inline(always)]
     pub fn read_now(&self, endpoint: &Endpoint, read: &mut Read) -> Outcome<bool> {
         let state = &mut *self.0.borrow_mut();
         if state.is_read_out || !state.reads.is_empty() {

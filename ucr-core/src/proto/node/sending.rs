@@ -52,6 +52,10 @@ impl Node {
         let op = peer.sender.create(&mut peer.conn, &mut self.common.ops, envelope, memory);
         match sent {
             Some(sent) => peer.sender.on_left(&mut peer.conn, &mut self.common.ops, op, sent),
+            None if peer.sender.announce_at_once(&mut peer.conn, &mut self.common.ops, op) => {
+                self.agenda.note(peer);
+                return Ok(Started::Pending(op));
+            }
             None => peer.sender.enqueue(op),
         }
         self.nudge(id);

@@ -435,10 +435,25 @@ impl Ops {
         if !matches!((op.stage, op.watcher), (Stage::Filled, Watcher::Request)) {
             return None;
         }
+        Some(self.release_bare(id))
+    }
+
+    /// The same for any operation that has succeeded on adjacent bytes, and has made nothing.
+    #[inline(always)]
+    pub fn release_success(&mut self, id: OpId) -> Option<Received> {
+        let op = self.table.get_mut(id.index())?;
+        let is_bare = matches!(op.stage, Stage::Filled)
+            || op.error.is_none() && op.product.is_none() && op.plain_room().is_some();
+        is_bare.then(|| self.release_bare(id))
+    }
+
+    #[inline(always)]
+    fn release_bare(&mut self, id: OpId) -> Received {
+        let op = self.at(id);
         op.recycle();
         let info = op.info.copied();
         self.note_free(id);
-        Some(info)
+        info
     }
 }
 

@@ -128,7 +128,11 @@ impl Peer {
         // These note their own work, since a large message waits for every needless turn.
         if !matches!(
             parsed,
-            Parsed::Data(_) | Parsed::Copied(_) | Parsed::Fetch(_) | Parsed::Written(_)
+            Parsed::Data(_)
+                | Parsed::Announce(_)
+                | Parsed::Copied(_)
+                | Parsed::Fetch(_)
+                | Parsed::Written(_)
         ) {
             conn.wire.note_work();
         }

@@ -68,7 +68,7 @@ impl Update {
     ///
     /// # Safety
     /// `word` must be writable for `width` bytes, with no Rust reference to them.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn apply(self, word: *mut u8) -> Option<u64> {
         macro_rules! apply {
             ($atomic:ty, $word:ty) => {{

@@ -57,6 +57,8 @@ pub(super) enum Payload {
         helps: bool,
         /// The sixteenths of it that receives have spent in vain.
         wasted: u8,
+        /// A copy has come in place of the descriptions.
+        is_carried: bool,
     },
     /// A receive has given it back, and this operation keeps it.
     Salvaged {

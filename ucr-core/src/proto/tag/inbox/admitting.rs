@@ -46,7 +46,8 @@ impl Inbox {
         room: usize,
     ) -> Result<Arrival, Violation> {
         let (is_short_queue, cost) = (self.budget.messages() < MOST_ROUNDED, contents.cost);
-        let has_place = is_short_queue || self.reserve(contents.space);
+        let has_place = self.ballast.try_reserve_exact(BALLAST_BYTES).is_ok()
+            && (is_short_queue || self.reserve(contents.space));
         let size = if is_short_queue { Pool::size_for(room) } else { room.max(Pool::size_for(0)) };
         if let Some(arrival) = contents.allocate(size).filter(|_| has_place) {
             return Ok(arrival);
@@ -62,10 +63,9 @@ impl Inbox {
 
     /// Makes sure that a long queue can grow, also by messages that come from the pool.
     fn reserve(&mut self, space: Space) -> bool {
-        self.ballast.try_reserve_exact(BALLAST_BYTES).is_ok()
-            && match space {
-                Space::Active => self.active.reserve(MOST_ROUNDED),
-                _ => self.held[space.index()].reserve(MOST_ROUNDED),
-            }
+        match space {
+            Space::Active => self.active.reserve(MOST_ROUNDED),
+            _ => self.held[space.index()].reserve(MOST_ROUNDED),
+        }
     }
 }

@@ -4,15 +4,16 @@ use ucr_transports::bulk::Descriptions;
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
-use super::{Inbox, Source};
+use super::{Inbox, Source, fill};
 use crate::proto::connection::{Connection, Whereabouts};
 use crate::proto::credit::Cost;
-use crate::proto::frames::{Announce, Awaited, Failure, Handled, Withdraw};
-use crate::proto::id::{PeerId, Space};
+use crate::proto::frames::{Announce, Awaited, Failure, Fetch, Handled, Withdraw};
+use crate::proto::id::{OpId, PeerId, Space};
 use crate::proto::ops::{Ops, Received};
 use crate::proto::tag::arrival::{self, Arrival, Payload};
 
 impl Inbox {
+    #[inline]
     pub fn on_announce(
         &mut self,
         from: Source,
@@ -20,18 +21,41 @@ impl Inbox {
         announce: Announce,
         mut frame: Frame,
     ) -> Handled {
-        let (Announce { tag, send, len, space, helps }, room) = (announce, frame.remaining());
+        let Announce { tag, send, len, space, helps, is_carried } = announce;
+        let (header_len, room) = (arrival::header_len(space, tag), frame.remaining());
         if len > isize::MAX as usize
-            || room > arrival::header_len(space, tag) + Descriptions::MOST_BYTES
+            || room > header_len + Descriptions::MOST_BYTES
+            || is_carried && room != header_len + len
         {
             return Err(Violation("a message has a wrong length"));
         }
         let info = Received { tag, len, source: from.conn.wire.id() };
+        if is_carried && let Some(id) = self.take_receive(space, info) {
+            self.fill_carried(from.conn, ops, (send, id), (info, frame));
+            return Ok(());
+        }
         let mut arrival = self.admit(from.conn, space, info, Cost::announcement(room), room)?;
         frame.take_onto(&mut arrival.bytes, room);
-        arrival.payload = Payload::Announced { send, helps, wasted: 0 };
+        arrival.payload = Payload::Announced { send, helps, wasted: 0, is_carried };
         self.accept(from, ops, arrival);
         Ok(())
+    }
+
+    /// Gives a payload that has come with its announcement to a receive that was waiting.
+    #[inline(always)]
+    fn fill_carried(
+        &mut self,
+        conn: &mut Connection,
+        ops: &mut Ops,
+        (send, receive): (OpId, OpId),
+        (info, frame): (Received, Frame),
+    ) {
+        match fill(ops, receive, info, frame) {
+            true => conn.wire.request(Fetch::nothing(send, receive)),
+            false => conn.wire.refuse(send, Failure::Refused),
+        }
+        conn.meter.frames().received += info.len as u64;
+        conn.credit.repay(&mut conn.wire, &mut self.budget, Cost::announcement(info.len));
     }
 
     /// Takes a message, unless a receive, a claim or a handler has been given it.

@@ -77,8 +77,11 @@ impl Inbox {
         place: (Space, Received, u64),
         Offered { send, descriptions, helps, wasted, .. }: Offered,
     ) -> Arrival {
-        let mut arrival =
-            self.readmit(Some(from), place, Payload::Announced { send, helps, wasted });
+        let mut arrival = self.readmit(
+            Some(from),
+            place,
+            Payload::Announced { send, helps, wasted, is_carried: false },
+        );
         arrival.bytes = descriptions.as_bytes().to_vec();
         arrival
     }

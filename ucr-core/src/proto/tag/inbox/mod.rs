@@ -18,7 +18,7 @@ use super::salvage::{self, Kept};
 use crate::error::{Error, Result};
 use crate::proto::connection::{Connection, Whereabouts};
 use crate::proto::credit::{Budget, Cost, Need};
-use crate::proto::frames::{Eager, Failure};
+use crate::proto::frames::{Eager, Failure, Fetch};
 use crate::proto::id::{OpId, PeerId, Space};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{self, Op, Ops, Received, Stage, Watcher};
@@ -243,14 +243,7 @@ impl Inbox {
         let posted = &mut self.posted[newcomer.map_or(space, |newcomer| newcomer.space).index()];
         let taken = match (posted.take(tag, info.source), newcomer) {
             (Some(id), _) => {
-                match ops.at(id).plain_room().filter(|room| info.len <= room.len()) {
-                    Some(room) => {
-                        // SAFETY: the room is a pending receive's.
-                        unsafe { frame.take_into(room.cast(), info.len) };
-                        ops.complete_plainly(id, info);
-                    }
-                    None => fill_otherwise(ops, id, info.copied(), frame.moved()),
-                }
+                fill(ops, id, info, frame);
                 if posted.in_line() == 0 { Taken::ByLastReceive } else { Taken::Yes }
             }
             (None, Some(Newcomer { filter, room, .. })) => {
@@ -390,7 +383,13 @@ impl Inbox {
                 let text = format!("a message of {len} bytes with tag {tag} is lost: {cause}");
                 ops.complete(id, Some(Error::new(cause.kind(), text)));
             }
-            Payload::Announced { send, helps, wasted } => {
+            Payload::Announced { send, is_carried: true, .. } => {
+                conn.wire.request(Fetch::nothing(send, id));
+                conn.meter.frames().received += bytes.len() as u64;
+                store(ops.at(id), bytes);
+                ops.complete_receive(id);
+            }
+            Payload::Announced { send, helps, wasted, .. } => {
                 let descriptions = Descriptions::from_bytes(bytes);
                 let op = ops.at(id);
                 let len = op.info().len.min(op.memory().len());
@@ -414,18 +413,31 @@ pub(in crate::proto) fn discard_payload(ops: &mut Ops, arrival: &Arrival) {
     }
 }
 
-/// Gives a whole message to a receive that allocates, scatters or is too short.
+/// Gives a whole message to a receive. False if that has found no memory for it.
+#[inline(always)]
+fn fill(ops: &mut Ops, id: OpId, info: Received, mut frame: Frame) -> bool {
+    let Some(room) = ops.at(id).plain_room().filter(|room| info.len <= room.len()) else {
+        return fill_otherwise(ops, id, info.copied(), frame.moved());
+    };
+    // SAFETY: the room is a pending receive's.
+    unsafe { frame.take_into(room.cast(), info.len) };
+    ops.complete_plainly(id, info);
+    true
+}
+
+/// The same for a receive that allocates, scatters or is too short.
 #[inline(never)]
-fn fill_otherwise(ops: &mut Ops, id: OpId, info: Received, mut frame: Frame) {
+fn fill_otherwise(ops: &mut Ops, id: OpId, info: Received, mut frame: Frame) -> bool {
     let age = ops.next_age();
     if !ops.match_with(id, info, age) {
-        return;
+        return false;
     } else if info.len <= ops.at(id).memory().len() {
         ops.at(id).memory().store(0, frame);
     } else {
         store(ops.at(id), &frame.take_vec());
     }
     ops.complete_receive(id);
+    true
 }
 
 /// Copies a whole message to a receive. One that does not fit is kept, in case it is given back.

@@ -332,16 +332,7 @@ impl Receiver {
             && let Some(Offered { send, is_tentative, .. }) = inbound.offered
         {
             if is_tentative {
-                let (start, end, read, method) = Default::default();
-                conn.wire.request(Fetch {
-                    send,
-                    receive: id,
-                    start,
-                    end,
-                    read,
-                    method,
-                    is_tentative,
-                });
+                conn.wire.request(Fetch { is_tentative, ..Fetch::nothing(send, id) });
             }
             self.finish(conn, ops, id, None);
         }

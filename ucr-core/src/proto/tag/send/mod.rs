@@ -4,6 +4,7 @@
 //! Any other is announced. Its receiver then copies it, perhaps with the sender's help, or asks for it
 //! in frames.
 
+mod announcing;
 mod cancelling;
 mod helping;
 mod streaming;
@@ -16,11 +17,12 @@ use smallvec::SmallVec;
 use ucr_transports::bulk::{Descriptions, Exposure};
 use ucr_transports::frame::Sent;
 
+use self::announcing::announce;
 use crate::config::Thresholds;
 use crate::error::{Error, ErrorKind};
 use crate::proto::connection::Connection;
 use crate::proto::credit::{Afford, Cost};
-use crate::proto::frames::{Announce, Begin, Data, Eager, Encoded, Invite};
+use crate::proto::frames::{Begin, Data, Eager, Invite};
 use crate::proto::id::{OpId, Space};
 use crate::proto::memory::{Memory, Unavailable};
 use crate::proto::ops::{Op, Ops, Stage};
@@ -455,31 +457,4 @@ impl Trim for Sender {
         self.queue.trim(kept);
         self.buffered.trim(kept);
     }
-}
-
-/// Announces a send. `None` if it has to wait for room or for credit.
-fn announce(conn: &mut Connection, send: &mut Outbound, op: &mut Op) -> Option<()> {
-    let (info, has_payload) = (op.info(), send.step != Step::Lost);
-    // Descriptions are made anew unless that is costly, since a withdrawal outdates them.
-    let described = send.described.take().filter(|described| !described.1.is_empty());
-    let (descriptions, exposures) = match described {
-        _ if !has_payload => Default::default(),
-        Some(described) => *described,
-        None => conn.methods.describe(conn.wire.lane(), op.memory()),
-    };
-    let bytes = descriptions.as_bytes();
-    let frame = Announce {
-        tag: info.tag,
-        send: send.op,
-        len: info.len,
-        space: send.space,
-        helps: has_payload && op.memory().whole().is_some(),
-    };
-    let cost = Cost::announcement(bytes.len() + send.header.len());
-    let is_sent = conn.credit.afford(&mut conn.wire, cost) == Afford::Yes
-        && conn.wire.offer_frame(Encoded::from(frame).followed_by(&send.header), bytes).is_some();
-    if !exposures.is_empty() {
-        send.described = Some(Box::new((descriptions, exposures)));
-    }
-    is_sent.then(|| conn.credit.spend(cost))
 }

@@ -108,7 +108,7 @@ impl Worker {
     /// Posts a receive. It never completes within this call unless it succeeds with adjacent bytes.
     ///
     /// While the program answers each message of a local peer with one, this waits for the next for up
-    /// to about a microsecond, which makes that arrive sooner.
+    /// to a few microseconds, which makes that arrive sooner. It seldom waits for a peer that is slower.
     ///
     /// # Safety
     /// The bytes must stay writable, and be left alone by everything but other posted receives, until

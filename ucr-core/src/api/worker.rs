@@ -147,7 +147,7 @@ impl Worker {
     /// [`progress`](Self::progress) for a caller that waits in a loop of its own, as an MPI does.
     ///
     /// While the program answers each message of a local peer with one, the first call after a send
-    /// waits for the next for up to about a microsecond, which makes that arrive sooner.
+    /// waits for the next for up to a few microseconds, which makes that arrive sooner.
     #[inline(always)]
     pub fn progress_expectantly(&self) -> Result<bool> {
         self.drive(

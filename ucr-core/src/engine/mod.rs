@@ -11,6 +11,7 @@ mod lock;
 mod notices;
 mod outages;
 mod pace;
+mod patience;
 mod poll;
 mod rings;
 mod service;

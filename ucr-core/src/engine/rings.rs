@@ -11,6 +11,7 @@ use ucr_transports::mm::Watch;
 
 use super::first_look::FirstLook;
 use super::pace::Pace;
+use super::patience::Patience;
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 
@@ -27,6 +28,8 @@ const STREAK: u32 = 32;
 /// Such a wait looks at other rings as it begins, when no answer can be there yet, and then not for
 /// this many spins.
 const UNDIVIDED_SPINS: u32 = 32;
+/// A wait for an answer outlasts a peer that yields its CPU twice first, as MPICH does.
+const ANSWER_SPINS: u32 = 192;
 
 struct Ring {
     watch: Watch,
@@ -49,6 +52,7 @@ pub struct Rings {
     /// Waits since the recent ring last changed.
     streak: u32,
     first_look: FirstLook,
+    patience: Patience,
     tick: u32,
 }
 
@@ -64,6 +68,7 @@ impl Default for Rings {
             searched: 0,
             streak: 0,
             first_look: FirstLook::default(),
+            patience: Patience::default(),
             tick: 0,
         }
     }
@@ -186,18 +191,23 @@ impl Rings {
         false
     }
 
-    /// A shorter wait for an answer that is due, which does not look before its time.
+    /// A wait for an answer that is due, which does not look before its time.
     #[inline(always)]
     pub fn await_answer(&mut self, lane: &mut AnyLane) -> bool {
+        if !self.patience.waits() {
+            return lane.is_readable();
+        }
         self.first_look.wait();
         lane.expect_answer();
-        for spins in 0..UNDIVIDED_SPINS {
+        for spins in 0..ANSWER_SPINS {
             if lane.is_readable() {
+                self.patience.note_answer();
                 self.first_look.learn(spins);
                 return true;
             }
             std::hint::spin_loop();
         }
+        self.patience.note_miss();
         self.first_look.learn(SPINS);
         false
     }

@@ -140,14 +140,16 @@ pub struct Requests {
     /// their callback, and how many those are.
     deferred: [Cell<Option<Request>>; 2],
     deferred_count: Cell<c_uint>,
+    /// A receive's callback is running within the call that has posted it.
+    is_calling_back: Cell<bool>,
     /// The receives in their callers' storage, by which a cancel knows those from other addresses.
     lodged: RefCell<Slab<Request>>,
 }
 
 impl Requests {
     pub fn new(shape: Shape) -> Self {
-        let (deferred, deferred_count, lodged) = Default::default();
-        Self { pool: Pool::new(shape), deferred, deferred_count, lodged }
+        let (deferred, deferred_count, is_calling_back, lodged) = Default::default();
+        Self { pool: Pool::new(shape), deferred, deferred_count, is_calling_back, lodged }
     }
 
     #[inline(always)]
@@ -260,7 +262,13 @@ impl Worker {
         let (status, info) = match outcome {
             Ok(info) if options.always_request => {
                 let request = self.open(options, conversion)?;
-                self.defer((request, UCS_OK, info));
+                // As in UCX. MPICH would yield the CPU before it got this from progress.
+                if options.direction == Direction::Recv && !self.is_hushed.get() && !self.has_due()
+                {
+                    self.complete_within_call((request, UCS_OK, info));
+                } else {
+                    self.defer((request, UCS_OK, info));
+                }
                 return Ok(request.as_ptr());
             }
             Ok(info) => (settle(UCS_OK, conversion), info),
@@ -368,6 +376,16 @@ impl Worker {
             count += 1;
         }
         count
+    }
+
+    /// A callback that posts the next receive gets that one's from progress, so the stack stays short.
+    #[inline(always)]
+    fn complete_within_call(&self, ended: Ended) {
+        if self.requests.is_calling_back.replace(true) {
+            return self.defer(ended);
+        }
+        self.complete(ended);
+        self.requests.is_calling_back.set(false);
     }
 
     #[inline(always)]

@@ -54,13 +54,25 @@ static void free_and_go_on(void *request, ucs_status_t status, ucp_tag_recv_info
     send_tag(3), wait_for(recv_tag(3, count));
 }
 
-static void callbacks_run_only_in_progress(void) {
+static void await_held(ucp_tag_t tag) {
     ucp_tag_recv_info_t info;
-    send_tag(1);
-    while (!ucp_tag_probe_nb(worker, 1, -1, 0, &info)) progress();
-    void *request = recv_tag(1, count);
-    CHECK(calls == 0 && ucp_request_check_status(request) == UCS_INPROGRESS);
-    wait_for(request);
+    send_tag(tag);
+    while (!ucp_tag_probe_nb(worker, tag, -1, 0, &info)) progress();
+}
+
+static void *nested;
+
+static void post_another(void *request, ucs_status_t status, ucp_tag_recv_info_t *info) {
+    CHECK(!progressing && status == UCS_OK && info->sender_tag == 11);
+    nested = recv_tag(1, count);
+}
+
+static void only_a_held_messages_callback_runs_outside_progress(void) {
+    await_held(11), await_held(1);
+    void *request = recv_tag(11, post_another);
+    CHECK(ucp_request_check_status(request) == UCS_OK);
+    CHECK(calls == 0 && ucp_request_check_status(nested) == UCS_INPROGRESS);
+    ucp_request_free(request), wait_for(nested);
     CHECK(calls == 1);
     recv_tag(2, free_and_go_on), send_tag(2);
     while (calls < 2) progress();
@@ -81,11 +93,10 @@ static void cancelled(void *request, ucs_status_t status, ucp_tag_recv_info_t *i
 }
 
 static void a_cancel_runs_its_own_callback_and_no_other(void) {
-    ucp_tag_recv_info_t info;
     calls = 0;
-    send_tag(6);
-    while (!ucp_tag_probe_nb(worker, 6, -1, 0, &info)) progress();
-    void *matched = recv_tag(6, count), *unmatched = recv_tag(7, cancelled);
+    await_held(11), await_held(1);
+    ucp_request_free(recv_tag(11, post_another));
+    void *matched = nested, *unmatched = recv_tag(7, cancelled);
     ucp_request_cancel(worker, unmatched), ucp_request_cancel(worker, matched);
     CHECK(calls == 10);
     ucp_request_free(unmatched), wait_for(matched);
@@ -202,7 +213,7 @@ int main(void) {
     wait_for(ucp_tag_send_nb(twin, "data", 4, ucp_dt_make_contig(1), 0, NULL));
     ucp_ep_destroy(twin);
 
-    callbacks_run_only_in_progress();
+    only_a_held_messages_callback_runs_outside_progress();
     only_free_drops_the_callback();
     a_cancel_runs_its_own_callback_and_no_other();
     a_cancel_finds_the_callers_storage_and_ignores_other_addresses(facts->request_size);

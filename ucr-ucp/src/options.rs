@@ -65,6 +65,8 @@ pub struct Options {
     pub info: Option<NonNull<c_void>>,
     /// The caller wants a request and its callback even if the operation is done at once.
     pub always_request: bool,
+    /// That callback may run within the call.
+    pub may_call_back: bool,
     /// The caller blocks until the operation ends.
     pub blocking: bool,
 }
@@ -79,6 +81,7 @@ impl Default for Options {
             storage: None,
             info: None,
             always_request: false,
+            may_call_back: false,
             blocking: false,
         }
     }
@@ -150,6 +153,16 @@ impl Options {
             0 => Ok(()),
             flags => Err(Failure::unsupported(format_args!("the flags {flags:#x} of this call"))),
         }
+    }
+
+    /// For a receive of the tags that agree in the bits of `mask`.
+    ///
+    /// If its message is here, UCX runs the callback within the call. That spares MPICH a yield of
+    /// the CPU, but hangs it if the receive is from any source. So only one without wildcards
+    /// follows UCX, and MPICH's two bits for errors do not count as such.
+    #[inline(always)]
+    pub fn matching(self, mask: ucp_tag_t) -> Self {
+        Self { may_call_back: mask.count_zeros() <= 2, ..self }
     }
 
     /// For a send whose name ends in `_nb`.

@@ -216,11 +216,11 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
                 let (worker, room) =
                     (worker?.unshared()?, options::adjacent((buffer, count), param)?);
                 let (options, room) =
-                    (Options::of(param, Direction::Recv), Buffer::Contiguous(room));
+                    (Options::of(param, Direction::Recv).matching(mask), Buffer::Contiguous(room));
                 Some(returned(start_recv(worker, room, Match::masked(tag, mask), &options)))
             },
             move || {
-                let options = Options::read(param, Direction::Recv)?;
+                let options = Options::read(param, Direction::Recv)?.matching(mask);
                 recv(worker, (buffer, count), Match::masked(tag, mask), &options)
             },
         )
@@ -239,7 +239,8 @@ unsafe extern "C" fn ucp_tag_recv_nb(
 ) -> ucs_status_ptr_t {
     // SAFETY: by the contract.
     guard(|| unsafe {
-        recv(worker, (buffer, count), Match::masked(tag, mask), &Options::recv(datatype, callback))
+        let options = Options::recv(datatype, callback).matching(mask);
+        recv(worker, (buffer, count), Match::masked(tag, mask), &options)
     })
 }
 

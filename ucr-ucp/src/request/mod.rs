@@ -262,9 +262,7 @@ impl Worker {
         let (status, info) = match outcome {
             Ok(info) if options.always_request => {
                 let request = self.open(options, conversion)?;
-                // As in UCX. MPICH would yield the CPU before it got this from progress.
-                if options.direction == Direction::Recv && !self.is_hushed.get() && !self.has_due()
-                {
+                if options.may_call_back && !self.is_hushed.get() && !self.has_due() {
                     self.complete_within_call((request, UCS_OK, info));
                 } else {
                     self.defer((request, UCS_OK, info));

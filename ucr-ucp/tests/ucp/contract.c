@@ -76,6 +76,9 @@ static void only_a_held_messages_callback_runs_outside_progress(void) {
     CHECK(calls == 1);
     recv_tag(2, free_and_go_on), send_tag(2);
     while (calls < 2) progress();
+    await_held(1);
+    wait_for(ucp_tag_recv_nb(worker, large, 4, ucp_dt_make_contig(1), 1, 0xffff, count));
+    CHECK(calls == 3);
 }
 
 static void only_free_drops_the_callback(void) {

@@ -116,7 +116,7 @@ unsafe fn put_at_once(
     let (window, offset) = key.find(endpoint, address)?;
     // SAFETY: passed on to the caller.
     match window.try_put(offset, unsafe { &*bytes }) {
-        Ok(is_done) => is_done.then(|| Ok(std::ptr::null_mut())),
+        Ok(is_done) => is_done.then_some(Ok(std::ptr::null_mut())),
         Err(error) => Some(Err(endpoint.link.failure(error))),
     }
 }

@@ -1,25 +1,13 @@
 // One process sends, closes its endpoints and exits, while its peer makes no call.
 // MPI cannot show this, since all of its ranks close together in MPI_Finalize.
-#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <ucp/api/ucp.h>
 #include <unistd.h>
 
-#define CHECK(condition) \
-    ((condition) ? 0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1), 0))
+#include "alone.h"
 
 enum { ENDPOINTS = 3, SIZE = 1000 };
 static const ucp_request_param_t PLAIN;
-static ucp_worker_h worker;
-
-static void wait_for(void *request) {
-    CHECK(!UCS_PTR_IS_ERR(request));
-    if (!request) return;
-    while (ucp_request_check_status(request) == UCS_INPROGRESS) ucp_worker_progress(worker);
-    CHECK(ucp_request_check_status(request) == UCS_OK);
-    ucp_request_free(request);
-}
 
 // Only a flush or the close makes progress, so the first has to wait for the connection too.
 static void send_and_close(int from_peer) {

@@ -1,25 +1,13 @@
 // Threads share one worker, and each keeps making endpoints to it, requests and callbacks.
 // A launcher may bind a rank to one core, where its threads would seldom meet in the library.
 #include <pthread.h>
-#include <stdlib.h>
-#include <ucp/api/ucp.h>
 
-#define CHECK(condition) \
-    ((condition) ? 0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1), 0))
+#include "alone.h"
 
 enum { THREADS = 4, ROUNDS = 20000 };
-static ucp_worker_h worker;
 static ucp_ep_params_t self = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
 // Only callbacks count here, and they run under the worker's lock.
 static int calls;
-
-static void wait_for(void *request) {
-    CHECK(!UCS_PTR_IS_ERR(request));
-    if (!request) return;
-    while (ucp_request_check_status(request) == UCS_INPROGRESS) ucp_worker_progress(worker);
-    CHECK(ucp_request_check_status(request) == UCS_OK);
-    ucp_request_free(request);
-}
 
 static void count(void *request, ucs_status_t status, ucp_tag_recv_info_t *info) {
     CHECK(ucp_request_check_status(request) == UCS_OK);

@@ -155,6 +155,12 @@ impl Options {
         }
     }
 
+    /// A client that posts its next receive from a callback must not get that before an earlier one.
+    #[inline(always)]
+    pub fn must_keep_order(&self) -> bool {
+        self.direction != Direction::Send && self.callback.is_some()
+    }
+
     /// For a receive of the tags that agree in the bits of `mask`.
     ///
     /// If its message is here, UCX runs the callback within the call. That spares MPICH a yield of

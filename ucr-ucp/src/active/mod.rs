@@ -7,7 +7,7 @@ pub mod label;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 
-use ucr::SendMode;
+use ucr::{Data, Pack, SendMode};
 
 use self::inbox::{Callback, Handler};
 pub use self::inbox::{Inbox, listen};
@@ -18,6 +18,7 @@ use crate::boundary::{given, guard, guard_both, not_null};
 use crate::datatype::{self, Buffer};
 use crate::endpoint::{Effect, Endpoint};
 use crate::options::{self, Direction, Options};
+use crate::request;
 use crate::status::{Failure, Outcome};
 use crate::worker::{Handle, enter};
 
@@ -54,6 +55,19 @@ fn short_id(id: c_uint) -> Outcome<u16> {
     id.try_into().map_err(|_| Failure::invalid(format_args!("id {id} does not fit 16 bits")))
 }
 
+/// A copy that goes with its send.
+struct LongHeader(Vec<u8>);
+
+impl Pack for LongHeader {
+    fn pack(&mut self, offset: usize, bytes: &mut [u8]) {
+        bytes.copy_from_slice(&self.0[offset..][..bytes.len()]);
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.0[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
 /// Sends a header that is too long for the engine's ahead of its message.
 #[cold]
 fn send_ahead(endpoint: &Endpoint, label: &mut Label, header: &[u8]) -> Outcome<()> {
@@ -64,8 +78,25 @@ fn send_ahead(endpoint: &Endpoint, label: &mut Label, header: &[u8]) -> Outcome<
         )));
     }
     let own = Label { flags: label::IS_HEADER, ..*label }.to_bytes();
-    // What fails this also fails the message.
-    drop(endpoint.engine.isend_active(label::CHANNEL, &own, header.to_vec()));
+    let copy = Data::packed(header.len(), Box::new(LongHeader(header.to_vec())));
+    // SAFETY: packed data borrows nothing, and the request is this function's own. What fails it
+    // later also fails the message.
+    unsafe {
+        request::detach(endpoint.start_posting(
+            &Options::default(),
+            Effect::Eager,
+            None,
+            |token| {
+                endpoint.engine.post_send_active(
+                    label::CHANNEL,
+                    &own,
+                    copy,
+                    SendMode::Buffered,
+                    token,
+                )
+            },
+        )?)
+    }?;
     label.flags |= label::FOLLOWS_HEADER;
     Ok(())
 }

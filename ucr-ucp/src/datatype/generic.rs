@@ -86,9 +86,10 @@ impl Pack for Converter {
             })
         });
         if !filled {
-            out.fill(0);
             let failure = Failure::invalid("a datatype packs fewer bytes than its packed_size");
             status.store(failure.0, Ordering::Relaxed);
+            // This is how a `Pack` fails its receive too. It runs no panic hook.
+            std::panic::resume_unwind(Box::new(()));
         }
     }
 

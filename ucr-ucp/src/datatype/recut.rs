@@ -3,7 +3,7 @@
 //! The engine cuts a message at any byte. An MPI's `pack` may return less than it was asked for, and
 //! gives wrong bytes at an offset other than one where it has stopped.
 
-/// More than any one element.
+/// More than most elements.
 const SPILL_BYTES: usize = 4096;
 
 pub struct Recut {
@@ -40,18 +40,29 @@ impl Recut {
                 filled = pack(offset, out).min(out.len());
                 self.end += filled;
             }
-            if filled == 0 {
-                self.spill.resize(SPILL_BYTES.min(self.len - self.end), 0);
-                let packed = pack(self.end, &mut self.spill);
-                self.spill.truncate(packed);
-                self.end += self.spill.len();
-                if self.spill.is_empty() {
-                    return false;
-                }
+            if filled == 0 && !self.spill_next(&mut pack) {
+                return false;
             }
             (offset, out) = (offset + filled, &mut out[filled..]);
         }
         true
+    }
+
+    /// Packs the next elements ahead of need, in as much room as they take.
+    fn spill_next(&mut self, pack: &mut impl FnMut(usize, &mut [u8]) -> usize) -> bool {
+        let (left, mut room) = (self.len - self.end, SPILL_BYTES);
+        self.spill.clear();
+        while self.spill.try_reserve(room.min(left)).is_ok() {
+            self.spill.resize(room.min(left), 0);
+            let packed = pack(self.end, &mut self.spill);
+            self.spill.truncate(packed);
+            if packed > 0 || room >= left {
+                break;
+            }
+            room = room.saturating_mul(2);
+        }
+        self.end += self.spill.len();
+        !self.spill.is_empty()
     }
 }
 
@@ -59,12 +70,10 @@ impl Recut {
 mod tests {
     use super::*;
 
-    const ELEMENT: usize = 12;
-
-    fn whole_elements(message: &[u8]) -> impl FnMut(usize, &mut [u8]) -> usize {
-        |offset, out| {
-            assert_eq!(offset % ELEMENT, 0);
-            let len = out.len().min(message.len() - offset) / ELEMENT * ELEMENT;
+    fn whole_elements(message: &[u8], element: usize) -> impl FnMut(usize, &mut [u8]) -> usize {
+        move |offset, out| {
+            assert_eq!(offset % element, 0);
+            let len = out.len().min(message.len() - offset) / element * element;
             out[..len].copy_from_slice(&message[offset..][..len]);
             len
         }
@@ -72,13 +81,14 @@ mod tests {
 
     #[test]
     fn any_cut_in_any_order_gives_the_message() {
-        let message: Vec<u8> = (0..ELEMENT * 2000).map(|index| (index % 251) as u8).collect();
-        for cut in [1, 7, ELEMENT, SPILL_BYTES - 1, SPILL_BYTES, 9001, message.len()] {
+        let message: Vec<u8> = (0..24_000).map(|index| (index % 251) as u8).collect();
+        let cuts = [1, 7, 12, SPILL_BYTES - 1, SPILL_BYTES, 9001, message.len()];
+        for (cut, element) in cuts.into_iter().flat_map(|cut| [(cut, 12), (cut, 12_000)]) {
             let mut recut = Recut::new(message.len());
             let pieces = message.chunks(cut).enumerate();
             for (index, piece) in pieces.clone().chain(pieces.rev().step_by(2)) {
                 let mut out = vec![0; piece.len()];
-                assert!(recut.fill(index * cut, &mut out, whole_elements(&message)));
+                assert!(recut.fill(index * cut, &mut out, whole_elements(&message, element)));
                 assert_eq!(out, piece, "piece {index} of {cut} bytes");
             }
         }
@@ -86,6 +96,6 @@ mod tests {
 
     #[test]
     fn a_packer_that_runs_dry_is_a_failure() {
-        assert!(!Recut::new(100).fill(0, &mut [0; 100], whole_elements(&[1; 96])));
+        assert!(!Recut::new(100).fill(0, &mut [0; 100], whole_elements(&[1; 96], 12)));
     }
 }

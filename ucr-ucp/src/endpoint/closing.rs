@@ -4,6 +4,8 @@ use std::ffi::c_uint;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ucr::RawRequest;
+
 use super::Endpoint;
 use super::link::Stage;
 use crate::abi::*;
@@ -27,35 +29,51 @@ impl Endpoint {
         self.link.for_each_flight(|raw| worker.engine.abort_raw(raw));
         // A failure that has not been taken would fail the close of another endpoint to that peer.
         worker.collect();
+        worker.endpoints.unlist_sender(&self.link);
         worker.endpoints.take_failure(Some(&self.link));
         // Not an abort, which would lose what has been sent and what has arrived.
         self.sockets.get().inspect(|_| drop(self.engine.iclose()));
     }
 
+    /// Waits until the sends have ended, or none has for this long. True in the first case.
+    async fn sends_end(&self, patience: Duration) -> bool {
+        let (mut since, mut left) = (Instant::now(), self.link.in_flight());
+        while self.link.has_sends() && since.elapsed() <= patience {
+            next_turn().await;
+            if self.link.in_flight() < left {
+                (since, left) = (Instant::now(), self.link.in_flight());
+            }
+        }
+        !self.link.has_sends()
+    }
+
     /// Waits for the sends that need a receive, and takes back those that none matches in time.
     async fn await_receives(&self) {
-        let (worker, link) = (&self.worker, &self.link);
-        let (mut since, mut left) = (Instant::now(), link.in_flight());
-        let is_worn = worker.endpoints.gave_up_at.get().is_some_and(|then| since - then < PATIENCE);
-        while link.has_sends() {
-            if link.in_flight() < left {
-                (since, left) = (Instant::now(), link.in_flight());
-            } else if since.elapsed() > if is_worn { WORN_PATIENCE } else { PATIENCE } {
-                tracing::warn!("a close takes back any of its {left} sends that has no receive");
-                let cancel =
-                    |raw| worker.engine.awaits_receive(raw).then(|| worker.engine.cancel_raw(raw));
-                link.for_each_flight(|raw| _ = cancel(raw));
-                return worker.endpoints.gave_up_at.set(Some(Instant::now()));
-            }
-            next_turn().await;
+        let (engine, gave_up_at) = (&self.worker.engine, &self.worker.endpoints.gave_up_at);
+        let end_unmatched = |end: fn(&ucr::Worker, RawRequest)| {
+            self.link
+                .for_each_flight(|raw| _ = engine.awaits_receive(raw).then(|| end(engine, raw)));
+        };
+        let is_worn = gave_up_at.get().is_some_and(|then| then.elapsed() < PATIENCE);
+        if self.sends_end(if is_worn { WORN_PATIENCE } else { PATIENCE }).await {
+            return;
         }
+        let left = self.link.in_flight();
+        tracing::warn!("a close takes back any of its {left} sends that has no receive");
+        end_unmatched(ucr::Worker::cancel_raw);
+        // The peer gives back no message that a handler or a probe has taken.
+        if !self.sends_end(PATIENCE).await {
+            end_unmatched(ucr::Worker::abort_raw);
+        }
+        gave_up_at.set(Some(Instant::now()));
     }
 
     async fn flush_and_close(self: Rc<Self>) -> Outcome<()> {
         let (worker, link) = (&self.worker, &self.link);
-        link.dispatched(self.worker).await;
+        let sent = link.dispatched(self.worker).await;
         self.await_receives().await;
         worker.until(|| link.in_flight() == 0).await;
+        worker.endpoints.unlist_sender(link);
         // The peer's receipt would also wait for the sends of the other endpoints on this connection.
         let mut flushed = match worker.endpoints.is_sending_to(link.peer) {
             true => self.engine.iflush_windows().await.0,
@@ -64,7 +82,7 @@ impl Endpoint {
         if self.sockets.get().is_some() {
             flushed = flushed.and(self.engine.iclose().await.0);
         }
-        worker.flush_result(Some(link), flushed)
+        worker.flush_result(Some(link), flushed).and(sent)
     }
 }
 
@@ -84,7 +102,9 @@ unsafe fn close(handle: *const Endpoint, options: &Options) -> Outcome<ucs_statu
     endpoint.stream.discard(&endpoint);
     if options.flags & UCP_EP_CLOSE_FLAG_FORCE != 0 {
         endpoint.abort();
-        return worker.done(options, None, Ok(NO_INFO));
+        // The client may free what the operations' callbacks use as soon as the close has ended.
+        let always_request = options.always_request || worker.has_due();
+        return worker.done(&Options { always_request, ..*options }, None, Ok(NO_INFO));
     }
     worker.start_task(options, endpoint.flush_and_close())
 }

@@ -9,7 +9,7 @@ use slab::Slab;
 use ucr::{Error, ErrorKind, PeerId, RawRequest};
 
 use crate::abi::*;
-use crate::status::{Failure, status_of};
+use crate::status::{Failure, Outcome, status_of};
 use crate::worker::{Owner, Worker};
 
 /// What an endpoint shares with its requests. It has no handle of the engine, so that a request
@@ -22,6 +22,8 @@ pub struct Link {
     flights: RefCell<Slab<(RawRequest, Effect)>>,
     /// How many of them are sends.
     sends: Cell<usize>,
+    /// How many sends have been lost, and the status of the last. One that its receiver has refused is not lost.
+    losses: Cell<(u64, ucs_status_t)>,
     /// Its worker has it among those that may have sends.
     pub is_listed: Cell<bool>,
     pub stage: Cell<Stage>,
@@ -79,8 +81,8 @@ pub struct Flight {
 
 impl Link {
     pub fn new(peer: PeerId, serial: u64) -> Self {
-        let (flights, sends, is_listed, stage, is_watched, is_dialled) = Default::default();
-        Self { peer, serial, flights, sends, is_listed, stage, is_watched, is_dialled }
+        let (flights, sends, losses, is_listed, stage, is_watched, is_dialled) = Default::default();
+        Self { peer, serial, flights, sends, losses, is_listed, stage, is_watched, is_dialled }
     }
 
     #[inline]
@@ -107,12 +109,13 @@ impl Link {
     }
 
     /// Waits until each send so far has ended, or depends on a receive that it may wait for.
-    pub fn dispatched(self: &Rc<Self>, worker: Owner) -> impl Future<Output = ()> + use<> {
+    /// Fails if a send is lost meanwhile.
+    pub fn dispatched(self: &Rc<Self>, worker: Owner) -> impl Future<Output = Outcome<()>> + use<> {
         let flights = self.flights.borrow();
         let sends = flights.iter().filter(|(_, (_, effect))| effect.is_send());
         let sends: Vec<_> =
             sends.take(self.sends.get()).map(|(key, &(raw, _))| (key, raw)).collect();
-        let link = self.clone();
+        let (link, (lost_before, _)) = (self.clone(), self.losses.get());
         async move {
             for (key, raw) in sends {
                 let is_on_its_way = || match link.flights.borrow().get(key) {
@@ -122,6 +125,8 @@ impl Link {
                 };
                 worker.until(|| !is_on_its_way()).await;
             }
+            let (lost, status) = link.losses.get();
+            if lost == lost_before { Ok(()) } else { Err(Failure(status)) }
         }
     }
 
@@ -159,8 +164,11 @@ impl Flight {
                 UCS_OK
             }
             Err(error) => {
+                let is_lost = effect.is_send() && error.kind() != ErrorKind::Rejected;
                 let Failure(status) = self.link.failure(error);
-                if !effect.is_send() && self.link.stage.get() != Stage::Abandoned {
+                if is_lost {
+                    self.link.losses.update(|(count, _)| (count + 1, status));
+                } else if !effect.is_send() && self.link.stage.get() != Stage::Abandoned {
                     worker.endpoints.note_failure(&self.link, status);
                 }
                 status

@@ -10,6 +10,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use ucr::{Data, Lane, Posted};
 
@@ -17,7 +18,7 @@ pub use self::link::{Effect, Flight, Link};
 pub use self::table::Endpoints;
 use crate::abi::*;
 use crate::boundary::{given, guard, not_null};
-use crate::datatype::Buffer;
+use crate::datatype::{Buffer, Conversion};
 use crate::options::Options;
 use crate::status::{Failure, Outcome};
 use crate::stream::Stream;
@@ -113,7 +114,19 @@ impl Endpoint {
         post: impl FnOnce(Data, u64) -> ucr::Result<Posted>,
     ) -> Outcome<ucs_status_ptr_t> {
         let (data, conversion) = buffer.into_parts();
-        let post = |token| post(data, token).map_err(|error| self.link.failure(error));
+        self.start_posting(options, effect, conversion, |token| post(data, token))
+    }
+
+    /// The same for a `post` that has its data.
+    #[inline(always)]
+    pub fn start_posting(
+        &self,
+        options: &Options,
+        effect: Effect,
+        conversion: Option<Arc<Conversion>>,
+        post: impl FnOnce(u64) -> ucr::Result<Posted>,
+    ) -> Outcome<ucs_status_ptr_t> {
+        let post = |token| post(token).map_err(|error| self.link.failure(error));
         let launch = |raw| Some(self.link.launch(&self.worker, raw, effect));
         self.worker.start(options, conversion, post, launch)
     }

@@ -77,7 +77,6 @@ impl Endpoints {
 
     pub fn remove(&self, endpoint: &Endpoint) {
         self.readable.borrow_mut().remove(&endpoint.link.serial);
-        self.senders.borrow_mut().remove(&endpoint.link.serial);
         self.open.borrow_mut().remove(&(endpoint.link.peer, endpoint.ordinal));
     }
 
@@ -86,7 +85,12 @@ impl Endpoints {
         self.senders.borrow_mut().insert(link.serial, link.clone());
     }
 
-    /// The links of the open endpoints that have sends in flight.
+    /// For an endpoint that has been removed, once a flush of the worker need not wait for it.
+    pub fn unlist_sender(&self, link: &Link) {
+        self.senders.borrow_mut().remove(&link.serial);
+    }
+
+    /// The links that have sends in flight, also of endpoints that are closing.
     #[inline]
     pub fn senders(&self) -> Vec<Rc<Link>> {
         let senders = &mut *self.senders.borrow_mut();

@@ -183,7 +183,7 @@ impl Requests {
 #[inline(always)]
 fn settle(status: ucs_status_t, conversion: Option<Arc<Conversion>>) -> ucs_status_t {
     let converted = conversion.map_or(UCS_OK, Conversion::finish);
-    if status == UCS_OK { converted } else { status }
+    if converted == UCS_OK { status } else { converted }
 }
 
 impl Worker {
@@ -260,9 +260,10 @@ impl Worker {
         outcome: Outcome<Info>,
     ) -> Outcome<ucs_status_ptr_t> {
         let (status, info) = match outcome {
-            Ok(info) if options.always_request => {
+            Ok(info) if options.always_request || options.must_keep_order() && self.has_due() => {
+                self.collect();
                 let request = self.open(options, conversion)?;
-                if options.may_call_back && !self.is_hushed.get() && !self.has_due() {
+                if options.may_call_back && !self.is_hushed.get() && !self.requests.has_deferred() {
                     self.complete_within_call((request, UCS_OK, info));
                 } else {
                     self.defer((request, UCS_OK, info));
@@ -369,7 +370,10 @@ impl Worker {
             let Some(ended) = self.requests.pop_deferred() else { break };
             self.complete(ended);
         }
-        while let Some(ended) = self.next_ended() {
+        // What has been deferred meanwhile is older than the rest.
+        while !self.requests.has_deferred()
+            && let Some(ended) = self.next_ended()
+        {
             self.complete(ended);
             count += 1;
         }

@@ -67,8 +67,8 @@ impl Endpoint {
         let (dispatched, link) = (link.dispatched(worker), link.clone());
         worker.start_task(options, async move {
             let admitted = if let Some(admitted) = admitted { admitted.await.0 } else { Ok(()) };
-            dispatched.await;
-            worker.flush_result(Some(&link), admitted.and(flushed.await.0))
+            let sent = dispatched.await;
+            worker.flush_result(Some(&link), admitted.and(flushed.await.0)).and(sent)
         })
     }
 }
@@ -122,10 +122,15 @@ fn flush_worker(worker: Option<&Handle>, options: &Options) -> Outcome<ucs_statu
     let owner = worker.as_owner();
     let dispatched: Vec<_> = senders.iter().map(|link| link.dispatched(owner)).collect();
     worker.start_task(options, async move {
+        let mut sent = Ok(());
         for sends in dispatched {
-            sends.await;
+            match sends.await {
+                // The client has closed that endpoint.
+                Ok(()) | Err(Failure(UCS_ERR_CANCELED)) => {}
+                lost => sent = sent.and(lost),
+            }
         }
-        owner.flush_result(None, flushed.await.0)
+        owner.flush_result(None, flushed.await.0).and(sent)
     })
 }
 

@@ -151,7 +151,7 @@ static void a_forced_close_ends_only_its_own_sends(ucp_ep_params_t *peer) {
     void *lost = ucp_tag_send_nbx(forced, large, sizeof large, 8, &plain);
     void *kept = ucp_tag_send_sync_nbx(flushed, "data", 4, 9, &plain);
     progress();
-    CHECK(ucp_ep_close_nbx(forced, &force) == NULL);
+    wait_for(ucp_ep_close_nbx(forced, &force));
     void *closing = ucp_ep_close_nbx(flushed, &plain);
     progress();
     CHECK(ucp_request_check_status(lost) == UCS_ERR_CANCELED);

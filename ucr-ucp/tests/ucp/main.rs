@@ -64,6 +64,7 @@ macro_rules! on_each_lane {
                 );
                 active_messages_come_in_every_form: pass_on(LANE, "active", 50 * MIB);
                 streams_keep_their_bytes_in_order: pass_on(LANE, "streams", 30 * MIB);
+                callbacks_keep_their_order_and_a_flush_tells_the_truth: pass_on(LANE, "endings", 8 * MIB);
                 clients_come_and_go_at_a_listener: pass_on(LANE, "listeners", 3 * MIB);
             }
         }

@@ -59,23 +59,27 @@ fn outside(address: u64, len: usize) -> Failure {
 impl RemoteKey {
     /// The window that has these bytes, and their offset in it.
     #[inline(always)]
-    fn locate(&self, address: u64, len: usize) -> Outcome<(Ref<'_, RemoteWindow>, usize)> {
+    fn window_at(&self, address: u64, len: usize) -> Option<(Ref<'_, RemoteWindow>, usize)> {
         let offset = address.wrapping_sub(self.base) as usize;
         let holds = |window: &&RemoteWindow| offset <= window.len() && len <= window.len() - offset;
         let window = Ref::filter_map(self.window.borrow(), |it| it.as_ref().filter(holds));
-        Ok((window.map_err(|_| outside(address, len))?, offset))
+        Some((window.ok()?, offset))
     }
 
-    /// The window and the offset of an address, which the engine has yet to check.
+    #[inline(always)]
+    fn locate(&self, address: u64, len: usize) -> Outcome<(Ref<'_, RemoteWindow>, usize)> {
+        self.window_at(address, len).ok_or_else(|| outside(address, len))
+    }
+
+    /// [`Self::reach`] for a quick way, which leaves a failure and its log to the whole one.
     #[inline(always)]
     pub fn find(
         &self,
         endpoint: &Endpoint,
         address: u64,
+        len: usize,
     ) -> Option<(Ref<'_, RemoteWindow>, usize)> {
-        let window = Ref::filter_map(self.window.try_borrow().ok()?, Option::as_ref).ok();
-        let window = window.filter(|_| self.peer == endpoint.engine.id())?;
-        Some((window, address.wrapping_sub(self.base) as usize))
+        self.window_at(address, len).filter(|_| self.peer == endpoint.engine.id())
     }
 
     /// [`Self::locate`] for an operation on an endpoint.

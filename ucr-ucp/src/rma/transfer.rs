@@ -113,7 +113,7 @@ unsafe fn put_at_once(
 ) -> Option<Outcome<ucs_status_ptr_t>> {
     let (endpoint, key) = (endpoint?, key?);
     endpoint.worker.unshared()?;
-    let (window, offset) = key.find(endpoint, address)?;
+    let (window, offset) = key.find(endpoint, address, bytes.len())?;
     // SAFETY: passed on to the caller.
     match window.try_put(offset, unsafe { &*bytes }) {
         Ok(is_done) => is_done.then_some(Ok(std::ptr::null_mut())),

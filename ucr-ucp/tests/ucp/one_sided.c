@@ -93,6 +93,8 @@ static void is_reached(void *address, unsigned flags, int is_mapped) {
         ucp_dt_iov_t parts[] = {{bytes, 5}, {NULL, 0}, {bytes + 5, LARGE - 5}};
         ucp_request_param_t scattered = {UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_iov()};
         WAIT(ucp_put_nbx(peer, parts, 3, at, it.key, &scattered));
+        WAIT(ucp_put_nbx(peer, bytes, 0, 0, it.key, &PLAIN));
+        CHECK(status_of(ucp_put_nbx(peer, bytes, 1, 0, it.key, &PLAIN)) == UCS_ERR_INVALID_ADDR);
         WAIT(ucp_worker_flush_nbx(worker, &PLAIN));
     }
     hand_back();

@@ -79,7 +79,7 @@ static ucs_status_t keep(void *arg, const void *header, size_t header_length, vo
     return param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV ? UCS_INPROGRESS : UCS_OK;
 }
 
-// The receiver makes no call, so the send cannot have waited for one.
+// The receiver makes no call until the flush has ended, and the sender none after that.
 static void a_long_header_needs_no_receive(void) {
     ucp_am_handler_param_t handler = {UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB, 1, .cb = keep};
     OK(ucp_worker_set_am_recv_handler(worker, &handler));
@@ -135,7 +135,8 @@ static void a_forced_close_ends_after_its_callbacks_and_fails_a_flush(void) {
 }
 
 int main(void) {
-    setenv("UCX_RNDV_THRESH", "4096", 1);
+    // A service thread would send a long header that a flush has left behind.
+    setenv("UCX_RNDV_THRESH", "4096", 1), setenv("UCR_SERVICE_THREAD", "n", 1);
     start(UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM, (ucp_worker_params_t){0});
     peer = to_peer((ucp_ep_params_t){0}), bytes = patterned(1, HUGE);
     long_records_arrive_and_a_packer_that_runs_dry_fails_both_sides(), meet();

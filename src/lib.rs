@@ -9,9 +9,10 @@ pub use ucr_core::{
     Data, Device, Endpoint, Error, ErrorKind, Facts, ForkInit, Headroom, Incoming, Job, Key, Lane,
     Lanes, Launcher, Listener, Match, Max, Message, Min, Origin, Pack, PeerId, Plain, Portable,
     Posted, Product, Protocol, RawRequest, Received, RecvBuffer, Reduce, Refusal, Region,
-    RemoteWindow, Request, Result, Scope, SendBuffer, SendMode, Setting, SharedActiveMessage,
-    SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow, SharedRequest,
-    SharedTransfer, SharedWindow, SharedWorker, SizeRange, Sum, Traffic, Window, Word, Worker,
+    RemoteWindow, Request, Result, Route, Scope, SendBuffer, SendMode, Setting,
+    SharedActiveMessage, SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow,
+    SharedRequest, SharedTransfer, SharedWindow, SharedWorker, SizeRange, Sum, Traffic, Window,
+    Word, Worker,
 };
 
 #[cfg(doctest)]

@@ -58,7 +58,7 @@ pub use proto::ops::Received;
 pub use proto::rma::access::{Access, Atomic, Block};
 pub use proto::tag::filter::Match;
 pub use proto::tag::send::SendMode;
-pub use select::{Lanes, Protocol, SizeRange, Traffic};
+pub use select::{Lanes, Protocol, Route, SizeRange, Traffic};
 #[cfg(feature = "tokio")]
 pub use shared::ByteStream;
 pub use shared::{

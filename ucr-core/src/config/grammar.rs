@@ -109,6 +109,13 @@ pub fn number<T: TryFrom<u128>>(text: &str) -> Parsed<T> {
     T::try_from(wide).map_err(|_| format!("{text} is too large"))
 }
 
+pub fn within(range: RangeInclusive<u8>) -> impl Fn(&str) -> Parsed<u8> {
+    move |text| match number(text)? {
+        value if range.contains(&value) => Ok(value),
+        _ => Err("it is out of range".into()),
+    }
+}
+
 /// A number and its unit in lower case; infinity has no unit.
 fn quantity(text: &str) -> Parsed<(f64, String)> {
     let lower = text.to_ascii_lowercase();

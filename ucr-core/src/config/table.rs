@@ -165,6 +165,39 @@ settings! {
     "a 16-bit key such as 0x8001, or auto",
     "The partition key that InfiniBand ports use.";
 
+    ib_traffic_class: Option<u8> = g::auto(g::number),
+    "UCR_IB_TRAFFIC_CLASS" = "auto",
+    "a number from 0 to 255, or auto",
+    "The traffic class of RDMA packets; on RoCE v2 it is four times the DSCP, plus the ECN bits. \
+     `auto` is the port's own class or else 106 on RoCE v2, and 0 elsewhere.";
+
+    ib_sl: Option<u8> = g::auto(g::within(0..=15)),
+    "UCR_IB_SL" = "auto",
+    "a number from 0 to 15, or auto",
+    "The service level of RDMA packets, which on RoCE is their Ethernet priority. `auto` is 0.";
+
+    ib_timeout: u8 = g::within(1..=31),
+    "UCR_IB_TIMEOUT" = "18",
+    "an exponent from 1 to 31",
+    "A device sends an rc packet again after 4.096 µs times 2 to this power, and gives the path \
+     up after seven tries.";
+
+    ib_relaxed_ordering: bool = g::switch,
+    "UCR_IB_RELAXED_ORDERING" = "y",
+    SWITCH,
+    "Let devices write messages over PCI in any order. Windows always stay in order.";
+
+    max_rails: u8 = g::within(1..=8),
+    "UCR_MAX_RAILS" = "2",
+    "a number from 1 to 8",
+    "Over how many pairs of RDMA ports a large message is split.";
+
+    registration_cache: usize = g::size,
+    "UCR_REGISTRATION_CACHE" = "0",
+    "a size such as 512M or 1G, or inf; 0 turns it off",
+    "How much of the application's memory may stay registered with RDMA devices between \
+     messages. `ucr-run` makes it 1G.";
+
     ib_fork_init: bool = g::switch,
     "UCR_IB_FORK_INIT" = "n",
     SWITCH,

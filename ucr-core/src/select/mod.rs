@@ -6,7 +6,7 @@ pub(crate) mod verbs;
 
 pub use self::cma::{Attach, cma_revoked};
 pub(crate) use self::report::Unmapped;
-pub use self::report::{Lanes, Protocol, SizeRange, Traffic};
+pub use self::report::{Lanes, Protocol, Route, SizeRange, Traffic};
 use crate::lane::{Cause, Lane, LaneSet, Refusal};
 use crate::probe::Facts;
 

@@ -26,9 +26,24 @@ pub struct Lanes {
     pub bulk: Vec<Lane>,
     /// What happens at each message size.
     pub ranges: Vec<SizeRange>,
+    /// The network interface or the RDMA ports in use. The first route carries the messages, and
+    /// any others share the large ones with it. Empty within a host's memory.
+    pub routes: Vec<Route>,
     /// The lanes that could not be used, and why one in use has had to copy where it need not.
     pub refusals: Vec<Refusal>,
     pub(crate) traffic: [Traffic; Lane::ALL.len()],
+}
+
+/// The two ends of a way through a network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// The lane that uses it.
+    pub lane: Lane,
+    /// This side's interface or RDMA port, such as `eth0` or `mlx5_0:1`.
+    pub device: String,
+    /// The peer's IP address on `tcp`, and its RDMA port on `rc` and `ud`.
+    pub peer: String,
 }
 
 /// How messages of some sizes travel.
@@ -66,6 +81,13 @@ pub struct Traffic {
     /// Transfers that failed on this lane and finished on another. On `mm` also each message from a
     /// `Buf`, and each opened window, whose memory could not be mapped.
     pub fallbacks: u64,
+    /// How often memory was registered with an RDMA device.
+    pub registrations: u64,
+    /// How often memory was found to be registered already.
+    pub registration_hits: u64,
+    /// On `rc` and `ud`, the bytes that this side's CPU has copied, with ucr's headers. A byte
+    /// that is copied twice counts twice.
+    pub copied: u64,
 }
 
 /// Memory that a local peer would map if nothing stood in the way.
@@ -82,6 +104,9 @@ impl Traffic {
         self.received += more.received;
         self.zero_copy += more.zero_copy;
         self.fallbacks += more.fallbacks;
+        self.registrations += more.registrations;
+        self.registration_hits += more.registration_hits;
+        self.copied += more.copied;
     }
 }
 
@@ -157,6 +182,12 @@ impl fmt::Display for Protocol {
     }
 }
 
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} through {} to {}", self.lane, self.device, self.peer)
+    }
+}
+
 impl fmt::Display for SizeRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lanes: Vec<_> = self.lanes.iter().map(|lane| lane.name()).collect();
@@ -171,12 +202,17 @@ impl fmt::Display for SizeRange {
 impl fmt::Display for Lanes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "message lane: {}", self.message.map_or("none", Lane::name))?;
+        self.routes.iter().try_for_each(|route| write!(f, "\n{route}"))?;
         self.ranges.iter().try_for_each(|range| write!(f, "\n{range}"))?;
         for (lane, traffic) in
             Lane::ALL.iter().zip(self.traffic).filter(|(_, traffic)| *traffic != Traffic::default())
         {
             let Traffic { sent, received, fallbacks, .. } = traffic;
             write!(f, "\n{lane}: {sent} bytes sent, {received} received, {fallbacks} fallbacks")?;
+            if matches!(lane, Lane::Rc | Lane::Ud) {
+                let Traffic { registrations, registration_hits: hits, copied, .. } = traffic;
+                write!(f, ", {registrations} registrations, {hits} hits, {copied} bytes copied")?;
+            }
         }
         self.refusals.iter().try_for_each(|refusal| write!(f, "\nrefused {refusal}"))
     }

@@ -15,6 +15,21 @@ pub fn call<R>(calls: impl FnOnce() -> R) -> R {
     signals::blocked(calls)
 }
 
+/// Whether this program is linked statically. A library that it loaded would bring a second C
+/// library along, and crash when it starts a thread.
+pub fn is_program_static() -> bool {
+    // SAFETY: `getauxval` takes any key. The kernel or the loader puts the address and the number
+    // of the program's headers there, and those stay mapped.
+    let headers = unsafe {
+        let first = libc::getauxval(libc::AT_PHDR) as *const libc::Elf64_Phdr;
+        if first.is_null() {
+            return false;
+        }
+        std::slice::from_raw_parts(first, libc::getauxval(libc::AT_PHNUM) as usize)
+    };
+    headers.iter().all(|header| header.p_type != libc::PT_INTERP)
+}
+
 /// While one of these exists, placeholders take those of the descriptors 0, 1 and 2 that the
 /// application has closed. Reads and writes of a placeholder fail as those of a closed number do.
 #[derive(Debug)]

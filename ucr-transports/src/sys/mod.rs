@@ -17,6 +17,7 @@ pub mod memfd;
 pub mod models;
 pub mod pidfd;
 pub mod poller;
+pub mod resolver;
 pub mod seccomp;
 pub mod shortage;
 pub mod signals;

@@ -35,6 +35,10 @@ macro_rules! functions {
             let missing = |error: libloading::Error| {
                 Fault::new(super::Cause::NoLibrary, format!("libibverbs does not load ({error})"))
             };
+            if crate::sys::foreign::is_program_static() {
+                let text = "a statically linked program cannot load libibverbs; link it dynamically";
+                return Err(Fault::new(super::Cause::NoLibrary, text));
+            }
             // SAFETY: libibverbs' initializers have no preconditions. It is never unloaded, so its
             // functions stay valid, and their types are the ones in verbs.h.
             unsafe {

@@ -13,6 +13,7 @@ pub mod heap;
 pub mod lane;
 pub mod mm;
 pub mod obstacle;
+pub mod page_cache;
 pub mod reliable;
 #[cfg(feature = "sim")]
 pub mod sim;

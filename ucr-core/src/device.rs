@@ -3,7 +3,7 @@
 use ucr_transports::cma;
 use ucr_transports::mm::Segment;
 use ucr_transports::sys::interfaces;
-
+use ucr_transports::sys::link::Links;
 use ucr_transports::verbs::{Transport, survey};
 
 use crate::config::Config;
@@ -123,7 +123,8 @@ fn rdma(config: &Config) -> Vec<Device> {
 
 fn network(config: &Config) -> Vec<Device> {
     let mut devices = Vec::<Device>::new();
-    for interface in interfaces::list().unwrap_or_default() {
+    let (listed, links) = (interfaces::list(), Links::open());
+    for interface in listed.iter().flatten() {
         let address = interface.ip.to_string();
         if let Some(device) = devices.iter_mut().find(|device| device.name == interface.name) {
             device.properties.push(("address".into(), address));
@@ -138,15 +139,27 @@ fn network(config: &Config) -> Vec<Device> {
             )
         };
         let refusal = (!config.net_devices.allows(&interface.name)).then(left_out);
-        devices.push(Device::new(Lane::Tcp, &interface.name, &[("address", &address)], refusal));
+        let mut device = Device::new(Lane::Tcp, &interface.name, &[], refusal);
+        if let Ok(links) = &links {
+            let speed =
+                links.mbps(interface.device()).map(|mbps| ("speed", format!("{mbps} Mb/s")));
+            let mtu = links.mtu(interface.device()).map(|mtu| ("mtu", mtu.to_string()));
+            device
+                .properties
+                .extend(speed.into_iter().chain(mtu).map(|(name, it)| (name.into(), it)));
+        }
+        device.properties.push(("address".into(), address));
+        devices.push(device);
     }
     if devices.is_empty() {
-        let refusal = Refusal::new(
-            Lane::Tcp,
-            Cause::NoDevice,
-            "no network interface is up",
-            "Bring one up to reach other hosts.",
-        );
+        let (reason, remedy) = match &listed {
+            Ok(_) => ("no network interface is up".into(), "Bring one up to reach other hosts."),
+            Err(error) => (
+                format!("the interfaces cannot be listed: {}", explain(error)),
+                "Allow netlink sockets, or give this host's address in UCR_TCP_ADVERTISE.",
+            ),
+        };
+        let refusal = Refusal::new(Lane::Tcp, Cause::NoDevice, reason, remedy);
         devices.push(Device::new(Lane::Tcp, "none", &[], Some(refusal)));
     }
     devices

@@ -44,7 +44,9 @@ struct Findings {
 
 impl Findings {
     fn add_lanes(&mut self, group: Value) {
-        self.lanes.add(json!([group["message"], group["bulk"], group["same_node"]]), group);
+        let devices = Vec::from_iter(items(&group["routes"]).iter().map(|route| &route["device"]));
+        let key = json!([group["message"], group["bulk"], group["same_node"], devices]);
+        self.lanes.add(key, group);
     }
 
     fn add_refusal(&mut self, group: Value) {
@@ -62,7 +64,9 @@ impl Findings {
                 "lanes": json::names(&range.lanes),
             })
         };
+        let route = |route: &ucr::Route| json!({ "lane": route.lane.name(), "device": route.device, "peer": route.peer });
         let mut group = json::lanes(&lanes);
+        group["routes"] = lanes.routes.iter().map(route).collect();
         group["same_node"] = (job.nodes()[job.rank()] == job.nodes()[peer]).into();
         group["pairs"] = 1.into();
         group["example"] = example.clone();
@@ -145,6 +149,10 @@ pub fn describe(survey: &Value) -> String {
         text += "#\n";
         text += &line("Lanes", &json::describe_lanes(group).into());
         text += &line(place, &pairs(group).into());
+        for route in items(&group["routes"]) {
+            let [lane, device, peer] = ["lane", "device", "peer"].map(|key| plain(&route[key], ""));
+            text += &line("route", &format!("{lane} through {device} to {peer}").into());
+        }
         for range in items(&group["ranges"]) {
             let sizes = format!("{}..{}", range["from"], plain(&range["to"], "inf"));
             let [protocol, lanes] = ["protocol", "lanes"].map(|key| plain(&range[key], "none"));

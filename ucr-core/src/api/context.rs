@@ -10,7 +10,7 @@ use super::worker::Worker;
 use crate::config::Config;
 use crate::device::{self, Device};
 use crate::engine::{Census, Engine, EngineLock, Service};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
 use crate::probe::Facts;
 use crate::proto::rma::windows::Windows;
@@ -50,7 +50,13 @@ impl Context {
     }
 
     /// Like [`new`](Self::new), with these settings in place of the environment's.
-    pub fn with_config(config: Config) -> Result<Self> {
+    pub fn with_config(mut config: Config) -> Result<Self> {
+        if let Some(conflict) = config.conflict() {
+            return Err(Error::new(ErrorKind::Config, conflict));
+        }
+        if let Some(warning) = config.take_device_warning() {
+            tracing::warn!("UCR_NET_DEVICES: {warning}");
+        }
         for warning in config.warnings() {
             tracing::warn!("{warning}");
         }

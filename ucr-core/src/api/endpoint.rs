@@ -169,7 +169,7 @@ impl Endpoint {
     ) -> Result<()> {
         let peer =
             self.worker.inspect()?.node.peer(self.id).and_then(|peer| peer.identity().worker);
-        if peer == Some(self.worker.address().id) {
+        if peer == Some(self.worker.id()) {
             return self.send_to_self(envelope, memory);
         }
         self.worker.block(self.queue(envelope, memory)?, deadline).map(drop)

@@ -59,7 +59,7 @@ pub struct Caller {
 }
 
 impl Worker {
-    /// Listens on `address`. Port 0 picks a free port.
+    /// Listens on `address`, whatever `UCR_NET_DEVICES` says. Port 0 picks a free port.
     pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
         let (index, address) = self.enter()?.connector.listeners.listen(address)?;
         Ok(Listener { worker: self.clone(), index, address })
@@ -70,6 +70,39 @@ impl Worker {
     /// Such an endpoint closes when its last handle is dropped, on either side.
     pub fn dial(&self, address: SocketAddr) -> Result<Endpoint> {
         let id = self.enter()?.wire_up(|connector, node| connector.dial(node, address))?;
+        Ok(Endpoint::new(self.clone(), id))
+    }
+
+    /// Like [`dial`](Self::dial), to a listener that is given as `host:port`.
+    ///
+    /// The name is looked up on another thread, so this too returns at once. Its addresses are tried
+    /// in turn. A name that does not resolve makes the endpoint's operations end as
+    /// [`Unreachable`](ErrorKind::Unreachable).
+    ///
+    /// ```
+    /// # use ucr_core as ucr;
+    /// let worker = ucr::Context::new()?.worker()?;
+    /// let listener = worker.listen(([127, 0, 0, 1], 0).into())?;
+    /// let server = worker.dial_host(&format!("localhost:{}", listener.local_addr().port()))?;
+    /// let _client = listener.accept()?.accept()?;
+    /// server.connected().wait().0?;
+    /// # Ok::<(), ucr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the host or the port is missing.
+    pub fn dial_host(&self, listener: &str) -> Result<Endpoint> {
+        let split = listener.trim().rsplit_once(':').and_then(|(host, port)| {
+            let in_brackets = host.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+            let host = in_brackets.or((!host.contains(':')).then_some(host))?;
+            Some((host, port.parse().ok()?)).filter(|_| !host.is_empty())
+        });
+        let (host, port) = split.ok_or_else(|| {
+            let why =
+                format!("{listener:?} is not a host and a port, such as node1:7000 or [::1]:7000");
+            Error::new(ErrorKind::InvalidInput, why)
+        })?;
+        let id = self.enter()?.wire_up(|connector, node| connector.dial_host(node, host, port))?;
         Ok(Endpoint::new(self.clone(), id))
     }
 }
@@ -89,7 +122,7 @@ impl Listener {
     pub fn iaccept(&self) -> Request<Incoming> {
         let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
             let client: Client = request::product(outcome)?;
-            let (context, origin) = (worker.context().clone(), worker.address().id);
+            let (context, origin) = (worker.context().clone(), worker.id());
             let caller = Caller { context, origin, from: client.from, client: Some(client) };
             Ok(Incoming { worker: worker.clone(), caller })
         };
@@ -151,7 +184,7 @@ impl Caller {
     /// client that loses its socket in a flood of handshakes cannot come back.
     pub fn accept(mut self, worker: &Worker) -> Result<Endpoint> {
         let mut client = self.client.take().ok_or_else(forgotten)?;
-        if worker.address().id != self.origin {
+        if worker.id() != self.origin {
             client.listener = Client::FOREIGN;
         }
         let id = worker.enter()?.wire_up(|connector, node| connector.admit(node, client))?;

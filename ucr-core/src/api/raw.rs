@@ -63,7 +63,7 @@ impl Worker {
 
     #[inline(always)]
     fn identity(&self) -> usize {
-        self.address().id.0 as usize
+        self.id().0 as usize
     }
 
     /// Starts a receive into `len` bytes at `buffer`. The callback runs once: perhaps before this

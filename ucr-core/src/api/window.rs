@@ -101,8 +101,7 @@ impl Worker {
     /// and mappings. Further ones are reached as [exposed](Self::expose) memory is, and each peer
     /// that opens one counts a fallback in its [`lanes`](crate::Endpoint::lanes).
     pub fn window(&self, len: usize, access: Access) -> Result<Window> {
-        let region =
-            Region::allocate(self.context(), Some(self.address().id), (None, len), access)?;
+        let region = Region::allocate(self.context(), Some(self.id()), (None, len), access)?;
         Ok(Window { registration: Registration::new(self, region), buffer: MaybeUninit::new(()) })
     }
 
@@ -114,8 +113,7 @@ impl Worker {
         // SAFETY: it was just initialized.
         let bytes = buffer::filled_part(unsafe { buffer.assume_init_mut() });
         // SAFETY: the window keeps the buffer, unused, until it has dropped the region.
-        let lend =
-            |bytes| unsafe { Region::lend(self.context(), Some(self.address().id), bytes, access) };
+        let lend = |bytes| unsafe { Region::lend(self.context(), Some(self.id()), bytes, access) };
         match bytes.and_then(lend) {
             Ok(region) => Ok(Window { registration: Registration::new(self, region), buffer }),
             Err(error) => {

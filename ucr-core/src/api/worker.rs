@@ -21,6 +21,7 @@ use crate::proto::ops;
 use crate::proto::peers::Ranks;
 use crate::proto::wire::Phase;
 use crate::wireup::address::Address;
+use crate::wireup::network::Publisher;
 
 /// What all the handles of one worker refer to.
 pub(super) struct Shared {
@@ -35,7 +36,9 @@ pub(super) struct Shared {
     /// A raw operation's callback is running within the call that started it. If that panics, later
     /// ones only wait for `progress`.
     pub calling_back: Cell<bool>,
+    /// The address at first, which is all that a forked child gets.
     address: Address,
+    publisher: Arc<Publisher>,
     descriptor: RawFd,
 }
 
@@ -69,7 +72,8 @@ impl Worker {
         engine: Engine,
         lock: impl FnOnce(Engine) -> io::Result<Arc<EngineLock>>,
     ) -> Result<Self> {
-        let address = engine.connector.local.address.clone();
+        let publisher = engine.connector.local.publisher.clone();
+        let address = publisher.address().clone();
         let descriptor = engine.poller().as_fd().as_raw_fd();
         let engine = lock(engine).map_err(|error| Error::system("map memory", error))?;
         context.census.enrol(&engine);
@@ -82,6 +86,7 @@ impl Worker {
             scope_depth: Cell::new(0),
             calling_back: Cell::new(false),
             address,
+            publisher,
             descriptor,
         })))
     }
@@ -97,9 +102,20 @@ impl Worker {
     }
 
     /// What a peer needs to [`connect`](Self::connect) to this worker.
-    #[inline]
+    ///
+    /// It has the IP addresses that the host has now, so it may differ from an earlier one. That
+    /// still stands for the same worker, and works while any of its IP addresses does.
     pub fn address(&self) -> &Address {
-        &self.shared.address
+        if self.context().is_forked() { &self.shared.address } else { self.publisher().address() }
+    }
+
+    pub(crate) fn publisher(&self) -> &Arc<Publisher> {
+        &self.shared.publisher
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> WorkerId {
+        self.shared.address.id
     }
 
     /// Returns the endpoint to the worker at `address`, at once. Sends queue until it is connected.
@@ -116,6 +132,9 @@ impl Worker {
     /// Like [`connect`](Self::connect), but costs no descriptor and no traffic until the endpoint's
     /// first send, [`open`](Endpoint::open) or [`connected`](Endpoint::connected), or until the peer
     /// connects. Before that, a receive that names the peer does not notice its end.
+    ///
+    /// A worker that has been idle for a second calls up to 32 such peers on other hosts anyway,
+    /// since a firewall may keep them from calling it.
     pub fn connect_lazily(&self, address: &Address) -> Result<Endpoint> {
         let id = {
             let Engine { connector, node, .. } = &mut *self.enter()?;
@@ -161,9 +180,15 @@ impl Worker {
         self.drive(|engine| engine.poll(Duration::ZERO) | engine.progress_everywhere())
     }
 
-    /// Has peers named by their rank, and remembered after their end.
-    pub(crate) fn join_job(&self, ranks: &Arc<Ranks>) -> Result<()> {
-        self.inspect()?.node.join_job(ranks);
+    /// Has peers named by their rank, remembered after their end, and offered a connection.
+    pub(crate) fn join_job<'a>(
+        &self,
+        ranks: &Arc<Ranks>,
+        addresses: impl Iterator<Item = &'a Arc<Address>>,
+    ) -> Result<()> {
+        let mut engine = self.enter()?;
+        engine.node.join_job(ranks);
+        addresses.for_each(|address| engine.connector.note_address(address));
         Ok(())
     }
 

@@ -1,9 +1,15 @@
 //! The values that settings take, written as in UCX. Input is already trimmed.
 
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use ucr_transports::sys::interfaces::device_of;
+
 use crate::lane::{Lane, LaneSet};
+
+/// Leaves room in an address for the host's own IP addresses.
+const MOST_ADVERTISED: usize = 8;
 
 /// A value, or what is wrong with its text.
 pub type Parsed<T> = Result<T, String>;
@@ -13,6 +19,8 @@ pub type Parsed<T> = Result<T, String>;
 pub struct DeviceFilter {
     negated: bool,
     names: Vec<String>,
+    /// The names that have not been held against the host's yet.
+    pub(super) unchecked: Vec<String>,
 }
 
 impl DeviceFilter {
@@ -20,8 +28,9 @@ impl DeviceFilter {
         self.negated && self.names.is_empty()
     }
 
+    /// A device's name stands for its aliases too.
     pub(crate) fn allows(&self, interface: &str) -> bool {
-        self.names_it(interface) != self.negated
+        (self.names_it(interface) || self.names_it(device_of(interface))) != self.negated
     }
 
     /// A device that is named without a port stands for all of its ports.
@@ -52,11 +61,14 @@ pub fn nearest<'a>(typed: &str, candidates: impl Iterator<Item = &'a str>) -> Op
     close.min().map(|(_, candidate)| candidate)
 }
 
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}
+
 /// Whether a comma list is negated, and its items in lower case.
 fn list(text: &str) -> Parsed<(bool, Vec<String>)> {
     let rest = text.strip_prefix('^');
-    let items = rest.unwrap_or(text).split(|c: char| c == ',' || c.is_whitespace());
-    let items: Vec<_> = items.filter(|item| !item.is_empty()).map(str::to_lowercase).collect();
+    let items: Vec<_> = items(rest.unwrap_or(text)).map(str::to_lowercase).collect();
     if items.is_empty() {
         Err("the list is empty".into())
     } else if items.iter().any(|item| item.contains('^')) {
@@ -86,9 +98,29 @@ pub fn lanes(text: &str) -> Parsed<LaneSet> {
 pub fn devices(text: &str) -> Parsed<DeviceFilter> {
     let (negated, names) = list(text)?;
     if names.iter().any(|name| name == "all") {
-        return Ok(DeviceFilter { negated: !negated, names: Vec::new() });
+        return Ok(DeviceFilter { negated: !negated, names: Vec::new(), unchecked: Vec::new() });
     }
-    Ok(DeviceFilter { negated, names })
+    Ok(DeviceFilter { negated, unchecked: names.clone(), names })
+}
+
+/// IP addresses, with the port 0 where none is given.
+pub fn advertised(text: &str) -> Parsed<Vec<SocketAddr>> {
+    let parse = |item: &str| {
+        let bare = item.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(item);
+        let address =
+            bare.parse().map(|ip: IpAddr| SocketAddr::new(ip, 0)).or_else(|_| item.parse());
+        match address {
+            Ok(it) if it.ip().is_unspecified() || it.ip().is_multicast() => {
+                Err(format!("no peer can dial {item}"))
+            }
+            Ok(it) => Ok(SocketAddr::new(it.ip().to_canonical(), it.port())),
+            Err(_) => Err(format!("{item:?} is not an IP address, with or without a port")),
+        }
+    };
+    match items(text).map(parse).collect::<Parsed<Vec<_>>>()? {
+        all if all.len() > MOST_ADVERTISED => Err("the list is too long".into()),
+        all => Ok(all),
+    }
 }
 
 pub fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {

@@ -1,5 +1,6 @@
 //! Settings, from `UCR_*` variables and from the builder.
 
+mod devices;
 mod grammar;
 mod table;
 #[cfg(test)]
@@ -8,7 +9,8 @@ mod tests;
 use std::ffi::OsString;
 use std::fmt;
 
-pub(crate) use self::grammar::Thresholds;
+pub(crate) use self::devices::rdma_ports;
+pub(crate) use self::grammar::{DeviceFilter, Thresholds};
 pub use self::table::Config;
 use self::table::{DECLARED, Declared};
 use crate::error::{Error, ErrorKind, Result};

@@ -1,6 +1,7 @@
 //! Every setting, declared once: its field, name, default, grammar and help.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -84,6 +85,12 @@ settings! {
     "a port or a range such as 40000-40099; 0 means any",
     "The ports on which workers listen for TCP peers. Each worker takes one.";
 
+    tcp_advertise: Vec<SocketAddr> = g::advertised,
+    "UCR_TCP_ADVERTISE" = "",
+    "up to 8 IP addresses, each with or without a port, such as 192.0.2.7 or 192.0.2.7:8000",
+    "Addresses that are forwarded to this host, which workers advertise before its own. A port \
+     stands for the first of `UCR_TCP_PORT_RANGE`, and those after it for the others.";
+
     socket_dir: Option<PathBuf> = g::text,
     "UCR_SOCKET_DIR" = "",
     "a directory",
@@ -132,6 +139,12 @@ settings! {
     "UCR_CONNECT_TIMEOUT" = "10m",
     TIME,
     "How long a TCP peer may take to answer the handshake, over all its addresses together.";
+
+    callback_timeout: Option<Duration> = g::auto(g::time),
+    "UCR_CALLBACK_TIMEOUT" = "auto",
+    "a time such as 0, 30s or 10m, inf, or auto",
+    "How long a peer on another host that cannot be reached has to call this side instead. `auto` \
+     is 10s for a rank of a job, and 5s for any other peer.";
 
     close_timeout: Duration = g::time,
     "UCR_CLOSE_TIMEOUT" = "5s",

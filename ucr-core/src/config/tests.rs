@@ -74,6 +74,8 @@ fn a_bad_value_names_the_variable_the_fault_and_what_is_accepted() {
         ("UCR_TLS", "mm,^tcp", "only stand first"),
         ("UCR_TLS", "^all", "no lane"),
         ("UCR_NET_DEVICES", "^", "empty"),
+        ("UCR_TCP_ADVERTISE", "node1:80", "not an IP address"),
+        ("UCR_TCP_ADVERTISE", "0.0.0.0:80", "no peer can dial"),
         ("UCR_RNDV_THRESH", "64q", "not a unit"),
         ("UCR_RNDV_THRESH", "near:1k", "neither intra nor inter"),
         ("UCR_RNDV_THRESH", "64,000", "two sizes"),

@@ -61,7 +61,9 @@ impl Engine {
 
     /// How long the worker may sleep before [`Self::on_tick`] has work.
     pub(super) fn time_to_tick(&self) -> Duration {
-        let has_others = self.node.has_peers() || self.connector.listeners.has_clients();
+        let has_others = self.node.has_peers()
+            || self.connector.listeners.has_clients()
+            || self.connector.has_offers();
         let sweep = (has_others || self.schedule.had_peers).then_some(self.schedule.next_sweep);
         let timeouts = self.has_deadlines().then_some(self.schedule.next_timeouts);
         let next = sweep.into_iter().chain(timeouts).min().unwrap_or(Duration::MAX);
@@ -112,7 +114,10 @@ impl Engine {
         self.node.peers().for_each(|peer| self.outages.look_at(peer.wire(), now));
         self.look_for_deaths();
         self.connector.listeners.sweep();
+        self.connector.set_time(now);
+        self.connector.make_offers(&mut self.node);
         self.connector.resume_listeners();
+        self.schedule.plan_for(&self.connector);
         self.node.sweep();
         self.schedule.had_peers = self.node.has_peers();
     }

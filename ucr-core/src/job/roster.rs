@@ -18,7 +18,7 @@ pub struct Roster {
 }
 
 struct Member {
-    address: Address,
+    address: Arc<Address>,
     endpoint: OnceCell<Endpoint>,
 }
 
@@ -32,11 +32,11 @@ impl Roster {
             if let Some(other) = ranks.insert(address.id(), rank) {
                 return Err(job_error(format!("ranks {other} and {rank} are the same worker")));
             }
-            members.push(Member { address, endpoint: OnceCell::new() });
+            members.push(Member { address: address.into(), endpoint: OnceCell::new() });
         }
         let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
         let ranks = Arc::new(ranks);
-        worker.join_job(&ranks)?;
+        worker.join_job(&ranks, members.iter().map(|member| &member.address))?;
         Ok(Self { worker: worker.clone(), membership, nodes, members, ranks })
     }
 

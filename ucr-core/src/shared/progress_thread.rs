@@ -8,6 +8,7 @@ use ucr_transports::sys::thread;
 
 use super::ending::Ending;
 use super::executor::{Command, Executor, Queue};
+use crate::wireup::network::Publisher;
 use crate::{Address, Context, Error, ErrorKind, Result};
 
 thread_local! {
@@ -17,7 +18,9 @@ thread_local! {
 
 pub(super) struct ProgressThread {
     pub(super) context: Context,
-    pub(super) address: Address,
+    /// The address at first, which is all that a forked child gets.
+    address: Address,
+    publisher: Arc<Publisher>,
     pub(super) queue: Arc<Queue>,
     ending: Arc<Ending>,
 }
@@ -28,8 +31,9 @@ impl ProgressThread {
         let own_context = context.clone();
         let serve = move || match own_context.worker().and_then(Executor::new) {
             Ok(executor) => {
-                let (address, queue) = (executor.worker.address().clone(), executor.queue.clone());
-                drop(started.send(Ok((address, queue, executor.headway.clone()))));
+                let (publisher, queue) =
+                    (executor.worker.publisher().clone(), executor.queue.clone());
+                drop(started.send(Ok((publisher, queue, executor.headway.clone()))));
                 executor.serve(|| _ = stopped.send(()));
             }
             Err(error) => drop(started.send(Err(error))),
@@ -38,10 +42,12 @@ impl ProgressThread {
             Error::new(ErrorKind::Resource, format!("cannot start the progress thread: {cause}"))
         };
         let handle = thread::spawn("ucr-progress", serve).map_err(|cause| failed(&cause))?;
-        let (address, queue, headway) = start.recv().map_err(|_| failed(&"it has panicked"))??;
+        let (publisher, queue, headway) =
+            start.recv().map_err(|_| failed(&"it has panicked"))??;
         let timeout = context.config().close_timeout;
         let ending = Arc::new(Ending::new((handle, stages), (queue.clone(), headway), timeout));
-        let thread = Arc::new(Self { context: context.clone(), address, queue, ending });
+        let address = publisher.address().clone();
+        let thread = Arc::new(Self { context: context.clone(), address, publisher, queue, ending });
         let weak = Arc::downgrade(&thread);
         thread.run(|_| OWN.with(|own| drop(own.set(weak))));
         Ok(thread)
@@ -51,6 +57,10 @@ impl ProgressThread {
     pub(super) fn own() -> Result<Arc<Self>> {
         OWN.with(|own| own.get().and_then(Weak::upgrade))
             .ok_or_else(|| Error::new(ErrorKind::Closed, "the shared worker was dropped"))
+    }
+
+    pub(super) fn address(&self) -> &Address {
+        if self.check().is_ok() { self.publisher.address() } else { &self.address }
     }
 
     /// Fails in the child of a `fork`, where the thread does not exist.

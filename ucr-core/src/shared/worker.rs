@@ -76,9 +76,9 @@ impl SharedWorker {
         &self.0.thread.context
     }
 
-    /// The address at which peers reach the worker.
+    /// The address at which peers reach the worker. Like [`Worker::address`], it follows the host's.
     pub fn address(&self) -> &Address {
-        &self.0.thread.address
+        self.0.thread.address()
     }
 
     /// Like [`Worker::connect`].
@@ -101,6 +101,14 @@ impl SharedWorker {
     /// Like [`Worker::dial`].
     pub fn dial(&self, address: SocketAddr) -> SharedRequest<SharedEndpoint> {
         self.0.call(move |executor, worker| SharedEndpoint::new(executor, worker.dial(address)?))
+    }
+
+    /// Like [`Worker::dial_host`].
+    pub fn dial_host(&self, listener: &str) -> SharedRequest<SharedEndpoint> {
+        let listener = listener.to_owned();
+        self.0.call(move |executor, worker| {
+            SharedEndpoint::new(executor, worker.dial_host(&listener)?)
+        })
     }
 
     /// Like [`Worker::irecv`].

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use bytes::{Buf, BufMut, TryGetError};
+use ucr_transports::sys::interfaces::needs_scope;
 
 use super::envelope::Envelope;
 use crate::error::{Error, Result};
@@ -14,7 +15,10 @@ use crate::proto::id::WorkerId;
 const FORMAT: Envelope = Envelope { noun: "address", magic: *b"ucrA", version: 1 };
 
 /// Keeps the text form within what launchers exchange.
-pub const MOST_IPS: usize = 16;
+pub const MOST_BYTES: usize = 400;
+pub const MOST_TARGETS: usize = 64;
+/// Marks an IP address that has a port of its own.
+const WITH_PORT: u8 = 1;
 
 /// How to reach a worker, and the secret that lets one in.
 ///
@@ -36,7 +40,8 @@ pub struct Address {
     /// A hash of the boot id and the network namespace; 0 if either is unknown.
     pub(crate) network: u64,
     pub(crate) port: u16,
-    pub(crate) ips: Vec<IpAddr>,
+    /// Best first. Only forwarded ones have another port than `port`.
+    pub(crate) targets: Vec<SocketAddr>,
 }
 
 impl Address {
@@ -52,10 +57,14 @@ impl Address {
         body.put_u8(self.lanes);
         body.put_u64_le(self.network);
         body.put_u16_le(self.port);
-        for ip in &self.ips {
-            match ip {
-                IpAddr::V4(ip) => body.extend([4].into_iter().chain(ip.octets())),
-                IpAddr::V6(ip) => body.extend([6].into_iter().chain(ip.octets())),
+        for target in &self.targets {
+            let mark = if target.port() == self.port { 0 } else { WITH_PORT };
+            match target.ip() {
+                IpAddr::V4(ip) => body.extend([4 | mark].into_iter().chain(ip.octets())),
+                IpAddr::V6(ip) => body.extend([6 | mark].into_iter().chain(ip.octets())),
+            }
+            if mark == WITH_PORT {
+                body.put_u16_le(target.port());
             }
         }
         FORMAT.seal(&body)
@@ -63,20 +72,24 @@ impl Address {
 
     /// The same address without as many IP addresses as keep its bytes from fitting `most_bytes`.
     ///
-    /// Those that are least likely to work go first, IPv6 ones before IPv4 ones. The best of each
-    /// kind besides loopback stays if there is room. With none left it still takes 44 bytes.
+    /// Those that are least likely to work go first: link-local ones, then other IPv6 ones, then
+    /// IPv4 ones, and of each kind those of the slowest interfaces. The best of each kind besides
+    /// loopback stays if there is room. With none left it still takes 44 bytes.
     pub fn shortened(&self, most_bytes: usize) -> Self {
         let mut address = self.clone();
         while address.to_bytes().len() > most_bytes {
-            let ips = &address.ips;
+            let ips = Vec::from_iter(address.targets.iter().map(SocketAddr::ip));
+            let kind = |ip: IpAddr| (!needs_scope(ip), ip.is_ipv4());
+            let is_lone = ips.iter().all(|&ip| ip.is_loopback() || needs_scope(ip));
             let worth = |&index: &usize| {
                 let ip = ips[index];
-                let is_rival = |it: &IpAddr| it.is_ipv4() == ip.is_ipv4() && !it.is_loopback();
-                let is_best = !ip.is_loopback() && !ips[..index].iter().any(is_rival);
-                (is_best, ip.is_ipv4(), Reverse(index))
+                let is_rival = |&it: &IpAddr| kind(it) == kind(ip) && !it.is_loopback();
+                let is_first = !ip.is_loopback() && !ips[..index].iter().any(is_rival);
+                let is_spare = ip.is_loopback() && ips[..index].iter().any(IpAddr::is_loopback);
+                (is_first && (is_lone || !needs_scope(ip)), !is_spare, kind(ip), Reverse(index))
             };
             let Some(least) = (0..ips.len()).min_by_key(worth) else { break };
-            address.ips.remove(least);
+            address.targets.remove(least);
         }
         address
     }
@@ -89,6 +102,7 @@ impl Address {
         Self::parse(FORMAT.open(bytes)?)
             .ok()
             .flatten()
+            .filter(|_| bytes.len() <= MOST_BYTES)
             .ok_or_else(|| FORMAT.invalid("it is malformed"))
     }
 
@@ -99,14 +113,20 @@ impl Address {
             lanes: body.try_get_u8()?,
             network: body.try_get_u64_le()?,
             port: body.try_get_u16_le()?,
-            ips: Vec::new(),
+            targets: Vec::new(),
         };
-        while body.has_remaining() && address.ips.len() < MOST_IPS {
-            address.ips.push(match body.try_get_u8()? {
+        while body.has_remaining() && address.targets.len() < MOST_TARGETS {
+            let mark = body.try_get_u8()?;
+            let ip = match mark & !WITH_PORT {
                 4 => Ipv4Addr::from_bits(body.try_get_u32()?).into(),
                 6 => Ipv6Addr::from_bits(body.try_get_u128()?).into(),
                 _ => return Ok(None),
-            });
+            };
+            let own = (mark & WITH_PORT != 0).then(|| body.try_get_u16_le()).transpose()?;
+            if own == Some(address.port) {
+                return Ok(None);
+            }
+            address.targets.push(SocketAddr::new(ip, own.unwrap_or(address.port)));
         }
         Ok(body.is_empty().then_some(address))
     }
@@ -125,8 +145,7 @@ impl fmt::Debug for Address {
         let id = format_args!("{:016x}", self.id.0);
         f.debug_struct("Address")
             .field("id", &id)
-            .field("ips", &self.ips)
-            .field("port", &self.port)
+            .field("targets", &self.targets)
             .finish_non_exhaustive()
     }
 }
@@ -145,19 +164,22 @@ mod tests {
 
     #[test]
     fn a_shortened_address_keeps_the_best_of_each_kind() {
-        let ips = |text: &str| text.split_whitespace().map(|ip| ip.parse().unwrap()).collect();
-        let all = "127.0.0.1 ::1 10.0.0.1 10.0.0.2 fd00::1 fd00::2 172.17.0.1";
-        let address =
-            Address { id: WorkerId(1), secret: 2, lanes: 3, network: 4, port: 5, ips: ips(all) };
-        for (most_bytes, left) in [
-            (400, all),
-            (81, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1 172.17.0.1"),
-            (76, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1"),
-            (66, "10.0.0.1 fd00::1"),
-            (0, ""),
+        let address = |text: &str| {
+            let targets = text.split_whitespace().map(|ip| SocketAddr::new(ip.parse().unwrap(), 5));
+            let targets = targets.collect();
+            Address { id: WorkerId(1), secret: 2, lanes: 3, network: 4, port: 5, targets }
+        };
+        let all = "127.0.0.1 ::1 10.0.0.1 10.0.0.2 fd00::1 fd00::2 172.17.0.1 fe80::1";
+        for (all, most_bytes, left) in [
+            (all, 400, all),
+            (all, 98, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1 fd00::2 172.17.0.1"),
+            (all, 81, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1 172.17.0.1"),
+            (all, 76, "127.0.0.1 10.0.0.1 10.0.0.2 fd00::1"),
+            (all, 66, "10.0.0.1 fd00::1"),
+            (all, 0, ""),
+            ("127.0.0.1 ::1 fe80::1 fe80::2", 61, "fe80::1"),
         ] {
-            let expected = Address { ips: ips(left), ..address.clone() };
-            assert_eq!(address.shortened(most_bytes), expected, "{most_bytes}");
+            assert_eq!(address(all).shortened(most_bytes), address(left), "{most_bytes}");
         }
     }
 }

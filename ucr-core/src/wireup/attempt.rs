@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use ucr_transports::channel::{Channel, Filled};
 use ucr_transports::cma::Process;
+use ucr_transports::frame::DIVISIBLE;
 use ucr_transports::mm::Segment;
 use ucr_transports::sys::silence::Silence;
 
 use super::dial::Route;
 use super::message::{Hello, Message, Profile, Trial, Unreadable, WIRE_VERSION, Why};
+use super::network::gauge::Gauge;
 use crate::error::ErrorKind;
 use crate::proto::id::PeerId;
 
@@ -37,6 +39,10 @@ pub enum Awaiting {
     Turn,
     Hello,
     Welcome(Hello),
+    /// The dialer's choice among its sockets. It holds its proof back until then.
+    Choice {
+        mac: u128,
+    },
     Confirm {
         hello: Hello,
         mac: u128,
@@ -71,6 +77,10 @@ pub struct Attempt {
     /// When to ask the kernel about the other end, if that stays silent.
     pub next_look: Duration,
     pub silence: Silence,
+    /// Set once the socket has been probed.
+    pub gauge: Option<Box<Gauge>>,
+    /// The poller reports when the socket has room.
+    pub watches_writes: bool,
 }
 
 /// Why an attempt ends without a connection.
@@ -131,6 +141,16 @@ impl Attempt {
         matches!(self.awaiting, Awaiting::Profile | Awaiting::Commit { .. } | Awaiting::Ready(_))
     }
 
+    /// Whether the other host's kernel has taken the connection.
+    pub fn is_connected(&self) -> bool {
+        self.channel.socket().peer_addr().is_ok()
+    }
+
+    /// Whether a client's request has left for a listener, which has not answered yet.
+    pub fn has_requested(&self) -> bool {
+        matches!(self.awaiting, Awaiting::Invite) && !self.channel.has_backlog()
+    }
+
     /// The next message, if one has come.
     pub fn receive(&mut self) -> Result<Option<Message>, Abandoned> {
         let junk = || Abandoned::because("what answered is not ucr");
@@ -138,6 +158,11 @@ impl Attempt {
             // SAFETY: the frame is dropped before the channel is used again.
             let next = unsafe { self.channel.input.next_frame() };
             if let Some(mut frame) = next.map_err(|_| junk())? {
+                if let Some(gauge) = self.gauge.as_mut().filter(|_| frame.header.kind == DIVISIBLE)
+                {
+                    gauge.count(frame.remaining()).then_some(()).ok_or_else(junk)?;
+                    continue;
+                }
                 return match Message::decode(frame.header, &frame.take_vec()) {
                     Ok(message) => Ok(Some(message)),
                     Err(Unreadable::Junk) => Err(junk()),

@@ -4,16 +4,19 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ucr_transports::channel::Channel;
-use ucr_transports::sys::socket;
+use ucr_transports::sys::{clock, socket};
 
 use super::address::Address;
 use super::attempt::{Abandoned, Then};
 use super::listeners::socket_name;
 use super::local::Local;
 use super::message::Invitation;
+use super::network::contest::{Contest, Stage};
+use super::network::{Way, Whereabouts};
 use crate::error::{ErrorKind, explain};
 use crate::lane::{Lane, LaneSet};
 use crate::select;
@@ -31,6 +34,9 @@ pub const NO_PORT: &str = "no local port is free; close connections, or widen th
     net.ipv4.ip_local_port_range";
 const NO_LOCAL_SOCKET: &str = "not there (the peer has ended, is on another host, or is in another \
     network namespace and needs a shared UCR_SOCKET_DIR)";
+/// How long a rank, and any other peer, has to call by default. A dead peer is not known to be dead
+/// any sooner, since a firewall's refusal looks the same.
+const CALLBACK_TIMES: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(5));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -38,7 +44,9 @@ pub enum Route {
     Abstract,
     /// The unix socket in `UCR_SOCKET_DIR`.
     Directory,
-    Tcp(SocketAddr),
+    /// All the ways to the peer's IP addresses, which are worked out only if they are needed.
+    Network,
+    Tcp(Way),
     /// A listener, at which a client first has to ask to be let in.
     Listener(SocketAddr),
     /// The same listener, for a client that has its ticket but has had to give up its socket.
@@ -50,9 +58,9 @@ impl fmt::Display for Route {
         match self {
             Self::Abstract => f.write_str("mm: local socket"),
             Self::Directory => f.write_str("mm: socket in UCR_SOCKET_DIR"),
-            Self::Tcp(address) | Self::Listener(address) | Self::Return(address) => {
-                write!(f, "tcp: {address}")
-            }
+            Self::Network => f.write_str("tcp"),
+            Self::Tcp(way) => write!(f, "tcp: {way}"),
+            Self::Listener(address) | Self::Return(address) => write!(f, "tcp: {address}"),
         }
     }
 }
@@ -62,7 +70,16 @@ impl fmt::Display for Route {
 pub struct Dial {
     /// Whom to ask for, with which secret. `None` while only the peer is dialling.
     pub target: Option<Invitation>,
+    address: Option<Arc<Address>>,
     pub routes: VecDeque<Route>,
+    /// Set while there is a choice among several networks to be made.
+    pub contest: Option<Box<Contest>>,
+    /// A listener's host name is being looked up.
+    pub is_resolving: bool,
+    /// How long the peer has to call if no route leads to it, and until when.
+    callback: Option<(Duration, Duration)>,
+    /// No route is left, and the peer's call is waited for.
+    pub awaits_call: bool,
     /// When the next route joins the race.
     pub next_route_at: Duration,
     /// Before this no route is tried, and the peer is not given up for lack of one.
@@ -89,13 +106,14 @@ pub struct Dial {
 impl Route {
     fn address(self) -> Option<SocketAddr> {
         match self {
-            Self::Abstract | Self::Directory => None,
-            Self::Tcp(address) | Self::Listener(address) | Self::Return(address) => Some(address),
+            Self::Abstract | Self::Directory | Self::Network => None,
+            Self::Tcp(way) => Some(way.to),
+            Self::Listener(address) | Self::Return(address) => Some(address),
         }
     }
 
     fn is_local(self) -> bool {
-        self.address().is_none()
+        matches!(self, Self::Abstract | Self::Directory)
     }
 }
 
@@ -114,6 +132,7 @@ impl Dial {
     /// Plans the unix sockets, which are tried first.
     pub fn aim(&mut self, local: &Local, target: Invitation) {
         self.target = Some(target);
+        self.routes.clear();
         match select::disabled(Lane::Mm, local.lanes, target.lanes) {
             Some(refusal) => self.failures.push(refusal.to_string()),
             None => self.routes.extend(
@@ -125,7 +144,7 @@ impl Dial {
     }
 
     /// Plans every way to a worker's address.
-    pub fn aim_at(&mut self, local: &Local, address: &Address) {
+    pub fn aim_at(&mut self, local: &Local, address: &Arc<Address>) {
         let lanes = LaneSet(address.lanes.into());
         self.aim(
             local,
@@ -134,47 +153,93 @@ impl Dial {
         let refusals =
             [Lane::Tcp, Lane::Rc, Lane::Ud].map(|lane| select::disabled(lane, local.lanes, lanes));
         if refusals.iter().all(Option::is_some) {
+            let lack = local.publisher.view().lack();
+            self.failures.extend(lack.map(|lack| format!("on this side {lack}")));
             return self.failures.extend(refusals.iter().flatten().map(ToString::to_string));
         }
-        let mut targets: Vec<_> =
-            address.ips.iter().map(|&ip| SocketAddr::new(ip, address.port)).collect();
-        // Loopback is the best way to a peer that may be here, and the last to one that seems not to be.
-        let (here, there) = (local.address.network, address.network);
-        let elsewhere = here != 0 && there != 0 && here != there;
-        targets.sort_by_key(|target| target.ip().is_loopback() == elsewhere);
-        if targets.is_empty() {
-            self.failures.push("tcp: the peer has no network interface".into());
+        self.address = Some(address.clone());
+        self.routes.push_back(Route::Network);
+    }
+
+    /// Has a peer on another host, which a firewall or NAT may hide, given time to call this side.
+    pub fn allow_callback(&mut self, local: &Local, is_rank: bool, now: Duration) {
+        let usual = if is_rank { CALLBACK_TIMES.0 } else { CALLBACK_TIMES.1 };
+        let time = local.host.config.callback_timeout.unwrap_or(usual);
+        let is_away = |it: &Arc<Address>| local.whereabouts_of(it) == Whereabouts::Elsewhere;
+        let may_call =
+            self.address.as_ref().is_some_and(is_away) && local.publisher.can_be_called();
+        self.callback = may_call.then_some((time, now.saturating_add(time)));
+    }
+
+    /// Starts or goes on to wait for the peer's call. False if that is of no use, or over.
+    pub fn wait_for_call(&mut self, now: Duration) -> bool {
+        let Some((_, until)) = self.callback.filter(|_| self.cause.is_none()) else { return false };
+        (self.awaits_call, self.rests_until) = (true, until);
+        now < until
+    }
+
+    fn plan_ways(&mut self, local: &Local) -> Option<()> {
+        let (address, view) = (self.address.as_ref()?, local.publisher.view());
+        let (mut ways, failures) = view.ways(&address.targets, local.whereabouts_of(address));
+        self.failures.extend(failures);
+        if address.targets.is_empty() {
+            let why = "the peer has no interface that is up with an address, and that its \
+                UCR_NET_DEVICES allows";
+            self.failures.push(format!("tcp: {why}"));
         }
-        self.routes.extend(targets.into_iter().map(Route::Tcp));
+        if let Some(lack) = view.lack() {
+            self.failures.push(format!("on this side {lack}"));
+        }
+        self.contest = Contest::among(&ways, &view).map(Box::new);
+        let ranking =
+            self.contest.as_ref().and_then(|it| it.ranking(&local.host.races, clock::coarse()));
+        if let Some(ranking) = ranking {
+            let place = |way: &Way| ranking.iter().position(|it| it == way).unwrap_or(usize::MAX);
+            ways.sort_by_key(|way| (!way.stays_home(), place(way)));
+        }
+        self.routes.extend(ways.into_iter().map(Route::Tcp));
+        Some(())
     }
 
     /// Opens the next route that does not fail at once.
     pub fn open_next(&mut self, local: &Local) -> Option<(Route, Channel)> {
         loop {
             let route = self.routes.pop_front()?;
-            let name = self.target.map(|target| socket_name(target.worker)).unwrap_or_default();
-            let socket = match route {
-                Route::Abstract => socket::dial_unix(None, &name),
-                Route::Directory => {
-                    socket::dial_unix(local.host.config.socket_dir.as_deref(), &name)
-                }
-                Route::Tcp(target) if !local.may_dial(target) => {
-                    Err(io::Error::other("no interface in UCR_NET_DEVICES leads there"))
-                }
-                Route::Tcp(target) | Route::Listener(target) | Route::Return(target) => {
-                    socket::dial_tcp(target)
-                }
-            };
-            match socket {
-                Ok(socket) => return Some((route, Channel::new(socket, route.is_local()))),
-                // The peer's queue of connections is full: it is there, but busy.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.routes.push_front(route);
-                    return None;
-                }
-                Err(error) => self.not_opened(route, &error),
+            if let Some(channel) = self.open(local, route) {
+                return Some((route, channel));
+            } else if self.routes.front() == Some(&route) {
+                return None;
             }
         }
+    }
+
+    /// Opens a route ahead of its turn, unless it has had that.
+    pub fn open_now(&mut self, local: &Local, route: Route) -> Option<Channel> {
+        self.routes.remove(self.routes.iter().position(|&it| it == route)?);
+        self.open(local, route)
+    }
+
+    /// Plans the route again, in the first place, if the peer is there but busy.
+    fn open(&mut self, local: &Local, route: Route) -> Option<Channel> {
+        let name = self.target.map(|target| socket_name(target.worker)).unwrap_or_default();
+        let socket = match route {
+            Route::Abstract => socket::dial_unix(None, &name),
+            Route::Directory => socket::dial_unix(local.host.config.socket_dir.as_deref(), &name),
+            Route::Network => return self.plan_ways(local).and(None),
+            Route::Tcp(way) => way.dial(),
+            Route::Listener(to) | Route::Return(to) => {
+                local.publisher.view().way_to_listener(to).dial()
+            }
+        };
+        match socket {
+            Ok(socket) => return Some(Channel::new(socket, route.is_local())),
+            // The peer's queue of connections is full.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.routes.push_front(route)
+            }
+            Err(error) => self.not_opened(route, &error),
+        }
+        None
     }
 
     /// Notes that this side could not get a socket for a route, or the system has refused it at once.
@@ -186,9 +251,7 @@ impl Dial {
                 (Then::Stop(ErrorKind::Resource), explain(error))
             }
             (_, Some(_)) => (short, explain(error)),
-            (Route::Tcp(to) | Route::Listener(to) | Route::Return(to), _)
-                if socket::is_out_of_ports(error, to) =>
-            {
+            _ if route.address().is_some_and(|to| socket::is_out_of_ports(error, to)) => {
                 (short, NO_PORT.into())
             }
             (Route::Abstract, _) if error.kind() == io::ErrorKind::ConnectionRefused => {
@@ -283,14 +346,25 @@ impl Dial {
 
     /// Whether its next step may be up to the clock, rather than to one of its sockets.
     pub fn waits_for_time(&self, now: Duration) -> bool {
-        now >= self.rests_until
-            && (!self.routes.is_empty() || self.attempts.is_empty() || !self.rests_until.is_zero())
+        self.contest.as_ref().is_some_and(|contest| contest.stage != Stage::Unanswered)
+            || now >= self.rests_until
+                && (!self.routes.is_empty()
+                    || self.attempts.is_empty()
+                    || !self.rests_until.is_zero())
     }
 
     /// What the peer fails with when nothing is left to try.
     pub fn verdict(&mut self) -> (ErrorKind, String) {
         self.cause.take().unwrap_or_else(|| {
-            (ErrorKind::Unreachable, format!("no lane reaches it: {}", self.failures.join("; ")))
+            let mut why = format!("no lane reaches it: {}", self.failures.join("; "));
+            if let Some((time, _)) = self.callback.filter(|_| self.awaits_call) {
+                why += &format!(
+                    ". Nor has it called this side within UCR_CALLBACK_TIMEOUT ({time:?}). If it \
+                     still runs, let its UCR_TCP_PORT_RANGE through the firewall, give it its \
+                     outside address in UCR_TCP_ADVERTISE, or have it connect first"
+                );
+            }
+            (ErrorKind::Unreachable, why)
         })
     }
 }

@@ -5,6 +5,7 @@ use ucr_transports::frame::Header;
 use super::address::Address;
 use super::auth;
 use super::message::{Hello, Invitation, Message, Profile, Trial, Why};
+use super::network::gauge::End;
 use crate::Key;
 use crate::lane::LaneSet;
 use crate::probe::Facts;
@@ -26,10 +27,17 @@ fn an_address_stays_readable() {
         lanes: 0x3f,
         network: 9,
         port: 7000,
-        ips: vec!["192.0.2.1".parse().unwrap(), "2001:db8::1".parse().unwrap()],
+        targets: ["192.0.2.1:7000", "[2001:db8::1]:7000"].map(|it| it.parse().unwrap()).into(),
     };
     assert_eq!(text.parse::<Address>().unwrap(), address);
     assert_eq!(address.to_string(), text);
+
+    let text = "75637241011122334455667788202122232425262728292a2b2c2d2e2f3f0900\
+             000000000000581b05c0000201401f0720010db8000000000000000000000001\
+             401fd4ee08f1";
+    let targets = ["192.0.2.1:8000", "[2001:db8::1]:8000"].map(|it| it.parse().unwrap()).into();
+    let forwarded = Address { targets, ..address };
+    assert_eq!((forwarded.to_string(), text.parse().ok()), (text.into(), Some(forwarded)));
 }
 
 #[test]
@@ -57,6 +65,7 @@ fn handshake_messages_change_only_with_the_wire_version() {
         credit,
         beacon: (4, 5),
         barrier: true,
+        has_called_in_vain: true,
         segment_errno: 6,
         facts,
     };
@@ -66,50 +75,58 @@ fn handshake_messages_change_only_with_the_wire_version() {
     for (message, sample) in [
         (
             Message::Hello(HELLO),
-            "2000000080000000756372570600000001000000000000000200000000000000\
+            "2000000080000000756372570700000001000000000000000200000000000000\
              03000000000000000000000000000000",
         ),
         (
             welcome,
-            "2000000081000000756372570600000004000000000000000000000000000000\
+            "2000000081000000756372570700000004000000000000000000000000000000\
              a903dbc18908af8f315113b4089a61f0",
         ),
         (
             Message::Confirm { mac, profile: profile.clone() },
-            "86000000820000007563725706000000314f328bd26fc8d47e6d100929239bda\
+            "86000000820000007563725707000000314f328bd26fc8d47e6d100929239bda\
              0100000000000000020000000000000003000000000000000400000000000000\
-             050000000000000027000000010600000007000000000000000000000000000000e803\
+             050000000000000027000000030600000007000000000000000000000000000000e803\
              0000000000000800000000000000ffffffffffffffff01000000000000000200\
              0000000000000100000000000000046e6f6465",
         ),
         (
             Message::Profile(profile),
-            "7600000083000000756372570600000001000000000000000200000000000000\
-             0300000000000000040000000000000005000000000000002700000001060000000700\
+            "7600000083000000756372570700000001000000000000000200000000000000\
+             0300000000000000040000000000000005000000000000002700000003060000000700\
              0000000000000000000000000000e8030000000000000800000000000000ffff\
              ffffffffffff010000000000000002000000000000000100000000000000046e\
              6f6465",
         ),
         (
             Message::Commit(trial(Attach::Invisible)),
-            "1000000084000000756372570600000018000000feffffff0500000000000000",
+            "1000000084000000756372570700000018000000feffffff0500000000000000",
         ),
         (
             Message::Ready(trial(Attach::Failed(1))),
-            "1000000085000000756372570600000018000000010000000500000000000000",
+            "1000000085000000756372570700000018000000010000000500000000000000",
         ),
-        (Message::Request, "00000000860000007563725706000000"),
+        (Message::Request, "00000000860000007563725707000000"),
         (
             Message::Invite(invitation),
-            "2400000087000000756372570600000001000000000000000200000000000000\
+            "2400000087000000756372570700000001000000000000000200000000000000\
              202122232425262728292a2b2c2d2e2f27000000",
         ),
-        (Message::Decline(Why::Unwanted), "00000000880000007563725706000000"),
-        (Message::Decline(Why::NoRoom), "0100000088000000756372570600000001"),
-        (Message::Decline(Why::Late), "0100000088000000756372570600000002"),
+        (Message::Decline(Why::Unwanted), "00000000880000007563725707000000"),
+        (Message::Decline(Why::NoRoom), "0100000088000000756372570700000001"),
+        (Message::Decline(Why::Late), "0100000088000000756372570700000002"),
         (
             Message::Decline(Why::NoDescriptor { limit: 1024 }),
-            "09000000880000007563725706000000030004000000000000",
+            "09000000880000007563725707000000030004000000000000",
+        ),
+        (
+            Message::Probe { mac: 9 },
+            "1000000089000000756372570700000009000000000000000000000000000000",
+        ),
+        (
+            Message::Probed(End { index: 2, mbps: Some(1000), mtu: 1500 }),
+            "0c0000008a000000756372570700000002000000e8030000dc050000",
         ),
     ] {
         let bytes = hex::decode(sample).unwrap();

@@ -1,6 +1,5 @@
 //! This worker's side of every handshake: who it is and what it can do.
 
-use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::{Arc, OnceLock};
 
 use rustix::process::{DumpableBehavior, dumpable_behavior};
@@ -9,10 +8,12 @@ use ucr_transports::cma::{self, Beacon, Process};
 use ucr_transports::heap::Heap;
 use ucr_transports::mm::Segment;
 use ucr_transports::sys::socket::{self, Socket};
-use ucr_transports::sys::{barrier, interfaces, seccomp};
+use ucr_transports::sys::{barrier, seccomp};
 
-use super::address::{Address, MOST_IPS};
+use super::address::Address;
 use super::message::{Profile, Trial};
+use super::network::contest::Results;
+use super::network::{Publisher, Scope, Whereabouts};
 use super::random;
 use crate::config::Config;
 use crate::error::Result;
@@ -32,6 +33,7 @@ pub struct Host {
     pub config: Config,
     pub facts: Facts,
     pub heap: Arc<Heap>,
+    pub races: Results,
     /// Both are asked at the first local peer, since under seccomp each costs a child process.
     has_membarrier: OnceLock<bool>,
     survives_cma: OnceLock<bool>,
@@ -71,39 +73,21 @@ impl Host {
 }
 
 pub struct Local {
+    /// Without its IP addresses, which the publisher adds.
     pub address: Address,
     pub host: Arc<Host>,
     pub lanes: LaneSet,
-    /// The only addresses that may be dialled from, if `UCR_NET_DEVICES` says so.
-    sources: Option<Vec<IpAddr>>,
+    pub publisher: Arc<Publisher>,
     pub beacon: Option<Beacon>,
 }
 
 impl Local {
-    /// The address has no port yet.
     pub fn new(host: Arc<Host>) -> Result<Self> {
         let Host { config, facts, .. } = &*host;
-        let found = interfaces::list().unwrap_or_default();
-        let allowed = found.iter().filter(|interface| config.net_devices.allows(&interface.name));
-        let allowed: Vec<_> = allowed.map(|interface| interface.ip).collect();
-        let usable = |lane: &Lane| {
-            config.tls.contains(*lane)
-                && (*lane != Lane::Tcp || !allowed.is_empty() || config.net_devices.is_all())
-        };
+        let scope = Scope::of(config);
+        let usable =
+            |&lane: &Lane| config.tls.contains(lane) && (lane != Lane::Tcp || scope.has_tcp_lane());
         let lanes: LaneSet = Lane::ALL.into_iter().filter(usable).collect();
-        // A list of RDMA devices alone leaves every interface to their wire-up.
-        let sources =
-            Some(allowed).filter(|allowed| !allowed.is_empty() && !config.net_devices.is_all());
-        let mut ips =
-            sources.clone().unwrap_or_else(|| found.iter().map(|interface| interface.ip).collect());
-        if ips.len() > MOST_IPS {
-            log!(
-                info,
-                "advertising {MOST_IPS} of {} IP addresses; choose them with UCR_NET_DEVICES",
-                ips.len()
-            );
-            ips.truncate(MOST_IPS);
-        }
         let can_make =
             lanes.contains(Lane::Mm) && Segment::create(config.socket_dir.as_deref()).is_ok();
         let id = WorkerId(
@@ -114,34 +98,23 @@ impl Local {
         };
         let network = facts.boot_id.zip(facts.network_namespace).map_or(0, hash);
         let words = [random()? as u64, random()? as u64 | 1, random()? as u64];
+        let (secret, targets) = (random()?, Vec::new());
+        let address = Address { id, secret, lanes: lanes.0 as u8, network, port: 0, targets };
         Ok(Self {
-            address: Address { id, secret: random()?, lanes: lanes.0 as u8, network, port: 0, ips },
+            publisher: Arc::new(Publisher::new(host.clone(), scope, address.clone())),
+            address,
             beacon: lanes.contains(Lane::Cma).then(|| Beacon::new(words).ok()).flatten(),
             host,
             lanes,
-            sources,
         })
     }
 
-    /// The one address to listen on, if the settings keep this worker on loopback.
-    pub fn loopback_only(&self) -> Option<IpAddr> {
-        self.sources
-            .as_ref()
-            .filter(|sources| sources.iter().all(IpAddr::is_loopback))?
-            .first()
-            .copied()
-    }
-
-    /// Whether the route to `target` leaves through an allowed interface. Asking sends nothing.
-    pub fn may_dial(&self, target: SocketAddr) -> bool {
-        let Some(sources) = &self.sources else { return true };
-        let any = if target.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
-        let source = UdpSocket::bind((any, 0))
-            .and_then(|probe| probe.connect(target).and_then(|()| probe.local_addr()));
-        // Without a route, or a descriptor, the dial itself fails and says why.
-        source.map_or(self.loopback_only().is_none() || target.ip().is_loopback(), |source| {
-            sources.contains(&source.ip())
-        })
+    pub fn whereabouts_of(&self, peer: &Address) -> Whereabouts {
+        match (self.address.network, peer.network) {
+            (0, _) | (_, 0) => Whereabouts::Unknown,
+            (here, there) if here == there => Whereabouts::Here,
+            _ => Whereabouts::Elsewhere,
+        }
     }
 
     /// The facts, with those that a process can change read anew.
@@ -166,6 +139,7 @@ impl Local {
             credit,
             beacon: beacon.map_or((0, 0), |beacon| (beacon.address(), beacon.cookie)),
             barrier: on_unix_socket && self.host.has_membarrier(),
+            has_called_in_vain: false,
             segment_errno,
             facts: self.facts(),
         }

@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut, TryGetError};
 use ucr_transports::frame::Header;
 
+use super::network::gauge::End;
 use crate::lane::LaneSet;
 use crate::probe::Facts;
 use crate::proto::credit::Cost;
@@ -10,7 +11,7 @@ use crate::proto::id::WorkerId;
 use crate::select::Attach;
 
 /// The version of everything that passes between two workers.
-pub const WIRE_VERSION: u32 = 6;
+pub const WIRE_VERSION: u32 = 7;
 const MAGIC: u32 = u32::from_le_bytes(*b"ucrW");
 
 /// What each side tells the other once it is trusted.
@@ -25,6 +26,8 @@ pub struct Profile {
     pub beacon: (u64, u64),
     /// It is registered for `membarrier`.
     pub barrier: bool,
+    /// It has tried to call the other side, in vain.
+    pub has_called_in_vain: bool,
     /// Why an earlier attempt on a unix socket got no segment, or 0.
     pub segment_errno: i32,
     pub facts: Facts,
@@ -76,6 +79,12 @@ pub enum Message {
     Request,
     Invite(Invitation),
     Decline(Why),
+    /// A dialer that has several sockets to choose from proves this one, and asks about its far end.
+    /// From then on the acceptor returns the dialer's filler.
+    Probe {
+        mac: u128,
+    },
+    Probed(End),
 }
 
 /// Why the side that was dialled ends a handshake.
@@ -144,6 +153,14 @@ impl Message {
                 why.encode(&mut out);
                 136
             }
+            Self::Probe { mac } => {
+                out.put_u128_le(*mac);
+                137
+            }
+            Self::Probed(End { index, mbps, mtu }) => {
+                [*index, mbps.unwrap_or(0), *mtu].into_iter().for_each(|it| out.put_u32_le(it));
+                138
+            }
         };
         (Header::new(kind, u64::from(MAGIC) | u64::from(WIRE_VERSION) << 32), out)
     }
@@ -175,6 +192,12 @@ impl Message {
                 lanes: LaneSet(body.try_get_u32_le()?),
             }),
             136 => Self::Decline(Why::decode(body)?),
+            137 => Self::Probe { mac: body.try_get_u128_le()? },
+            138 => Self::Probed(End {
+                index: body.try_get_u32_le()?,
+                mbps: Some(body.try_get_u32_le()?).filter(|&mbps| mbps != 0),
+                mtu: body.try_get_u32_le()?,
+            }),
             _ => return Err(Unreadable::Junk),
         })
     }
@@ -212,7 +235,7 @@ impl Profile {
             out.put_u64_le(word);
         }
         out.put_u32_le(self.lanes.0);
-        out.put_u8(self.barrier.into());
+        out.put_u8(u8::from(self.barrier) | u8::from(self.has_called_in_vain) << 1);
         out.put_i32_le(self.segment_errno);
         out.put_u128_le(facts.boot_id.unwrap_or(0));
         let small = [facts.ptrace_scope, facts.seccomp_mode, facts.dumpable.map(u8::from)]
@@ -233,7 +256,8 @@ impl Profile {
         let (session, credit) =
             (word()?, Cost { bytes: word()? as usize, announcements: word()? as usize });
         let beacon = (word()?, word()?);
-        let (lanes, barrier) = (LaneSet(body.try_get_u32_le()?), body.try_get_u8()? != 0);
+        let (lanes, flags) = (LaneSet(body.try_get_u32_le()?), body.try_get_u8()?);
+        let (barrier, has_called_in_vain) = (flags & 1 != 0, flags & 2 != 0);
         let (segment_errno, boot_id) =
             (body.try_get_i32_le()?, Some(body.try_get_u128_le()?).filter(|&id| id != 0));
         let mut fact = || body.try_get_u64_le().map(|value| (value != u64::MAX).then_some(value));
@@ -252,7 +276,16 @@ impl Profile {
         // It ends up in logs, so it may hold no control characters.
         facts.host_name =
             (len > 0).then(|| String::from_utf8_lossy(name).replace(char::is_control, "?"));
-        Ok(Self { session, lanes, credit, beacon, barrier, segment_errno, facts })
+        Ok(Self {
+            session,
+            lanes,
+            credit,
+            beacon,
+            barrier,
+            has_called_in_vain,
+            segment_errno,
+            facts,
+        })
     }
 }
 

@@ -18,6 +18,7 @@ mod golden;
 pub mod listeners;
 pub mod local;
 pub mod message;
+pub mod network;
 mod room;
 #[cfg(test)]
 mod tests;

@@ -2,13 +2,15 @@
 
 use std::io;
 use std::mem::{MaybeUninit, size_of};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZero;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, geteuid, test_kill_process};
 pub use socket2::Socket;
@@ -33,9 +35,19 @@ fn at_unix<T>(
     name: &str,
     call: impl FnOnce(&SockAddr) -> io::Result<T>,
 ) -> io::Result<T> {
-    call(&SockAddr::unix(
-        directory.map_or_else(|| format!("\0{name}").into(), |path| path.join(name)),
-    )?)
+    let Some(directory) = directory else { return call(&SockAddr::unix(format!("\0{name}"))?) };
+    if let Ok(address) = SockAddr::unix(directory.join(name)) {
+        return call(&address);
+    }
+    // The path is too long for an address, but a descriptor of the directory has a short one.
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let opened = lift(rustix::fs::open(directory, flags, Mode::empty())?)?;
+    let short = format!("/proc/thread-self/fd/{}", opened.as_raw_fd());
+    if !Path::new(&short).exists() {
+        let why = "a socket's path of more than 107 bytes needs /proc; choose a shorter directory";
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+    }
+    call(&SockAddr::unix(format!("{short}/{name}"))?)
 }
 
 /// Listens on `name` in `directory`, or in the abstract namespace.
@@ -59,23 +71,86 @@ pub fn dial_unix(directory: Option<&Path>, name: &str) -> io::Result<Socket> {
 
 /// Listens on `address`. The IPv6 wildcard takes IPv4 clients too.
 pub fn listen_tcp(address: SocketAddr) -> io::Result<Socket> {
+    listen_with(address, |_| Ok(()))
+}
+
+/// Listens on an address of the device `index`. If `is_tied`, only for what comes through that
+/// device, through which the answers then leave whatever the routes say.
+pub fn listen_at_device(address: SocketAddr, index: u32, is_tied: bool) -> io::Result<Socket> {
+    let tie = |socket: &Socket| bind_source(socket, None, Some(index));
+    let is_not_there = |result: &io::Result<Socket>| {
+        result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+    };
+    let mut result = listen_with(address, |socket| if is_tied { tie(socket) } else { Ok(()) });
+    // An address in a VRF exists only for the sockets of its device.
+    if is_not_there(&result) {
+        result = listen_with(address, tie);
+    }
+    // A new IPv6 address cannot be bound until the kernel has looked for a duplicate.
+    if is_not_there(&result) && address.is_ipv6() {
+        result = listen_with(address, |socket| socket.set_freebind_v4(true));
+    }
+    result
+}
+
+fn listen_with(
+    address: SocketAddr,
+    prepare: impl FnOnce(&Socket) -> io::Result<()>,
+) -> io::Result<Socket> {
     let socket = stream(Domain::for_address(address))?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
+    prepare(&socket)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket)
 }
 
+/// Makes a socket's packets come `from` an address, and pass through a `device`.
+pub(super) fn bind_source(
+    socket: &Socket,
+    from: Option<IpAddr>,
+    device: Option<u32>,
+) -> io::Result<()> {
+    if let Some(index) = device {
+        socket.bind_device_by_index_v4(NonZero::new(index)).map_err(|error| {
+            let why = "binding to an interface needs Linux 5.7 or CAP_NET_RAW";
+            io::Error::new(
+                error.kind(),
+                format!("{error}; {why}, or else a rule that routes by source"),
+            )
+        })?;
+    }
+    let Some(from) = from else { return Ok(()) };
+    // This leaves the port to `connect`, which can share it between different targets.
+    set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+    socket.bind(&SocketAddr::new(from, 0).into())
+}
+
 /// Starts to connect. Writes wait until that is done, and a failure shows on the next read.
 pub fn dial_tcp(address: SocketAddr) -> io::Result<Socket> {
+    dial_tcp_from(address, None, None)
+}
+
+/// [`dial_tcp`] from a given address, and through a given device.
+pub fn dial_tcp_from(
+    address: SocketAddr,
+    from: Option<IpAddr>,
+    device: Option<u32>,
+) -> io::Result<Socket> {
     let socket = stream(Domain::for_address(address))?;
+    bind_source(&socket, from, device)?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
     }
+}
+
+/// The number of the device that a socket is bound to, if any.
+pub fn bound_device(socket: &Socket) -> Option<u32> {
+    socket.device_index_v4().ok().flatten().map(NonZero::get)
 }
 
 /// Whether a connection waits at a listener.
@@ -120,9 +195,13 @@ pub fn tune_tcp(socket: &Socket, timeout: Duration) -> io::Result<()> {
 
 /// Sets an integer option that not every kernel has.
 pub(super) fn set_tcp_option(socket: &Socket, name: i32, value: u32) {
+    set_option(socket, libc::IPPROTO_TCP, name, value);
+}
+
+fn set_option(socket: &Socket, level: i32, name: i32, value: u32) {
     let value = (&raw const value).cast();
     // SAFETY: the value has the four bytes that the length says.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, name, value, 4) };
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, 4) };
 }
 
 /// # Safety

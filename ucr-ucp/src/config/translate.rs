@@ -33,9 +33,11 @@ pub fn to_engine(settings: &Settings) -> Outcome<(Config, Vec<String>)> {
     it.set_lanes()?;
     it.set_twins()?;
     it.set_threshold()?;
+    // The engine reports the names in its own variable, and is kept from repeating UCX's.
+    let missing = (!it.is_outranked("NET_DEVICES")).then(|| it.config.take_device_warning());
     if settings.value("WARN_INVALID_CONFIG") != Some("n") {
         it.warn_of_missing_transports();
-        it.warn_of_missing_devices();
+        missing.flatten().inspect(|problem| it.warn("NET_DEVICES", problem));
     }
     if settings.value("WARN_UNUSED_ENV_VARS") != Some("n") {
         it.warn_of_unused();
@@ -160,20 +162,6 @@ impl Translation<'_> {
         }
         if !problems.is_empty() {
             self.warn("TLS", &problems.join("; "));
-        }
-    }
-
-    fn warn_of_missing_devices(&mut self) {
-        let list = self.settings.value("NET_DEVICES").filter(|_| !self.is_outranked("NET_DEVICES"));
-        let Some((false, mut names)) = list.and_then(grammar::allow_list) else { return };
-        for Device { name: found, .. } in self.devices() {
-            let without_port = found.split(':').next().unwrap_or_default();
-            names.retain(|name| {
-                ![&found, without_port].iter().any(|it| it.eq_ignore_ascii_case(name))
-            });
-        }
-        if !names.is_empty() {
-            self.warn("NET_DEVICES", &format!("this host has no {}", names.join(", ")));
         }
     }
 

@@ -40,7 +40,7 @@ impl Connector {
         };
         let here = Side { facts: &local.facts(), lanes: local.lanes, attach: trial.attach };
         let there = Side { facts: &profile.facts, lanes: profile.lanes, attach: theirs.attach };
-        let (lanes, peer) = (select::select(here, there, meeting), node.peer(id)?);
+        let (mut lanes, peer) = (select::select(here, there, meeting), node.peer(id)?);
         if let Some(host) = &profile.facts.host_name {
             let name = format!("{} on {host}", peer.wire().name());
             peer.wire().rename(name);
@@ -48,6 +48,9 @@ impl Connector {
         peer.identity().sessions.1 = profile.session;
         peer.identity().is_same_user = segment.is_some() && socket::is_same_user(channel.socket());
         let (identity, mut methods) = (*peer.identity(), Methods::default());
+        if segment.is_none() {
+            lanes.routes.extend(local.publisher.view().route_of(channel.socket()));
+        }
         let socket = SocketLane::new(channel, self.poller.clone(), Token::Socket(id).encode());
         let allows = |lane| lanes.refusals.iter().all(|refusal| refusal.lane != lane);
         if let Some(segment) = segment {
@@ -90,6 +93,7 @@ impl Connector {
             }
             // The peer opens when a path has passed its trial, or none can.
             peer.lanes().refusals = lanes.refusals;
+            peer.lanes().routes = lanes.routes;
             node.attend(id);
             return Some(());
         } else {

@@ -1,13 +1,15 @@
 //! Starts, races and times out all of a worker's handshakes.
 
 mod admission;
+mod choice;
 mod lanes;
+mod names;
+mod offers;
 mod steps;
 mod timeouts;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,13 +20,16 @@ use ucr_transports::sys::silence::Silence;
 use ucr_transports::sys::socket;
 
 use self::admission::Pause;
-use super::address::{Address, MOST_IPS};
+use self::names::Pending;
+use self::offers::Offers;
+use super::address::Address;
 use super::attempt::{Abandoned, Attempt, Awaiting, Origin, Then};
 use super::dial::{Dial, RETRY_PERIOD, Route};
 use super::fabric::WorkerFabric;
 use super::listeners::{Client, Listeners, hang_up, say};
 use super::local::Local;
 use super::message::{Hello, Invitation, Message};
+use super::network::MOST_WAYS;
 use super::room::Rooms;
 use super::{establish, random};
 use crate::error::{Error, ErrorKind, Result};
@@ -36,6 +41,8 @@ use crate::token::Token;
 
 /// How long a route has the race to itself.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// The same once an earlier route's host has not answered in that time.
+const SHORT_HEAD_START: Duration = Duration::from_millis(40);
 
 const STRANGER: Identity =
     Identity { worker: None, is_stranger: true, is_same_user: false, sessions: (0, 0) };
@@ -52,7 +59,9 @@ pub struct Connector {
     poller: Arc<Poller>,
     fabric: Option<WorkerFabric>,
     /// Peers that are not dialled before their first use.
-    dormant: HashMap<PeerId, Address>,
+    dormant: HashMap<PeerId, Arc<Address>>,
+    offers: Offers,
+    lookups: HashMap<(String, u16), Pending>,
     attempts: Slab<Attempt>,
     dials: HashMap<PeerId, Dial>,
     /// Invitations that this side has issued, with their secrets.
@@ -69,8 +78,8 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub fn new(mut local: Local, poller: Arc<Poller>) -> Result<Self> {
-        let listeners = Listeners::open(&mut local, poller.clone())?;
+    pub fn new(local: Local, poller: Arc<Poller>) -> Result<Self> {
+        let listeners = Listeners::open(&local, poller.clone())?;
         let (fabric, dormant, attempts, dials, tickets) = Default::default();
         let (rooms, dismissed, pause, now, stepped_at) = Default::default();
         Ok(Self {
@@ -79,6 +88,8 @@ impl Connector {
             poller,
             fabric,
             dormant,
+            offers: Offers::default(),
+            lookups: HashMap::new(),
             attempts,
             dials,
             tickets,
@@ -103,15 +114,28 @@ impl Connector {
 
     /// The peer at `address`. Unless that is connected already it is dormant, until it is dialled.
     pub fn find_or_add(&mut self, node: &mut Node, address: &Address) -> Result<PeerId> {
+        let (id, dormant) = self.find(node, address)?;
+        dormant.inspect(|address| self.note_address(address));
+        Ok(id)
+    }
+
+    /// The peer, and its address if it has just become dormant.
+    fn find(
+        &mut self,
+        node: &mut Node,
+        address: &Address,
+    ) -> Result<(PeerId, Option<Arc<Address>>)> {
         let (id, is_new) = match node.peer_of(address.id).filter(|peer| peer.is_current()) {
             Some(peer) => (peer.id(), false),
-            None if address.id == self.local.address.id => return self.open_looped(node),
+            None if address.id == self.local.address.id => {
+                return Ok((self.open_looped(node)?, None));
+            }
             None => (add_peer(node, address.id)?, true),
         };
-        if is_new || self.dials.get(&id).is_some_and(|dial| dial.target.is_none()) {
-            self.dormant.insert(id, address.clone());
-        }
-        Ok(id)
+        let is_dormant = is_new || self.dials.get(&id).is_some_and(|dial| dial.target.is_none());
+        let address = is_dormant.then(|| Arc::new(address.clone()));
+        self.dormant.extend(address.clone().map(|address| (id, address)));
+        Ok((id, address))
     }
 
     #[inline]
@@ -119,26 +143,28 @@ impl Connector {
         !self.dormant.is_empty() && self.dormant.contains_key(&id)
     }
 
-    /// Whether a peer is dormant and has not dialled this side either.
+    /// Whether a peer is dormant and no handshake with it is under way.
     pub fn is_untouched(&self, id: PeerId) -> bool {
         self.is_dormant(id) && !self.dials.contains_key(&id)
     }
 
     pub fn dial_dormant(&mut self, node: &mut Node, id: PeerId) {
         if let Some(address) = self.dormant.remove(&id) {
-            let dial = self.dials.entry(id).or_default();
-            dial.heard_at = self.now;
-            dial.aim_at(&self.local, &address);
-            self.carry_on(node, id);
+            self.start_dial(node, id, &address);
         }
     }
 
-    /// Starts a connection to a listener.
-    pub fn dial(&mut self, node: &mut Node, listener: SocketAddr) -> Result<PeerId> {
-        let id = node.add_peer(format!("server {listener}"), STRANGER)?;
-        self.dial_of(id).routes.push_back(Route::Listener(listener));
+    /// The dial is only an offer if the peer is still dormant. Otherwise it takes an offer over.
+    fn start_dial(&mut self, node: &mut Node, id: PeerId, address: &Arc<Address>) {
+        let dial = self.dials.entry(id).or_default();
+        dial.heard_at = self.now;
+        if dial.target.is_none() {
+            dial.aim_at(&self.local, address);
+        }
+        if !self.dormant.contains_key(&id) {
+            dial.allow_callback(&self.local, node.rank_of(address.id).is_some(), self.now);
+        }
         self.carry_on(node, id);
-        Ok(id)
     }
 
     /// Invites a client that has asked to be let in.
@@ -182,7 +208,8 @@ impl Connector {
         if !channel.is_local() {
             socket::tune_tcp(channel.socket(), self.local.host.config.peer_timeout)?;
         }
-        self.poller.add(channel.socket(), Token::Attempt(index).encode(), channel.has_backlog())?;
+        let watches_writes = channel.has_backlog();
+        self.poller.add(channel.socket(), Token::Attempt(index).encode(), watches_writes)?;
         // This side's own dials take no room, or workers that all dial at once would deadlock.
         if let Origin::Accepted { listener } = origin {
             let is_public = peer.is_some() || self.listeners.queue(listener).is_some();
@@ -201,6 +228,8 @@ impl Connector {
             since: now,
             next_look: now + RETRY_PERIOD,
             silence: Silence::default(),
+            gauge: None,
+            watches_writes,
         }))
     }
 
@@ -220,7 +249,8 @@ impl Connector {
     fn carry_on(&mut self, node: &mut Node, id: PeerId) -> Option<()> {
         let now = self.now;
         loop {
-            let dial = self.dials.get_mut(&id).filter(|dial| dial.committed.is_none())?;
+            let dial =
+                self.dials.get_mut(&id).filter(|it| it.committed.is_none() && !it.is_resolving)?;
             let attempts = || dial.attempts.iter().map(|&index| (index, &self.attempts[index]));
             let proved = attempts().find(|(_, attempt)| {
                 matches!(attempt.awaiting, Awaiting::Commit { leads: true, .. })
@@ -244,9 +274,14 @@ impl Connector {
                 .find(|(_, attempt)| matches!(attempt.awaiting, Awaiting::Turn))
                 .map(|(index, _)| index);
             // A unix socket with the peer's name is the peer; a TCP socket may be anybody until proved.
-            let promising = attempts().any(|(_, it)| it.channel.is_local() || it.is_proved());
+            let promising = attempts()
+                .any(|(_, it)| it.channel.is_local() || it.is_proved() || it.has_requested());
             let racing = dial.attempts.len() > usize::from(reserve.is_some());
-            if promising || racing && now < dial.next_route_at || now < dial.rests_until {
+            if promising || self.choose(node, id) {
+                return None;
+            }
+            let dial = self.dials.get_mut(&id)?;
+            if racing && now < dial.next_route_at || now < dial.rests_until {
                 return None;
             }
             let target = dial.target;
@@ -262,6 +297,7 @@ impl Connector {
                     return None;
                 }
                 (None, None) if dial.come_back(now) => {}
+                (None, None) if dial.wait_for_call(now) => return None,
                 (None, None) => {
                     let (kind, why) = dial.verdict();
                     return self.give_up(node, id, kind, &why);
@@ -275,24 +311,39 @@ impl Connector {
         let target = self.dial_of(id).target.filter(|_| !matches!(route, Route::Listener(_)));
         let greeted = self.greet(&mut channel, target);
         // A socket that connected at once is on this host, where a busy peer is likelier than a decoy.
-        let head_start = HEAD_START * if channel.has_backlog() { 1 } else { 8 };
+        let is_hanging = |&index: &usize| !self.attempts[index].is_connected();
+        let earlier = self.dials.get(&id).map_or(&[][..], |dial| &dial.attempts);
+        let head_start = match channel.has_backlog() {
+            false => 8 * HEAD_START,
+            true if !earlier.is_empty() && earlier.iter().all(is_hanging) => SHORT_HEAD_START,
+            true => HEAD_START,
+        };
         // Even the last route starts while half of the time is left.
-        let longest = self.local.host.config.connect_timeout / (2 * MOST_IPS as u32);
+        let longest = self.local.host.config.connect_timeout / (2 * MOST_WAYS as u32);
         self.dial_of(id).next_route_at = self.now + head_start.min(longest);
         let begun = greeted.and_then(|awaiting| {
             self.begin(channel, awaiting, Some(id), Origin::Dialled(route)).map_err(not_set_up)
         });
-        if let Err(error) = begun {
-            let now = self.now;
-            self.dial_of(id).failed(Some(route), error.into(), now);
+        let now = self.now;
+        match begun {
+            Ok(index) => _ = self.settle_on(index),
+            Err(error) => self.dial_of(id).failed(Some(route), error.into(), now),
         }
+    }
+
+    /// Ends a dialled attempt that has not failed, and plans its route again.
+    fn put_off(&mut self, id: PeerId, index: usize) {
+        let route = self.discard(index).and_then(|attempt| attempt.route());
+        let dial = self.dial_of(id);
+        dial.attempts.retain(|&other| other != index);
+        route.inspect(|&route| dial.routes.push_front(route));
     }
 
     fn give_up(&mut self, node: &mut Node, id: PeerId, kind: ErrorKind, why: &str) -> Option<()> {
         let address = self.dormant.remove(&id);
         self.forget(id);
         if let Some(address) = address {
-            // Only the peer's own dial has failed, which says nothing of this side's.
+            // Only an offer or the peer's own dial has failed, which no operation waits for.
             return self.dormant.insert(id, address).map(drop);
         }
         node.peer(id)?.wire().fail(kind, why);
@@ -314,6 +365,7 @@ impl Connector {
     /// Stops listening, and hangs up on the callers that are nobody's yet.
     pub fn shut_down(&mut self) {
         self.listeners.close_all();
+        self.offers = Offers::default();
         let unknown = self.attempts.iter().filter(|(_, attempt)| attempt.peer.is_none());
         for index in unknown.map(|(index, _)| index).collect::<Vec<_>>() {
             self.discard(index);

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use ucr_transports::sys::socket;
 
@@ -15,22 +16,28 @@ use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Origin, Prepared, The
 use crate::wireup::dial::{Route, is_shortage};
 use crate::wireup::listeners::{hang_up, say};
 use crate::wireup::message::{Hello, Message, Profile, Trial, Why};
+use crate::wireup::network::gauge::{Gauge, Pace};
 use crate::wireup::{auth, establish, random};
 
 /// Every route in both directions fits, but one peer cannot take all the room.
 const MOST_ATTEMPTS_PER_PEER: usize = 40;
+/// No handshake has as many steps, even with its probes.
+const MOST_STEPS: u8 = 16;
+/// After this long a call is not merely late because a packet was lost.
+const HANGING_TIME: Duration = Duration::from_secs(2);
 
 impl Connector {
     /// Moves an attempt on as far as its socket allows.
     pub fn on_attempt(&mut self, node: &mut Node, index: usize) {
         let Some(attempt) = self.attempts.get_mut(index) else { return };
+        let filler = attempt.gauge.as_ref().map_or(0, |gauge| gauge.received);
         if attempt.channel.has_backlog() && attempt.channel.flush() {
             self.stepped_at = self.now;
-            _ = self.poller.modify(attempt.channel.socket(), Token::Attempt(index).encode(), false);
+            self.settle_on(index);
         }
         while let Some(attempt) = self.attempts.get_mut(index) {
             let stepped = match attempt.receive() {
-                Ok(None) => return,
+                Ok(None) => break,
                 Ok(Some(message)) => self.step(node, index, message),
                 Err(abandoned) => Err(abandoned),
             };
@@ -39,6 +46,39 @@ impl Connector {
                 return;
             }
         }
+        let Some(Attempt { gauge, peer, .. }) = self.attempts.get(index) else { return };
+        if gauge.as_ref().is_some_and(|gauge| gauge.received > filler) {
+            self.stepped_at = self.now;
+            if let Some(id) = *peer {
+                self.note_echo(id);
+                self.carry_on(node, id);
+            }
+        }
+        self.pump(index);
+    }
+
+    /// Sends the filler that is due, and has the poller report room for as long as bytes wait.
+    pub(super) fn pump(&mut self, index: usize) {
+        let Some(Attempt { channel, gauge, watches_writes, .. }) = self.attempts.get_mut(index)
+        else {
+            return;
+        };
+        gauge.iter_mut().for_each(|gauge| gauge.pump(channel));
+        let wanted = channel.has_backlog();
+        if std::mem::replace(watches_writes, wanted) != wanted {
+            _ = self.poller.modify(channel.socket(), Token::Attempt(index).encode(), wanted);
+        }
+    }
+
+    /// Gives the dialer's proof on the socket that it has chosen.
+    pub(super) fn send_confirm(&mut self, node: &mut Node, index: usize, mac: u128) -> Result<()> {
+        let profile = self.profile(node, index)?;
+        let attempt = &mut self.attempts[index];
+        attempt.gauge.iter_mut().for_each(|gauge| gauge.pace = Pace::Idle);
+        say(&mut attempt.channel, &Message::Confirm { mac, profile });
+        attempt.awaiting = Awaiting::Profile;
+        self.pump(index);
+        Ok(())
     }
 
     fn step(&mut self, node: &mut Node, index: usize, message: Message) -> Result<(), Abandoned> {
@@ -83,13 +123,35 @@ impl Connector {
                 let mac = mac.ok_or_else(|| {
                     Abandoned::because("what answered does not have the address's secret")
                 })?;
-                let profile = self.profile(node, index)?;
-                say(&mut self.attempts[index].channel, &Message::Confirm { mac, profile });
-                self.attempts[index].awaiting = Awaiting::Profile;
+                let has_contest =
+                    peer.and_then(|id| self.dials.get(&id)?.contest.as_ref()).is_some();
+                match attempt.route() {
+                    Some(Route::Tcp(way)) if has_contest && !way.stays_home() => {
+                        attempt.awaiting = Awaiting::Choice { mac };
+                    }
+                    _ => self.send_confirm(node, index, mac)?,
+                }
+            }
+            (Awaiting::Confirm { hello, mac }, Message::Probe { mac: given }, _)
+                if given == mac && attempt.steps < MOST_STEPS =>
+            {
+                let near = || self.local.publisher.view().end_of(attempt.channel.socket());
+                let gauge =
+                    attempt.gauge.get_or_insert_with(|| Gauge::new(near(), Pace::Echoing).into());
+                say(&mut attempt.channel, &Message::Probed(gauge.near));
+                attempt.awaiting = Awaiting::Confirm { hello, mac };
+            }
+            (awaiting, Message::Probed(far), _)
+                if attempt.gauge.as_ref().is_some_and(|it| it.is_asking) =>
+            {
+                attempt.awaiting = awaiting;
+                attempt.gauge.iter_mut().for_each(|it| (it.far, it.is_asking) = (Some(far), false));
+                peer.and_then(|id| self.note_answer(id));
             }
             (Awaiting::Confirm { hello, mac }, Message::Confirm { mac: given, profile }, _)
                 if given == mac =>
             {
+                attempt.gauge = None;
                 self.identify(node, index, &hello, &profile)?;
                 let ours = self.profile(node, index)?;
                 say(&mut self.attempts[index].channel, &Message::Profile(ours));
@@ -99,6 +161,8 @@ impl Connector {
                 };
             }
             (Awaiting::Profile, Message::Profile(profile), Some(target)) => {
+                self.offers.is_unreachable |=
+                    profile.has_called_in_vain && target.ticket == target.worker.0;
                 attempt.awaiting = Awaiting::Commit {
                     profile: profile.into(),
                     leads: self.local.address.id >= target.worker,
@@ -208,13 +272,21 @@ impl Connector {
         let attempt = &self.attempts[index];
         let id = attempt.peer.ok_or_else(forgotten)?;
         let session = node.peer(id).ok_or_else(forgotten)?.identity().sessions.0;
-        let segment_errno = self.dials.get(&id).map_or(0, |dial| dial.segment_errno);
-        Ok(self.local.profile(
-            session,
-            node.first_credit(id),
-            attempt.channel.is_local(),
-            segment_errno,
-        ))
+        let dial = self.dials.get(&id);
+        let (credit, segment_errno) =
+            (node.first_credit(id), dial.map_or(0, |it| it.segment_errno));
+        let hangs = |it: &Attempt| self.now >= it.since + HANGING_TIME && !it.is_connected();
+        let has_called_in_vain = dial.is_some_and(|dial| {
+            let own = dial
+                .attempts
+                .iter()
+                .map(|&it| &self.attempts[it])
+                .filter(|it| it.route().is_some());
+            dial.awaits_call || own.clone().any(hangs) && !own.clone().any(Attempt::is_connected)
+        });
+        let profile =
+            self.local.profile(session, credit, attempt.channel.is_local(), segment_errno);
+        Ok(Profile { has_called_in_vain, ..profile })
     }
 
     /// Finds or makes the peer that an accepted socket has proved to come from.

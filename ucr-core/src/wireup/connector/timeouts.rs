@@ -32,11 +32,13 @@ impl Connector {
         if self.has_further_looks {
             return Duration::ZERO;
         }
-        self.pause.map_or(RETRY_PERIOD, |it| it.until.saturating_sub(self.now).min(RETRY_PERIOD))
+        let resumption = self.pause.map(|pause| pause.until.saturating_sub(self.now));
+        resumption.into_iter().chain(self.time_to_answers()).fold(RETRY_PERIOD, Duration::min)
     }
 
     /// Ends attempts that have stalled, and lets further routes join the races.
     pub fn on_time(&mut self, node: &mut Node) {
+        self.take_answers(node);
         let due = self.attempts.iter().filter(|(_, attempt)| self.now >= attempt.next_look);
         let due: Vec<_> = due.map(|(index, _)| index).take(LOOKS_AT_ONCE).collect();
         self.has_further_looks = due.len() == LOOKS_AT_ONCE;
@@ -107,6 +109,7 @@ impl Connector {
         let why = format!("no answer within UCR_CONNECT_TIMEOUT ({timeout:?})");
         let routes: Vec<_> = attempts().filter_map(|attempt| attempt.route()).collect();
         match routes.is_empty() {
+            true if dial.is_resolving => dial.failures.push(format!("the resolver gave {why}")),
             true => dial.failures.push(why),
             false => dial.failures.extend(routes.iter().map(|route| format!("{route}: {why}"))),
         }

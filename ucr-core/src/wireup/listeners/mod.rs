@@ -1,13 +1,15 @@
 //! The listening sockets: the worker's own, and the application's listeners.
 
 mod queue;
+mod sockets;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{Shutdown, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use slab::Slab;
 use ucr_transports::channel::Channel;
 use ucr_transports::sys::descriptor::{self, Spare};
@@ -15,7 +17,8 @@ use ucr_transports::sys::poller::Poller;
 use ucr_transports::sys::socket::{self, Socket};
 
 pub use self::queue::{AcceptQueue, Client};
-use super::dial::NO_PORT;
+pub use self::sockets::Sockets;
+use super::dial::{NO_PORT, is_shortage};
 use super::local::Local;
 use super::message::{Message, Why};
 use crate::error::{Error, ErrorKind, Result, explain};
@@ -36,7 +39,8 @@ pub fn hang_up(socket: &Socket) {
 }
 
 struct Listener {
-    socket: Socket,
+    /// Shared with the worker's publisher, if this is its TCP listener.
+    sockets: Arc<Mutex<Sockets>>,
     /// `None` for the worker's own listeners.
     queue: Option<AcceptQueue>,
     path: Option<PathBuf>,
@@ -64,72 +68,56 @@ pub fn socket_name(worker: WorkerId) -> String {
 }
 
 impl Listeners {
-    /// Opens the worker's own listeners, and puts their port into its address.
+    /// Opens the worker's own listeners.
     ///
     /// A listener that the system does not offer costs its lanes. One that the user asked for is an error.
-    pub fn open(local: &mut Local, poller: Arc<Poller>) -> Result<Self> {
+    pub fn open(local: &Local, poller: Arc<Poller>) -> Result<Self> {
         let (table, paused, spare, has_warned) = Default::default();
         let mut listeners = Self { poller, table, paused, spare, has_warned };
-        let (host, name) = (local.host.clone(), socket_name(local.address.id));
-        let config = &host.config;
-        let mut add =
-            |socket: io::Result<Socket>, path, asked_by: Option<String>| match (socket, asked_by) {
-                (Ok(socket), _) => listeners.add(Listener { socket, queue: None, path }).map(drop),
-                (Err(error), _) if socket::is_out_of_descriptors(&error) => {
-                    Err(Error::system("listen", error))
-                }
-                (Err(error), Some(setting)) => Err(Error::new(
-                    ErrorKind::Config,
-                    format!("cannot listen on {setting}: {error}"),
-                )),
-                (Err(error), None) => {
-                    log!(debug, "not listening: {error}");
-                    Ok(())
-                }
-            };
+        let (config, name) = (&local.host.config, socket_name(local.address.id));
         if local.lanes.contains(Lane::Mm) {
-            add(socket::listen_unix(None, &name), None, None)?;
+            let added =
+                socket::listen_unix(None, &name).and_then(|it| listeners.add(it, None, None));
+            excuse(added.map(drop), None)?;
             if let Some(directory) = &config.socket_dir {
-                let setting = format!("UCR_SOCKET_DIR={}", directory.display());
-                add(
-                    socket::listen_unix(Some(directory), &name),
-                    Some(directory.join(&name)),
-                    Some(setting),
-                )?;
+                let added = socket::listen_unix(Some(directory), &name)
+                    .and_then(|it| listeners.add(it, None, Some(directory.join(&name))));
+                excuse(added.map(drop), Some(format!("UCR_SOCKET_DIR={}", directory.display())))?;
             }
         }
         if [Lane::Tcp, Lane::Rc, Lane::Ud].into_iter().any(|lane| local.lanes.contains(lane)) {
-            let (ports, listener) = (&config.tcp_port_range, listen_in_range(local));
-            let bound =
-                listener.as_ref().ok().and_then(|socket| socket.local_addr().ok()?.as_socket());
-            local.address.port = bound.map_or(0, |bound| bound.port());
-            let reaches = |bound: SocketAddr, ip: IpAddr| {
-                bound.ip() == ip || bound.ip().is_unspecified() && (bound.is_ipv6() || ip.is_ipv4())
-            };
-            local.address.ips.retain(|&ip| bound.is_some_and(|bound| reaches(bound, ip)));
+            let (ports, index) = (&config.tcp_port_range, listeners.add_empty(None, None));
+            let listened = local.publisher.listen(&listeners.table[index].sockets);
             let setting = (*ports.end() != 0).then(|| {
                 format!("any port of UCR_TCP_PORT_RANGE={}-{}", ports.start(), ports.end())
             });
-            if listener.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
+            if listened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
                 let why = setting.map_or(format!("TCP: {NO_PORT}"), |setting| {
                     format!("{setting}: all are in use; each worker needs one, so widen the range")
                 });
                 return Err(Error::new(ErrorKind::Resource, format!("cannot listen on {why}")));
             }
-            add(listener, None, setting)?;
-        } else {
-            local.address.ips.clear();
+            excuse(listened, setting)?;
         }
         listeners.spare.refill();
         Ok(listeners)
     }
 
-    fn add(&mut self, listener: Listener) -> Result<usize> {
+    fn add_empty(&mut self, queue: Option<AcceptQueue>, path: Option<PathBuf>) -> usize {
         let token = Token::Listener(self.table.vacant_key()).encode();
-        self.poller
-            .add(&listener.socket, token, false)
-            .map_err(|error| Error::system("watch a socket", error))?;
-        Ok(self.table.insert(listener))
+        let sockets = Arc::new(Sockets::new(self.poller.clone(), token).into());
+        self.table.insert(Listener { sockets, queue, path })
+    }
+
+    fn add(
+        &mut self,
+        socket: Socket,
+        queue: Option<AcceptQueue>,
+        path: Option<PathBuf>,
+    ) -> io::Result<usize> {
+        let index = self.add_empty(queue, path);
+        let added = self.table[index].sockets.lock().add(socket);
+        added.map(|()| index).inspect_err(|_| _ = self.table.remove(index))
     }
 
     /// Opens a listener of the application's.
@@ -142,7 +130,7 @@ impl Listeners {
         };
         let socket = socket::listen_tcp(address).map_err(failed)?;
         let bound = socket.local_addr().map_err(failed)?.as_socket().unwrap_or(address);
-        Ok((self.add(Listener { socket, queue: Some(AcceptQueue::default()), path: None })?, bound))
+        Ok((self.add(socket, Some(AcceptQueue::default()), None).map_err(failed)?, bound))
     }
 
     /// The queue of an application's listener.
@@ -151,7 +139,7 @@ impl Listeners {
     }
 
     pub fn has_caller(&self, index: usize) -> bool {
-        self.table.get(index).is_some_and(|listener| socket::has_caller(&listener.socket))
+        self.table.get(index).is_some_and(|listener| listener.sockets.lock().has_caller())
     }
 
     /// The next caller's socket, and its address unless that is a unix socket.
@@ -159,7 +147,7 @@ impl Listeners {
         // Another thread may have taken the spare's place while it was lent.
         self.spare.refill();
         let Some(listener) = self.table.get(index) else { return Ok(None) };
-        let Some((mut socket, from)) = socket::accept(&listener.socket)? else { return Ok(None) };
+        let Some((mut socket, from)) = listener.sockets.lock().accept()? else { return Ok(None) };
         if let Err(error) = descriptor::lift_in_place(&mut socket) {
             self.warn(&error);
             decline(socket, &error);
@@ -172,9 +160,9 @@ impl Listeners {
     pub fn turn_away(&mut self, index: usize, error: &io::Error) -> bool {
         self.warn(error);
         let listener = self.table.get(index).filter(|_| socket::is_out_of_descriptors(error));
-        listener.is_some_and(|Listener { socket, .. }| {
+        listener.is_some_and(|Listener { sockets, .. }| {
             let decline = |caller: Option<_>| caller.map(|(socket, _)| decline(socket, error));
-            self.spare.lend(|| socket::accept(socket).map(decline).is_ok())
+            self.spare.lend(|| sockets.lock().accept().map(decline).is_ok())
         })
     }
 
@@ -187,12 +175,12 @@ impl Listeners {
     /// Closes a listener, and returns the accepts that waited there.
     pub fn close(&mut self, index: usize) -> VecDeque<OpId> {
         let Some(mut listener) = self.table.try_remove(index) else { return VecDeque::new() };
-        self.poller.remove(&listener.socket);
         self.paused.retain(|&paused| paused != index);
-        // This stops it listening even while a forked child holds it. The callers that a unix socket
-        // has queued would go on waiting then.
-        _ = listener.socket.shutdown(Shutdown::Both);
-        self.spare.lend(|| while let Ok(Some(_)) = socket::accept(&listener.socket) {});
+        let mut sockets = listener.sockets.lock();
+        sockets.stop();
+        // The callers that a unix socket has queued would go on waiting while a forked child holds it.
+        self.spare.lend(|| while let Ok(Some(_)) = sockets.accept() {});
+        drop(sockets);
         listener.queue.take().unwrap_or_default().close()
     }
 
@@ -222,7 +210,7 @@ impl Listeners {
     /// Leaves a listener's callers in the kernel until [`Self::resume`].
     pub fn pause(&mut self, index: usize) {
         if let Some(listener) = self.table.get(index).filter(|_| !self.paused.contains(&index)) {
-            self.poller.remove(&listener.socket);
+            listener.sockets.lock().pause();
             self.paused.push(index);
         }
     }
@@ -231,11 +219,9 @@ impl Listeners {
     pub fn resume(&mut self) -> bool {
         let mut has_failed = false;
         self.paused.retain(|&index| {
-            let Listener { socket, queue, .. } = &self.table[index];
-            queue.as_ref().is_some_and(AcceptQueue::is_full) || {
-                let watched = self.poller.add(socket, Token::Listener(index).encode(), false);
-                watched.inspect_err(|_| has_failed = true).is_err()
-            }
+            let Listener { sockets, queue, .. } = &self.table[index];
+            queue.as_ref().is_some_and(AcceptQueue::is_full)
+                || sockets.lock().resume().inspect_err(|_| has_failed = true).is_err()
         });
         !has_failed
     }
@@ -247,21 +233,15 @@ fn decline(socket: Socket, error: &io::Error) {
     say(&mut Channel::new(socket, false), &Message::Decline(Why::NoDescriptor { limit }));
 }
 
-fn listen_in_range(local: &Local) -> io::Result<Socket> {
-    let listen = |port| match local.loopback_only() {
-        Some(ip) => socket::listen_tcp((ip, port).into()),
-        None => {
-            socket::listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| {
-                match error.kind() {
-                    io::ErrorKind::AddrInUse => Err(error),
-                    _ => socket::listen_tcp((Ipv4Addr::UNSPECIFIED, port).into()),
-                }
-            })
-        }
-    };
-    let taken = |result: &io::Result<Socket>| {
-        result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
-    };
-    let mut results = local.host.config.tcp_port_range.clone().map(listen);
-    results.find(|result| !taken(result)).unwrap_or_else(|| Err(io::ErrorKind::AddrInUse.into()))
+/// Passes over a failure to listen, unless a resource has run out or a setting has `asked_for` it.
+fn excuse(listened: io::Result<()>, asked_for: Option<String>) -> Result<()> {
+    let Err(error) = listened else { return Ok(()) };
+    // A poller that has reached its limit of watches says that it has no space.
+    if error.raw_os_error().is_some_and(|errno| is_shortage(errno) || errno == libc::ENOSPC) {
+        return Err(Error::system("listen", error));
+    } else if let Some(setting) = asked_for {
+        return Err(Error::new(ErrorKind::Config, format!("cannot listen on {setting}: {error}")));
+    }
+    log!(debug, "not listening: {error}");
+    Ok(())
 }

@@ -1,10 +1,16 @@
 //! TCP between two network namespaces: odd addresses, many interfaces, cut links.
 
+mod listening;
+mod names;
+mod one_way;
+mod plans;
+mod speed;
+
 use std::io::Write;
 use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
-use ucr::{Context, ErrorKind, Lane, Match};
+use ucr::{Context, Endpoint, ErrorKind, Lane, Match};
 use ucr_testkit::{Ranks, pattern};
 
 use crate::common::{own_listeners, own_tcp_connections, using};
@@ -45,20 +51,54 @@ fn ipv4_alone_and_ipv6_alone_both_work() {
     assert_connects_by(on_both(two_hosts(), no_ipv6), "192.0.2.");
 }
 
-#[test]
-#[ignore = "needs root and iproute2"]
-fn net_devices_picks_the_interface() {
-    let ranks =
-        two_hosts().prepare(0, "ip link add name eth1 type veth peer name eth1 netns $OTHER_HOST");
-    let ranks = on_both(ranks, |n| {
-        format!("ip address add 198.51.100.{n}/24 dev eth1; ip link set eth1 up")
+/// Joins the hosts by a further veth, with an address for each host's number.
+fn cable(ranks: Ranks, name: &str, address: impl Fn(usize) -> String) -> Ranks {
+    let add = format!("ip link add name {name} type veth peer name {name} netns $OTHER_HOST");
+    let ranks = on_both(ranks.prepare(0, &add), |n| {
+        format!("ip address add {} dev {name}; ip link set {name} up", address(n))
     });
-    let ranks = on_both(ranks, |_| {
-        "until ip link show eth1 | grep -q 'state UP'; do sleep 0.02; done".into()
-    });
-    for devices in ["eth1", "^eth0"] {
-        assert_connects_by(ranks.clone().env("UCR_NET_DEVICES", devices), "198.51.100.");
+    on_both(ranks, |_| {
+        format!("until ip link show {name} | grep -q 'state UP'; do sleep 0.02; done")
+    })
+}
+
+/// Connects the two ranks, of which only the `dialers` use the other's address.
+fn meet(member: &Member, dialers: &[usize]) -> Endpoint {
+    let own = member.rank.index();
+    if dialers.contains(&own) {
+        let peer = member.connect(1 - own);
+        (dialers.len() == 1).then(|| peer.send(0, b"here").unwrap());
+        return peer;
     }
+    let (received, _) = member.worker.recv_vec::<u8>(Match::tag(0)).unwrap();
+    member.worker.endpoint(received.source).unwrap()
+}
+
+/// The interface that the endpoint says it uses.
+fn device(peer: &Endpoint) -> String {
+    match &peer.lanes().routes[..] {
+        [route] if route.lane == Lane::Tcp => route.device.clone(),
+        routes => panic!("{routes:?}"),
+    }
+}
+
+/// How many bytes have left this host through an interface.
+fn sent_on(device: &str) -> usize {
+    let table = std::fs::read_to_string("/proc/self/net/dev").unwrap();
+    let row = table.lines().find_map(|line| line.trim().strip_prefix(device)?.strip_prefix(':'));
+    row.unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
+}
+
+/// Both ranks' messages must leave through `expected`, and their endpoints must say so.
+#[track_caller]
+fn assert_carried_by(member: &Member, peer: &Endpoint, expected: &str) {
+    peer.connected().wait().0.unwrap();
+    assert_eq!(device(peer), expected);
+    let before = sent_on(expected);
+    member.sync();
+    member.exchange(peer);
+    assert!(sent_on(expected) - before > LARGE);
+    member.sync();
 }
 
 /// Adds a live interface that leads to no other host.

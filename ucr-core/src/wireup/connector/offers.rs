@@ -1,0 +1,83 @@
+//! Calling peers on other hosts that may be unable to call this worker.
+//!
+//! A worker behind NAT or a firewall cannot learn that a peer is trying to reach it. So one that has
+//! nothing to do *offers* a connection, once, to each peer whose address it has but has not used.
+//! An offer that fails leaves the peer dormant.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use super::Connector;
+use crate::proto::node::Node;
+use crate::select::Lanes;
+use crate::wireup::address::Address;
+use crate::wireup::network::Whereabouts;
+
+/// More peers than this get offers only once one has said that it cannot reach this worker, and
+/// then this many at a time. A large job on a sound network thus stays sparsely connected.
+const MOST_OFFERS: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Offers {
+    /// An address goes when its job does, or when its dormant peer is dialled or closed.
+    due: VecDeque<Weak<Address>>,
+    /// What the worker's lanes had carried at the last sweep.
+    carried: Option<u64>,
+    /// A peer has tried to call this worker in vain.
+    pub is_unreachable: bool,
+}
+
+impl Connector {
+    /// Notes a peer that this worker may yet have to call.
+    pub fn note_address(&mut self, address: &Arc<Address>) {
+        let due = &mut self.offers.due;
+        if self.local.whereabouts_of(address) == Whereabouts::Elsewhere {
+            if due.len() == due.capacity() {
+                due.retain(|it| it.strong_count() > 0);
+                due.reserve(due.len());
+            }
+            due.push_back(Arc::downgrade(address));
+        }
+    }
+
+    /// Whether [`Self::make_offers`] may have work.
+    pub fn has_offers(&self) -> bool {
+        !self.offers.due.is_empty()
+    }
+
+    /// Call once a sweep.
+    pub fn make_offers(&mut self, node: &mut Node) {
+        if !self.has_offers() {
+            self.offers.carried = None;
+            return;
+        }
+        let mut traffic = Lanes::default();
+        node.add_traffic_to(&mut traffic);
+        let is_idle = self.offers.carried.replace(traffic.carried()) == Some(traffic.carried());
+        let is_unreachable = self.offers.is_unreachable;
+        if !is_idle && !is_unreachable {
+            return;
+        }
+        let mut chosen = Vec::new();
+        while chosen.len() <= MOST_OFFERS
+            && let Some(address) = self.offers.due.pop_front()
+        {
+            let is_unused =
+                |it: &Arc<Address>| node.peer_of(it.id).is_none_or(|it| self.is_untouched(it.id()));
+            chosen.extend(address.upgrade().filter(is_unused));
+        }
+        if chosen.len() > MOST_OFFERS && !is_unreachable {
+            return chosen
+                .iter()
+                .rev()
+                .for_each(|it| self.offers.due.push_front(Arc::downgrade(it)));
+        }
+        for address in chosen {
+            if let Ok((id, _)) = self.find(node, &address)
+                && self.is_untouched(id)
+            {
+                self.start_dial(node, id, &address);
+            }
+        }
+    }
+}

@@ -53,10 +53,29 @@ pub fn run(
     local: Option<usize>,
     work: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
+    run_until(Ending::AllRanks, config, local, work)
+}
+
+/// When the local launcher ends a job in which no rank has reported a failure.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// When all ranks have ended, or one is killed.
+    AllRanks,
+    /// When rank 0 has ended, which goes on without the ranks that are killed or stopped.
+    RankZero,
+}
+
+/// [`run`], with a choice of the end.
+pub fn run_until(
+    ending: Ending,
+    config: Config,
+    local: Option<usize>,
+    work: impl FnOnce(&Job) -> Result<()>,
+) -> Result<()> {
     let config = match local.map(|ranks| start(&config, ranks)).transpose()? {
         None => config,
         Some(Role::Rank(config)) => *config,
-        Some(Role::Supervisor(ranks, _port)) => return ranks.supervise(),
+        Some(Role::Supervisor(ranks, _port)) => return ranks.supervise(ending),
     };
     let job = Job::join(&Context::with_config(config)?.worker()?)?;
     work(&job).map_err(|failure| failure.within(format_args!("rank {}", job.rank())))
@@ -138,12 +157,13 @@ fn cannot<E: Display>(action: impl Display) -> impl FnOnce(E) -> Failure {
 struct Ranks(Vec<Option<Pid>>);
 
 impl Ranks {
-    /// Waits until all ranks have succeeded, or one has not.
-    fn supervise(mut self) -> Result<()> {
+    /// Waits for the `ending`, or until a rank has failed.
+    fn supervise(mut self, ending: Ending) -> Result<()> {
         let mut outcome = Ok(());
         let mut options = WaitOptions::empty();
         while let Some((rank, status)) = self.reap(options)? {
-            if let Some(signal) = status.terminating_signal() {
+            let essential = ending == Ending::AllRanks || rank == 0;
+            if let Some(signal) = status.terminating_signal().filter(|_| essential) {
                 let message = format!("lost rank {rank}: it was killed by signal {signal}");
                 return Err(Failure::new(Code::Failed, message));
             }
@@ -151,6 +171,8 @@ impl Ranks {
                 // This rank has said why it failed. The cause may be another that was killed.
                 outcome = Err(Failure::silent(code as u8));
                 options = WaitOptions::NOHANG;
+            } else if ending == Ending::RankZero && rank == 0 {
+                break;
             }
         }
         outcome

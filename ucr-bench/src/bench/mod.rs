@@ -25,10 +25,12 @@ use ucr::Job;
 
 use self::figures::Measured;
 use self::one_sided::Operation;
-pub use self::options::Options;
+pub use self::options::{Options, seconds as parse_seconds, size as parse_size};
 use self::options::{Test, name};
+pub use self::payload::{Payload, Stamp};
 use self::report::Report;
-use self::run::{Partner, Run, Timing};
+pub use self::run::Timing;
+use self::run::{Partner, Run};
 use self::watch::Watch;
 use crate::exit::{self, Code, Failure, Result};
 use crate::launch;

@@ -335,7 +335,7 @@ impl Options {
     }
 }
 
-fn size(text: &str) -> Result<usize, String> {
+pub fn size(text: &str) -> Result<usize, String> {
     let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
     match parsed.map(isize::try_from) {
         Ok(Ok(size)) => Ok(size.unsigned_abs()),
@@ -351,7 +351,7 @@ fn size_range(text: &str) -> Result<(usize, usize), String> {
     if min > max { Err("MIN is larger than MAX".into()) } else { Ok((min, max)) }
 }
 
-fn seconds(text: &str) -> Result<f64, String> {
+pub fn seconds(text: &str) -> Result<f64, String> {
     let seconds = text.trim().parse().ok().filter(|seconds| (1e-6..=1e6).contains(seconds));
     seconds.ok_or_else(|| "it is not a positive number of seconds".into())
 }

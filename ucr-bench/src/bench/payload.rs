@@ -45,6 +45,11 @@ impl Payload {
         Self { mode, seed: options.seed, mismatch: OnceCell::new() }
     }
 
+    /// One that checks every byte.
+    pub fn checked(seed: u64) -> Self {
+        Self { mode: Mode::Check, seed, mismatch: OnceCell::new() }
+    }
+
     pub fn is_checked(&self) -> bool {
         self.mode == Mode::Check
     }
@@ -187,7 +192,7 @@ mod tests {
         let others =
             [Stamp { sender: 0, ..sent }, Stamp { round: 6, ..sent }, Stamp { index: 4, ..sent }];
         for expected in others {
-            let payload = Payload { mode: Mode::Check, seed: 0, mismatch: OnceCell::new() };
+            let payload = Payload::checked(0);
             let mut byte = [0];
             payload.produce([&mut byte[..]], sent);
             payload.consume([byte], sent);

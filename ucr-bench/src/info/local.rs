@@ -1,7 +1,7 @@
 //! The sections that need no peer: version, system, settings and devices.
 
 use serde_json::{Map, Value, json};
-use ucr::{Config, Context, Device, Facts, Setting};
+use ucr::{Config, Device, Facts, Setting};
 
 use super::{describe_refusal, items, line};
 use crate::json::{self, plain};
@@ -71,18 +71,23 @@ pub fn describe_settings(settings: &Value, with_help: bool) -> String {
     items(settings).iter().map(describe).collect()
 }
 
-pub fn devices(context: &Context) -> Value {
+pub fn devices(devices: Vec<Device>) -> Value {
     let device = |Device { lane, name, properties, refusal, .. }: Device| {
-        let properties = properties.into_iter().map(|(key, value)| (key, Value::String(value)));
+        // An interface has one property for each of its addresses.
+        let mut joined = Map::new();
+        for (key, value) in properties {
+            let earlier = joined.get(&key).map(|earlier| plain(earlier, "") + ", ");
+            joined.insert(key, (earlier.unwrap_or_default() + &value).into());
+        }
         json!({
             "transport": lane.name(),
             "device": name,
             "usable": refusal.is_none(),
-            "properties": Map::from_iter(properties),
+            "properties": joined,
             "refusal": refusal.as_ref().map(json::refusal),
         })
     };
-    context.devices().into_iter().map(device).collect()
+    devices.into_iter().map(device).collect()
 }
 
 pub fn describe_devices(devices: &Value) -> String {

@@ -1,9 +1,10 @@
 //! `ucr-info`: each section is gathered as JSON, and its text is written from that.
 
+mod check;
 mod endpoints;
 mod local;
 
-use clap::Parser;
+use clap::{ArgGroup, Parser};
 use serde_json::{Map, Value};
 use ucr::Context;
 
@@ -13,13 +14,16 @@ use crate::launch;
 /// Shows what ucr finds on this host, and which lanes it uses between processes.
 #[derive(Debug, Parser)]
 #[command(name = "ucr-info", disable_version_flag = true, args_override_self = true)]
+#[command(group = ArgGroup::new("job").args(["endpoints", "check"]))]
 #[command(after_help = "\
 Examples:
   ucr-info                   which devices are usable, and why the others are not
   ucr-info -c -f             every setting, with its help
   srun -n 64 ucr-info -e     which lanes a job gets, and how to get faster ones
+  srun -N 8 --ntasks-per-node 2 ucr-info --check
+                             whether every lane and device of a cluster works, and how fast
 
-Exit codes: 0 success, 1 failure or unreachable ranks, 2 bad arguments or settings")]
+Exit codes: 0 success, 1 failure or unreachable ranks, 2 bad arguments or settings, 3 wrong data")]
 pub struct Options {
     /// Transports and devices, unusable ones included (the default)
     #[arg(short, long)]
@@ -39,8 +43,13 @@ pub struct Options {
     /// Connect to a second process, or to the job's other ranks, and show the lanes
     #[arg(short, long)]
     endpoints: bool,
-    /// With -e: start this many local ranks [default without a launcher: 2]
-    #[arg(short = 'n', long, value_name = "N", requires = "endpoints")]
+    /// Try every lane and pair of devices with validated data, measure them, and print one report
+    #[arg(long, conflicts_with_all = ["devices", "system", "config", "full", "version"])]
+    check: bool,
+    #[command(flatten)]
+    trials: check::Options,
+    /// With -e or --check: start this many local ranks [default without a launcher: 2]
+    #[arg(short = 'n', long, value_name = "N", requires = "job")]
     #[arg(value_parser = launch::rank_count())]
     ranks: Option<usize>,
     /// Print one JSON object, with a member for each section
@@ -50,7 +59,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let config = launch::configure()?;
-    if !options.endpoints {
+    if options.check {
+        return check::run(config, options);
+    } else if !options.endpoints {
         return print(options, &Context::with_config(config)?, None);
     }
     let local = launch::local_ranks(&config, options.ranks)?;
@@ -84,7 +95,7 @@ fn print(options: &Options, context: &Context, survey: Option<Value>) -> Result<
         add("settings", local::settings(context.config()), &describe);
     }
     if options.devices || !(options.version || options.system || settings || options.endpoints) {
-        add("devices", local::devices(context), &local::describe_devices);
+        add("devices", local::devices(context.devices()), &local::describe_devices);
     }
     if let Some(survey) = survey {
         add("endpoints", survey, &endpoints::describe);

@@ -1,6 +1,7 @@
 //! `ucr-bench` and `ucr-info` as their users run them.
 
 mod benchmarks;
+mod check;
 mod company;
 mod info;
 mod lifetime;

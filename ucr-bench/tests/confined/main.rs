@@ -2,6 +2,7 @@
 //!
 //! The ignored tests need root, iproute2 or QEMU. `.ci/hostile` runs them.
 
+mod check;
 mod failures;
 mod scenarios;
 

@@ -1,5 +1,6 @@
 //! The binaries under the real launchers. `.ci/launchers` runs these.
 
+mod check;
 mod cluster;
 
 use cluster::{output_of, reports_of};

@@ -2,6 +2,7 @@
 //!
 //! They change the devices and links of the machine, so they run one at a time, and only there.
 
+mod check;
 mod environments;
 mod failures;
 mod guest;

@@ -7,9 +7,13 @@
 //! `SHM_REMAP` sends no event. So each hit also asks the kernel whether an event is pending and
 //! whether the pages are still watched.
 //!
-//! The kernel hides two losses. `MADV_GUARD_INSTALL` discards pages without an event. The event of
-//! `MADV_DONTNEED` comes before the pages go, so an entry must not be made while that call runs on
-//! its pages.
+//! The kernel hides three losses:
+//!
+//! - `MADV_GUARD_INSTALL` discards pages without an event, and leaves their mapping as it was.
+//! - The event of `MADV_DONTNEED` comes before the pages go, so an entry must not be made while that
+//!   call runs on its pages.
+//! - After `SHM_REMAP` and `shmdt`, the place looks watched again if a watched neighbour grows into it
+//!   or another userfaultfd takes it.
 
 mod events;
 mod kernel;

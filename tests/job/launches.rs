@@ -8,13 +8,13 @@ use ucr_testkit::Ranks;
 use crate::{assert_says, count_ranks};
 
 /// Sets variables written as `NAME=value`, in which `@` stands for the rank.
-fn with(ranks: Ranks, index: usize, rank: usize, variables: &str) -> Ranks {
+pub fn with(ranks: Ranks, index: usize, rank: usize, variables: &str) -> Ranks {
     let variables = variables.replace('@', &rank.to_string());
     let pairs = variables.split_whitespace().map(|word| word.split_once('=').unwrap());
     pairs.fold(ranks, |ranks, (name, value)| ranks.env_of(index, name, value))
 }
 
-fn pair_with(ranks: Ranks, variables: &str) -> Ranks {
+pub fn pair_with(ranks: Ranks, variables: &str) -> Ranks {
     (0..2).fold(ranks.env("HOME", ""), |ranks, index| with(ranks, index, index, variables))
 }
 
@@ -28,7 +28,7 @@ fn torch(test: u32) -> String {
     format!("RANK=@ WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={}{test}", std::process::id())
 }
 
-fn step(job: u32) -> String {
+pub fn step(job: u32) -> String {
     format!(
         "SLURM_JOB_ID={}{job} SLURM_STEP_ID=0 SLURM_PROCID=@ SLURM_LOCALID=@ SLURM_NODEID=0 \
          SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1 SLURM_STEP_NODELIST=n1",
@@ -89,6 +89,18 @@ fn two_launches_on_one_port_stay_apart_whoever_comes_first() {
 }
 
 #[test]
+fn components_of_a_heterogeneous_step_may_each_have_a_first_task_on_one_node() {
+    let variables = format!("{} SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=0", step(11));
+    let ranks = (0..4).fold(Ranks::new(4), |ranks, index| with(ranks, index, index, &variables));
+    ranks.env("HOME", "").env_of(3, "SLURM_LOCALID", "1").run(|rank| {
+        let worker = ucr::Context::new().unwrap().worker().unwrap();
+        rank.barrier();
+        let job = Job::join(&worker).unwrap();
+        assert_eq!((job.rank(), count_ranks(&job)), (rank.index(), 4));
+    });
+}
+
+#[test]
 fn a_root_turns_away_the_ranks_of_another_launch() {
     let ranks = with(with(pair_with_only_a_root(), 0, 0, &step(4)), 1, 1, &step(5));
     ranks.env("HOME", "").env("UCR_JOIN_TIMEOUT", "3s").run(|rank| {
@@ -109,7 +121,6 @@ fn a_launcher_without_a_channel_is_an_error_whose_remedy_works() {
         ("FLUX_TASK_RANK=@ FLUX_JOB_SIZE=2 RANK=0 WORLD_SIZE=1", ""),
         ("PALS_RANKID=@ PMI_RANK=@", "2"),
         ("ALPS_APP_PE=@", "2"),
-        ("PMI_ID=@ PMI_PORT=localhost:1", "2"),
         ("JOB_COMPLETION_INDEX=@", "2"),
     ] {
         pair_with(Ranks::new(2), variables).run(|_| {
@@ -142,6 +153,7 @@ fn a_single_process_under_a_scheduler_is_a_job_of_one() {
         "PBS_JOBID=7 PBS_NODENUM=0 PBS_VNODENUM=0 PBS_TASKNUM=1 PBS_ARRAY_INDEX=3",
         "LSB_JOBID=7 LSB_JOBINDEX=3 LSB_DJOB_NUMPROC=4 MP_PROCS=4",
         "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1",
+        "JOB_COMPLETION_INDEX=0 PET_NODE_RANK=0 PET_NNODES=1 PET_MASTER_ADDR=first",
         "PALS_RANKID=1 UCR_RANK=0 UCR_SIZE=1",
     ] {
         with(Ranks::new(1), 0, 0, variables)
@@ -166,7 +178,7 @@ fn an_outer_launch_of_one_does_not_split_the_job() {
 }
 
 /// Runs `body` in a child of a process that has the variables `outer`, after `change`.
-fn below(outer: &str, change: fn(&mut Command) -> &mut Command, body: fn()) {
+pub fn below(outer: &str, change: fn(&mut Command) -> &mut Command, body: fn()) {
     const IS_CHILD: &str = "UCR_TEST_CHILD";
     if std::env::var_os(IS_CHILD).is_some() {
         return body();

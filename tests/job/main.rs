@@ -3,10 +3,12 @@
 mod allocation;
 mod collectives;
 mod failure;
+mod flux;
 mod halo;
 mod joining;
 mod launches;
 mod limits;
+mod remedies;
 mod scaling;
 mod users;
 

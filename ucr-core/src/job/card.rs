@@ -165,24 +165,6 @@ pub fn sizes_disagree(one: Membership, other: Membership) -> Error {
     ))
 }
 
-/// The timeout that names the ranks in `absent`. `detail` is appended.
-pub fn missing(absent: impl Iterator<Item = usize>, size: usize, detail: &str) -> Error {
-    const NAMED: usize = 16;
-    let absent: Vec<_> = absent.collect();
-    let named: Vec<_> = absent.iter().take(NAMED).map(usize::to_string).collect();
-    let who = match absent.len() {
-        0 => "the launcher does not say which".to_owned(),
-        1 => format!("rank {} did not", named[0]),
-        2..=NAMED => format!("ranks {} did not", named.join(", ")),
-        count => format!("ranks {} and {} more did not", named.join(", "), count - NAMED),
-    };
-    let text = format!(
-        "timed out waiting for all {size} ranks to join: {who}{detail}. Check that every rank \
-         started, or raise UCR_JOIN_TIMEOUT"
-    );
-    Error::new(ErrorKind::TimedOut, text)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -216,10 +198,5 @@ mod tests {
                       0100aa00";
         assert_eq!(hex::encode(&bytes[..40]), golden);
         assert_eq!(Card::decode(&bytes), Some(card));
-    }
-
-    #[test]
-    fn a_long_list_of_missing_ranks_is_cut_short() {
-        assert!(missing(1..1000, 1000, "").to_string().contains("15, 16 and 983 more did not"));
     }
 }

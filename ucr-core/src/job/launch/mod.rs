@@ -2,9 +2,15 @@
 
 mod ancestry;
 mod detect;
+mod dial;
 mod hostlist;
+mod interactive;
 mod meeting;
+mod names;
 mod nesting;
+mod notice;
+mod pals;
+mod places;
 mod pmi;
 mod pmix;
 mod scancel;
@@ -12,17 +18,17 @@ mod termination;
 mod variables;
 mod watcher;
 
-use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, io};
 
 pub use termination::{abort, can_end_job};
 
+use self::notice::Notice;
 use self::variables::Env;
 use super::card::{CardBytes, Membership, job_error};
 use super::deadline::Deadline;
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 /// What started a job's ranks, and so how they found each other.
 ///
@@ -39,7 +45,7 @@ pub enum Launcher {
     None,
     /// The ranks meet at `UCR_ROOT`.
     Manual,
-    /// PMI-1: MPICH's `mpiexec`, or `srun --mpi=pmi2`.
+    /// PMI-1: MPICH's `mpiexec`, Flux, or `srun --mpi=pmi2`.
     Pmi,
     /// PMIx: Open MPI's `mpirun`, or `srun --mpi=pmix`.
     Pmix,
@@ -49,6 +55,11 @@ pub enum Launcher {
     Torchrun,
     /// The exchange given to [`Job::with_exchange`](crate::Job::with_exchange).
     Custom,
+    /// Cray's PALS, where it offers no PMIx.
+    Pals,
+    /// Kubeflow's trainer or JAXJob, or anything else that sets their variables. A PyTorchJob sets
+    /// those of [`Self::Torchrun`].
+    Kubeflow,
 }
 
 impl Launcher {
@@ -72,6 +83,8 @@ impl fmt::Display for Launcher {
             Self::Slurm => "slurm",
             Self::Torchrun => "torchrun",
             Self::Custom => "custom",
+            Self::Pals => "pals",
+            Self::Kubeflow => "kubeflow",
         })
     }
 }
@@ -83,13 +96,17 @@ pub struct Launch {
     channel: Channel,
     /// The Slurm step, as `job.step`, whose tasks are the ranks.
     step: Option<String>,
+    /// What to set where the launcher's channel fails.
+    settings: String,
+    /// Continues the messages of a rank that waits long.
+    hint: &'static str,
 }
 
 #[derive(Debug, PartialEq)]
 enum Channel {
     Alone,
     Meeting(Membership, meeting::Place),
-    Pmi(Membership, RawFd),
+    Pmi(pmi::Access),
     /// Only the server knows the size for certain.
     Pmix {
         rank: usize,
@@ -98,10 +115,11 @@ enum Channel {
     },
 }
 
-/// The remedy when a launcher's channel is out of reach.
-const MEET_INSTEAD: &str = "set UCR_ROOT=host:port (rank 0's host) to meet without it";
-
 impl Launch {
+    fn new(launcher: Launcher, channel: Channel) -> Self {
+        Self { launcher, channel, step: None, settings: String::new(), hint: "" }
+    }
+
     pub fn from_env(config: &Config) -> Result<Self> {
         detect::detect(config, Env(&|name| std::env::var(name).ok()), &ancestry::ancestors)
     }
@@ -113,39 +131,56 @@ impl Launch {
         make_card: impl FnOnce(Membership) -> Result<CardBytes>,
     ) -> Result<(Membership, Vec<u8>)> {
         let deadline = Deadline::after(config.join_timeout);
-        match self.channel {
+        let notice = |rank| Notice::new(rank, self.hint);
+        let hinted = |error: Error| match error.kind() {
+            ErrorKind::TimedOut => Error::new(error.kind(), format!("{error}{}", self.hint)),
+            _ => error,
+        };
+        let failed = |error: Error| match error.kind() {
+            ErrorKind::TimedOut => hinted(error),
+            _ => with_remedy(error, &self.settings),
+        };
+        match &self.channel {
             Channel::Alone => Ok((Membership::ALONE, make_card(Membership::ALONE)?.to_vec())),
-            Channel::Meeting(membership, place) => {
-                let token = config.token.as_deref();
-                let table =
-                    meeting::gather(&place, token, membership, &make_card(membership)?, deadline)?;
+            &Channel::Meeting(membership, ref place) => {
+                let (token, card) = (config.token.as_deref(), &make_card(membership)?);
+                let notice = notice(membership.rank);
+                let me = meeting::Participant { place, token, membership, card, deadline, notice };
+                let table = meeting::gather(&me).map_err(hinted)?;
                 self.step.inspect(|step| termination::keep_step(step));
                 Ok((membership, table))
             }
-            Channel::Pmi(membership, descriptor) => {
+            Channel::Pmi(access) => {
                 claim_channel()?;
-                Ok((
-                    membership,
-                    pmi::gather(descriptor, membership, &make_card(membership)?, deadline)?,
-                ))
+                let notice = notice(access.rank());
+                let session = pmi::Session::open(access, deadline, &notice).map_err(failed)?;
+                let membership = session.membership;
+                Ok((membership, session.gather(&make_card(membership)?, deadline).map_err(failed)?))
             }
-            Channel::Pmix { rank, rival } => {
+            &Channel::Pmix { rank, ref rival } => {
                 claim_channel()?;
-                let client = pmix::Client::connect(rank)?;
-                let membership = client.membership()?;
-                if let Some(rival) = rival.filter(|_| membership.size == 1) {
+                let notice = notice(rank);
+                let client = pmix::Client::connect(rank, deadline, &notice).map_err(failed)?;
+                let membership = client.membership().map_err(failed)?;
+                if let Some(rival) = rival.as_ref().filter(|_| membership.size == 1) {
                     return Err(job_error(format!(
                         "PMIx offers a job of one, but {rival} shows too. Unset the outer \
                          launcher's variables; {}",
                         nesting::RUN_ALONE
                     )));
                 }
-                let table = client.gather(membership, &make_card(membership)?, deadline)?;
+                let card = make_card(membership)?;
+                let table = client.gather(membership, &card, deadline, &notice).map_err(failed)?;
                 termination::keep_pmix(rank, membership.size, self.step.as_deref());
                 Ok((membership, table))
             }
         }
     }
+}
+
+/// Adds to a launcher's failure the `settings` with which the ranks do without the launcher.
+fn with_remedy(error: Error, settings: &str) -> Error {
+    job_error(format!("{error}. To meet without the launcher, set {settings}"))
 }
 
 /// Fails from the second call on, because a PMI or PMIx server does not serve a client again after

@@ -1,7 +1,8 @@
 //! Decides which of the launchers whose variables are set has started this process.
 
 use super::ancestry::Ancestor;
-use super::variables::{Convention, Env, OPEN_MPI, PMI};
+use super::interactive;
+use super::variables::{Convention, Env, FLUX_SHELL, OPEN_MPI, PMI};
 use crate::error::Result;
 use crate::job::card::job_error;
 
@@ -40,7 +41,11 @@ pub fn innermost(env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Option<&'static
     // variables.
     let is_alias = |it: &&Convention| match (env.size(it), env.size(inner)) {
         (Some(one), Some(other)) => one == other,
-        _ => env.get(it.rank) == env.get(inner.rank) && inner.launcher.is_none() && !is_single(it),
+        _ => {
+            env.get(it.rank) == env.get(inner.rank)
+                && env.launcher(inner).is_none()
+                && !is_single(it)
+        }
     };
     Ok(Some(seen.into_iter().find(|it| *it == inner || is_alias(it)).unwrap_or(inner)))
 }
@@ -56,13 +61,15 @@ fn nearest(
             Some(Vec::from_iter(seen.iter().copied().filter(|it| keep(it))))
                 .filter(|chosen| !chosen.is_empty())
         };
-        if let Some(started) = select(&|it| it.daemons.contains(&ancestor.name.as_str())) {
+        let lookup = |name: &str| ancestor.variable(name);
+        let differs = |name| Env(&lookup).get(name) != env.get(name);
+        let is_new = |it: &Convention| differs(it.rank) || it.size.is_some_and(differs);
+        let is_its = |it: &Convention| it.daemons.contains(&ancestor.name.as_str());
+        // A daemon may have several conventions, and have inherited the variables of one of them.
+        if let Some(started) = select(&|it| is_its(it) && is_new(it)).or_else(|| select(&is_its)) {
             return Some(started);
         }
-        let Some(variables) = &ancestor.variables else { continue };
-        let lookup = |name: &str| variables.get(name).cloned();
-        let differs = |name| Env(&lookup).get(name) != env.get(name);
-        if let Some(new) = select(&|it| differs(it.rank) || it.size.is_some_and(differs)) {
+        if let Some(new) = select(&is_new).filter(|_| ancestor.variables.is_some()) {
             return Some(new);
         }
     }
@@ -75,13 +82,18 @@ fn nearest(
 
 /// Fails if a launcher has started several of this process, whose variables did not reach it.
 pub fn check_nothing_was_dropped(ancestors: &[Ancestor]) -> Result<()> {
-    for ancestor in ancestors {
+    let is_typed = interactive::is_below_shell(ancestors);
+    // A Flux instance is no rank of what started it, and removes those variables on purpose.
+    for ancestor in ancestors.iter().take_while(|it| !it.name.starts_with("flux-broker")) {
         let name = ancestor.name.as_str();
-        let lookup = |name: &str| ancestor.variables.as_ref()?.get(name).cloned();
+        let lookup = |name: &str| ancestor.variable(name);
+        let lookup = interactive::without_step(Env(&lookup), is_typed);
         let theirs = Env(&lookup);
         let seen = theirs.visible_launchers();
         let launcher = if [OPEN_MPI, PMI].iter().any(|it| it.daemons.contains(&name)) {
             "an MPI launcher".to_owned()
+        } else if name == FLUX_SHELL {
+            "Flux".to_owned()
         } else if let Some(several) = seen.iter().find(|it| theirs.size(it) != Some(1)) {
             theirs.quote(several)
         } else if seen.is_empty() {
@@ -89,9 +101,11 @@ pub fn check_nothing_was_dropped(ancestors: &[Ancestor]) -> Result<()> {
         } else {
             return Ok(());
         };
+        let is_hydra = ancestors.iter().any(|it| PMI.daemons.contains(&it.name.as_str()));
+        let also = if is_hydra { " together with `mpiexec -pmi-port`" } else { "" };
         return Err(job_error(format!(
             "this process runs under {launcher}, whose variables were dropped at or below \
-             `{name}`. Let them through, as `sudo -E` does; {RUN_ALONE}"
+             `{name}`. Let them through, as `sudo -E` does{also}; {RUN_ALONE}"
         )));
     }
     Ok(())

@@ -5,7 +5,6 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
 use std::process;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,10 +14,12 @@ use rustix::fs::{FileType, fstat};
 use rustix::io::{FdFlags, fcntl_getfd, ioctl_fionread};
 use rustix::process::{Signal, getpid, kill_process};
 use rustix::thread::nanosleep;
-use socket2::SockRef;
+use socket2::Socket;
 use ucr_transports::sys::socket::peer_pid;
 
+use super::ancestry::{Ancestor, ancestors};
 use super::scancel::Scancel;
+use super::variables::PMI;
 use super::{pmi, pmix, watcher};
 
 /// A failed rank waits up to this many pauses for the launcher to read its last output.
@@ -30,7 +31,7 @@ static TERMINATION: OnceLock<Termination> = OnceLock::new();
 
 pub enum Termination {
     /// A PMI channel. Until `is_closed`, the launcher still expects `finalize` on it.
-    Pmi { channel: UnixStream, is_closed: AtomicBool },
+    Pmi { channel: Socket, is_closed: AtomicBool },
     /// A PMIx server, to which a rank may connect again.
     Pmix { rank: usize, step: Option<Scancel> },
     /// A Slurm step without a channel.
@@ -38,10 +39,12 @@ pub enum Termination {
 }
 
 /// Keeps a PMI channel open, and leaves it to the watcher to finalize it when the rank has ended.
-pub fn keep_pmi(channel: UnixStream, rank: usize, size: usize) {
+pub fn keep_pmi(channel: Socket, rank: usize, size: usize) {
     // In a pid namespace that hides the launcher, the watcher may be killed with the rank, and
     // Hydra would take the missing `finalize` for a failure.
-    let outlives_rank = peer_pid(&SockRef::from(&channel)).is_some();
+    // A TCP connection does not tell the launcher's pid.
+    let is_launcher = |it: &Ancestor| PMI.daemons.contains(&it.name.as_str());
+    let outlives_rank = peer_pid(&channel).is_some() || ancestors().iter().any(is_launcher);
     let termination =
         TERMINATION.get_or_init(|| Termination::Pmi { channel, is_closed: false.into() });
     if size == 1 || !outlives_rank || !watch(termination, rank) {

@@ -3,11 +3,12 @@
 use super::Launcher;
 use crate::error::Result;
 use crate::job::card::job_error;
-use crate::job::launch::MEET_INSTEAD;
 
 /// Slurm numbers its batch, extern and interactive steps from here, which some versions print as
 /// negative. Each is one process.
 const FIRST_SPECIAL_STEP: i64 = 0xffff_fff0;
+/// The process that starts a Flux job's tasks on each node.
+pub const FLUX_SHELL: &str = "flux-shell";
 
 /// How one launcher describes a rank.
 #[derive(Debug, PartialEq)]
@@ -15,6 +16,10 @@ pub struct Convention {
     pub name: &'static str,
     /// `None` if ucr knows no channel of this launcher's.
     pub launcher: Option<Launcher>,
+    /// The variable that leads to the other ranks, if the launcher does not always set it. Else empty.
+    pub needs: &'static str,
+    /// The variable that holds the port which goes with `needs`.
+    pub port: Option<&'static str>,
     pub rank: &'static str,
     /// The number that the launcher gives to its first rank.
     pub first_rank: usize,
@@ -27,7 +32,17 @@ pub struct Convention {
 
 impl Convention {
     const fn new(name: &'static str, rank: &'static str, size: Option<&'static str>) -> Self {
-        Self { name, launcher: None, rank, first_rank: 0, size, id: &[], daemons: &[] }
+        Self {
+            name,
+            launcher: None,
+            needs: "",
+            port: None,
+            rank,
+            first_rank: 0,
+            size,
+            id: &[],
+            daemons: &[],
+        }
     }
 
     const fn with_id(self, id: &'static [&'static str]) -> Self {
@@ -41,6 +56,10 @@ impl Convention {
     const fn joined_as(self, launcher: Launcher) -> Self {
         Self { launcher: Some(launcher), ..self }
     }
+
+    const fn coordinated_at(self, host: &'static str, port: Option<&'static str>) -> Self {
+        Self { needs: host, port, ..self.joined_as(Launcher::Kubeflow) }
+    }
 }
 
 const TORCHRUN: Convention = Convention::new("torchrun", "RANK", Some("WORLD_SIZE"))
@@ -52,11 +71,14 @@ pub const OPEN_MPI: Convention =
     Convention::new("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", Some("OMPI_COMM_WORLD_SIZE"))
         .joined_as(Launcher::Pmix)
         .with_id(&["PMIX_NAMESPACE"])
-        .started_by(&["prterun", "prted", "orted"]);
+        .started_by(&["prterun", "prted", "orted", "orterun"]);
 pub const PMI: Convention = Convention::new("a PMI launcher", "PMI_RANK", Some("PMI_SIZE"))
     .joined_as(Launcher::Pmi)
     .with_id(&["PMI_JOBID"])
     .started_by(&["hydra_pmi_proxy"]);
+pub const PMI_PORT: Convention = Convention::new("mpiexec -pmi-port", "PMI_ID", None)
+    .joined_as(Launcher::Pmi)
+    .started_by(PMI.daemons);
 const PMIX: Convention = Convention::new("a PMIx launcher", "PMIX_RANK", None)
     .joined_as(Launcher::Pmix)
     .started_by(OPEN_MPI.daemons);
@@ -67,8 +89,20 @@ const SLURM: Convention = Convention::new("srun", "SLURM_PROCID", Some("SLURM_ST
     .with_id(&["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"])
     .started_by(&["slurmstepd"]);
 
-/// Launchers without a channel that ucr knows. One is recognized only if its rank variable is set
-/// as well as its size, because scripts export a size before they start anything.
+const PALS: Convention = Convention {
+    needs: "PALS_APINFO",
+    ..Convention::new("PALS", "PALS_RANKID", None).joined_as(Launcher::Pals)
+};
+const KUBEFLOW: Convention = Convention::new("Kubeflow", "PET_NODE_RANK", Some("PET_NNODES"))
+    .coordinated_at("PET_MASTER_ADDR", Some("PET_MASTER_PORT"));
+const JAX: Convention =
+    Convention::new("a JAX launcher", "JAX_PROCESS_ID", Some("JAX_NUM_PROCESSES"))
+        .coordinated_at("JAX_COORDINATOR_ADDRESS", None);
+const INDEXED_JOB: Convention =
+    Convention::new("an indexed Kubernetes job", "JOB_COMPLETION_INDEX", None);
+
+/// Launchers that offer no channel, and at most say where rank 0 is. One is recognized only if its
+/// rank variable is set as well as its size, because scripts export a size before they start anything.
 const WITHOUT_CHANNEL: &[Convention] = &[
     Convention::new("Horovod", "HOROVOD_RANK", Some("HOROVOD_SIZE")),
     Convention::new("MVAPICH", "MV2_COMM_WORLD_RANK", Some("MV2_COMM_WORLD_SIZE")),
@@ -76,16 +110,14 @@ const WITHOUT_CHANNEL: &[Convention] = &[
     Convention::new("Flux", "FLUX_TASK_RANK", Some("FLUX_JOB_SIZE")).with_id(&["FLUX_JOB_ID"]),
     Convention::new("jsrun", "JSM_NAMESPACE_RANK", Some("JSM_NAMESPACE_SIZE")),
     Convention::new("POE", "MP_CHILD", Some("MP_PROCS")),
-    Convention::new("a JAX launcher", "JAX_PROCESS_ID", Some("JAX_NUM_PROCESSES")),
-    Convention::new("Kubeflow's JAXJob", "PROCESS_ID", Some("NUM_PROCESSES")),
-    Convention::new("Kubeflow", "PET_NODE_RANK", Some("PET_NNODES")),
+    JAX,
+    Convention::new("Kubeflow's JAXJob", "PROCESS_ID", Some("NUM_PROCESSES"))
+        .coordinated_at("COORDINATOR_ADDRESS", Some("COORDINATOR_PORT")),
+    KUBEFLOW,
     Convention::new("Paddle", "PADDLE_TRAINER_ID", Some("PADDLE_TRAINERS_NUM")),
     Convention::new("AWS Batch", "AWS_BATCH_JOB_NODE_INDEX", Some("AWS_BATCH_JOB_NUM_NODES")),
-    Convention::new("PALS", "PALS_RANKID", None),
     Convention::new("aprun", "ALPS_APP_PE", None),
-    Convention::new("mpiexec -pmi-port", "PMI_ID", None).started_by(PMI.daemons),
     Convention::new("a TensorFlow cluster", "TF_CONFIG", None),
-    Convention::new("an indexed Kubernetes job", "JOB_COMPLETION_INDEX", None),
 ];
 
 /// Tools whose first task has the same number as the batch script that starts them, so only the
@@ -98,6 +130,15 @@ const TASK_STARTERS: &[Convention] = &[
 
 /// Lightning, for one, gives the processes that it starts a size and a local rank but no rank.
 const TORCH_WITHOUT_RANK: Convention = Convention { launcher: None, ..TORCH_STYLE };
+
+/// An elastic PyTorchJob leaves it to torchrun to number its pods.
+const KUBEFLOW_WITHOUT_RANK: Convention = Convention { launcher: None, ..KUBEFLOW };
+
+/// Whether a process of this name starts a launcher's ranks.
+pub fn is_daemon(name: &str) -> bool {
+    name == FLUX_SHELL
+        || [TORCHRUN, OPEN_MPI, PMI, SLURM].iter().any(|it| it.daemons.contains(&name))
+}
 
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -117,8 +158,8 @@ impl Env<'_> {
     pub fn text(&self, name: &str) -> Result<String> {
         self.get(name).ok_or_else(|| {
             job_error(format!(
-                "a launcher's variables are set, but not {name}; let the launcher's whole \
-                 environment through sudo or the container, or {MEET_INSTEAD}"
+                "a launcher's variables are set, but not {name}. If sudo or a container has \
+                 dropped it, let it through"
             ))
         })
     }
@@ -126,6 +167,27 @@ impl Env<'_> {
     pub fn number<T: std::str::FromStr>(&self, name: &str) -> Result<T> {
         let text = self.text(name)?;
         text.parse().map_err(|_| job_error(format!("{name}={text:?} is not a valid number")))
+    }
+
+    pub fn is_in_pod(&self) -> bool {
+        self.any(&["KUBERNETES_SERVICE_HOST"])
+    }
+
+    /// How the launcher's ranks join, if they can without settings.
+    pub fn launcher(&self, convention: &Convention) -> Option<Launcher> {
+        convention.launcher.filter(|_| convention.needs.is_empty() || self.any(&[convention.needs]))
+    }
+
+    /// The settings with which the launcher's ranks meet without its help, for a message.
+    pub fn settings_to_meet(&self, convention: &Convention) -> String {
+        let numbers = if self.number::<usize>(convention.rank).is_err() {
+            "UCR_RANK, UCR_SIZE and "
+        } else if self.size(convention).is_none() {
+            "UCR_SIZE to the number of ranks, and "
+        } else {
+            ""
+        };
+        format!("{numbers}UCR_ROOT=host:port (rank 0's host) on every rank")
     }
 
     /// The number of ranks, if the launcher says.
@@ -180,11 +242,13 @@ impl Env<'_> {
         let known = [
             (&TORCHRUN, is_elastic),
             (&OPEN_MPI, has_open_mpi),
+            (&PMI_PORT, self.any(&[PMI_PORT.rank])),
             (&PMI, has_pmi && !is_cray_pmi),
             (&SLURM_PMIX, pmix_step.as_deref().is_some_and(is_own_step)),
             (&PMIX, has_other_pmix),
             (&TORCH_STYLE, has_world && self.any(&["RANK"])),
             (&SLURM, in_step),
+            (&PALS, self.any(&[PALS.rank])),
         ];
         let without_channel = WITHOUT_CHANNEL
             .iter()
@@ -193,8 +257,17 @@ impl Env<'_> {
             .iter()
             .map(|it| (it, self.number::<usize>(it.rank).is_ok_and(|rank| rank > it.first_rank)));
         let lacks_rank = has_world && self.any(&["LOCAL_RANK"]) && !self.any(&["RANK"]);
-        let all = known.into_iter().chain(without_channel).chain(task_starters);
-        let all = all.chain([(&TORCH_WITHOUT_RANK, lacks_rank)]);
+        let lacks_pod_rank =
+            self.is_in_pod() && self.any(&["PET_NNODES"]) && !self.any(&[KUBEFLOW.rank, "RANK"]);
+        // Kubeflow runs its pods as an indexed job, and adds the size.
+        let is_indexed = self.any(&[INDEXED_JOB.rank])
+            && [KUBEFLOW, JAX].iter().all(|it| {
+                self.get(it.rank) != self.get(INDEXED_JOB.rank) || self.size(it).is_none()
+            });
+        let all = known.into_iter().chain(without_channel).chain([(&INDEXED_JOB, is_indexed)]);
+        let all = all.chain(task_starters);
+        let all = all
+            .chain([(&TORCH_WITHOUT_RANK, lacks_rank), (&KUBEFLOW_WITHOUT_RANK, lacks_pod_rank)]);
         all.filter_map(|(convention, shows)| shows.then_some(convention)).collect()
     }
 

@@ -2,96 +2,95 @@
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
-use std::thread;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use socket2::{Domain, Socket, Type};
-use ucr_transports::sys::descriptor::lift;
+use socket2::Socket;
 use ucr_transports::sys::socket::{dial_unix, is_out_of_descriptors, is_same_user};
 
 use super::cipher::{self, Cipher, Salt};
+use super::dialer::{Dialer, Greeted};
 use super::{
-    CARDS, GREETING_LEN, LONGEST_PAUSE, MAGIC, Participant, REFUSED, REGISTERED, TIMED_OUT,
-    VERSION, local_name, secret, send,
+    CARDS, GREETING_LEN, MAGIC, Participant, Place, REFUSED, REGISTERED, TIMED_OUT, VERSION,
+    hung_up, local_name, secret, send, silent,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CARD_LEN, job_error};
 use crate::job::deadline::Deadline;
-use crate::job::launch::is_transient;
+use crate::job::launch::{dial, is_transient};
 
-/// How long one address and port may take to greet before the next is tried, at first.
-const GREETING_TIME: Duration = Duration::from_secs(3);
+/// After one address of a name has turned this rank away, the others get this long. The first may
+/// be stale, and belong to another job by now.
+const SECOND_OPINION_TIME: Duration = Duration::from_secs(3);
 /// How long after the deadline the server may take to say who is missing.
 const ANSWER_GRACE: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
+/// A client that was registered so recently has only been sent away by a crowded server.
+const QUEUE_TIME: Duration = Duration::from_secs(1);
 /// Room in an answer for the text of an error, which may hold a path.
 const MAX_TEXT: usize = 8192;
 
 /// Connects again and again, until the server answers or the deadline passes.
 pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
-    let addresses = me.place.resolve(me.deadline)?;
-    let mut client = Client::new(me, GREETING_TIME);
-    let mut pause = FIRST_PAUSE;
-    let mut cause = io::Error::from(io::ErrorKind::ConnectionRefused);
-    let (mut patience, mut was_kept_waiting) = (GREETING_TIME, false);
+    let (mut dialer, mut client) = (Dialer::new(me.place), Client::new(me));
+    let mut rejection: Option<(Error, Deadline)> = None;
     loop {
-        // A client that gives up loses its place in the server's queue, which strangers may have
-        // made long. So it waits longer each time.
-        if std::mem::take(&mut was_kept_waiting) {
-            patience = patience.saturating_mul(2);
-        }
-        for &port in &me.place.ports {
-            for mut address in addresses.iter().copied() {
-                address.set_port(port);
-                client.greeting_time = patience.min(me.deadline.left() / 2).max(GREETING_TIME);
-                match client.try_join(address) {
-                    Ok(answer) => return answer,
-                    Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE)) => {
-                        return Err(job_error(format!("cannot join: {error}; raise `ulimit -n`")));
-                    }
-                    // Most ports are closed, so a refusal must not replace a more telling error.
-                    Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
-                    Err(error) => {
-                        was_kept_waiting |= error.kind() == io::ErrorKind::TimedOut;
-                        cause = error;
-                    }
+        if let Some(greeted) = dialer.turn().map_err(cannot_dial)? {
+            let address = greeted.address;
+            match client.meet(greeted, || dialer.hang_up()) {
+                Ok(Err(error))
+                    if client.registered_at.is_none() && dialer.exclude(address.ip()) =>
+                {
+                    rejection =
+                        Some((error, me.deadline.min(Deadline::after(SECOND_OPINION_TIME))));
                 }
+                Ok(answer) => return answer,
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    return Err(cannot_dial(error));
+                }
+                Err(error) => dialer.note_failure(address, error),
             }
+        }
+        let is_final =
+            |(_, at): &mut (Error, Deadline)| at.has_passed() && client.registered_at.is_none();
+        if let Some((error, _)) = rejection.take_if(is_final) {
+            return Err(error);
         }
         let grace = if client.has_reached_server() { ANSWER_GRACE } else { Duration::ZERO };
         if (me.deadline + grace).has_passed() {
+            let (trouble, remedy) = dialer.trouble();
             let text = format!(
-                "timed out waiting to join: rank 0 did not answer at {} ({cause}). Check that it \
-                 started there, that no firewall is in the way and that no other process joined \
-                 as rank {}, or raise UCR_JOIN_TIMEOUT",
-                me.place, me.membership.rank
+                "timed out waiting to join: {trouble}. {remedy}, or raise UCR_JOIN_TIMEOUT"
             );
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
-        thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause + pause / 4);
+        let is_queued = !client.in_queue_until.has_passed();
+        me.notice.give_if_due(|| if is_queued { client.awaited() } else { dialer.trouble().0 });
     }
+}
+
+fn cannot_dial(cause: io::Error) -> Error {
+    let remedy = if is_out_of_descriptors(&cause) { "; raise `ulimit -n`" } else { "" };
+    job_error(format!("cannot join: {cause}{remedy}"))
 }
 
 /// What a client has learnt from its attempts so far.
 pub struct Client<'a> {
     me: &'a Participant<'a>,
-    greeting_time: Duration,
     has_reached_server: bool,
     /// The salt of the meeting at which this rank is registered.
     registered_at: Option<Salt>,
+    /// The end of [`QUEUE_TIME`] after that.
+    in_queue_until: Deadline,
     /// The server's namespaces keep it from telling which user this process is.
     is_unknown_to_server: bool,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(me: &'a Participant<'a>, greeting_time: Duration) -> Self {
+    pub fn new(me: &'a Participant<'a>) -> Self {
         Self {
             me,
-            greeting_time,
             has_reached_server: false,
             registered_at: None,
+            in_queue_until: Deadline::after(Duration::ZERO),
             is_unknown_to_server: false,
         }
     }
@@ -100,15 +99,27 @@ impl<'a> Client<'a> {
         self.has_reached_server
     }
 
-    /// One attempt to join. After the outer error the caller may try again; the inner result is final.
-    pub fn try_join(&mut self, address: SocketAddr) -> io::Result<Result<Vec<u8>>> {
-        let me = self.me;
-        let network = connect(address)?;
-        let greeting = read(&network, GREETING_LEN, Deadline::after(self.greeting_time))?;
+    /// Calls one address, and goes on as [`Self::meet`] does.
+    pub fn try_join(
+        &mut self,
+        address: SocketAddr,
+        greeting_time: Duration,
+    ) -> io::Result<Result<Vec<u8>>> {
+        let socket = dial::connect(address)?;
+        let greeting = read(&socket, GREETING_LEN, Deadline::after(greeting_time), || ())?;
+        self.meet(Greeted { socket, address, greeting }, || ())
+    }
+
+    /// One attempt to join, which calls `on_server` if the greeting is this job's. After the outer
+    /// error the caller may try again; the inner result is final.
+    fn meet(&mut self, greeted: Greeted, on_server: impl FnOnce()) -> io::Result<Result<Vec<u8>>> {
+        let (me, Greeted { socket: network, address, greeting }) = (self.me, greeted);
         let salt = match self.check_greeting(&greeting, address)? {
             Ok(salt) => salt,
             Err(error) => return Ok(Err(error)),
         };
+        on_server();
+        network.set_nonblocking(false)?;
         let local = self.dial_own_user(&salt)?;
         let is_local = local.is_some();
         let socket = local.unwrap_or(network);
@@ -128,7 +139,10 @@ impl<'a> Client<'a> {
             return Err(io::ErrorKind::WriteZero.into());
         }
         match self.read_word(&socket)? {
-            REGISTERED => self.registered_at = Some(salt),
+            REGISTERED => {
+                (self.registered_at, self.in_queue_until) =
+                    (Some(salt), Deadline::after(QUEUE_TIME))
+            }
             REFUSED if is_local => {
                 self.is_unknown_to_server = true;
                 return Err(io::Error::other("it cannot tell this rank's user"));
@@ -190,8 +204,19 @@ impl<'a> Client<'a> {
         })
     }
 
+    /// Reads from the server, which answers when the last rank has come.
+    fn read(&self, socket: &Socket, len: usize) -> io::Result<Vec<u8>> {
+        let meanwhile = || self.me.notice.give_if_due(|| self.awaited());
+        read(socket, len, self.me.deadline + ANSWER_GRACE, meanwhile)
+    }
+
+    fn awaited(&self) -> String {
+        let Place { server, host, .. } = self.me.place;
+        format!("it has reached {server} on {host}, whose log names the missing ranks")
+    }
+
     fn read_word(&self, socket: &Socket) -> io::Result<u32> {
-        let word = read(socket, size_of::<u32>(), self.me.deadline + ANSWER_GRACE)?;
+        let word = self.read(socket, size_of::<u32>())?;
         Ok(u32::from_le_bytes(word.try_into().map_err(|_| not_a_job())?))
     }
 
@@ -201,7 +226,7 @@ impl<'a> Client<'a> {
         if len > cipher::OVERHEAD + MAX_TEXT + table_len {
             return Err(not_a_job());
         }
-        let encrypted = read(socket, len, self.me.deadline + ANSWER_GRACE)?;
+        let encrypted = self.read(socket, len)?;
         let answer = cipher.decrypt(&encrypted).ok_or_else(not_a_job)?;
         let (&kind, body) = answer.split_first().ok_or_else(not_a_job)?;
         Ok(match kind {
@@ -217,48 +242,22 @@ fn not_a_job() -> io::Error {
     io::Error::other("something else listens there")
 }
 
-fn connect(address: SocketAddr) -> io::Result<Socket> {
-    let socket =
-        lift(Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?)?;
-    // While nobody listens, the kernel may pick the server's port as this end's, and connect the
-    // socket to itself. That must not keep the server from binding it.
-    socket.set_reuse_address(true)?;
-    match socket.connect(&address.into()) {
-        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => await_connection(&socket)?,
-        outcome => outcome?,
-    }
-    socket.set_nonblocking(false)?;
-    if socket.local_addr()? == socket.peer_addr()? {
-        socket.set_linger(Some(Duration::ZERO))?;
-        return Err(io::ErrorKind::ConnectionRefused.into());
-    }
-    Ok(socket)
-}
-
-fn await_connection(socket: &Socket) -> io::Result<()> {
-    let deadline = Deadline::after(GREETING_TIME);
-    while !deadline.has_passed() {
-        let wait = Timespec::try_from(deadline.next_wait()).map_err(io::Error::other)?;
-        if poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&wait)) == Ok(1) {
-            return socket.take_error()?.map_or(Ok(()), Err);
-        }
-    }
-    Err(io::Error::other("connection timed out"))
-}
-
 /// Like `read_exact`, with one deadline for the whole, which neither signals nor a trickle extend.
-fn read(mut socket: &Socket, len: usize, deadline: Deadline) -> io::Result<Vec<u8>> {
+fn read(
+    mut socket: &Socket,
+    len: usize,
+    deadline: Deadline,
+    meanwhile: impl Fn(),
+) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; len];
     let mut filled = 0;
     while filled < len {
         socket.set_read_timeout(Some(deadline.next_wait()))?;
         match socket.read(&mut bytes[filled..]) {
-            Ok(0) => return Err(io::Error::other("it hung up")),
+            Ok(0) => return Err(hung_up()),
             Ok(count) => filled += count,
-            Err(_) if deadline.has_passed() => {
-                return Err(io::Error::new(io::ErrorKind::TimedOut, "it is silent"));
-            }
-            Err(error) if is_transient(&error) => {}
+            Err(_) if deadline.has_passed() => return Err(silent()),
+            Err(error) if is_transient(&error) => meanwhile(),
             Err(error) => return Err(error),
         }
     }

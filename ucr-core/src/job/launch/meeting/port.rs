@@ -1,15 +1,15 @@
 //! Takes the port on which the server listens, unless another process hosts the job already.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
 use std::time::Duration;
 
 use socket2::Socket;
-use ucr_transports::sys::socket::listen_tcp;
+use ucr_transports::sys::socket::{is_out_of_descriptors, listen_tcp};
 
+use super::Participant;
 use super::client::Client;
-use super::{Participant, Place};
 use crate::error::Result;
 use crate::job::card::job_error;
 use crate::job::deadline::Deadline;
@@ -29,16 +29,16 @@ pub enum Claim {
 /// two jobs between the servers by chance.
 pub fn claim(me: &Participant<'_>) -> Result<Claim> {
     let place = me.place;
-    let addresses = addresses(place, me.deadline)?;
+    let addresses = place.listening_addresses();
     let give_up_at = Deadline::after(OCCUPANT_TIME);
     loop {
         let mut free = None;
         let mut cause = String::new();
-        let mut client = Client::new(me, OCCUPANT_TIME);
+        let mut client = Client::new(me);
         for &port in &place.ports {
             match bind(&addresses, port) {
                 Ok(listener) => drop(free.get_or_insert(listener)),
-                Err((error, Some(occupant))) => match client.try_join(occupant) {
+                Err((error, Some(occupant))) => match client.try_join(occupant, OCCUPANT_TIME) {
                     Ok(Ok(cards)) => return Ok(Claim::Cards(cards)),
                     Ok(Err(error)) => {
                         let text = format!("another process already listens on {place}: {error}");
@@ -46,6 +46,9 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
                     }
                     Err(answer) => cause = format!("{error}, and {answer}"),
                 },
+                Err((error, None)) if is_out_of_descriptors(&error) && free.is_none() => {
+                    return Err(job_error(format!("cannot listen: {error}; raise `ulimit -n`")));
+                }
                 Err((error, None)) => cause = error.to_string(),
             }
         }
@@ -68,23 +71,11 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
     }
 }
 
-/// The addresses to listen on, best first, with port 0.
-fn addresses(place: &Place, deadline: Deadline) -> Result<Vec<SocketAddr>> {
-    if !place.spans_machines {
-        let resolved = place.resolve(deadline)?;
-        if place.host.parse::<IpAddr>().is_ok() || resolved.iter().all(|it| it.ip().is_loopback()) {
-            return Ok(resolved);
-        }
-    }
-    let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()];
-    Ok(everywhere.map(|ip| SocketAddr::new(ip, 0)).to_vec())
-}
-
 /// If the port is taken, the error comes with the address at which to reach its holder.
-fn bind(addresses: &[SocketAddr], port: u16) -> Result<Socket, (io::Error, Option<SocketAddr>)> {
+fn bind(addresses: &[IpAddr], port: u16) -> Result<Socket, (io::Error, Option<SocketAddr>)> {
     let mut cause = io::ErrorKind::AddrNotAvailable.into();
-    for mut address in addresses.iter().copied() {
-        address.set_port(port);
+    for &ip in addresses {
+        let mut address = SocketAddr::new(ip, port);
         match listen_tcp(address) {
             Ok(listener) => return Ok(listener),
             // The next address is not tried: on it, this server and the port's holder would not
@@ -99,19 +90,4 @@ fn bind(addresses: &[SocketAddr], port: u16) -> Result<Socket, (io::Error, Optio
         }
     }
     Err((cause, None))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_loopback_root_listens_on_loopback_only() {
-        for root in ["localhost:1", "127.0.0.1:1"] {
-            let addresses =
-                addresses(&Place::given(root, true).unwrap(), Deadline::after(Duration::ZERO))
-                    .unwrap();
-            assert!(addresses.iter().all(|address| address.ip().is_loopback()));
-        }
-    }
 }

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use super::{CARDS, FAILED, Participant, SETTLE_TIME, TIMED_OUT};
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::card::{CARD_LEN, Card, duplicate, missing, sizes_disagree};
+use crate::job::card::{CARD_LEN, Card, duplicate, sizes_disagree};
 use crate::job::deadline::Deadline;
+use crate::job::launch::notice::{listed, missing};
 
 /// How long the server stays when some clients lack the cards, but none is collecting them.
 const RETURN_TIME: Duration = Duration::from_secs(30);
 /// How long after a failure latecomers are still told of it.
 const LINGER_TIME: Duration = Duration::from_secs(2);
+const UNDELIVERED: &str =
+    " stay for the addresses, or lost the connection, or the network drops large packets";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Status {
@@ -29,8 +32,8 @@ pub struct Registry<'a> {
     /// The same bytes for every client, once the meeting has succeeded or failed.
     answer: Option<Vec<u8>>,
     failure: Option<Error>,
-    /// Why a client was last refused, which may be why a rank is missing.
-    refusal: String,
+    /// What was last seen that may be why a rank is missing, as the end of a sentence.
+    obstacle: String,
 }
 
 impl<'a> Registry<'a> {
@@ -43,7 +46,7 @@ impl<'a> Registry<'a> {
             settled: Deadline::after(SETTLE_TIME),
             answer: None,
             failure: None,
-            refusal: String::new(),
+            obstacle: String::new(),
         };
         registry.slot(me.membership.rank).copy_from_slice(me.card);
         registry.ranks[me.membership.rank] = Status::Answered;
@@ -52,6 +55,18 @@ impl<'a> Registry<'a> {
 
     pub fn answer(&self) -> Option<&[u8]> {
         self.answer.as_deref()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Which ranks the server is waiting for, and why.
+    pub fn awaited(&self) -> String {
+        match listed(&self.ranks_that_are(Status::Absent)) {
+            Some(ranks) => format!("{ranks} did not come yet{}", self.obstacle),
+            None => "all ranks have come, but not all have taken the addresses".to_owned(),
+        }
     }
 
     pub fn into_table(self) -> Vec<u8> {
@@ -90,8 +105,8 @@ impl<'a> Registry<'a> {
         Some(membership.rank)
     }
 
-    pub fn note_refusal(&mut self, reason: &str) {
-        self.refusal = format!(", and {reason}");
+    pub fn note_obstacle(&mut self, reason: &str) {
+        self.obstacle = format!(", and {reason}");
     }
 
     /// A client has gone before the answer, so its rank may be started again.
@@ -120,8 +135,8 @@ impl<'a> Registry<'a> {
         self.deadline = Deadline::after(stay);
     }
 
-    fn ranks_that_are(&self, wanted: Status) -> impl Iterator<Item = usize> {
-        (0..self.ranks.len()).filter(move |&rank| self.ranks[rank] == wanted)
+    fn ranks_that_are(&self, wanted: Status) -> Vec<usize> {
+        (0..self.ranks.len()).filter(|&rank| self.ranks[rank] == wanted).collect()
     }
 
     /// Decides when it is time to, and returns the outcome when the meeting is over.
@@ -134,15 +149,16 @@ impl<'a> Registry<'a> {
             if !self.ranks.contains(&Status::Registered) {
                 return Some(Ok(()));
             }
-            return late
-                .then(|| Err(missing(self.ranks_that_are(Status::Registered), size, " stay")));
+            return late.then(|| {
+                Err(missing(&self.ranks_that_are(Status::Registered), size, UNDELIVERED))
+            });
         }
         if !self.ranks.contains(&Status::Absent) {
             if self.me.place.is_unique || late || self.settled.has_passed() {
                 self.decide([&[CARDS][..], &self.table].concat(), RETURN_TIME);
             }
         } else if late {
-            self.fail(missing(self.ranks_that_are(Status::Absent), size, &self.refusal));
+            self.fail(missing(&self.ranks_that_are(Status::Absent), size, &self.obstacle));
         }
         None
     }
@@ -153,12 +169,14 @@ mod tests {
     use super::*;
     use crate::job::card::Membership;
     use crate::job::launch::meeting::Place;
+    use crate::job::launch::notice::Notice;
 
     #[test]
     fn the_server_stays_while_clients_are_collecting() {
         let (place, membership) = (Place::derived("", None, true), Membership { rank: 0, size: 3 });
         let (card, deadline) = (&[0; CARD_LEN], Deadline::after(Duration::ZERO));
-        let me = Participant { place: &place, token: None, membership, card, deadline };
+        let notice = Notice::new(0, "");
+        let me = Participant { place: &place, token: None, membership, card, deadline, notice };
         let mut registry = Registry::new(&me);
         registry.ranks[1..].fill(Status::Registered);
         registry.decide(vec![CARDS], Duration::ZERO);

@@ -2,10 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use super::cipher::Cipher;
 use super::*;
+use crate::error::ErrorKind;
 use crate::job::card::{Card, Machine};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -34,7 +36,9 @@ impl Rank {
     fn start_at(self, place: Place) -> Outcome {
         thread::spawn(move || {
             let deadline = Deadline::after(self.timeout);
-            gather(&place, Some(self.token), self.membership, &self.card(), deadline)
+            let (place, token, card) = (&place, Some(self.token), &self.card());
+            let (membership, notice) = (self.membership, Notice::new(self.membership.rank, ""));
+            gather(&Participant { place, token, membership, card, deadline, notice })
         })
     }
 
@@ -199,19 +203,12 @@ fn two_jobs_that_derive_the_same_ports_stay_apart() {
     let listeners = [occupied_root().0, occupied_root().0];
     let ports = listeners.map(|listener| listener.local_addr().unwrap().port()).to_vec();
     let start = |name, index, size| {
-        let place = Place { ports: ports.clone(), ..Place::derived(name, None, index == 0) };
+        let mut place = Place::derived(name, None, index == 0);
+        place.ports = ports.clone();
         rank(index, size).start_at(place)
     };
     let first = start("first", 0, 2);
     drop(connect(&format!("127.0.0.1:{}", ports[0])));
     all_succeed((0..3).map(|index| start("second", index, 3)), 3);
     all_succeed([first, start("first", 1, 2)], 2);
-}
-
-#[test]
-fn a_root_is_a_host_and_a_port() {
-    assert_eq!(Place::given(" [::1] : 80 ", false).unwrap().host, "::1");
-    for root in ["node", "node:", ":80", "node:0", "node:65536", "node:http"] {
-        assert_eq!(Place::given(root, false).unwrap_err().kind(), ErrorKind::Config, "{root}");
-    }
 }

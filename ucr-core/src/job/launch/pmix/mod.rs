@@ -1,114 +1,31 @@
 //! A PMIx client. The protocol is private to `libpmix`, so that library is loaded at run time.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::path::PathBuf;
+mod library;
+
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use ucr_transports::sys::foreign::{self, StandardNumbers};
 use ucr_transports::sys::thread;
 
-use super::MEET_INSTEAD;
-use crate::error::Result;
-use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error, missing};
+use self::library::{
+    ByteObject, Data, Functions, Info, OPERATION_SUCCEEDED, Proc, RANK_WILDCARD, SCOPE_GLOBAL,
+    SUCCESS, TYPE_BOOL, TYPE_BYTE_OBJECT, TYPE_UINT32, Value,
+};
+use super::notice::{Notice, at_barrier, missing};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error};
 use crate::job::deadline::Deadline;
 
-const LIBRARY: &str = "libpmix.so.2";
 const CARD_KEY: &CStr = c"ucr.card";
 /// How long the other ranks' servers get to say who has joined, after a timeout.
 const LOOKUP_TIME: Duration = Duration::from_secs(3);
+/// The same for a notice, during which the rank does not see the fence end.
+const NOTICE_LOOKUP_TIME: Duration = Duration::from_secs(1);
 /// How long the server may take to accept an abort before this rank exits by itself.
 const ABORT_TIME: Duration = Duration::from_secs(5);
-
-// The values and layouts of pmix_common.h.
-const SUCCESS: c_int = 0;
-const OPERATION_SUCCEEDED: c_int = -157;
-const RANK_WILDCARD: u32 = u32::MAX - 1;
-const SCOPE_GLOBAL: u8 = 3;
-const TYPE_BOOL: u16 = 1;
-const TYPE_UINT32: u16 = 14;
-const TYPE_BYTE_OBJECT: u16 = 27;
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Proc {
-    namespace: [u8; 256],
-    rank: u32,
-}
-
-#[repr(C)]
-struct Value {
-    kind: u16,
-    data: Data,
-}
-
-#[repr(C)]
-union Data {
-    flag: bool,
-    uint32: u32,
-    bytes: ByteObject,
-    /// The union's largest member, `pmix_envar_t`.
-    _largest: [usize; 3],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct ByteObject {
-    start: *const u8,
-    len: usize,
-}
-
-#[repr(C)]
-struct Info {
-    key: [u8; 512],
-    flags: u32,
-    value: Value,
-}
-
-type OnFence = unsafe extern "C" fn(c_int, *mut c_void);
-type OnValue = unsafe extern "C" fn(c_int, *mut Value, *mut c_void);
-type Key = *const c_char;
-
-struct Functions {
-    init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int,
-    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
-    abort: unsafe extern "C" fn(c_int, *const c_char, *const Proc, usize) -> c_int,
-    put: unsafe extern "C" fn(u8, Key, *mut Value) -> c_int,
-    commit: unsafe extern "C" fn() -> c_int,
-    fence_nb:
-        unsafe extern "C" fn(*const Proc, usize, *const Info, usize, OnFence, *mut c_void) -> c_int,
-    get: unsafe extern "C" fn(*const Proc, Key, *const Info, usize, *mut *mut Value) -> c_int,
-    get_nb:
-        unsafe extern "C" fn(*const Proc, Key, *const Info, usize, OnValue, *mut c_void) -> c_int,
-    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
-}
-
-impl Functions {
-    /// Prefers the copy that belongs to the Open MPI which started this process.
-    fn load() -> Result<Self, libloading::Error> {
-        let own = std::env::var_os("OMPI_LIBDIR_LOC").map(|dir| PathBuf::from(dir).join(LIBRARY));
-        let path = own.filter(|path| path.exists()).unwrap_or_else(|| LIBRARY.into());
-        // SAFETY: libpmix may be loaded at any time, and the signatures are those of pmix.h. It is
-        // never unloaded, so they stay valid. Its plugins need its symbols to be global.
-        unsafe {
-            let library = Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)?;
-            let library = std::mem::ManuallyDrop::new(library);
-            Ok(Self {
-                init: *library.get(b"PMIx_Init")?,
-                finalize: *library.get(b"PMIx_Finalize")?,
-                abort: *library.get(b"PMIx_Abort")?,
-                put: *library.get(b"PMIx_Put")?,
-                commit: *library.get(b"PMIx_Commit")?,
-                fence_nb: *library.get(b"PMIx_Fence_nb")?,
-                get: *library.get(b"PMIx_Get")?,
-                get_nb: *library.get(b"PMIx_Get_nb")?,
-                error_string: *library.get(b"PMIx_Error_string")?,
-            })
-        }
-    }
-}
 
 /// A call in flight: the arguments that libpmix may go on reading, and where its status goes.
 /// The callback frees it. A call that fails at once leaks it.
@@ -134,7 +51,7 @@ unsafe extern "C" fn on_value(status: c_int, _: *mut Value, pending: *mut c_void
 pub fn abort(rank: usize, code: c_int) {
     let (done, outcome) = channel();
     let request = move || {
-        if let Ok(client) = Client::connect(rank) {
+        if let Ok(client) = Client::init(rank) {
             // SAFETY: the library is initialized, the text is static, and no process means all.
             unsafe { (client.call.abort)(code, c"Job::abort was called".as_ptr(), null(), 0) };
         }
@@ -146,6 +63,46 @@ pub fn abort(rank: usize, code: c_int) {
     }
 }
 
+/// Waits for a value until the deadline, and gives the notice `what` whenever that is due.
+fn wait<T>(
+    outcome: &Receiver<T>,
+    deadline: Deadline,
+    notice: &Notice<'_>,
+    what: impl Fn() -> String,
+) -> Option<T> {
+    loop {
+        let pause = deadline.min(notice.due());
+        match pause.receive(outcome) {
+            None if pause.has_passed() && !deadline.has_passed() => notice.give_if_due(&what),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Makes a call that waits for the server without limit on a thread, which is left behind at the
+/// deadline. A process that cannot start one has to wait.
+fn in_time<T: Send + 'static>(
+    deadline: Deadline,
+    notice: &Notice<'_>,
+    call: impl FnOnce() -> T + Clone + Send + 'static,
+) -> Result<T> {
+    const MUTE: &str = "the launcher's PMIx server does not answer";
+    let ((done, outcome), copy) = (channel(), call.clone());
+    let Ok(thread) = thread::spawn("ucr-pmix", move || _ = done.send(copy())) else {
+        return Ok(call());
+    };
+    let value = wait(&outcome, deadline, notice, || MUTE.to_owned()).ok_or_else(|| {
+        let text = format!(
+            "timed out waiting to join: {MUTE}. Check that the launcher is running, or raise \
+             UCR_JOIN_TIMEOUT"
+        );
+        Error::new(ErrorKind::TimedOut, text)
+    })?;
+    // The thread has sent its value, so it has not panicked.
+    _ = thread.join();
+    Ok(value)
+}
+
 pub struct Client {
     call: Functions,
     me: Proc,
@@ -154,13 +111,12 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn connect(rank: usize) -> Result<Self> {
-        let call = foreign::call(Functions::load).map_err(|cause| {
-            job_error(format!(
-                "the launcher speaks PMIx, but {LIBRARY} cannot be loaded: {cause}. Install it or \
-                 add its directory to LD_LIBRARY_PATH, or {MEET_INSTEAD}"
-            ))
-        })?;
+    pub fn connect(rank: usize, deadline: Deadline, notice: &Notice<'_>) -> Result<Self> {
+        in_time(deadline, notice, move || Self::init(rank))?
+    }
+
+    fn init(rank: usize) -> Result<Self> {
+        let call = Functions::load()?;
         let me = Proc { namespace: [0; 256], rank: 0 };
         let mut client = Self { call, me, _held: StandardNumbers::hold() };
         // SAFETY: `me` is a writable pmix_proc_t, and there are no directives.
@@ -174,7 +130,7 @@ impl Client {
         client.check("PMIx_Init", status)?;
         if client.me.rank as usize != rank {
             return Err(job_error(format!(
-                "PMIX_RANK is {rank}, but libpmix found no server that knows it; {MEET_INSTEAD}"
+                "PMIX_RANK is {rank}, but libpmix found no server that knows it"
             )));
         }
         Ok(client)
@@ -191,17 +147,21 @@ impl Client {
         membership: Membership,
         card: &CardBytes,
         deadline: Deadline,
+        notice: &Notice<'_>,
     ) -> Result<Vec<u8>> {
         let bytes = ByteObject { start: card.as_ptr(), len: card.len() };
         let mut value = Value { kind: TYPE_BYTE_OBJECT, data: Data { bytes } };
         // SAFETY: the key and the value are valid for the call, which copies both.
         let status = unsafe { (self.call.put)(SCOPE_GLOBAL, CARD_KEY.as_ptr(), &raw mut value) };
         self.check("PMIx_Put", status)?;
-        // SAFETY: the library is initialized.
-        self.check("PMIx_Commit", unsafe { (self.call.commit)() })?;
-        match self.fence(deadline) {
+        let commit = self.call.commit;
+        // SAFETY: the library is initialized, and is not finalized if this call does not return.
+        self.check("PMIx_Commit", in_time(deadline, notice, move || unsafe { commit() })?)?;
+        match self.fence(membership, deadline, notice) {
             Some(status) => self.check("PMIx_Fence", status)?,
-            None => return Err(missing(self.absent(membership).into_iter(), membership.size, "")),
+            None => {
+                return Err(missing(&self.absent(membership, LOOKUP_TIME), membership.size, ""));
+            }
         }
         let mut table = vec![0; membership.size * CARD_LEN];
         for (rank, card) in (0..).zip(table.chunks_mut(CARD_LEN)) {
@@ -220,7 +180,7 @@ impl Client {
     }
 
     /// The fence's status, or `None` at the deadline: not every server honours a timeout.
-    fn fence(&self, deadline: Deadline) -> Option<c_int> {
+    fn fence(&self, me: Membership, deadline: Deadline, notice: &Notice<'_>) -> Option<c_int> {
         const COLLECT: &[u8] = b"pmix.collect";
         let value = Value { kind: TYPE_BOOL, data: Data { flag: true } };
         let mut info = Info { key: [0; 512], flags: 0, value };
@@ -233,14 +193,15 @@ impl Client {
             let (all, info) = (&raw const (*pending).about, &raw const *(*pending).info.as_ref()?);
             (self.call.fence_nb)(all, 1, info, 1, on_fence, pending.cast())
         };
-        match status {
-            SUCCESS => Some(deadline.receive(&outcome)?.1),
-            at_once => Some(at_once),
+        if status != SUCCESS {
+            return Some(status);
         }
+        let what = || at_barrier("PMIx", me, || self.absent(me, NOTICE_LOOKUP_TIME));
+        Some(wait(&outcome, deadline, notice, what)?.1)
     }
 
     /// The ranks whose cards cannot be had even by asking their servers directly.
-    fn absent(&self, membership: Membership) -> Vec<usize> {
+    fn absent(&self, membership: Membership, time: Duration) -> Vec<usize> {
         let (done, outcomes) = channel();
         let others = || (0..membership.size).filter(|&rank| rank != membership.rank);
         for rank in others() {
@@ -253,7 +214,7 @@ impl Client {
             }
         }
         drop(done);
-        let deadline = Deadline::after(LOOKUP_TIME);
+        let deadline = Deadline::after(time);
         let mut here = vec![false; membership.size];
         while let Some((rank, status)) = deadline.receive(&outcomes) {
             here[rank as usize] = status == SUCCESS;
@@ -290,7 +251,7 @@ impl Client {
         let name = unsafe { CStr::from_ptr((self.call.error_string)(status)) }.to_string_lossy();
         Err(job_error(format!(
             "{what} failed with {name}. Check that every rank started and reaches the launcher's \
-             PMIx server, or {MEET_INSTEAD}"
+             PMIx server"
         )))
     }
 }

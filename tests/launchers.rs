@@ -34,6 +34,16 @@ fn act_as_rank() {
     }
     let job = Job::from_env().unwrap();
     job.barrier().unwrap();
+    if fate == "join-again" {
+        assert!(Job::from_env().unwrap_err().to_string().contains("Job::with_exchange"));
+        let exchange = |mine: &[u8], all: &mut [u8]| job.allgather(mine, all);
+        Job::with_exchange(job.worker(), job.rank(), job.size(), exchange)
+            .unwrap()
+            .barrier()
+            .unwrap();
+        println!("joined again");
+        process::exit(0);
+    }
     if fate == "succeed" {
         leave_in_turn(job.rank(), job);
     }
@@ -116,6 +126,20 @@ in_cluster! {
     fn abort_ends_the_job() {
         let launches = [LAUNCHES, &["srun --mpi=none -N2 -n4"]].concat();
         assert_all_failed(&outcomes(&launches, &["abort", "abort-zero"]));
+    }
+
+    fn a_job_ends_likewise_through_a_pmi_port_and_an_embedded_pmix() {
+        let launches = ["$mpiexec -pmi-port -n 4", "$mpirun4 --mca plm isolated --oversubscribe -n 4"];
+        for outcomes in outcomes(&launches, &["error", "abort", "succeed"]).chunks(3) {
+            assert_all_failed(&outcomes[..2]);
+            assert_eq!(Vec::from_iter(outcomes.iter().map(|it| it.0)), [3, 3, 0]);
+        }
+    }
+
+    fn the_first_jobs_allgather_makes_the_second_that_the_launcher_refuses() {
+        for (status, output) in outcomes(&["$mpiexec -n 4", "$mpirun --oversubscribe -n 4"], &["join-again"]) {
+            assert_eq!((status, output.matches("joined again").count()), (0, 4), "{output}");
+        }
     }
 
     fn mpi_launchers_return_the_failed_ranks_code() {

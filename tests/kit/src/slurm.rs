@@ -6,7 +6,7 @@ use std::process::Command;
 const PRELUDE: &str = r#"
 set -eu
 export peers=${UCR_PEERS:-~/.cache/ucr}
-export mpirun=$peers/ompi/bin/mpirun mpiexec=$peers/mpich/bin/mpiexec
+export mpirun=$peers/ompi/bin/mpirun mpirun4=$peers/ompi4/bin/mpirun mpiexec=$peers/mpich/bin/mpiexec
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 UCR_JOIN_TIMEOUT=1m
 # The nodes share it, and their secret stays out of the real one.
 export HOME=/run/slurm/home; mkdir $HOME
@@ -26,7 +26,8 @@ macro_rules! in_cluster {
 /// Returns what `script` printed to standard output, in a cluster of eight nodes.
 ///
 /// It starts in the directory of the build's binaries, which holds the calling test in `deps`.
-/// `$mpirun` and `$mpiexec` are the launchers, and `$powerless` runs a program without capabilities.
+/// `$mpirun`, `$mpirun4` (Open MPI 4) and `$mpiexec` are the launchers, and `$powerless` runs a
+/// program without capabilities.
 #[track_caller]
 pub fn output_of(script: &str) -> String {
     let test = std::env::current_exe().unwrap();

@@ -2,6 +2,9 @@
 
 mod check;
 mod cluster;
+mod pods;
+mod remedies;
+mod variants;
 
 use cluster::{output_of, reports_of};
 use serde_json::Value;

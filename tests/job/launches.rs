@@ -101,6 +101,21 @@ fn components_of_a_heterogeneous_step_may_each_have_a_first_task_on_one_node() {
 }
 
 #[test]
+fn a_first_task_that_a_crowded_server_sends_away_does_not_start_a_second_meeting() {
+    const SIZE: usize = 12;
+    let variables = format!("{} SLURM_STEP_NUM_TASKS={SIZE}", step(12));
+    let ranks = (0..SIZE).fold(Ranks::new(SIZE), |all, index| with(all, index, index, &variables));
+    let ranks = ranks.env("HOME", "").env_of(1, "SLURM_LOCALID", "0").confine(0, "low-nofile");
+    ranks.env("UCR_JOIN_TIMEOUT", "30s").run(|rank| {
+        // The crowd comes when the second first task has long given up waiting for the port.
+        let pause = [0, 300].get(rank.index()).unwrap_or(&1500);
+        rank.barrier();
+        std::thread::sleep(std::time::Duration::from_millis(*pause));
+        assert_eq!(Job::from_env().unwrap().size(), SIZE);
+    });
+}
+
+#[test]
 fn a_root_turns_away_the_ranks_of_another_launch() {
     let ranks = with(with(pair_with_only_a_root(), 0, 0, &step(4)), 1, 1, &step(5));
     ranks.env("HOME", "").env("UCR_JOIN_TIMEOUT", "3s").run(|rank| {

@@ -36,9 +36,7 @@ pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
         if let Some(greeted) = dialer.turn().map_err(cannot_dial)? {
             let address = greeted.address;
             match client.meet(greeted, || dialer.hang_up()) {
-                Ok(Err(error))
-                    if client.registered_at.is_none() && dialer.exclude(address.ip()) =>
-                {
+                Ok(Err(error)) if !client.is_registered() && dialer.exclude(address.ip()) => {
                     rejection =
                         Some((error, me.deadline.min(Deadline::after(SECOND_OPINION_TIME))));
                 }
@@ -49,8 +47,7 @@ pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
                 Err(error) => dialer.note_failure(address, error),
             }
         }
-        let is_final =
-            |(_, at): &mut (Error, Deadline)| at.has_passed() && client.registered_at.is_none();
+        let is_final = |(_, at): &mut (Error, Deadline)| at.has_passed() && !client.is_registered();
         if let Some((error, _)) = rejection.take_if(is_final) {
             return Err(error);
         }
@@ -97,6 +94,10 @@ impl<'a> Client<'a> {
 
     pub fn has_reached_server(&self) -> bool {
         self.has_reached_server
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.registered_at.is_some()
     }
 
     /// Calls one address, and goes on as [`Self::meet`] does.

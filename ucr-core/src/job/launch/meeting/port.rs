@@ -9,7 +9,7 @@ use socket2::Socket;
 use ucr_transports::sys::socket::{is_out_of_descriptors, listen_tcp};
 
 use super::Participant;
-use super::client::Client;
+use super::client::{self, Client};
 use crate::error::Result;
 use crate::job::card::job_error;
 use crate::job::deadline::Deadline;
@@ -43,6 +43,11 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
                     Ok(Err(error)) => {
                         let text = format!("another process already listens on {place}: {error}");
                         return Err(job_error(text));
+                    }
+                    // A crowded server of this job has sent the rank away, and expects it back.
+                    Err(_) if client.is_registered() => {
+                        drop(free);
+                        return client::join(me).map(Claim::Cards);
                     }
                     Err(answer) => cause = format!("{error}, and {answer}"),
                 },

@@ -81,10 +81,10 @@ fn avoid_modules_if_static() {
     }
     static ONCE: std::sync::Once = std::sync::Once::new();
     if super::foreign::is_program_static() {
-        // SAFETY: the signature is that of nss.h, and both strings are static. A failure leaves the
-        // system's sources in place.
         ONCE.call_once(|| {
-            _ = unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) }
+            // SAFETY: the signature is that of nss.h, and both strings are static. A failure leaves
+            // the system's sources in place.
+            unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
         });
     }
 }

@@ -145,18 +145,14 @@ fn nothing_passes_without_the_secret() {
             assert!(error.kind() == ErrorKind::Unreachable && error.to_string().contains("secret"));
 
             // A dialer that ignores the worker's proof, and guesses its own, gets nothing more.
-            let mut socket = dial(&own_listeners()[0]);
             let hello = [&member.worker.address().to_bytes()[5..SECRET], &[7; 24]].concat();
-            socket
-                .write_all(
-                    &[
-                        handshake(128, WIRE_VERSION, &hello),
-                        handshake(130, WIRE_VERSION, &[0; 200]),
-                    ]
-                    .concat(),
-                )
-                .unwrap();
-            assert_eq!(answer(&member, socket).len(), handshake(129, WIRE_VERSION, &[0; 32]).len());
+            for confirm_probe_or_filler in [130, 137, 255] {
+                let mut socket = dial(&own_listeners()[0]);
+                let next = handshake(confirm_probe_or_filler, WIRE_VERSION, &[0; 200]);
+                socket.write_all(&[handshake(128, WIRE_VERSION, &hello), next].concat()).unwrap();
+                let welcome = handshake(129, WIRE_VERSION, &[0; 32]);
+                assert_eq!(answer(&member, socket).len(), welcome.len());
+            }
             visit(&member, member.worker.address()).unwrap();
         });
     }

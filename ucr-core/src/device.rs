@@ -125,11 +125,11 @@ fn network(config: &Config) -> Vec<Device> {
     let mut devices = Vec::<Device>::new();
     let (listed, links) = (interfaces::list(), Links::open());
     for interface in listed.iter().flatten() {
-        let address = interface.ip.to_string();
-        if let Some(device) = devices.iter_mut().find(|device| device.name == interface.name) {
-            device.properties.push(("address".into(), address));
+        if devices.iter().any(|device| device.name == interface.name) {
             continue;
         }
+        let own = listed.iter().flatten().filter(|it| it.name == interface.name);
+        let address = Vec::from_iter(own.map(|it| it.ip.to_string())).join(", ");
         let left_out = || {
             Refusal::new(
                 Lane::Tcp,

@@ -54,7 +54,7 @@ fn a_call_that_cannot_pass_waits_for_the_peers() {
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
 fn a_rank_that_only_receives_from_any_rank_is_reached() {
-    for ranks in [behind(two_hosts(), "drop"), behind_nat()] {
+    for ranks in [behind(two_hosts(), "drop"), behind_nat().confine_all("no-proc")] {
         ranks.job().run(|rank| {
             let job = Job::from_env().unwrap();
             let peer = if job.rank() == 0 {

@@ -67,6 +67,23 @@ fn the_second_of_two_interfaces_in_one_subnet_can_be_chosen() {
 
 #[test]
 #[ignore = "needs root and iproute2"]
+fn an_ipv6_address_is_listened_on_while_the_kernel_still_looks_for_a_duplicate() {
+    let twins = cable(two_hosts(), "eth1", |n| format!("2001:db8::1{n}/64"));
+    twins.env("UCR_NET_DEVICES", "eth1").run(|rank| {
+        let member = Member::join(rank);
+        let own = format!("2001:db8::1{}", rank.index() + 1);
+        assert!(format!("{:?}", member.worker.address()).contains(&own));
+        rank.shell(
+            rank.index(),
+            "while ip address show tentative | grep -q .; do sleep 0.02; done",
+        );
+        rank.barrier();
+        assert_carried_by(&member, &meet(&member, &[0]), "eth1");
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
 fn an_interface_with_a_gateway_of_its_own_can_be_chosen() {
     let ranks = cable(two_hosts(), "eth1", |n| format!("10.{n}.0.1/24"));
     let ranks = on_both(ranks, |n| {

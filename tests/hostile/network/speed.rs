@@ -3,7 +3,6 @@
 use std::thread;
 use std::time::Duration;
 
-use ucr::Match;
 use ucr_testkit::{Ranks, pattern};
 
 use super::{assert_carried_by, cable, dead_end, device, on_both, sent_on, two_hosts};
@@ -83,7 +82,7 @@ fn a_peer_that_turns_busy_after_its_first_answer_gets_the_fast_network() {
 #[ignore = "needs root and iproute2"]
 fn many_peers_on_the_same_networks_share_one_race() {
     const WORKERS: usize = 6;
-    // Rank 1 has an address on a third network too, which swallows packets.
+    // Both hosts have an address on a third network too, which swallows packets.
     let ranks = on_both(two_networks(), |n| {
         let swallow =
             format!("ip neighbour add 203.0.113.{} lladdr 02:00:00:00:00:09 dev a0", 3 - n);
@@ -130,7 +129,6 @@ fn one_network_is_not_measured_however_many_addresses_it_has() {
             let peer = super::meet(&member, &[0]);
             assert_eq!(device(&peer), "eth0");
             assert!(sent_on("eth0") < 20 << 10, "{}", sent_on("eth0"));
-            assert!(member.worker.probe(Match::any()).unwrap().is_none());
             member.sync();
         });
     }

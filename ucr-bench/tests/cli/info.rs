@@ -84,11 +84,17 @@ fn a_job_report_groups_pairs_and_gives_each_refusal_once() {
     let survey = &parse(&finished[0])["endpoints"];
     let pairs = ["mm", "tcp"].map(|lane| &find(&survey["groups"], "message", lane)["pairs"]);
     assert_eq!(pairs, [6, 4], "{survey}");
+    let routes = ["mm", "tcp"].map(|lane| &find(&survey["groups"], "message", lane)["routes"]);
+    assert_eq!(
+        routes,
+        [&json!([]), &json!([{"lane": "tcp", "device": "lo", "peer": "127.0.0.1"}])]
+    );
     let cma = find(&survey["refusals"], "cause", "UserNamespace");
     assert_eq!([&cma["lane"], &cma["pairs"]], [&json!("cma"), &json!(6)]);
 
     let text = &ranks.spawn(|_| command("ucr-info -e")).finish()[0].stdout;
     assert_eq!(text.matches(cma["remedy"].as_str().unwrap()).count(), 1, "{text}");
+    assert!(text.contains("route: tcp through lo to 127.0.0.1\n"), "{text}");
 }
 
 #[test]

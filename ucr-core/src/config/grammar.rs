@@ -38,6 +38,11 @@ impl DeviceFilter {
         (self.names_it(device) || self.names_it(&format!("{device}:{port}"))) != self.negated
     }
 
+    /// Whether the port is named as one to use, rather than merely not left out.
+    pub(crate) fn asks_for_port(&self, device: &str, port: u8) -> bool {
+        !self.negated && self.allows_port(device, port)
+    }
+
     fn names_it(&self, name: &str) -> bool {
         self.names.iter().any(|listed| listed.eq_ignore_ascii_case(name))
     }

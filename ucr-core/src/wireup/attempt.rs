@@ -10,9 +10,9 @@ use ucr_transports::frame::DIVISIBLE;
 use ucr_transports::mm::Segment;
 use ucr_transports::sys::silence::Silence;
 
-use super::dial::Route;
 use super::message::{Hello, Message, Profile, Trial, Unreadable, WIRE_VERSION, Why};
 use super::network::gauge::Gauge;
+use super::route::Route;
 use crate::error::ErrorKind;
 use crate::proto::id::PeerId;
 

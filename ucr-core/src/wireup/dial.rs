@@ -1,9 +1,7 @@
 //! The ways to try for one peer, and what became of each.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +15,7 @@ use super::local::Local;
 use super::message::Invitation;
 use super::network::contest::{Contest, Stage};
 use super::network::{Way, Whereabouts};
+use super::route::Route;
 use crate::error::{ErrorKind, explain};
 use crate::lane::{Lane, LaneSet};
 use crate::select;
@@ -37,33 +36,6 @@ const NO_LOCAL_SOCKET: &str = "not there (the peer has ended, is on another host
 /// How long a rank, and any other peer, has to call by default. A dead peer is not known to be dead
 /// any sooner, since a firewall's refusal looks the same.
 const CALLBACK_TIMES: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(5));
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// The abstract unix socket.
-    Abstract,
-    /// The unix socket in `UCR_SOCKET_DIR`.
-    Directory,
-    /// All the ways to the peer's IP addresses, which are worked out only if they are needed.
-    Network,
-    Tcp(Way),
-    /// A listener, at which a client first has to ask to be let in.
-    Listener(SocketAddr),
-    /// The same listener, for a client that has its ticket but has had to give up its socket.
-    Return(SocketAddr),
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Abstract => f.write_str("mm: local socket"),
-            Self::Directory => f.write_str("mm: socket in UCR_SOCKET_DIR"),
-            Self::Network => f.write_str("tcp"),
-            Self::Tcp(way) => write!(f, "tcp: {way}"),
-            Self::Listener(address) | Self::Return(address) => write!(f, "tcp: {address}"),
-        }
-    }
-}
 
 /// A peer that is not yet connected.
 #[derive(Default)]
@@ -101,20 +73,6 @@ pub struct Dial {
     cause: Option<(ErrorKind, String)>,
     /// The ticket that this side has issued to a client.
     pub ticket: Option<u64>,
-}
-
-impl Route {
-    fn address(self) -> Option<SocketAddr> {
-        match self {
-            Self::Abstract | Self::Directory | Self::Network => None,
-            Self::Tcp(way) => Some(way.to),
-            Self::Listener(address) | Self::Return(address) => Some(address),
-        }
-    }
-
-    fn is_local(self) -> bool {
-        matches!(self, Self::Abstract | Self::Directory)
-    }
 }
 
 impl Dial {

@@ -111,7 +111,7 @@ impl Local {
 
     pub fn whereabouts_of(&self, peer: &Address) -> Whereabouts {
         match (self.address.network, peer.network) {
-            (0, _) | (_, 0) => Whereabouts::Unknown,
+            (0, _) | (_, 0) => self.publisher.view().guess_whereabouts(&peer.targets),
             (here, there) if here == there => Whereabouts::Here,
             _ => Whereabouts::Elsewhere,
         }

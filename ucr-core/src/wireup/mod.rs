@@ -20,6 +20,7 @@ pub mod local;
 pub mod message;
 pub mod network;
 mod room;
+mod route;
 #[cfg(test)]
 mod tests;
 

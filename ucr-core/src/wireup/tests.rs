@@ -1,14 +1,15 @@
 //! Peers that have the secret, but abuse the handshake.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
 use rustix::thread::Uid;
-use ucr_transports::frame::Header;
+use ucr_transports::frame::{DIVISIBLE, Header};
 
 use super::local::{Host, Local};
 use super::message::{Hello, Message};
+use super::network::gauge::FULL_BYTES;
 use super::{auth, listeners};
 use crate::proto::id::WorkerId;
 use crate::select::Attach;
@@ -37,10 +38,9 @@ fn ask(worker: &Worker, socket: &mut UnixStream, message: &Message) -> Option<Me
     Some(Message::decode(Header::decode(*header).0, body).unwrap())
 }
 
-/// Proves a socket as a dialer's, and returns it with the session that the worker has given it.
-fn prove(worker: &Worker, dialer: WorkerId, session: u64) -> Option<(UnixStream, u64)> {
-    let (address, profile) =
-        (worker.address(), local().profile(session, Default::default(), false, 0));
+/// Greets the worker as a dialer, and returns the socket with the proof to give on it.
+fn greet(worker: &Worker, dialer: WorkerId) -> (UnixStream, u128) {
+    let address = worker.address();
     let name = SocketAddr::from_abstract_name(listeners::socket_name(address.id)).unwrap();
     let mut socket = UnixStream::connect_addr(&name).unwrap();
     socket.set_nonblocking(true).unwrap();
@@ -49,7 +49,13 @@ fn prove(worker: &Worker, dialer: WorkerId, session: u64) -> Option<(UnixStream,
     else {
         panic!()
     };
-    let mac = auth::confirm(address.secret, &hello, nonce, mac).unwrap();
+    (socket, auth::confirm(address.secret, &hello, nonce, mac).unwrap())
+}
+
+/// Proves a socket as a dialer's, and returns it with the session that the worker has given it.
+fn prove(worker: &Worker, dialer: WorkerId, session: u64) -> Option<(UnixStream, u64)> {
+    let (mut socket, mac) = greet(worker, dialer);
+    let profile = local().profile(session, Default::default(), false, 0);
     match ask(worker, &mut socket, &Message::Confirm { mac, profile })? {
         Message::Profile(profile) => Some((socket, profile.session)),
         _ => None,
@@ -63,6 +69,27 @@ const LEADER: WorkerId = WorkerId(u64::MAX);
 fn one_peer_cannot_fill_the_room_for_handshakes() {
     let worker = Context::with_config(config()).unwrap().worker().unwrap();
     assert_eq!((0..60).filter_map(|_| prove(&worker, LEADER, 1)).collect::<Vec<_>>().len(), 40);
+}
+
+#[test]
+fn neither_probes_nor_filler_go_on_for_ever() {
+    let worker = Context::with_config(config()).unwrap().worker().unwrap();
+    let (mut socket, mac) = greet(&worker, LEADER);
+    assert!((0..300).any(|_| ask(&worker, &mut socket, &Message::Probe { mac }).is_none()));
+
+    let (mut socket, mac) = greet(&worker, LEADER);
+    assert!(matches!(ask(&worker, &mut socket, &Message::Probe { mac }), Some(Message::Probed(_))));
+    socket.write_all(&Header::new(DIVISIBLE, 0).encode(u32::MAX)).unwrap();
+    let mut written = 0;
+    loop {
+        match socket.write(&[0; 1 << 16]) {
+            Ok(count) => written += count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => _ = worker.progress().unwrap(),
+            Err(_) => break,
+        }
+        assert!(written < 3 * FULL_BYTES);
+    }
+    assert!(written > FULL_BYTES);
 }
 
 #[test]

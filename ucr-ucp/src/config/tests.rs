@@ -131,6 +131,22 @@ fn any_other_gets_one_that_names_it() {
 }
 
 #[test]
+fn a_missing_device_is_reported_by_the_translation_or_by_the_engine() {
+    for (line, reports) in [
+        ("UCX_NET_DEVICES=absent0", [1, 0]),
+        ("UCX_NET_DEVICES=absent0 UCX_WARN_INVALID_CONFIG=n", [0, 0]),
+        ("UCX_NET_DEVICES=absent0 UCR_NET_DEVICES=absent1", [0, 1]),
+    ] {
+        let (mut config, warnings) = translated(line);
+        assert_eq!(
+            [warnings.len(), config.take_device_warning().iter().count()],
+            reports,
+            "{line}"
+        );
+    }
+}
+
+#[test]
 fn a_bad_value_is_an_error_that_names_it() {
     for line in [
         "UCX_RNDV_THRESH=lots",

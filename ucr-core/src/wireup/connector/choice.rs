@@ -12,12 +12,12 @@ use crate::log::log;
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 use crate::wireup::attempt::{Attempt, Awaiting};
-use crate::wireup::dial::Route;
 use crate::wireup::listeners::say;
 use crate::wireup::message::Message;
 use crate::wireup::network::Way;
 use crate::wireup::network::contest::{self, Contest, Known, LONGEST_WAIT, Score, Stage};
 use crate::wireup::network::gauge::{FULL_BYTES, Gauge, Pace};
+use crate::wireup::route::Route;
 
 /// How long the other ways have to answer, after the peer has last answered on any.
 const GATHERING_TIME: Duration = Duration::from_millis(100);

@@ -9,8 +9,8 @@ use super::{Connector, STRANGER};
 use crate::error::{ErrorKind, Result, explain};
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
-use crate::wireup::dial::Route;
 use crate::wireup::network::MOST_WAYS;
+use crate::wireup::route::Route;
 
 /// One lookup serves all the dials to its host and port that start before it ends.
 pub(super) struct Pending {

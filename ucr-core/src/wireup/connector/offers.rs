@@ -6,16 +6,21 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::Connector;
+use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 use crate::select::Lanes;
 use crate::wireup::address::Address;
+use crate::wireup::attempt::Attempt;
 use crate::wireup::network::Whereabouts;
 
 /// More peers than this get offers only once one has said that it cannot reach this worker, and
 /// then this many at a time. A large job on a sound network thus stays sparsely connected.
 const MOST_OFFERS: usize = 32;
+/// After this long a call is not merely late because a packet was lost.
+const HANGING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Offers {
@@ -38,6 +43,15 @@ impl Connector {
             }
             due.push_back(Arc::downgrade(address));
         }
+    }
+
+    /// Whether this side has dialled the peer, and none of its calls has got through.
+    pub(super) fn has_called_in_vain(&self, id: PeerId) -> bool {
+        let Some(dial) = self.dials.get(&id) else { return false };
+        let attempts = dial.attempts.iter().map(|&index| &self.attempts[index]);
+        let mut calls = attempts.filter(|attempt| attempt.route().is_some());
+        let has_lasted = calls.clone().any(|call| self.now >= call.since + HANGING_TIME);
+        dial.awaits_call || has_lasted && !calls.any(Attempt::is_connected)
     }
 
     /// Whether [`Self::make_offers`] may have work.

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use ucr_transports::sys::socket;
 
@@ -13,18 +12,17 @@ use crate::proto::node::Node;
 use crate::proto::ops::forgotten;
 use crate::token::Token;
 use crate::wireup::attempt::{Abandoned, Attempt, Awaiting, Origin, Prepared, Then};
-use crate::wireup::dial::{Route, is_shortage};
+use crate::wireup::dial::is_shortage;
 use crate::wireup::listeners::{hang_up, say};
 use crate::wireup::message::{Hello, Message, Profile, Trial, Why};
 use crate::wireup::network::gauge::{Gauge, Pace};
+use crate::wireup::route::Route;
 use crate::wireup::{auth, establish, random};
 
 /// Every route in both directions fits, but one peer cannot take all the room.
 const MOST_ATTEMPTS_PER_PEER: usize = 40;
 /// No handshake has as many steps, even with its probes.
 const MOST_STEPS: u8 = 16;
-/// After this long a call is not merely late because a packet was lost.
-const HANGING_TIME: Duration = Duration::from_secs(2);
 
 impl Connector {
     /// Moves an attempt on as far as its socket allows.
@@ -133,7 +131,9 @@ impl Connector {
                 }
             }
             (Awaiting::Confirm { hello, mac }, Message::Probe { mac: given }, _)
-                if given == mac && attempt.steps < MOST_STEPS =>
+                if given == mac
+                    && hello.target == self.local.address.id.0
+                    && attempt.steps < MOST_STEPS =>
             {
                 let near = || self.local.publisher.view().end_of(attempt.channel.socket());
                 let gauge =
@@ -275,18 +275,9 @@ impl Connector {
         let dial = self.dials.get(&id);
         let (credit, segment_errno) =
             (node.first_credit(id), dial.map_or(0, |it| it.segment_errno));
-        let hangs = |it: &Attempt| self.now >= it.since + HANGING_TIME && !it.is_connected();
-        let has_called_in_vain = dial.is_some_and(|dial| {
-            let own = dial
-                .attempts
-                .iter()
-                .map(|&it| &self.attempts[it])
-                .filter(|it| it.route().is_some());
-            dial.awaits_call || own.clone().any(hangs) && !own.clone().any(Attempt::is_connected)
-        });
         let profile =
             self.local.profile(session, credit, attempt.channel.is_local(), segment_errno);
-        Ok(Profile { has_called_in_vain, ..profile })
+        Ok(Profile { has_called_in_vain: self.has_called_in_vain(id), ..profile })
     }
 
     /// Finds or makes the peer that an accepted socket has proved to come from.

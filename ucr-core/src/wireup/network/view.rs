@@ -31,7 +31,7 @@ impl Scope {
             Self::Everywhere
         } else if interfaces::names().iter().any(|name| filter.allows(name)) {
             Self::Listed
-        } else if rdma_ports().iter().any(|(device, port)| filter.allows_port(device, *port)) {
+        } else if rdma_ports().iter().any(|(device, port)| filter.asks_for_port(device, *port)) {
             Self::WireUpOnly
         } else {
             Self::Nowhere

@@ -88,6 +88,12 @@ impl View {
         (ways, failures)
     }
 
+    /// Where a peer is whose address does not tell, as happens without `/proc`.
+    pub fn guess_whereabouts(&self, targets: &[SocketAddr]) -> Whereabouts {
+        let is_own = |to: &SocketAddr| self.all.iter().any(|it| it.ip == to.ip());
+        if targets.iter().all(is_own) { Whereabouts::Unknown } else { Whereabouts::Elsewhere }
+    }
+
     /// The way to a listener. The application has chosen that, so it is dialled through any
     /// interface if no allowed one leads there.
     pub fn way_to_listener(&self, to: SocketAddr) -> Way {
@@ -126,9 +132,14 @@ impl View {
             }
             way
         };
-        let own = self.usable().filter(|it| needs_scope(it.ip)).take(MOST_DEVICES);
-        let ways = Vec::from_iter(own.map(through));
-        if ways.is_empty() { Err("this side has no link-local address".into()) } else { Ok(ways) }
+        let is_home = !is_away && self.all.iter().any(|it| it.ip == to.ip());
+        let own = self.usable().filter(|it| needs_scope(it.ip) && (!is_home || it.ip == to.ip()));
+        let ways = Vec::from_iter(own.take(MOST_DEVICES).map(through));
+        if ways.is_empty() {
+            Err("this side may use no link-local address that leads there".into())
+        } else {
+            Ok(ways)
+        }
     }
 
     /// The kernel's own choice, and a way from each other device that leads there too.

@@ -56,7 +56,7 @@ fn a_name_with_several_addresses_reaches_its_listener_as_one_client() {
         let peer = if let Some(listener) = &listener {
             let incoming = listener.accept().unwrap();
             // Meanwhile the next address would have had its turn.
-            member.linger(80 * MOMENT);
+            member.linger(20 * MOMENT);
             let peer = incoming.accept().unwrap();
             assert!(!listener.iaccept().is_done());
             peer

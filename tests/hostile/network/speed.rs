@@ -1,11 +1,12 @@
 //! Of several networks, the fastest carries the messages.
 
+use std::net::TcpListener;
 use std::thread;
 use std::time::Duration;
 
 use ucr_testkit::{Ranks, pattern};
 
-use super::{assert_carried_by, cable, dead_end, device, on_both, sent_on, two_hosts};
+use super::{assert_carried_by, cable, dead_end, device, meet, on_both, sent_on, two_hosts};
 use crate::support::{Member, SMALL, finish};
 
 fn throttle(device: &str, bucket: &str) -> String {
@@ -28,7 +29,7 @@ fn a_slow_network_is_passed_over_whichever_end_is_slow_and_whoever_dials() {
         let slow_down = |ranks: Ranks, &host| ranks.prepare(host, &throttle(slow, bucket));
         slow_hosts.iter().fold(two_networks(), slow_down).run(|rank| {
             let member = Member::join(rank);
-            assert_carried_by(&member, &super::meet(&member, dialers), fast);
+            assert_carried_by(&member, &meet(&member, dialers), fast);
         });
     }
 }
@@ -40,7 +41,7 @@ fn a_fast_routed_network_beats_a_slow_direct_one() {
     let route = |n| format!("ip route add default via 10.{}.0.1 dev eth1 onlink", 3 - n);
     on_both(ranks, |n| format!("{}; {}", route(n), throttle("eth0", "32k"))).run(|rank| {
         let member = Member::join(rank);
-        assert_carried_by(&member, &super::meet(&member, &[0]), "eth1");
+        assert_carried_by(&member, &meet(&member, &[0]), "eth1");
     });
 }
 
@@ -53,7 +54,7 @@ fn a_network_that_loses_long_packets_is_passed_over() {
     });
     ranks.run(|rank| {
         let member = Member::join(rank);
-        assert_carried_by(&member, &super::meet(&member, &[0]), "eth1");
+        assert_carried_by(&member, &meet(&member, &[0]), "eth1");
     });
 }
 
@@ -73,8 +74,20 @@ fn a_peer_that_turns_busy_after_its_first_answer_gets_the_fast_network() {
         if rank.index() == 1 {
             thread::sleep(Duration::from_millis(600));
         }
-        assert_carried_by(&member, &super::meet(&member, &[0]), "eth1");
+        assert_carried_by(&member, &meet(&member, &[0]), "eth1");
         drop(peer);
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_stranger_that_takes_a_call_and_says_nothing_does_not_hold_up_the_race() {
+    let ranks =
+        on_both(two_networks(), |_| throttle("eth0", "32k")).env("UCR_TCP_PORT_RANGE", "7000");
+    ranks.env_of(1, "UCR_TCP_ADVERTISE", "192.0.2.2:9000").run(|rank| {
+        let _stranger = TcpListener::bind("0.0.0.0:9000").unwrap();
+        let member = Member::join(rank);
+        assert_carried_by(&member, &meet(&member, &[0]), "eth1");
     });
 }
 
@@ -126,7 +139,7 @@ fn one_network_is_not_measured_however_many_addresses_it_has() {
         })
         .run(|rank| {
             let member = Member::join(rank);
-            let peer = super::meet(&member, &[0]);
+            let peer = meet(&member, &[0]);
             assert_eq!(device(&peer), "eth0");
             assert!(sent_on("eth0") < 20 << 10, "{}", sent_on("eth0"));
             member.sync();

@@ -311,13 +311,13 @@ impl Connector {
     fn race(&mut self, id: PeerId, route: Route, mut channel: Channel) {
         let target = self.dial_of(id).target.filter(|_| !matches!(route, Route::Listener(_)));
         let greeted = self.greet(&mut channel, target);
-        // A socket that connected at once is on this host, where a busy peer is likelier than a decoy.
         let is_hanging = |&index: &usize| !self.attempts[index].is_connected();
         let earlier = self.dials.get(&id).map_or(&[][..], |dial| &dial.attempts);
-        let head_start = match channel.has_backlog() {
-            false => 8 * HEAD_START,
-            true if !earlier.is_empty() && earlier.iter().all(is_hanging) => SHORT_HEAD_START,
-            true => HEAD_START,
+        let head_start = match route {
+            // On this host a busy peer is likelier than a decoy.
+            Route::Tcp(way) if way.stays_home() => 8 * HEAD_START,
+            _ if !earlier.is_empty() && earlier.iter().all(is_hanging) => SHORT_HEAD_START,
+            _ => HEAD_START,
         };
         // Even the last route starts while half of the time is left.
         let longest = self.local.host.config.connect_timeout / (2 * MOST_WAYS as u32);

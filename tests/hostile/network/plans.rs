@@ -67,6 +67,18 @@ fn the_second_of_two_interfaces_in_one_subnet_can_be_chosen() {
 
 #[test]
 #[ignore = "needs root and iproute2"]
+fn a_caller_that_arp_sends_to_the_other_interface_of_the_subnet_gets_in() {
+    let ranks = two_hosts().prepare(1, &dead_end("eth1", "192.0.2.12/24"));
+    ranks.env_of(1, "UCR_NET_DEVICES", "eth1").env("UCR_TCP_PORT_RANGE", "7000-7001").run(|rank| {
+        let _on_the_first_port = Context::new().unwrap().worker().unwrap();
+        let member = Member::join(rank);
+        assert!(format!("{:?}", member.addresses[1]).contains("192.0.2.12:7001"));
+        assert_carried_by(&member, &meet(&member, &[0]), "eth0");
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
 fn an_ipv6_address_is_listened_on_while_the_kernel_still_looks_for_a_duplicate() {
     let twins = cable(two_hosts(), "eth1", |n| format!("2001:db8::1{n}/64"));
     twins.env("UCR_NET_DEVICES", "eth1").run(|rank| {

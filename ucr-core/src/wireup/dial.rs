@@ -314,6 +314,7 @@ impl Dial {
     /// What the peer fails with when nothing is left to try.
     pub fn verdict(&mut self) -> (ErrorKind, String) {
         self.cause.take().unwrap_or_else(|| {
+            self.failures.dedup();
             let mut why = format!("no lane reaches it: {}", self.failures.join("; "));
             if let Some((time, _)) = self.callback.filter(|_| self.awaits_call) {
                 why += &format!(

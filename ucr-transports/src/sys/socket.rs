@@ -74,14 +74,13 @@ pub fn listen_tcp(address: SocketAddr) -> io::Result<Socket> {
     listen_with(address, |_| Ok(()))
 }
 
-/// Listens on an address of the device `index`. If `is_tied`, only for what comes through that
-/// device, through which the answers then leave whatever the routes say.
-pub fn listen_at_device(address: SocketAddr, index: u32, is_tied: bool) -> io::Result<Socket> {
+/// Listens on an address of the device `index`.
+pub fn listen_at_device(address: SocketAddr, index: u32) -> io::Result<Socket> {
     let tie = |socket: &Socket| bind_source(socket, None, Some(index));
     let is_not_there = |result: &io::Result<Socket>| {
         result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
     };
-    let mut result = listen_with(address, |socket| if is_tied { tie(socket) } else { Ok(()) });
+    let mut result = listen_tcp(address);
     // An address in a VRF exists only for the sockets of its device.
     if is_not_there(&result) {
         result = listen_with(address, tie);
@@ -91,6 +90,19 @@ pub fn listen_at_device(address: SocketAddr, index: u32, is_tied: bool) -> io::R
         result = listen_with(address, |socket| socket.set_freebind_v4(true));
     }
     result
+}
+
+/// Takes over from a `listener` the callers that come through the device `index`. Their answers then
+/// leave through it too, whatever the routes say.
+pub fn listen_beside(listener: &Socket, index: u32) -> io::Result<Socket> {
+    let address = listener.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+    // The listener was bound without this option, so no other worker has its port or can get it.
+    listener.set_reuse_port(true)?;
+    listen_with(address, |socket| {
+        socket.set_reuse_port(true)?;
+        socket.set_freebind_v4(true)?;
+        bind_source(socket, None, Some(index))
+    })
 }
 
 fn listen_with(

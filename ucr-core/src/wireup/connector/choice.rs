@@ -193,9 +193,9 @@ impl Connector {
             let view = self.local.publisher.view();
             let describe = |Score { way, bytes, ends }: &Score| {
                 let [near, far] = ends.map(|end| end.mbps.map_or("?".into(), |it| it.to_string()));
-                let device = view.name_of(ends[0].index);
+                let (device, ip) = (view.name_of(ends[0].index), way.to.ip());
                 format!(
-                    "{device} to {way} carried {bytes} bytes each way, and states {near} and {far} Mb/s"
+                    "{device} to {ip} carried {bytes} bytes each way, and states {near} and {far} Mb/s"
                 )
             };
             let results = Vec::from_iter(scores.iter().map(describe)).join("; ");

@@ -187,29 +187,29 @@ fn listen_on_each(
     };
     let mut failure = None;
     for result in results {
-        match result.and_then(|socket| Ok((port_of(&socket)?, sockets.add(socket)?))) {
-            Ok((bound, ())) => *port = bound,
-            Err(error) => failure = Some(error),
-        }
+        let add = |socket: Socket| {
+            let bound = port_of(&socket)?;
+            sockets.add(socket).map(|()| *port = bound)
+        };
+        failure = result.and_then(|all| all.into_iter().try_for_each(add)).err().or(failure);
     }
     // One address that cannot be bound costs only itself.
     failure.filter(|it| *port == 0 || socket::is_out_of_descriptors(it)).map_or(Ok(()), Err)
 }
 
 /// A `port` of 0 becomes the one that the kernel has picked.
-fn listen_at(own: &Interface, port: &mut u16, view: &View) -> io::Result<Socket> {
+fn listen_at(own: &Interface, port: &mut u16, view: &View) -> io::Result<Vec<Socket>> {
     let address = match own.ip {
         IpAddr::V6(ip) if needs_scope(own.ip) => SocketAddrV6::new(ip, *port, 0, own.index).into(),
         ip => SocketAddr::new(ip, *port),
     };
-    let socket = match is_answered_elsewhere(own, view) {
-        // An old kernel lets only root tie a socket.
-        true => socket::listen_at_device(address, own.index, true)
-            .or_else(|_| socket::listen_at_device(address, own.index, false)),
-        false => socket::listen_at_device(address, own.index, false),
-    }?;
+    let socket = socket::listen_at_device(address, own.index)?;
     *port = port_of(&socket)?;
-    Ok(socket)
+    // The first socket stays, since ARP may send callers of this address to the other device. It is
+    // all that there is on an old kernel, which lets only root bind to a device.
+    let beside =
+        is_answered_elsewhere(own, view).then(|| socket::listen_beside(&socket, own.index));
+    Ok([socket].into_iter().chain(beside.and_then(Result::ok)).collect())
 }
 
 /// Whether the kernel would answer this address's neighbours through another device of the subnet.

@@ -64,8 +64,18 @@ impl Way {
 
 impl fmt::Display for Way {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.to)?;
-        self.binding.0.map_or(Ok(()), |from| write!(f, " from {from}"))
+        match self.binding {
+            // There is such a way for each pair of interfaces, and they mostly fail alike.
+            _ if needs_scope(self.to.ip()) => write!(f, "link-local port {}", self.to.port()),
+            (None, _) => write!(f, "{}", self.to),
+            (Some(from), None) => write!(f, "{} from {from}", self.to),
+            (Some(from), Some(_)) => write!(
+                f,
+                "{} from {from} (whose interface the routes do not choose; if it shares a switch \
+                 with another, set the sysctl net.ipv4.conf.all.arp_ignore=1 on both hosts)",
+                self.to
+            ),
+        }
     }
 }
 
@@ -80,7 +90,9 @@ impl View {
         for &to in targets {
             match self.ways_to(to, whereabouts) {
                 Ok(found) => ways.extend(found),
-                Err(why) => failures.push(format!("tcp: {to}: {why}")),
+                Err(why) => {
+                    failures.push(format!("tcp: {}: {why}", Way::unbound(to, Outlook::Unlikely)))
+                }
             }
         }
         ways.sort_by_key(|way| way.outlook);

@@ -69,7 +69,7 @@ impl Config {
     }
 
     fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
-        let mut config = Self::default();
+        let (mut config, mut unknown) = (Self::default(), Vec::new());
         for (name, value) in variables {
             let name = name.to_string_lossy();
             let upper = name.to_ascii_uppercase();
@@ -77,7 +77,7 @@ impl Config {
                 continue;
             }
             let Some(index) = position(&name) else {
-                config.warnings.push(not_a_setting(&name));
+                unknown.push(name.into_owned());
                 continue;
             };
             let value = value.to_str().ok_or_else(|| {
@@ -85,6 +85,10 @@ impl Config {
             })?;
             config.assign(index, value, Origin::Environment)?;
         }
+        let services =
+            Vec::from_iter(unknown.iter().filter_map(|it| it.strip_suffix("_SERVICE_HOST")));
+        let mistyped = unknown.iter().filter(|name| !services.iter().any(|it| describes(name, it)));
+        config.warnings.extend(mistyped.map(|name| not_a_setting(name)));
         config.warnings.sort();
         Ok(config)
     }
@@ -144,6 +148,16 @@ impl fmt::Debug for Config {
 
 fn position(name: &str) -> Option<usize> {
     DECLARED.iter().position(|declared| declared.name == name)
+}
+
+/// Whether Kubernetes gives pods the variable `name` for a Service that is called `service`.
+fn describes(name: &str, service: &str) -> bool {
+    let Some(rest) = name.strip_prefix(service) else { return false };
+    matches!(rest, "_SERVICE_HOST" | "_SERVICE_PORT" | "_PORT")
+        || rest.starts_with("_SERVICE_PORT_")
+        || rest
+            .strip_prefix("_PORT_")
+            .is_some_and(|it| it.starts_with(|c: char| c.is_ascii_digit()))
 }
 
 fn refuse(declared: &Declared, value: &str, why: &str) -> Error {

@@ -117,6 +117,19 @@ fn a_mistyped_name_gets_a_suggestion() {
 }
 
 #[test]
+fn the_variables_of_a_kubernetes_service_are_no_mistyped_settings() {
+    let endings = "PORT PORT_80_TCP PORT_53_UDP_ADDR SERVICE_PORT SERVICE_PORT_HTTP SERVICE_HOST";
+    for service in ["UCR", "UCR_TCP", "UCR_MY_JOB"] {
+        let injected = endings.split(' ').map(|ending| format!("{service}_{ending}"));
+        let names = injected.chain(["UCR_PORT_RANGE", "UCR_ROOT_PORT"].map(String::from));
+        let config = Config::from_variables(names.map(|it| (it.into(), "x".into()))).unwrap();
+        let warned = Vec::from_iter(config.warnings().iter().flat_map(|it| it.split(' ').next()));
+        assert_eq!(warned, ["UCR_PORT_RANGE", "UCR_ROOT_PORT"]);
+    }
+    assert_eq!(from(&[("UCR_PORT", "7000")]).unwrap().warnings().len(), 1);
+}
+
+#[test]
 fn each_value_knows_its_origin_and_an_empty_one_is_the_default() {
     let config = from(&[("UCR_TLS", "mm"), ("UCR_RANK", "3"), ("UCR_SIZE", " ")]).unwrap();
     let config = config.set("ucr_tls", "tcp").unwrap();

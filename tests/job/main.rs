@@ -10,6 +10,7 @@ mod launches;
 mod limits;
 mod remedies;
 mod scaling;
+mod servers;
 mod users;
 
 use ucr::{Error, Job, Sum};

@@ -19,6 +19,7 @@ mod variables;
 mod watcher;
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 use std::{fmt, io};
 
 pub use termination::{abort, can_end_job};
@@ -29,6 +30,9 @@ use super::card::{CardBytes, Membership, job_error};
 use super::deadline::Deadline;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+
+/// The time that a launcher's server has for a request, however little is left of the timeout.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What started a job's ranks, and so how they found each other.
 ///
@@ -131,6 +135,8 @@ impl Launch {
         make_card: impl FnOnce(Membership) -> Result<CardBytes>,
     ) -> Result<(Membership, Vec<u8>)> {
         let deadline = Deadline::after(config.join_timeout);
+        // Once all ranks have come, only a server that stops answering ends the join.
+        let patience = config.join_timeout.max(LEAST_PATIENCE);
         let notice = |rank| Notice::new(rank, self.hint);
         let hinted = |error: Error| match error.kind() {
             ErrorKind::TimedOut => Error::new(error.kind(), format!("{error}{}", self.hint)),
@@ -155,7 +161,7 @@ impl Launch {
                 let notice = notice(access.rank());
                 let session = pmi::Session::open(access, deadline, &notice).map_err(failed)?;
                 let membership = session.membership;
-                Ok((membership, session.gather(&make_card(membership)?, deadline).map_err(failed)?))
+                Ok((membership, session.gather(&make_card(membership)?, patience).map_err(failed)?))
             }
             &Channel::Pmix { rank, ref rival } => {
                 claim_channel()?;

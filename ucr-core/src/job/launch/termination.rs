@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::process;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::fs::{FileType, fstat};
@@ -39,7 +40,7 @@ pub enum Termination {
 }
 
 /// Keeps a PMI channel open, and leaves it to the watcher to finalize it when the rank has ended.
-pub fn keep_pmi(channel: Socket, rank: usize, size: usize) {
+pub fn keep_pmi(channel: Socket, rank: usize, size: usize, patience: Duration) {
     // In a pid namespace that hides the launcher, the watcher may be killed with the rank, and
     // Hydra would take the missing `finalize` for a failure.
     // A TCP connection does not tell the launcher's pid.
@@ -48,7 +49,7 @@ pub fn keep_pmi(channel: Socket, rank: usize, size: usize) {
     let termination =
         TERMINATION.get_or_init(|| Termination::Pmi { channel, is_closed: false.into() });
     if size == 1 || !outlives_rank || !watch(termination, rank) {
-        termination.finalize();
+        termination.finalize(patience);
     }
 }
 
@@ -109,11 +110,11 @@ impl Termination {
     }
 
     /// For the watcher: tells the launcher that this rank's end is no failure.
-    pub fn finalize(&self) {
+    pub fn finalize(&self, patience: Duration) {
         if let Self::Pmi { channel, is_closed } = self {
             // The flag guards no other memory.
             is_closed.store(true, Ordering::Relaxed);
-            pmi::finalize(channel);
+            pmi::finalize(channel, patience);
         }
     }
 

@@ -16,6 +16,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use rustix::fs::{FlockOperation, Mode, OFlags, RawDir, fcntl_lock, inotify, open};
 use rustix::io::{Errno, pread, read, write};
@@ -150,7 +151,7 @@ impl Watcher {
         write(&self.descriptors.ready, &[0])?;
         // An exit status that cannot be read counts as success, so that no healthy job is ended.
         match self.wait_for_status() {
-            None | Some(0) => self.termination.finalize(),
+            None | Some(0) => self.termination.finalize(Duration::MAX),
             Some(status) if libc::WIFSIGNALED(status) => {
                 let signal = libc::WTERMSIG(status);
                 self.end_job("was killed by signal", signal, 128 + signal);

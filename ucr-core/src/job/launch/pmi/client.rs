@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-use super::REPLY_TIME;
 use crate::job::card::{CARD_LEN, CardBytes, Membership};
 use crate::job::deadline::Deadline;
-use crate::job::launch::is_transient;
 use crate::job::launch::notice::{Notice, at_barrier};
+use crate::job::launch::{LEAST_PATIENCE, is_transient};
 
 /// A rank that has waited this long at the barrier publishes its arrival, so that others can name
 /// the missing ranks.
@@ -24,6 +23,10 @@ type Verdict = Result<(), String>;
 pub struct Client<'a> {
     stream: BufReader<Socket>,
     notice: &'a Notice<'a>,
+    /// The end of the time for joining.
+    deadline: Deadline,
+    /// How long a reply may take, even if that is past the deadline.
+    patience: Duration,
     /// The part of a line that had arrived when a read timed out.
     partial: Vec<u8>,
     /// The name of the job's key-value space.
@@ -43,11 +46,13 @@ fn succeeded(reply: &str) -> bool {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(socket: Socket, notice: &'a Notice<'a>) -> io::Result<Self> {
-        socket.set_write_timeout(Some(REPLY_TIME))?;
+    pub fn new(socket: Socket, deadline: Deadline, notice: &'a Notice<'a>) -> io::Result<Self> {
+        socket.set_write_timeout(Some(deadline.left().max(LEAST_PATIENCE)))?;
         Ok(Self {
             stream: BufReader::new(socket),
             notice,
+            deadline,
+            patience: LEAST_PATIENCE,
             partial: Vec::new(),
             space: String::new(),
             verdict: None,
@@ -61,7 +66,7 @@ impl<'a> Client<'a> {
         let mut settings = String::new();
         // One line each sets the size, the rank and a debug flag.
         for _ in 0..3 {
-            settings += &(self.reply(Deadline::after(REPLY_TIME))? + " ");
+            settings += &(self.reply(self.reply_due())? + " ");
         }
         let number = |key| field(&settings, key)?.parse().ok();
         let numbers = number("rank").zip(number("size"));
@@ -85,11 +90,12 @@ impl<'a> Client<'a> {
 
     /// `None` unless all ranks came in time. Nobody sees a `put` before the barrier ends, so ranks
     /// that wait long publish their arrival in the launcher's name service, where it shows at once.
-    pub fn barrier(&mut self, me: Membership, deadline: Deadline) -> io::Result<Option<Verdict>> {
+    pub fn barrier(&mut self, me: Membership) -> io::Result<Option<Verdict>> {
+        let deadline = self.deadline;
         self.send("barrier_in")?;
         if !self.await_barrier(Deadline::after(PUBLISH_AFTER.min(deadline.left() / 4)))? {
             let request = format!("publish_name service=ucr-{}-{} port=here", self.space, me.rank);
-            self.is_published = succeeded(&self.ask(&request, Deadline::after(REPLY_TIME))?);
+            self.is_published = succeeded(&self.ask(&request, self.reply_due())?);
         }
         let notice = self.notice;
         while !self.await_barrier(deadline.min(notice.due()))? && !deadline.has_passed() {
@@ -124,7 +130,9 @@ impl<'a> Client<'a> {
         absent
     }
 
-    pub fn collect(&mut self, size: usize) -> io::Result<Vec<u8>> {
+    /// Fetches all cards, and waits for each with this `patience`.
+    pub fn collect(&mut self, size: usize, patience: Duration) -> io::Result<Vec<u8>> {
+        self.patience = patience;
         let mut table = vec![0; size * CARD_LEN];
         for (rank, card) in table.chunks_mut(CARD_LEN).enumerate() {
             let value =
@@ -142,13 +150,17 @@ impl<'a> Client<'a> {
     }
 
     fn require(&mut self, request: &str) -> io::Result<String> {
-        let reply = self.ask(request, Deadline::after(REPLY_TIME))?;
+        let reply = self.ask(request, self.reply_due())?;
         if !succeeded(&reply) {
             // A value holds a worker's secret, so it stays out of the message.
             let request = request.split(" value=").next().unwrap_or_default();
             return Err(io::Error::other(format!("`{request}` was answered with `{reply}`")));
         }
         Ok(reply)
+    }
+
+    fn reply_due(&self) -> Deadline {
+        self.deadline.max(Deadline::after(self.patience))
     }
 
     fn ask(&mut self, request: &str, deadline: Deadline) -> io::Result<String> {

@@ -38,7 +38,8 @@ pub fn dialled(address: &str, deadline: Deadline, notice: &Notice<'_>) -> io::Re
     // Hydra gives the name of the rank's own host, which need not resolve.
     let is_own = rustix::system::uname().nodename().to_bytes() == host.as_bytes();
     let own = is_own.then(|| dial::connect((Ipv4Addr::LOCALHOST, port).into()).ok()).flatten();
-    let socket = own.map_or_else(|| connect_any(resolve(host, deadline, notice)?, port), Ok)?;
+    let socket =
+        own.map_or_else(|| connect_any(resolve(host, deadline, notice)?, port, deadline), Ok)?;
     socket.set_tcp_nodelay(true)?;
     Ok(socket)
 }
@@ -57,11 +58,14 @@ fn resolve(host: &str, deadline: Deadline, notice: &Notice<'_>) -> io::Result<Ve
     }
 }
 
-fn connect_any(addresses: Vec<SocketAddr>, port: u16) -> io::Result<Socket> {
+fn connect_any(addresses: Vec<SocketAddr>, port: u16, deadline: Deadline) -> io::Result<Socket> {
     let mut outcome = Err(io::ErrorKind::NotFound.into());
     for mut address in addresses {
         address.set_port(port);
         outcome = outcome.or_else(|_| dial::connect(address));
+        if deadline.has_passed() {
+            break;
+        }
     }
     outcome.map_err(|cause| {
         io::Error::other(format!(

@@ -16,12 +16,12 @@ use ucr_transports::sys::clock::Stopwatch;
 use self::client::Client;
 use super::notice::{Notice, missing};
 use super::termination;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::job::card::{CardBytes, Membership, job_error};
 use crate::job::deadline::Deadline;
 
-/// How long the launcher may take over a request that waits for no other rank.
-const REPLY_TIME: Duration = Duration::from_secs(60);
+/// The longest that the launcher may take to confirm the end of a session.
+const FINALIZE_TIME: Duration = Duration::from_secs(60);
 /// How long the launcher may take to end the job before this rank exits by itself.
 const ABORT_TIME: Duration = Duration::from_secs(2);
 
@@ -49,6 +49,11 @@ impl Access {
     }
 
     fn broken(&self, cause: io::Error) -> Error {
+        if cause.kind() == io::ErrorKind::TimedOut {
+            let text = "timed out waiting to join: the launcher's PMI server does not answer. Check \
+                        that the launcher is running, or raise UCR_JOIN_TIMEOUT";
+            return Error::new(ErrorKind::TimedOut, text);
+        }
         job_error(match self {
             Self::Inherited { fd, .. } => format!(
                 "the launcher's PMI channel (PMI_FD={fd}) does not work: {cause}. It serves one \
@@ -74,12 +79,12 @@ impl<'a> Session<'a> {
         let broken = |cause| access.broken(cause);
         let (client, membership) = match *access {
             Access::Inherited { membership, fd } => {
-                let greet = |socket| Client::new(socket, notice)?.init();
+                let greet = |socket| Client::new(socket, deadline, notice)?.init();
                 (connection::inherited(fd, greet).map_err(broken)?, membership)
             }
             Access::Port { id, ref address } => {
                 let socket = connection::dialled(address, deadline, notice).map_err(broken)?;
-                let mut client = Client::new(socket, notice).map_err(broken)?;
+                let mut client = Client::new(socket, deadline, notice).map_err(broken)?;
                 let (rank, size) = client.identify(id).map_err(broken)?;
                 (client.init().map_err(broken)?, Membership::new(rank, size, "PMI_PORT")?)
             }
@@ -87,11 +92,11 @@ impl<'a> Session<'a> {
         Ok(Self { access, client, membership })
     }
 
-    pub fn gather(self, card: &CardBytes, deadline: Deadline) -> Result<Vec<u8>> {
+    pub fn gather(self, card: &CardBytes, patience: Duration) -> Result<Vec<u8>> {
         let Self { access, mut client, membership } = self;
         let broken = |cause| access.broken(cause);
         client.put(membership.rank, card).map_err(broken)?;
-        let verdict = client.barrier(membership, deadline).map_err(broken)?;
+        let verdict = client.barrier(membership).map_err(broken)?;
         match verdict {
             Some(Ok(())) => {}
             Some(Err(reply)) => {
@@ -101,16 +106,16 @@ impl<'a> Session<'a> {
             }
             None => return Err(missing(&client.absent(membership, None), membership.size, "")),
         }
-        let table = client.collect(membership.size).map_err(broken)?;
-        termination::keep_pmi(client.into_socket(), membership.rank, membership.size);
+        let table = client.collect(membership.size, patience).map_err(broken)?;
+        termination::keep_pmi(client.into_socket(), membership.rank, membership.size, patience);
         Ok(table)
     }
 }
 
 /// Ends the session. The watcher calls this, so it must not allocate or lock.
-pub fn finalize(channel: &Socket) {
+pub fn finalize(channel: &Socket, patience: Duration) {
     // Hydra ends the job if it cannot deliver its reply.
-    send_last(channel, b"cmd=finalize\n", REPLY_TIME);
+    send_last(channel, b"cmd=finalize\n", patience.min(FINALIZE_TIME));
 }
 
 /// Has the launcher end the job. The watcher calls this, so it must not allocate or lock.

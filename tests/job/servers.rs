@@ -1,0 +1,52 @@
+//! Launchers' servers that stop answering, or that belong to another launch.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::time::Duration;
+use std::{env, thread};
+
+use ucr::{ErrorKind, Job};
+use ucr_testkit::Ranks;
+
+use crate::assert_says;
+
+/// Plays `mpiexec -pmi-port -n 1`, which never answers the request `unanswered`.
+fn serve_pmi(unanswered: &'static str) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    // SAFETY: the only other thread is the harness's, which waits for this one.
+    unsafe { env::set_var("PMI_PORT", listener.local_addr().unwrap().to_string()) };
+    thread::spawn(move || {
+        let (socket, mut card) = (listener.accept().unwrap().0, String::new());
+        for request in BufReader::new(&socket).lines().map_while(Result::ok) {
+            let field = |key| request.split(' ').find_map(|word| word.strip_prefix(key));
+            card.extend(field("value="));
+            let reply = match field("cmd=").unwrap() {
+                command if command == unanswered => continue,
+                "initack" => "initack\ncmd=set size=1\ncmd=set rank=0\ncmd=set debug=0".to_owned(),
+                "barrier_in" => "barrier_out".to_owned(),
+                _ => format!("result rc=0 kvsname=one value={card}"),
+            };
+            (&socket).write_all(format!("cmd={reply}\n").as_bytes()).unwrap();
+        }
+    });
+}
+
+/// One process for each request. None has the time to wait for a minute.
+fn impatient(requests: &[&str]) -> Ranks {
+    Ranks::new(requests.len()).env("UCR_JOIN_TIMEOUT", "1s").deadline(Duration::from_secs(45))
+}
+
+#[test]
+fn a_mute_pmi_server_is_given_up_at_the_timeout() {
+    let requests = ["initack", "init", "put", "get", "finalize"];
+    impatient(&requests).env("PMI_ID", "0").run(|rank| {
+        let unanswered = requests[rank.index()];
+        serve_pmi(unanswered);
+        if unanswered == "finalize" {
+            return assert_eq!(Job::from_env().unwrap().size(), 1);
+        }
+        let error = Job::from_env().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TimedOut);
+        assert_says(&error, "PMI server does not answer");
+    });
+}

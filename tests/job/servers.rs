@@ -2,11 +2,12 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::process::Command;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use ucr::{ErrorKind, Job};
-use ucr_testkit::Ranks;
+use ucr_testkit::{Rank, Ranks};
 
 use crate::assert_says;
 
@@ -31,6 +32,22 @@ fn serve_pmi(unanswered: &'static str) {
     });
 }
 
+/// Has the ranks load a `libpmix` that never returns from the call `unanswered`.
+fn offer_pmix(rank: &Rank, unanswered: &str) {
+    if rank.index() == 0 {
+        fs::write(rank.directory().join("libpmix.c"), include_str!("libpmix.c")).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args("-shared -fPIC -o libpmix.so.2 libpmix.c".split(' '));
+        assert!(compiler.current_dir(rank.directory()).status().unwrap().success());
+    }
+    rank.barrier();
+    // SAFETY: the only other thread is the harness's, which waits for this one.
+    unsafe {
+        env::set_var("OMPI_LIBDIR_LOC", rank.directory());
+        env::set_var("UNANSWERED", unanswered);
+    }
+}
+
 /// One process for each request. None has the time to wait for a minute.
 fn impatient(requests: &[&str]) -> Ranks {
     Ranks::new(requests.len()).env("UCR_JOIN_TIMEOUT", "1s").deadline(Duration::from_secs(45))
@@ -48,5 +65,17 @@ fn a_mute_pmi_server_is_given_up_at_the_timeout() {
         let error = Job::from_env().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
         assert_says(&error, "PMI server does not answer");
+    });
+}
+
+#[test]
+#[ignore = "needs gcc"]
+fn a_mute_pmix_server_is_given_up_at_the_timeout() {
+    let calls = ["init", "pmix.job.size", "put", "commit", "ucr.card", "finalize"];
+    impatient(&calls).env("PMIX_RANK", "0").env("PMIX_NAMESPACE", "one").run(|rank| {
+        offer_pmix(rank, calls[rank.index()]);
+        let error = Job::from_env().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TimedOut);
+        assert_says(&error, "PMIx server does not answer");
     });
 }

@@ -167,7 +167,7 @@ impl Launch {
                 claim_channel()?;
                 let notice = notice(rank);
                 let client = pmix::Client::connect(rank, deadline, &notice).map_err(failed)?;
-                let membership = client.membership().map_err(failed)?;
+                let membership = client.membership(deadline, &notice).map_err(failed)?;
                 if let Some(rival) = rival.as_ref().filter(|_| membership.size == 1) {
                     return Err(job_error(format!(
                         "PMIx offers a job of one, but {rival} shows too. Unset the outer \
@@ -176,7 +176,9 @@ impl Launch {
                     )));
                 }
                 let card = make_card(membership)?;
-                let table = client.gather(membership, &card, deadline, &notice).map_err(failed)?;
+                let table = client
+                    .gather(membership, &card, deadline, patience, &notice)
+                    .map_err(failed)?;
                 termination::keep_pmix(rank, membership.size, self.step.as_deref());
                 Ok((membership, table))
             }

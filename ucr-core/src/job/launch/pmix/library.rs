@@ -64,6 +64,7 @@ type OnFence = unsafe extern "C" fn(c_int, *mut c_void);
 type OnValue = unsafe extern "C" fn(c_int, *mut Value, *mut c_void);
 type Key = *const c_char;
 
+#[derive(Clone)]
 pub struct Functions {
     pub init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int,
     pub finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,

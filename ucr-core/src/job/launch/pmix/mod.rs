@@ -3,7 +3,9 @@
 mod library;
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ops::Range;
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
@@ -20,6 +22,8 @@ use crate::job::card::{CARD_LEN, CardBytes, Membership, job_error};
 use crate::job::deadline::Deadline;
 
 const CARD_KEY: &CStr = c"ucr.card";
+/// How many cards are fetched under one timeout.
+const BATCH: usize = 1024;
 /// How long the other ranks' servers get to say who has joined, after a timeout.
 const LOOKUP_TIME: Duration = Duration::from_secs(3);
 /// The same for a notice, during which the rank does not see the fence end.
@@ -103,11 +107,12 @@ fn in_time<T: Send + 'static>(
     Ok(value)
 }
 
+#[derive(Clone)]
 pub struct Client {
     call: Functions,
     me: Proc,
     /// The thread of libpmix may open a descriptor at any time.
-    _held: StandardNumbers,
+    _held: Arc<StandardNumbers>,
 }
 
 impl Client {
@@ -118,7 +123,7 @@ impl Client {
     fn init(rank: usize) -> Result<Self> {
         let call = Functions::load()?;
         let me = Proc { namespace: [0; 256], rank: 0 };
-        let mut client = Self { call, me, _held: StandardNumbers::hold() };
+        let mut client = Self { call, me, _held: StandardNumbers::hold().into() };
         // SAFETY: `me` is a writable pmix_proc_t, and there are no directives.
         let status = foreign::call(|| unsafe { (client.call.init)(&raw mut client.me, null(), 0) });
         // libpmix has no status for a thread that cannot start, so another one is tried.
@@ -136,10 +141,23 @@ impl Client {
         Ok(client)
     }
 
-    pub fn membership(&self) -> Result<Membership> {
-        let size = self.get(RANK_WILDCARD, c"pmix.job.size", TYPE_UINT32)?;
-        // SAFETY: `get` checked the type.
-        Membership::new(self.me.rank as usize, unsafe { size.uint32 } as usize, "PMIx")
+    /// Makes calls that may wait for the server. The library is not finalized while they do.
+    fn ask<T: Send + 'static>(
+        &self,
+        deadline: Deadline,
+        notice: &Notice<'_>,
+        calls: impl FnOnce(&Self) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        let client = self.clone();
+        in_time(deadline, notice, move || calls(&client))?
+    }
+
+    pub fn membership(&self, deadline: Deadline, notice: &Notice<'_>) -> Result<Membership> {
+        self.ask(deadline, notice, |client| {
+            let size = client.get(RANK_WILDCARD, c"pmix.job.size", TYPE_UINT32)?;
+            // SAFETY: `get` checked the type.
+            Membership::new(client.me.rank as usize, unsafe { size.uint32 } as usize, "PMIx")
+        })
     }
 
     pub fn gather(
@@ -147,24 +165,42 @@ impl Client {
         membership: Membership,
         card: &CardBytes,
         deadline: Deadline,
+        patience: Duration,
         notice: &Notice<'_>,
     ) -> Result<Vec<u8>> {
-        let bytes = ByteObject { start: card.as_ptr(), len: card.len() };
-        let mut value = Value { kind: TYPE_BYTE_OBJECT, data: Data { bytes } };
-        // SAFETY: the key and the value are valid for the call, which copies both.
-        let status = unsafe { (self.call.put)(SCOPE_GLOBAL, CARD_KEY.as_ptr(), &raw mut value) };
-        self.check("PMIx_Put", status)?;
-        let commit = self.call.commit;
-        // SAFETY: the library is initialized, and is not finalized if this call does not return.
-        self.check("PMIx_Commit", in_time(deadline, notice, move || unsafe { commit() })?)?;
+        let card = *card;
+        self.ask(deadline, notice, move |client| client.publish(&card))?;
         match self.fence(membership, deadline, notice) {
             Some(status) => self.check("PMIx_Fence", status)?,
             None => {
                 return Err(missing(&self.absent(membership, LOOKUP_TIME), membership.size, ""));
             }
         }
-        let mut table = vec![0; membership.size * CARD_LEN];
-        for (rank, card) in (0..).zip(table.chunks_mut(CARD_LEN)) {
+        let mut table = Vec::with_capacity(membership.size * CARD_LEN);
+        for first in (0..membership.size).step_by(BATCH) {
+            let ranks = first as u32..membership.size.min(first + BATCH) as u32;
+            table.extend(self.ask(Deadline::after(patience), notice, |it| it.cards(ranks))?);
+        }
+        self.ask(Deadline::after(patience), notice, |client| {
+            // SAFETY: this pairs with `connect`'s PMIx_Init, which counts its callers.
+            client.check("PMIx_Finalize", unsafe { (client.call.finalize)(null(), 0) })
+        })?;
+        Ok(table)
+    }
+
+    fn publish(&self, card: &CardBytes) -> Result<()> {
+        let bytes = ByteObject { start: card.as_ptr(), len: card.len() };
+        let mut value = Value { kind: TYPE_BYTE_OBJECT, data: Data { bytes } };
+        // SAFETY: the key and the value are valid for the call, which copies both.
+        let status = unsafe { (self.call.put)(SCOPE_GLOBAL, CARD_KEY.as_ptr(), &raw mut value) };
+        self.check("PMIx_Put", status)?;
+        // SAFETY: the library is initialized.
+        self.check("PMIx_Commit", unsafe { (self.call.commit)() })
+    }
+
+    fn cards(&self, ranks: Range<u32>) -> Result<Vec<u8>> {
+        let mut table = vec![0; ranks.len() * CARD_LEN];
+        for (rank, card) in ranks.zip(table.chunks_mut(CARD_LEN)) {
             let data = self.get(rank, CARD_KEY, TYPE_BYTE_OBJECT)?;
             // SAFETY: `get` checked the type, and the caller of PMIx_Get owns the malloc'ed bytes.
             unsafe {
@@ -174,8 +210,6 @@ impl Client {
                 libc::free(data.bytes.start.cast_mut().cast());
             }
         }
-        // SAFETY: this pairs with `connect`'s PMIx_Init, which counts its callers.
-        self.check("PMIx_Finalize", unsafe { (self.call.finalize)(null(), 0) })?;
         Ok(table)
     }
 

@@ -57,6 +57,30 @@ fn the_settings_that_an_error_names_are_enough_to_join() {
     }
 }
 
+/// Unsets the variables of the first or the second launcher that `error` names.
+pub fn unset_as_told(error: &ucr::Error, launcher: usize) {
+    let text = error.to_string();
+    let names = text.split("`unset ").nth(1 + launcher).unwrap().split('`').next().unwrap();
+    // SAFETY: the process's other threads do not read the environment.
+    names.split(' ').for_each(|name| unsafe { std::env::remove_var(name) });
+}
+
+#[test]
+fn unsetting_either_of_two_launchers_leaves_the_others_job() {
+    for (single, outer, size) in [
+        ("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none", 0, 2),
+        ("PMI_RANK=0 PMI_SIZE=1 PMI_FD=40", 0, 2),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0 PMIX_NAMESPACE=outer", 0, 2),
+        ("RANK=0 WORLD_SIZE=1", 1, 1),
+    ] {
+        let variables = format!("{single} {}", step(13));
+        pair_with(Ranks::new(2).confine_all("no-proc"), &variables).run(|_| {
+            unset_as_told(&Job::from_env().unwrap_err(), outer);
+            assert_eq!(count_ranks(&Job::from_env().unwrap()), size);
+        });
+    }
+}
+
 #[test]
 fn a_size_that_contradicts_the_launchers_goes_with_a_rank() {
     pair_with(Ranks::new(2), &step(9)).run(|_| {

@@ -25,10 +25,10 @@ pub fn innermost(env: Env<'_>, ancestry: Ancestry<'_>) -> Result<Option<&'static
         None => match seen.iter().find(|it| !is_single(it)) {
             Some(several) if is_single(&usual) => {
                 return Err(job_error(format!(
-                    "cannot tell whether {} or {} started this process. Unset the outer one's \
-                     variables; {RUN_ALONE}",
+                    "cannot tell whether {} or {} started this process. {}; {RUN_ALONE}",
                     env.quote(usual),
-                    env.quote(several)
+                    env.quote(several),
+                    env.unset_outer([usual, several])
                 )));
             }
             _ => return Ok(Some(usual)),

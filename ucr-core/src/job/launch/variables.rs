@@ -26,6 +26,8 @@ pub struct Convention {
     pub size: Option<&'static str>,
     /// Variables that together tell one launch from others. The first must be set.
     pub id: &'static [&'static str],
+    /// The variables besides the rank and the size by which the launcher shows.
+    marks: &'static [&'static str],
     /// The names of the processes that start ranks, cut to the 15 bytes that the kernel keeps.
     pub daemons: &'static [&'static str],
 }
@@ -41,12 +43,17 @@ impl Convention {
             first_rank: 0,
             size,
             id: &[],
+            marks: &[],
             daemons: &[],
         }
     }
 
     const fn with_id(self, id: &'static [&'static str]) -> Self {
         Self { id, ..self }
+    }
+
+    const fn marked_by(self, marks: &'static [&'static str]) -> Self {
+        Self { marks, ..self }
     }
 
     const fn started_by(self, daemons: &'static [&'static str]) -> Self {
@@ -64,6 +71,7 @@ impl Convention {
 
 const TORCHRUN: Convention = Convention::new("torchrun", "RANK", Some("WORLD_SIZE"))
     .joined_as(Launcher::Torchrun)
+    .marked_by(&["TORCHELASTIC_RUN_ID"])
     .started_by(&["torchrun", "pt_elastic"]);
 const TORCH_STYLE: Convention = Convention::new("a torch-style script", "RANK", Some("WORLD_SIZE"))
     .joined_as(Launcher::Torchrun);
@@ -71,22 +79,30 @@ pub const OPEN_MPI: Convention =
     Convention::new("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", Some("OMPI_COMM_WORLD_SIZE"))
         .joined_as(Launcher::Pmix)
         .with_id(&["PMIX_NAMESPACE"])
+        .marked_by(&["PMIX_RANK", "PMIX_NAMESPACE"])
         .started_by(&["prterun", "prted", "orted", "orterun"]);
 pub const PMI: Convention = Convention::new("a PMI launcher", "PMI_RANK", Some("PMI_SIZE"))
     .joined_as(Launcher::Pmi)
     .with_id(&["PMI_JOBID"])
+    .marked_by(&["PMI_FD"])
     .started_by(&["hydra_pmi_proxy"]);
 pub const PMI_PORT: Convention = Convention::new("mpiexec -pmi-port", "PMI_ID", None)
     .joined_as(Launcher::Pmi)
     .started_by(PMI.daemons);
 const PMIX: Convention = Convention::new("a PMIx launcher", "PMIX_RANK", None)
     .joined_as(Launcher::Pmix)
+    .marked_by(&["PMIX_NAMESPACE"])
     .started_by(OPEN_MPI.daemons);
 const SLURM_PMIX: Convention =
-    Convention { launcher: Some(Launcher::Pmix), rank: "PMIX_RANK", ..SLURM };
+    Convention { launcher: Some(Launcher::Pmix), rank: "PMIX_RANK", ..SLURM }.marked_by(&[
+        "PMIX_NAMESPACE",
+        "SLURM_PROCID",
+        "SLURM_STEP_ID",
+    ]);
 const SLURM: Convention = Convention::new("srun", "SLURM_PROCID", Some("SLURM_STEP_NUM_TASKS"))
     .joined_as(Launcher::Slurm)
     .with_id(&["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"])
+    .marked_by(&["SLURM_STEP_ID"])
     .started_by(&["slurmstepd"]);
 
 const PALS: Convention = Convention {
@@ -207,6 +223,15 @@ impl Env<'_> {
         let names = [convention.rank].into_iter().chain(convention.size);
         let set = names.filter_map(|name| Some(format!("{name}={}", self.get(name)?)));
         format!("{} ({})", convention.name, Vec::from_iter(set).join(" "))
+    }
+
+    /// The remedy where one of two launchers has started the other, for a message.
+    pub fn unset_outer(&self, launchers: [&Convention; 2]) -> String {
+        let [one, other] = launchers.map(|it| {
+            let names = [it.rank].into_iter().chain(it.size).chain(it.marks.iter().copied());
+            Vec::from_iter(names.filter(|name| self.any(&[name]))).join(" ")
+        });
+        format!("Unset the outer one's variables, by `unset {one}` or `unset {other}`")
     }
 
     /// The step, as `job.step`, whose PMIx server this process has been given.

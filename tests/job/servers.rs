@@ -9,7 +9,9 @@ use std::{env, fs, thread};
 use ucr::{ErrorKind, Job};
 use ucr_testkit::{Rank, Ranks};
 
-use crate::assert_says;
+use crate::launches::{pair_with, step};
+use crate::remedies::unset_as_told;
+use crate::{assert_says, count_ranks};
 
 /// Plays `mpiexec -pmi-port -n 1`, which never answers the request `unanswered`.
 fn serve_pmi(unanswered: &'static str) {
@@ -78,4 +80,26 @@ fn a_mute_pmix_server_is_given_up_at_the_timeout() {
         assert_eq!(error.kind(), ErrorKind::TimedOut);
         assert_says(&error, "PMIx server does not answer");
     });
+}
+
+/// A step's two tasks have inherited the variables `outer` of a launch of one.
+fn stays_one_job(outer: &str, test: u32, serve: fn(&Rank)) {
+    pair_with(Ranks::new(2), &format!("{outer} {}", step(test))).run(|rank| {
+        serve(rank);
+        let error = Job::from_env().unwrap_err();
+        assert_says(&error, "offers a job of one, but srun");
+        unset_as_told(&error, 0);
+        assert_eq!(count_ranks(&Job::from_env().unwrap()), 2);
+    });
+}
+
+#[test]
+fn an_outer_pmi_port_does_not_split_the_job() {
+    stays_one_job("PMI_ID=0", 14, |_| serve_pmi(""));
+}
+
+#[test]
+#[ignore = "needs gcc"]
+fn an_outer_pmix_server_does_not_split_the_job() {
+    stays_one_job("PMIX_RANK=0 PMIX_NAMESPACE=one", 15, |rank| offer_pmix(rank, ""));
 }

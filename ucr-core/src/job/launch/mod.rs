@@ -104,6 +104,9 @@ pub struct Launch {
     settings: String,
     /// Continues the messages of a rank that waits long.
     hint: &'static str,
+    /// The error if the launcher's server offers a job of one, since another launcher shows that
+    /// has started several ranks.
+    if_alone: Option<Error>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -114,14 +117,12 @@ enum Channel {
     /// Only the server knows the size for certain.
     Pmix {
         rank: usize,
-        /// Another launcher whose variables are set too, and which has started several ranks.
-        rival: Option<String>,
     },
 }
 
 impl Launch {
     fn new(launcher: Launcher, channel: Channel) -> Self {
-        Self { launcher, channel, step: None, settings: String::new(), hint: "" }
+        Self { launcher, channel, step: None, settings: String::new(), hint: "", if_alone: None }
     }
 
     pub fn from_env(config: &Config) -> Result<Self> {
@@ -146,6 +147,10 @@ impl Launch {
             ErrorKind::TimedOut => hinted(error),
             _ => with_remedy(error, &self.settings),
         };
+        let make_card = |membership: Membership| match &self.if_alone {
+            Some(error) if membership.size == 1 => Err(error.clone()),
+            _ => make_card(membership),
+        };
         match &self.channel {
             Channel::Alone => Ok((Membership::ALONE, make_card(Membership::ALONE)?.to_vec())),
             &Channel::Meeting(membership, ref place) => {
@@ -163,18 +168,11 @@ impl Launch {
                 let membership = session.membership;
                 Ok((membership, session.gather(&make_card(membership)?, patience).map_err(failed)?))
             }
-            &Channel::Pmix { rank, ref rival } => {
+            &Channel::Pmix { rank } => {
                 claim_channel()?;
                 let notice = notice(rank);
                 let client = pmix::Client::connect(rank, deadline, &notice).map_err(failed)?;
                 let membership = client.membership(deadline, &notice).map_err(failed)?;
-                if let Some(rival) = rival.as_ref().filter(|_| membership.size == 1) {
-                    return Err(job_error(format!(
-                        "PMIx offers a job of one, but {rival} shows too. Unset the outer \
-                         launcher's variables; {}",
-                        nesting::RUN_ALONE
-                    )));
-                }
                 let card = make_card(membership)?;
                 let table = client
                     .gather(membership, &card, deadline, patience, &notice)

@@ -3,7 +3,7 @@
 
 use super::meeting::Place;
 use super::nesting::{self, Ancestry, RUN_ALONE};
-use super::variables::{Convention, Env, PMI_PORT};
+use super::variables::{Convention, Env, PMI_PORT, is_daemon};
 use super::{Channel, Launch, Launcher, interactive, places, pmi, with_remedy};
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -71,7 +71,36 @@ fn by_launcher(
         Launcher::Slurm => places::slurm_step(env).ok(),
         _ => None,
     };
-    Ok(Launch { launcher, channel, step, settings, hint: hint(env, launcher) })
+    let if_alone = rival(env, convention, ancestry).map(|rival| {
+        job_error(format!(
+            "{} offers a job of one, but {} shows too. {}; {RUN_ALONE}",
+            env.quote(convention),
+            env.quote(rival),
+            env.unset_outer([convention, rival])
+        ))
+    });
+    Ok(Launch { launcher, channel, step, settings, hint: hint(env, launcher), if_alone })
+}
+
+/// A launcher of several ranks that may lie inside this one, whose size only its server knows.
+fn rival(
+    env: Env<'_>,
+    convention: &Convention,
+    ancestry: Ancestry<'_>,
+) -> Option<&'static Convention> {
+    if convention.size.is_some() || convention.launcher == Some(Launcher::Pals) {
+        return None;
+    }
+    let is_several = |it: &&Convention| {
+        env.size(it).is_some_and(|size| size > 1)
+            || env.number(it.rank).is_ok_and(|rank: usize| rank > it.first_rank)
+    };
+    let is_innermost = || {
+        let daemon = ancestry().into_iter().find(|it| is_daemon(&it.name));
+        daemon.is_some_and(|it| convention.daemons.contains(&it.name.as_str()))
+    };
+    let rival = env.visible_launchers().into_iter().find(is_several);
+    rival.filter(|_| *convention != PMI_PORT || !is_innermost())
 }
 
 fn channel(env: Env<'_>, convention: &Convention, launcher: Launcher) -> Result<Channel> {
@@ -89,13 +118,7 @@ fn channel(env: Env<'_>, convention: &Convention, launcher: Launcher) -> Result<
         }
         Launcher::Pmix => {
             env.text("PMIX_NAMESPACE")?;
-            let is_several = |it: &&Convention| {
-                env.size(it).is_some_and(|size| size > 1)
-                    || env.number(it.rank).is_ok_and(|rank: usize| rank > 0)
-            };
-            let rival = env.visible_launchers().into_iter().find(is_several);
-            let rival = rival.filter(|_| convention.size.is_none()).map(|it| env.quote(it));
-            Ok(Channel::Pmix { rank: env.number("PMIX_RANK")?, rival })
+            Ok(Channel::Pmix { rank: env.number("PMIX_RANK")? })
         }
         Launcher::Pals => {
             let application = places::pals_application(env)?;

@@ -104,6 +104,17 @@ in_pods! {
             succeed 1 2"#);
     }
 
+    fn a_rank_that_cannot_start_a_thread_counts_its_wait_for_the_resolver() {
+        run(r#"pod 1; mute_resolver 1
+            echo 'options timeout:2 attempts:1' >>1/resolv.conf
+            ip netns exec 1 nft 'table ip t { chain c { type filter hook output priority 0;
+                udp dport 53 counter; }; }'
+            start 1 UCR_SIZE=2 UCR_RANK=1 UCR_ROOT=leader.:7000 UCR_JOIN_TIMEOUT=1500ms RUST_MIN_STACK=$((1 << 60))
+            fails_with 1 'does not resolve'
+            # One lookup asks for both families.
+            ip netns exec 1 nft list ruleset | grep -q 'packets [12] '"#);
+    }
+
     fn each_operators_variables_make_a_job_whatever_the_first_pod_takes_its_name_for() {
         run(r#"pod 1; pod 2
             job() {

@@ -12,13 +12,24 @@ use crate::{ErrorKind, Worker};
 thread_local! {
     /// All of a thread's deadlines share this, so that a wait for one of them counts for the others.
     static RUNNING: Cell<Stopwatch> = Cell::new(Stopwatch::start());
+    /// The time in [`counting`] that the stopwatch has taken for stops.
+    static BLOCKED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
 fn running_time() -> Duration {
     let mut stopwatch = RUNNING.get();
     let time = stopwatch.read();
     RUNNING.set(stopwatch);
-    time
+    time + BLOCKED.get()
+}
+
+/// Makes a call that may block for longer than [`Deadline::next_wait`], and counts all of its time.
+pub fn counting<T>(call: impl FnOnce() -> T) -> T {
+    let (counted, start) = (running_time(), Instant::now());
+    let value = call();
+    let left_out = start.elapsed().saturating_sub(running_time() - counted);
+    BLOCKED.set(BLOCKED.get() + left_out);
+    value
 }
 
 /// A moment in the running time of the thread that made it. That time passes in full only while

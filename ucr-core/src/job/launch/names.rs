@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ucr_transports::sys::resolver::{Lookup, known_addresses};
 
-use crate::job::deadline::Deadline;
+use crate::job::deadline::{Deadline, counting};
 
 /// The pause between an answer and the next lookup doubles from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(125), Duration::from_secs(2)];
@@ -28,11 +28,12 @@ impl<'a> Name<'a> {
         Self { host, lookups: Vec::new(), next_lookup, pause: PAUSES[0], failure: None }
     }
 
-    /// The host's addresses, with port 0, whenever a lookup has just found them. Never blocks.
+    /// The host's addresses, with port 0, whenever a lookup has just found them. Blocks only in
+    /// a process that cannot start a thread.
     pub fn poll(&mut self) -> Option<Vec<SocketAddr>> {
         if self.next_lookup.has_passed() {
             self.next_lookup = Deadline::after(PATIENCE * (1 << self.lookups.len().min(16)));
-            self.lookups.push(Lookup::start(self.host, 0));
+            self.lookups.push(counting(|| Lookup::start(self.host, 0)));
         }
         let mut lookups = self.lookups.iter().enumerate();
         let (index, outcome) = lookups.find_map(|(at, it)| Some((at, it.wait(Duration::ZERO)?)))?;

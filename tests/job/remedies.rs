@@ -1,6 +1,8 @@
 //! What an error advises is done, and works. The real launchers' tests do the same for theirs.
 
+use std::env;
 use std::net::TcpListener;
+use std::process::Command;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucr::{Config, Context, ErrorKind, Job};
@@ -62,7 +64,7 @@ pub fn unset_as_told(error: &ucr::Error, launcher: usize) {
     let text = error.to_string();
     let names = text.split("`unset ").nth(1 + launcher).unwrap().split('`').next().unwrap();
     // SAFETY: the process's other threads do not read the environment.
-    names.split(' ').for_each(|name| unsafe { std::env::remove_var(name) });
+    names.split(' ').for_each(|name| unsafe { env::remove_var(name) });
 }
 
 #[test]
@@ -94,7 +96,7 @@ fn a_size_that_contradicts_the_launchers_goes_with_a_rank() {
 fn a_free_port_replaces_one_that_is_taken() {
     Ranks::new(2).job().run(|rank| {
         if rank.index() == 0 {
-            let _squatter = TcpListener::bind(std::env::var("UCR_ROOT").unwrap()).unwrap();
+            let _squatter = TcpListener::bind(env::var("UCR_ROOT").unwrap()).unwrap();
             assert_says(&join_with(&[]).unwrap_err(), "a free port");
         }
         assert_eq!(count_ranks(&join_with(&[("UCR_ROOT", &free_root(rank))]).unwrap()), 2);
@@ -128,4 +130,25 @@ fn a_timeout_names_the_cause_that_the_variables_suggest() {
             assert_says(&error, hint);
         });
     }
+}
+
+#[test]
+fn torchrun_makes_several_ranks_of_each_pod() {
+    if env::var_os("LOCAL_RANK").is_some() {
+        let job = Job::from_env().unwrap();
+        assert_eq!((job.rank().to_string(), count_ranks(&job)), (env::var("RANK").unwrap(), 4));
+        return;
+    }
+    let pod = "RANK=@ WORLD_SIZE=4 PET_NODE_RANK=@ PET_NNODES=2 PET_NPROC_PER_NODE=2 \
+        PET_MASTER_ADDR=127.0.0.1 MASTER_ADDR=127.0.0.1";
+    pair_with(Ranks::new(2), &format!("{pod} MASTER_PORT={}1", std::process::id())).run(|pod| {
+        // What `torchrun --no-python` adds to the variables of a PyTorchJob's pod.
+        let workers = [0, 1].map(|local| {
+            let mut worker = Command::new(env::current_exe().unwrap());
+            worker.args(env::args().skip(1)).env("TORCHELASTIC_RUN_ID", "none");
+            worker.env("RANK", (2 * pod.index() + local).to_string()).env("LOCAL_WORLD_SIZE", "2");
+            worker.env("LOCAL_RANK", local.to_string()).spawn().unwrap()
+        });
+        assert_eq!(workers.map(|mut it| it.wait().unwrap().success()), [true; 2]);
+    });
 }

@@ -119,6 +119,20 @@ fn a_secret_that_others_could_know_or_choose_is_not_used() {
 }
 
 #[test]
+fn deleting_a_refused_secret_gets_a_new_one_while_the_others_wait() {
+    without_token(2).run(|rank| {
+        let path = move_into(rank, "shared").join(SECRET);
+        leave_the_host();
+        if rank.index() == 1 {
+            fs::write(&path, "damaged").unwrap();
+            assert_says(&Job::from_env().unwrap_err(), "delete it to get a new one");
+            fs::remove_file(&path).unwrap();
+        }
+        assert_eq!(count_ranks(&Job::from_env().unwrap()), 2);
+    });
+}
+
+#[test]
 #[ignore = "needs root"]
 fn another_user_is_neither_guest_nor_host_even_with_the_same_home() {
     for stranger in [0, 1] {

@@ -103,3 +103,19 @@ fn an_outer_pmi_port_does_not_split_the_job() {
 fn an_outer_pmix_server_does_not_split_the_job() {
     stays_one_job("PMIX_RANK=0 PMIX_NAMESPACE=one", 15, |rank| offer_pmix(rank, ""));
 }
+
+#[test]
+fn an_outer_application_of_pals_does_not_split_the_job() {
+    let variables = "PALS_RANKID=0 PALS_APINFO=apinfo HOROVOD_RANK=@ HOROVOD_SIZE=2";
+    pair_with(Ranks::new(2), variables).run(|rank| {
+        // The header places one rank's entry at byte 112, and one node's at byte 128.
+        let tables = [16, 112, 1, 68, 128, 1_u64].map(u64::to_le_bytes).concat();
+        if rank.index() == 0 {
+            let file = [&[0; 64][..], &tables, &[0; 20], b"node", &[0; 60]].concat();
+            fs::write(rank.directory().join("apinfo"), file).unwrap();
+        }
+        rank.barrier();
+        env::set_current_dir(rank.directory()).unwrap();
+        assert_says(&Job::from_env().unwrap_err(), "offers a job of one, but Horovod");
+    });
+}

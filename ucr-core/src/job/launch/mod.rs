@@ -104,8 +104,8 @@ pub struct Launch {
     settings: String,
     /// Continues the messages of a rank that waits long.
     hint: &'static str,
-    /// The error if the launcher's server offers a job of one, since another launcher shows that
-    /// has started several ranks.
+    /// The error if the launcher offers a job of one, since another shows that has started several
+    /// ranks.
     if_alone: Option<Error>,
 }
 

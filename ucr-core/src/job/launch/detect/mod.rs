@@ -82,13 +82,13 @@ fn by_launcher(
     Ok(Launch { launcher, channel, step, settings, hint: hint(env, launcher), if_alone })
 }
 
-/// A launcher of several ranks that may lie inside this one, whose size only its server knows.
+/// A launcher of several ranks that may lie inside this one, whose variables hold no size.
 fn rival(
     env: Env<'_>,
     convention: &Convention,
     ancestry: Ancestry<'_>,
 ) -> Option<&'static Convention> {
-    if convention.size.is_some() || convention.launcher == Some(Launcher::Pals) {
+    if convention.size.is_some() {
         return None;
     }
     let is_several = |it: &&Convention| {

@@ -67,6 +67,7 @@ fn a_mute_pmi_server_is_given_up_at_the_timeout() {
         let error = Job::from_env().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
         assert_says(&error, "PMI server does not answer");
+        assert_says(&Job::from_env().unwrap_err(), "already tried to join");
     });
 }
 

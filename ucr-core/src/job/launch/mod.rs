@@ -195,8 +195,8 @@ fn claim_channel() -> Result<()> {
     static USED: AtomicBool = AtomicBool::new(false);
     if USED.swap(true, Ordering::Relaxed) {
         return Err(job_error(
-            "this process has already joined through its launcher, which serves it once; for \
-             another job, give the first job's allgather to Job::with_exchange",
+            "this process has already tried to join through its launcher, which serves it once. If \
+             that made a job, give its allgather to Job::with_exchange for another",
         ));
     }
     Ok(())

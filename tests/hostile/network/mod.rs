@@ -2,6 +2,7 @@
 
 mod listening;
 mod names;
+mod offers;
 mod one_way;
 mod plans;
 mod speed;
@@ -19,6 +20,20 @@ use crate::timeouts::{CUT, MEND};
 
 fn two_hosts() -> Ranks {
     Ranks::new(2).hosts(&[0, 1])
+}
+
+/// Answers calls that come in through `eth0` with `verdict`, but for those that `exception` takes.
+fn firewall(exception: &str, verdict: &str) -> String {
+    format!(
+        "nft 'add table inet f; add chain inet f in {{ type filter hook input priority 0; }}'
+         nft add rule inet f in {exception} accept
+         nft add rule inet f in iif eth0 tcp flags == syn {verdict}"
+    )
+}
+
+/// Hides host 1.
+fn behind(ranks: Ranks, verdict: &str) -> Ranks {
+    ranks.prepare(1, &firewall("iif lo", verdict))
 }
 
 /// Both ranks must end up with one connection, to an address that starts with `prefix`.

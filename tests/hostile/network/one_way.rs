@@ -5,22 +5,9 @@ use std::time::Duration;
 use ucr::{Context, ErrorKind, Job, Lane, Match};
 use ucr_testkit::{Ranks, check, pattern};
 
-use super::{assert_carried_by, meet, on_both, two_hosts};
+use super::{assert_carried_by, behind, firewall, meet, on_both, two_hosts};
 use crate::common::own_tcp_connections;
 use crate::support::{LARGE, Member, carried};
-
-/// Answers calls that come in through `eth0` with `verdict`, but for those that `exception` takes.
-fn firewall(exception: &str, verdict: &str) -> String {
-    format!(
-        "nft 'add table inet f; add chain inet f in {{ type filter hook input priority 0; }}'
-         nft add rule inet f in {exception} accept
-         nft add rule inet f in iif eth0 tcp flags == syn {verdict}"
-    )
-}
-
-fn behind(ranks: Ranks, verdict: &str) -> Ranks {
-    ranks.prepare(1, &firewall("iif lo", verdict))
-}
 
 /// Host 1 has only a private address, and its packets get another on their way out.
 fn behind_nat() -> Ranks {

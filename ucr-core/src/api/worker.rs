@@ -186,9 +186,9 @@ impl Worker {
         ranks: &Arc<Ranks>,
         addresses: impl Iterator<Item = &'a Arc<Address>>,
     ) -> Result<()> {
-        let mut engine = self.enter()?;
-        engine.node.join_job(ranks);
-        addresses.for_each(|address| engine.connector.note_address(address));
+        let Engine { connector, node, .. } = &mut *self.enter()?;
+        node.join_job(ranks);
+        addresses.for_each(|address| connector.note_address(node, address));
         Ok(())
     }
 

@@ -21,8 +21,8 @@ use crate::{Context, Endpoint, PeerId, Result, Worker};
 
 /// A fixed set of processes, numbered from zero, under whichever launcher started them.
 ///
-/// Joining only exchanges addresses: two ranks connect when they first talk. Without a launcher
-/// the process is a job of one.
+/// Joining only exchanges addresses: two ranks connect when they first talk, or when an idle one
+/// calls as [`Worker::connect_lazily`] describes. Without a launcher the process is a job of one.
 ///
 /// ```
 /// # use ucr_core as ucr;

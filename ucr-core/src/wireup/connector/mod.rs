@@ -116,7 +116,7 @@ impl Connector {
     /// The peer at `address`. Unless that is connected already it is dormant, until it is dialled.
     pub fn find_or_add(&mut self, node: &mut Node, address: &Address) -> Result<PeerId> {
         let (id, dormant) = self.find(node, address)?;
-        dormant.inspect(|address| self.note_address(address));
+        dormant.inspect(|address| self.note_address(node, address));
         Ok(id)
     }
 

@@ -4,12 +4,12 @@
 //! nothing to do *offers* a connection, once, to each peer whose address it has but has not used.
 //! An offer that fails leaves the peer dormant.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Connector;
-use crate::proto::id::PeerId;
+use crate::proto::id::{PeerId, WorkerId};
 use crate::proto::node::Node;
 use crate::select::Lanes;
 use crate::wireup::address::Address;
@@ -26,6 +26,9 @@ const HANGING_TIME: Duration = Duration::from_secs(2);
 pub(super) struct Offers {
     /// An address goes when its job does, or when its dormant peer is dialled or closed.
     due: VecDeque<Weak<Address>>,
+    /// The ranks that have had a connection. A new peer would take the place by which one is
+    /// remembered after its end.
+    met: HashSet<WorkerId>,
     /// What the worker's lanes had carried at the last sweep.
     carried: Option<u64>,
     /// A peer has tried to call this worker in vain.
@@ -34,15 +37,24 @@ pub(super) struct Offers {
 
 impl Connector {
     /// Notes a peer that this worker may yet have to call.
-    pub fn note_address(&mut self, address: &Arc<Address>) {
+    pub fn note_address(&mut self, node: &mut Node, address: &Arc<Address>) {
+        let is_unused = node.peer_of(address.id).is_none_or(|it| self.is_dormant(it.id()));
         let due = &mut self.offers.due;
-        if self.local.whereabouts_of(address) == Whereabouts::Elsewhere {
+        if is_unused && self.local.whereabouts_of(address) == Whereabouts::Elsewhere {
             if due.len() == due.capacity() {
                 due.retain(|it| it.strong_count() > 0);
                 due.reserve(due.len());
             }
             due.push_back(Arc::downgrade(address));
         }
+    }
+
+    /// Notes that a peer has been connected, and so needs no offer.
+    pub(super) fn note_meeting(&mut self, node: &mut Node, id: PeerId) {
+        let worker = node.worker_of(id);
+        let is_rank = |&worker: &WorkerId| self.has_offers() && node.rank_of(worker).is_some();
+        let rank = worker.filter(is_rank);
+        self.offers.met.extend(rank);
     }
 
     /// Whether this side has dialled the peer, and none of its calls has got through.
@@ -62,7 +74,7 @@ impl Connector {
     /// Call once a sweep.
     pub fn make_offers(&mut self, node: &mut Node) {
         if !self.has_offers() {
-            self.offers.carried = None;
+            (self.offers.carried, self.offers.met) = Default::default();
             return;
         }
         let mut traffic = Lanes::default();
@@ -76,8 +88,10 @@ impl Connector {
         while chosen.len() <= MOST_OFFERS
             && let Some(address) = self.offers.due.pop_front()
         {
-            let is_unused =
-                |it: &Arc<Address>| node.peer_of(it.id).is_none_or(|it| self.is_untouched(it.id()));
+            let is_unused = |it: &Arc<Address>| match node.peer_of(it.id) {
+                Some(peer) => self.is_untouched(peer.id()),
+                None => !self.offers.met.contains(&it.id),
+            };
             chosen.extend(address.upgrade().filter(is_unused));
         }
         if chosen.len() > MOST_OFFERS && !is_unreachable {

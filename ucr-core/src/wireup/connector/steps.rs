@@ -357,6 +357,7 @@ impl Connector {
         self.rooms.note_success((self.attempts[index].since, index));
         let Attempt { channel, .. } = self.remove(index).ok_or_else(forgotten)?;
         self.forget(id);
+        self.note_meeting(node, id);
         self.open(node, (id, channel), (ours, theirs), segment_errno);
         Ok(())
     }

@@ -1,0 +1,31 @@
+//! The calls that idle workers make unasked.
+
+use std::time::{Duration, Instant};
+
+use ucr::{Job, Match};
+use ucr_testkit::Ranks;
+
+use super::two_hosts;
+
+/// Long enough for a worker of [`eager`] ranks to find itself idle.
+const IDLE: Duration = Duration::from_millis(400);
+
+/// A short timeout makes the workers look around more often.
+fn eager(ranks: Ranks) -> Ranks {
+    ranks.env("UCR_PEER_TIMEOUT", "400ms")
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_rank_that_has_left_is_not_called_and_keeps_its_number() {
+    eager(two_hosts()).job().run(|rank| {
+        let job = Job::from_env().unwrap();
+        if job.rank() == 1 {
+            return job.endpoint(0).unwrap().send_sync(1, b"result").unwrap();
+        }
+        let (received, _) = job.worker().recv_vec::<u8>(Match::any()).unwrap();
+        rank.await_exit(1);
+        _ = job.worker().progress_until(Some(Instant::now() + IDLE), || false);
+        assert_eq!(job.rank_of(received.source), Some(1));
+    });
+}

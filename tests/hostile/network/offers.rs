@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use ucr::{Job, Match};
 use ucr_testkit::Ranks;
 
-use super::two_hosts;
+use super::{behind, two_hosts};
+use crate::support::Member;
 
 /// Long enough for a worker of [`eager`] ranks to find itself idle.
 const IDLE: Duration = Duration::from_millis(400);
@@ -27,5 +28,23 @@ fn a_rank_that_has_left_is_not_called_and_keeps_its_number() {
         rank.await_exit(1);
         _ = job.worker().progress_until(Some(Instant::now() + IDLE), || false);
         assert_eq!(job.rank_of(received.source), Some(1));
+    });
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn an_offer_waits_for_a_peer_that_computes() {
+    let ranks = eager(behind(two_hosts(), "reject with tcp reset"));
+    ranks.env_of(1, "UCR_CONNECT_TIMEOUT", "100ms").run(|rank| {
+        let member = Member::join(rank);
+        if rank.index() == 1 {
+            let _peer = member.worker.connect_lazily(&member.addresses[0]).unwrap();
+            member.linger(IDLE);
+            rank.barrier();
+            return member.sync();
+        }
+        rank.barrier();
+        member.worker.connect(&member.addresses[1]).unwrap().connected().wait().0.unwrap();
+        member.sync();
     });
 }

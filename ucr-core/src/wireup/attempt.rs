@@ -146,6 +146,11 @@ impl Attempt {
         self.channel.socket().peer_addr().is_ok()
     }
 
+    /// Whether it is a TCP connection, whose end the kernel will report.
+    pub fn is_on_network(&self) -> bool {
+        !self.channel.is_local() && self.is_connected()
+    }
+
     /// Whether a client's request has left for a listener, which has not answered yet.
     pub fn has_requested(&self) -> bool {
         matches!(self.awaiting, Awaiting::Invite) && !self.channel.has_backlog()

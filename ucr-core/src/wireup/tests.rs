@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::{Duration, Instant};
 
 use rustix::thread::Uid;
 use ucr_transports::frame::{DIVISIBLE, Header};
@@ -13,7 +14,7 @@ use super::network::gauge::FULL_BYTES;
 use super::{auth, listeners};
 use crate::proto::id::WorkerId;
 use crate::select::Attach;
-use crate::{Config, Context, Facts, Worker};
+use crate::{Config, Context, Facts, Match, Worker};
 
 fn config() -> Config {
     Config::default().set("TLS", "sm").unwrap()
@@ -106,6 +107,26 @@ fn a_socket_that_lost_an_old_race_does_not_replace_the_connection() {
     }
     let _late = prove(&worker, peer.address().id, old_session).unwrap();
     assert_eq!(worker.connect(peer.address()).unwrap().id(), current.id());
+}
+
+#[test]
+fn a_caller_that_computes_before_its_last_step_keeps_the_connection() {
+    let worker = |timeout| {
+        let config = Config::default().set("TLS", "tcp").unwrap().set("NET_DEVICES", "lo").unwrap();
+        let config = config.set("CONNECT_TIMEOUT", timeout).unwrap();
+        Context::with_config(config).unwrap().worker().unwrap()
+    };
+    let mut pairs = std::iter::repeat_with(|| (worker("inf"), worker("50ms")));
+    let (caller, leader) = pairs.find(|(caller, leader)| caller.id() < leader.id()).unwrap();
+    let peer = caller.connect(leader.address()).unwrap();
+    for (worker, millis) in [(&caller, 20), (&leader, 20), (&caller, 20), (&leader, 200)] {
+        _ = worker.progress_until(Some(Instant::now() + Duration::from_millis(millis)), || false);
+    }
+    let (_receive, send) = (leader.irecv_vec::<u8>(Match::any()), peer.isend_sync(1, vec![1_u8]));
+    while !send.is_done() {
+        caller.progress().and(leader.progress()).unwrap();
+    }
+    send.wait().0.unwrap();
 }
 
 #[test]

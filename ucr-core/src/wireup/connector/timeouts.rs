@@ -8,7 +8,7 @@ use super::{Connector, RETRY_PERIOD};
 use crate::error::ErrorKind;
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
-use crate::wireup::attempt::{Abandoned, Then};
+use crate::wireup::attempt::{Abandoned, Attempt, Then};
 use crate::wireup::room::GRACE;
 
 /// How often the kernel is asked about the other end of an attempt that has stalled.
@@ -100,9 +100,14 @@ impl Connector {
         let dial = self.dials.get_mut(&id).filter(|dial| is_overdue(dial.heard_at))?;
         let attempts = || dial.attempts.iter().map(|&index| &self.attempts[index]);
         // A local peer that is known to live is only busy.
-        if attempts().any(|it| {
+        let is_busy = attempts().any(|it| {
             it.channel.is_local() && pidfd::has_peer_ended(it.channel.socket()) == Some(false)
-        }) {
+        });
+        // No operation waits for these. An offer is not made twice, and a caller that this side has
+        // committed to would find its connection lost as soon as it had opened it.
+        let is_called = dial.target.is_none() && dial.ticket.is_none() && dial.committed.is_some();
+        let is_offered = self.dormant.contains_key(&id);
+        if is_busy || (is_called || is_offered) && attempts().any(Attempt::is_on_network) {
             dial.heard_at = now;
             return None;
         }

@@ -129,3 +129,19 @@ fn an_advertised_address_leads_through_forwarded_ports() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn the_wait_for_a_call_may_outlast_the_connect_timeout() {
+    let ranks = behind(two_hosts(), "reject with tcp reset").env("UCR_CALLBACK_TIMEOUT", "inf");
+    ranks.env("UCR_CONNECT_TIMEOUT", "100ms").run(|rank| {
+        let member = Member::join(rank);
+        if rank.index() == 1 {
+            return member.sync();
+        }
+        let connected = member.worker.connect(&member.addresses[1]).unwrap().connected();
+        member.linger(Duration::from_millis(300));
+        assert!(!connected.is_done());
+        member.sync();
+    });
+}

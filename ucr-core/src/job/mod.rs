@@ -48,7 +48,8 @@ use crate::{Context, Endpoint, PeerId, Result, Worker};
 /// failed collective may hold partial results.
 ///
 /// A slow rank is waited for without limit, with one exception: when two ranks on different nodes
-/// first talk, each waits for the other for at most `UCR_CONNECT_TIMEOUT`.
+/// first talk, each waits for the other for at most `UCR_CONNECT_TIMEOUT`, or for
+/// `UCR_CALLBACK_TIMEOUT` if it cannot call the other.
 pub struct Job {
     launcher: Launcher,
     roster: Roster,

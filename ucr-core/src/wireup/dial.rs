@@ -122,11 +122,20 @@ impl Dial {
     /// Has a peer on another host, which a firewall or NAT may hide, given time to call this side.
     pub fn allow_callback(&mut self, local: &Local, is_rank: bool, now: Duration) {
         let usual = if is_rank { CALLBACK_TIMES.0 } else { CALLBACK_TIMES.1 };
-        let time = local.host.config.callback_timeout.unwrap_or(usual);
+        let time = local
+            .host
+            .config
+            .callback_timeout
+            .unwrap_or(usual.min(local.host.config.connect_timeout));
         let is_away = |it: &Arc<Address>| local.whereabouts_of(it) == Whereabouts::Elsewhere;
         let may_call =
             self.address.as_ref().is_some_and(is_away) && local.publisher.can_be_called();
         self.callback = may_call.then_some((time, now.saturating_add(time)));
+    }
+
+    /// Whether the time for the peer's call is still running.
+    pub fn may_be_called(&self, now: Duration) -> bool {
+        self.callback.is_some_and(|(_, until)| now < until)
     }
 
     /// Starts or goes on to wait for the peer's call. False if that is of no use, or over.

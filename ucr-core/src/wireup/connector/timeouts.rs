@@ -111,6 +111,9 @@ impl Connector {
             dial.heard_at = now;
             return None;
         }
+        if dial.may_be_called(now) && !attempts().any(Attempt::is_connected) {
+            return None;
+        }
         let why = format!("no answer within UCR_CONNECT_TIMEOUT ({timeout:?})");
         let routes: Vec<_> = attempts().filter_map(|attempt| attempt.route()).collect();
         match routes.is_empty() {

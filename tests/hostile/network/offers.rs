@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use ucr::{Job, Match};
-use ucr_testkit::Ranks;
+use ucr::{Address, Job, Match};
+use ucr_testkit::{Ranks, usage};
 
 use super::{behind, two_hosts};
 use crate::support::Member;
@@ -47,4 +47,29 @@ fn an_offer_waits_for_a_peer_that_computes() {
         member.worker.connect(&member.addresses[1]).unwrap().connected().wait().0.unwrap();
         member.sync();
     });
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn calls_to_busy_peers_leave_descriptors_to_the_application() {
+    const LIMIT: usize = 48;
+    for (ranks, count, is_lazy) in [(eager(two_hosts()), 30, true), (two_hosts(), 20, false)] {
+        ranks.confine(0, &format!("low-nofile={LIMIT}")).run(|rank| {
+            let member = Member::join(rank);
+            if rank.index() == 1 {
+                let busy = Vec::from_iter((0..count).map(|_| member.worker.context().worker()));
+                busy.iter().flatten().for_each(|it| rank.tell(0, &it.address().to_bytes()));
+                return rank.barrier();
+            }
+            let before = usage::descriptors();
+            let connect = |_| match Address::from_bytes(&rank.hear(1)).unwrap() {
+                address if is_lazy => member.worker.connect_lazily(&address).unwrap(),
+                address => member.worker.connect(&address).unwrap(),
+            };
+            let _peers = Vec::from_iter((0..count).map(connect));
+            member.linger(IDLE + IDLE / 2);
+            assert!(usage::descriptors() - before <= LIMIT / 2);
+            rank.barrier();
+        });
+    }
 }

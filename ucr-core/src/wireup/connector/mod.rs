@@ -17,7 +17,7 @@ use slab::Slab;
 use ucr_transports::channel::Channel;
 use ucr_transports::sys::poller::Poller;
 use ucr_transports::sys::silence::Silence;
-use ucr_transports::sys::socket;
+use ucr_transports::sys::{descriptor, socket};
 
 use self::admission::Pause;
 use self::names::Pending;
@@ -281,10 +281,13 @@ impl Connector {
             if promising || self.choose(node, id) {
                 return None;
             }
-            let dial = self.dials.get_mut(&id)?;
-            if racing && now < dial.next_route_at || now < dial.rests_until {
+            let dial = self.dials.get(&id)?;
+            if now < dial.rests_until
+                || racing && (now < dial.next_route_at || self.spares_descriptors(id, dial))
+            {
                 return None;
             }
+            let dial = self.dials.get_mut(&id)?;
             let target = dial.target;
             match (dial.open_next(&self.local), reserve) {
                 (Some((route, channel)), _) => self.race(id, route, channel),
@@ -305,6 +308,21 @@ impl Connector {
                 }
             }
         }
+    }
+
+    /// Whether a dial makes do with the sockets that it has, since handshakes hold many. Each busy
+    /// peer would otherwise cost a descriptor for every way to it.
+    fn spares_descriptors(&self, id: PeerId, dial: &Dial) -> bool {
+        let config = &self.local.host.config;
+        // After this long, what has taken the call may be a stranger.
+        let patience = config.peer_timeout.min(config.connect_timeout / 2);
+        let seems_busy = || {
+            self.now - dial.heard_at < patience
+                && dial.attempts.iter().any(|&index| self.attempts[index].is_connected())
+        };
+        !dial.routes.is_empty()
+            && self.attempts.len() as u64 >= descriptor::limit() / 4
+            && (self.is_dormant(id) || seems_busy())
     }
 
     /// Lets a socket that has just been dialled join a peer's race.

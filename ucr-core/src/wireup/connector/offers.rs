@@ -8,6 +8,8 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use ucr_transports::sys::descriptor;
+
 use super::Connector;
 use crate::proto::id::{PeerId, WorkerId};
 use crate::proto::node::Node;
@@ -94,11 +96,12 @@ impl Connector {
             };
             chosen.extend(address.upgrade().filter(is_unused));
         }
-        if chosen.len() > MOST_OFFERS && !is_unreachable {
-            return chosen
-                .iter()
-                .rev()
-                .for_each(|it| self.offers.due.push_front(Arc::downgrade(it)));
+        // Half of the descriptors are left to what the application asks for.
+        let with_sockets = node.peers().filter(|it| !self.is_untouched(it.id())).count();
+        let room = (descriptor::limit() / 2).saturating_sub(with_sockets as u64);
+        let room = if chosen.len() > MOST_OFFERS && !is_unreachable { 0 } else { room };
+        for address in chosen.drain(room.min(chosen.len() as u64) as usize..).rev() {
+            self.offers.due.push_front(Arc::downgrade(&address));
         }
         for address in chosen {
             if let Ok((id, _)) = self.find(node, &address)

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::{fs, io};
 
-use ucr::{Address, Config, Context, ErrorKind, Lane, Match, SharedWorker};
+use ucr::{Address, Config, Context, ErrorKind, Lane, Match, SharedWorker, Worker};
 use ucr_testkit::{Ranks, check, pattern};
 
 use super::{assert_carried_by, cable, meet, two_hosts};
@@ -27,6 +27,26 @@ fn the_address_follows_the_hosts() {
             let peer = meet(&member, &[0]);
             assert_eq!(peer.lanes().routes[0].peer, ["192.0.2.9", "192.0.2.1"][id]);
             assert_carried_by(&member, &peer, "eth0");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_later_address_is_tried_for_a_peer_that_has_an_earlier_one() {
+    for connect in [Worker::connect_lazily, Worker::connect] {
+        two_hosts().env("UCR_CONNECT_TIMEOUT", "5s").run(|rank| {
+            let member = Member::join(rank);
+            if rank.index() == 1 {
+                rank.shell(1, MOVE);
+                while !format!("{:?}", member.worker.address()).contains("192.0.2.9") {}
+                rank.tell(0, &member.worker.address().to_bytes());
+                return member.sync();
+            }
+            let later = Address::from_bytes(&rank.hear(1)).unwrap();
+            let _first = connect(&member.worker, &member.addresses[1]).unwrap();
+            member.worker.connect(&later).unwrap().connected().wait().0.unwrap();
+            member.sync();
         });
     }
 }

@@ -94,6 +94,15 @@ impl Address {
         address
     }
 
+    /// With the IP addresses that `other`, of the same worker, has besides. `None` if it has none.
+    pub(crate) fn joined(&self, other: &Self) -> Option<Self> {
+        let new = other.targets.iter().filter(|it| !self.targets.contains(it));
+        (self.secret == other.secret && new.clone().next().is_some()).then(|| {
+            let targets = new.chain(&self.targets).copied().take(MOST_TARGETS).collect();
+            Self { targets, ..self.clone() }
+        })
+    }
+
     /// Reads what [`to_bytes`](Self::to_bytes) wrote.
     ///
     /// # Errors

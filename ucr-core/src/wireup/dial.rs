@@ -119,6 +119,17 @@ impl Dial {
         self.routes.push_back(Route::Network);
     }
 
+    /// Plans the ways anew if another address of the peer has further IP addresses.
+    pub fn learn(&mut self, address: &Address) -> Option<()> {
+        self.address = Some(self.address.as_ref()?.joined(address)?.into());
+        self.routes.retain(|route| route.is_local());
+        self.routes.push_back(Route::Network);
+        if std::mem::take(&mut self.awaits_call) {
+            self.rests_until = Duration::ZERO;
+        }
+        Some(())
+    }
+
     /// Has a peer on another host, which a firewall or NAT may hide, given time to call this side.
     pub fn allow_callback(&mut self, local: &Local, is_rank: bool, now: Duration) {
         let usual = if is_rank { CALLBACK_TIMES.0 } else { CALLBACK_TIMES.1 };

@@ -120,7 +120,7 @@ impl Connector {
         Ok(id)
     }
 
-    /// The peer, and its address if it has just become dormant.
+    /// The peer, and its address if it is dormant and that is new.
     fn find(
         &mut self,
         node: &mut Node,
@@ -134,7 +134,13 @@ impl Connector {
             None => (add_peer(node, address.id)?, true),
         };
         let is_dormant = is_new || self.dials.get(&id).is_some_and(|dial| dial.target.is_none());
-        let address = is_dormant.then(|| Arc::new(address.clone()));
+        // Nothing tells which of two addresses is the later, so both are tried.
+        self.dials.get_mut(&id).and_then(|dial| dial.learn(address));
+        let address = match self.dormant.get(&id) {
+            Some(known) if known.secret == address.secret => known.joined(address),
+            _ => is_dormant.then(|| address.clone()),
+        };
+        let address = address.map(Arc::new);
         self.dormant.extend(address.clone().map(|address| (id, address)));
         Ok((id, address))
     }

@@ -80,6 +80,31 @@ fn a_peer_that_turns_busy_after_its_first_answer_gets_the_fast_network() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_peer_that_turns_busy_after_its_first_probe_gets_the_fast_network() {
+    let script = |_| throttle("eth0", "32k") + "; echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6";
+    let hold_back = "nft 'add table f; add chain f in { type filter hook input priority 0; }'
+        nft 'add rule f in iif eth1 tcp flags & psh == psh drop'";
+    on_both(two_networks(), script).prepare(1, hold_back).run(|rank| {
+        let member = Member::join(rank);
+        let _peer =
+            (rank.index() == 0).then(|| member.worker.connect(&member.addresses[1]).unwrap());
+        // The slow network carries the greeting, its answer, the probe and its answer.
+        for turn in [0, 1, 0, 1] {
+            (rank.index() == turn).then(|| member.linger(Duration::from_millis(20)));
+            rank.barrier();
+        }
+        if rank.index() == 1 {
+            rank.shell(1, "nft flush ruleset");
+            thread::sleep(Duration::from_millis(300));
+            let lacks_greeting = "ss -Htn src 198.51.100.2 | grep -q '^ESTAB *0 '";
+            rank.shell(1, &format!("while {lacks_greeting}; do sleep 0.02; done"));
+        }
+        assert_carried_by(&member, &meet(&member, &[0]), "eth1");
+    });
+}
+
+#[test]
 #[ignore = "needs root and iproute2"]
 fn a_stranger_that_takes_a_call_and_says_nothing_does_not_hold_up_the_race() {
     let ranks =

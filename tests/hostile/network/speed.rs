@@ -132,6 +132,13 @@ fn many_peers_on_the_same_networks_share_one_race() {
     });
     ranks.run(|rank| {
         let member = Member::join(rank);
+        // The first race is with a worker that turns busy after its first answer.
+        let stalled = Member::with(rank, member.worker.context().clone());
+        let _peer = (rank.index() == 0).then(|| stalled.worker.connect(&stalled.addresses[1]));
+        for turn in [0, 1, 0] {
+            (rank.index() == turn).then(|| stalled.linger(Duration::from_millis(10)));
+            rank.barrier();
+        }
         if rank.index() == 1 {
             (0..=WORKERS).for_each(|_| member.expect(1, SMALL));
             return member.sync();

@@ -22,8 +22,10 @@ const MOST_ENTRANTS: usize = 8;
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 /// A network that did not answer is taken to be dead for all its hosts after this many of them.
 const WITNESSES: usize = 3;
-/// How long other dials wait for the result of a race on their networks.
-pub const LONGEST_WAIT: Duration = Duration::from_millis(600);
+/// How long a race has its networks to itself. After that its peer is taken to be busy.
+const LEASE_TIME: Duration = Duration::from_millis(600);
+/// How long other dials wait for a result, which may take several races. Then they all race at once.
+pub const LONGEST_WAIT: Duration = LEASE_TIME.saturating_mul(WITNESSES as u32 + 1);
 
 /// What the ways to different hosts have in common if they pass through the same network: the
 /// device, the target's subnet, and which of the host's ways with those two it is.
@@ -149,7 +151,7 @@ impl Contest {
         if may_wait && holder.strong_count() > 0 && now < *until {
             return Known::BeingMeasured;
         }
-        (*holder, *until) = (Arc::downgrade(self.lease.insert(Arc::new(()))), now + LONGEST_WAIT);
+        (*holder, *until) = (Arc::downgrade(self.lease.insert(Arc::new(()))), now + LEASE_TIME);
         Known::Nothing
     }
 

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use ucr::{Address, Job, Match};
+use ucr::{Address, ErrorKind, Job, Match};
 use ucr_testkit::{Ranks, usage};
 
 use super::{behind, two_hosts};
-use crate::support::Member;
+use crate::common::own_tcp_connections;
+use crate::support::{Member, kind};
 
 /// Long enough for a worker of [`eager`] ranks to find itself idle.
 const IDLE: Duration = Duration::from_millis(400);
@@ -72,4 +73,25 @@ fn calls_to_busy_peers_leave_descriptors_to_the_application() {
             rank.barrier();
         });
     }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_peer_whose_endpoint_is_dropped_during_an_offer_is_forgotten() {
+    eager(two_hosts()).run(|rank| {
+        let member = Member::join(rank);
+        if rank.index() == 1 {
+            return rank.barrier();
+        }
+        let peer = member.worker.connect_lazily(&member.addresses[1]).unwrap();
+        while own_tcp_connections().is_empty() {
+            member.progress();
+        }
+        let id = peer.id();
+        drop(peer);
+        rank.barrier();
+        rank.await_exit(1);
+        member.linger(IDLE / 2);
+        assert_eq!(kind(member.worker.endpoint(id)), ErrorKind::Closed);
+    });
 }

@@ -367,7 +367,10 @@ impl Connector {
     fn give_up(&mut self, node: &mut Node, id: PeerId, kind: ErrorKind, why: &str) -> Option<()> {
         let address = self.dormant.remove(&id);
         self.forget(id);
-        if let Some(address) = address {
+        // One without an endpoint is not kept, since nothing would ever close it.
+        node.add_handle(id);
+        let has_endpoint = !node.drop_handle(id);
+        if let Some(address) = address.filter(|_| has_endpoint) {
             // Only an offer or the peer's own dial has failed, which no operation waits for.
             return self.dormant.insert(id, address).map(drop);
         }

@@ -35,9 +35,11 @@ impl Drop for Change {
         let has_address = |device| {
             let gid = fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/gids/1"));
             let state = fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/state"));
-            gid.is_ok_and(|gid| gid.contains("ffff:c000")) && state.unwrap().contains("ACTIVE")
+            gid.is_ok_and(|gid| gid.contains(":ffff:")) && state.unwrap().contains("ACTIVE")
         };
-        eventually("the ports to be up", || has_address("rxe0") && has_address("rxe1"));
+        let exists = |device: &&str| fs::exists(format!("/sys/class/infiniband/{device}")).unwrap();
+        let devices = ["rxe0", "rxe1", "rxe2", "rxe3"].into_iter().filter(exists);
+        eventually("the ports to be up", || devices.clone().all(has_address));
     }
 }
 
@@ -47,7 +49,14 @@ fn number(path: &str) -> u64 {
 
 /// Packets that rxe1 has taken, by the device's own count. Each holds at most 1,024 bytes.
 pub fn packets_received() -> u64 {
-    number("/sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts")
+    device_counter("rxe1", "rcvd_pkts")
+}
+
+/// One of a Soft-RoCE device's own counters.
+pub fn device_counter(device: &str, counter: &str) -> u64 {
+    // The kernel keeps what it has read for 10 ms.
+    fs::write(format!("/sys/class/infiniband/{device}/ports/1/hw_counters/lifespan"), "0").unwrap();
+    number(&format!("/sys/class/infiniband/{device}/ports/1/hw_counters/{counter}"))
 }
 
 /// Bytes on the interface that carries the ranks' sockets.

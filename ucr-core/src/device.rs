@@ -106,7 +106,7 @@ fn cma_refusal() -> Option<Refusal> {
 }
 
 fn rdma(config: &Config) -> Vec<Device> {
-    let ports = survey(&verbs::settings(config));
+    let ports = survey(verbs::settings(config));
     let devices = Transport::ALL.into_iter().flat_map(|transport| {
         ports.iter().map(move |port| Device {
             lane: verbs::lane(transport),

@@ -82,7 +82,8 @@ impl Descriptions {
     }
 }
 
-/// Keeps described memory within the peer's reach. Dropping it, on any thread, ends that.
+/// Keeps described memory within the peer's reach. Dropping it, on any thread, ends that for a window.
+/// A message's may stay in reach unless it is [revoked](Bulk::revoke).
 pub type Exposure = Box<dyn Any + Send>;
 
 /// A window, as its owner shows it to a method.
@@ -164,6 +165,9 @@ pub trait Bulk: Send {
 
     /// Warns the peer that memory which has been described to it is about to be reused.
     fn withdraw(&mut self, _: &mut AnyLane) {}
+
+    /// Takes a message that has not been received out of the peer's reach, if the exposure is its own.
+    fn revoke(&mut self, _: &mut AnyLane, _: &mut Exposure) {}
 
     /// Whether what has been read so far was read before the peer could have reused that memory.
     fn is_intact(&self, _: &mut AnyLane, _: Description) -> bool {

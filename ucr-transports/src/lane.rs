@@ -63,6 +63,17 @@ pub enum Event {
     Notice(Box<dyn Any + Send>),
 }
 
+/// What a lane and its bulk method have done beyond moving bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Effort {
+    /// How often they have registered memory with a device.
+    pub registrations: u64,
+    /// How often they have found it registered already.
+    pub hits: u64,
+    /// The bytes that they have copied.
+    pub copied: u64,
+}
+
 /// How far a sleeper can rely on being woken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Armed {
@@ -142,6 +153,11 @@ pub trait Lane: Any + Send {
 
     /// The oldest event.
     fn next_event(&mut self) -> Option<Event>;
+
+    /// What it has done since the last call, if it counts that.
+    fn take_effort(&mut self) -> Effort {
+        Effort::default()
+    }
 
     /// What tells of a new frame without a call, if the lane is in memory.
     fn watch(&self) -> Option<Watch> {

@@ -154,6 +154,9 @@ impl<'a> Report<'a> {
                 "received": total(|traffic| traffic.received),
                 "zero_copy": total(|traffic| traffic.zero_copy),
                 "fallbacks": total(|traffic| traffic.fallbacks),
+                "registrations": total(|traffic| traffic.registrations),
+                "registration_hits": total(|traffic| traffic.registration_hits),
+                "copied": total(|traffic| traffic.copied),
             });
             (lane.name().to_owned(), totals)
         });

@@ -12,6 +12,8 @@ pub const INFO: &str = env!("CARGO_BIN_EXE_ucr-info");
 /// Starts `ucr-bench` as two ranks, the first on rxe0 and the second on rxe1.
 pub fn start_bench(lanes: &str, arguments: &str) -> Group {
     let ranks = Ranks::new(2).job().env("UCR_TLS", lanes);
+    // With the default, each packet that is lost at the end of a message would cost a second.
+    let ranks = ranks.env("UCR_IB_TIMEOUT", "14");
     let ranks = ranks.env_of(0, "UCR_NET_DEVICES", "rxe0:1,lo");
     ranks.env_of(1, "UCR_NET_DEVICES", "rxe1:1,lo").spawn(|_| {
         let mut command = Command::new(BENCH);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use ucr_transports::heap::Owned;
 use ucr_transports::sys::fork::ForkGuard;
 
 use super::buf::Buf;
@@ -91,6 +92,11 @@ impl Context {
     /// What was probed when the context was made.
     pub fn facts(&self) -> &Facts {
         self.all_facts.get_or_init(|| self.host.facts.with_fork_init())
+    }
+
+    /// The record of the memory that stays registered with devices for as long as it lives.
+    pub(super) fn owned(&self) -> &Arc<Owned> {
+        &self.host.heap.owned
     }
 
     /// The facts without `fork_init`, which would load libibverbs.

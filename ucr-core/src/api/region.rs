@@ -6,6 +6,7 @@ use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use ucr_transports::heap::Record;
 use ucr_transports::mm::WindowPages;
 
 use super::context::Context;
@@ -42,6 +43,8 @@ pub struct Region {
 struct Owned {
     context: Context,
     exposed: Arc<Exposed>,
+    /// Keeps allocated pages that never move registered for the messages that use them.
+    record: Option<Record>,
     /// The stamp of memory that the application has lent.
     _stamp: Option<Box<[AtomicU64; 2]>>,
 }
@@ -91,7 +94,12 @@ impl Region {
             .map_err(|error| Error::allocation(act, len, error))?;
         let memory = (slice_from_raw_parts_mut(pages.start(), len), &raw const *pages.stamp());
         // SAFETY: both lie in the pages.
-        Self::publish(context, unsafe { Exposed::new(memory, access, owner, Some(pages)) }, None)
+        let exposed = unsafe { Exposed::new(memory, access, owner, Some(pages)) };
+        let mut region = Self::publish(context, exposed, None)?;
+        if owner.is_none() {
+            region.owned.record = context.owned().record(region.as_ptr(), len);
+        }
+        Ok(region)
     }
 
     /// # Safety
@@ -118,6 +126,7 @@ impl Region {
         let owned = Owned {
             exposed: context.windows.insert(key, exposed),
             context: context.clone(),
+            record: None,
             _stamp,
         };
         Ok(Self { key, owned: ManuallyDrop::new(owned) })
@@ -149,6 +158,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if !self.owned.context.is_forked() {
+            self.owned.record = None;
             self.owned.context.windows.revoke(self.key);
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.owned) };

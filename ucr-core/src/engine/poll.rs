@@ -41,7 +41,8 @@ impl Engine {
 
     /// Hands the fabric's events to their lanes, and tells whether anything happened.
     pub(super) fn poll_fabric(&mut self, is_readable: bool) -> bool {
-        let Some(verbs) = self.connector.fabric() else { return false };
+        let verbs = if is_readable { self.connector.any_fabric() } else { self.connector.fabric() };
+        let Some(verbs) = verbs else { return false };
         let mut worked = if is_readable { verbs.lock().on_readable() } else { verbs.lock().poll() };
         while let Some((id, event)) = verbs.next_event() {
             if let Some(wire) = self.node.peer(id).map(|peer| peer.wire()) {

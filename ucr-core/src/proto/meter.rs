@@ -1,5 +1,7 @@
 //! Counting what each lane carries, for the report of the lanes.
 
+use ucr_transports::lane::Effort;
+
 use crate::lane::Lane;
 use crate::select::{Lanes, Traffic};
 
@@ -15,6 +17,11 @@ impl Meter {
     #[inline(always)]
     pub fn frames(&mut self) -> &mut Traffic {
         &mut self.frames
+    }
+
+    pub fn count_effort(&mut self, Effort { registrations, hits, copied }: Effort) {
+        let more = Traffic { registrations, registration_hits: hits, copied, ..Traffic::default() };
+        self.frames.add(more);
     }
 
     pub fn of(&mut self, lane: Lane) -> &mut Traffic {

@@ -154,8 +154,12 @@ impl Methods {
         found.is_some_and(|((_, bulk), remote)| bulk.is_intact(lane, remote))
     }
 
-    pub(super) fn withdraw(&mut self, lane: &mut AnyLane) {
-        self.all.iter_mut().for_each(|(_, bulk)| bulk.withdraw(lane));
+    /// Lets the memory of a send that has these exposures be reused before it has been received.
+    pub(super) fn withdraw(&mut self, lane: &mut AnyLane, exposures: &mut [Exposure]) {
+        for (_, bulk) in &mut self.all {
+            bulk.withdraw(lane);
+            exposures.iter_mut().for_each(|exposure| bulk.revoke(lane, exposure));
+        }
     }
 
     /// Changes whenever the peer might now describe a window differently.

@@ -95,6 +95,10 @@ impl Wire {
         (self.limits, self.lane) = (lane.limits(), lane);
     }
 
+    pub(super) fn adopt_limits(&mut self) {
+        self.limits = self.lane.limits();
+    }
+
     /// Lets operations leave, unless a close has begun meanwhile.
     pub(super) fn open(&mut self) {
         (self.limits, self.has_work) = (self.lane.limits(), true);

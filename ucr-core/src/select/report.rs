@@ -31,6 +31,8 @@ pub struct Lanes {
     pub routes: Vec<Route>,
     /// The lanes that could not be used, and why one in use has had to copy where it need not.
     pub refusals: Vec<Refusal>,
+    /// The route of the peer's socket, while frames take another.
+    pub(crate) standby: Option<Route>,
     pub(crate) traffic: [Traffic; Lane::ALL.len()],
 }
 
@@ -85,8 +87,8 @@ pub struct Traffic {
     pub registrations: u64,
     /// How often memory was found to be registered already.
     pub registration_hits: u64,
-    /// On `rc` and `ud`, the bytes that this side's CPU has copied, with ucr's headers. A byte
-    /// that is copied twice counts twice.
+    /// The bytes that this side's CPU has copied into, within and out of the queues of `rc` and
+    /// `ud`, with ucr's headers. A byte that is copied twice counts twice.
     pub copied: u64,
 }
 

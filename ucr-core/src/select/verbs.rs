@@ -1,5 +1,6 @@
 //! The verbs transports in the library's terms: their settings, and their faults as refusals.
 
+use ucr_transports::sys::foreign::is_program_static;
 use ucr_transports::verbs::{self, Fault, Settings, Transport};
 
 use crate::config::Config;
@@ -19,6 +20,12 @@ pub fn settings(config: &Config) -> Settings {
         ports: Box::new(move |device, port| filter.allows_port(device, port)),
         gid_index: config.ib_gid_index,
         pkey: config.ib_pkey,
+        traffic_class: config.ib_traffic_class,
+        service_level: config.ib_sl.unwrap_or(0),
+        timeout_exponent: config.ib_timeout,
+        relaxed_ordering: config.ib_relaxed_ordering,
+        max_rails: config.max_rails,
+        cache_bytes: config.registration_cache,
         fork_init: config.ib_fork_init,
         rc_max_peers: config.rc_max_peers,
         peer_timeout: config.peer_timeout,
@@ -34,6 +41,9 @@ pub fn refusal(transport: Transport, fault: &Fault) -> Refusal {
             Cause::Disabled,
             "Set UCR_IB_FORK_INIT=y, or use Linux 5.12 and rdma-core 35 or later.",
         ),
+        Found::NoLibrary if is_program_static() => {
+            (Cause::NoLibrary, "Build it without +crt-static.")
+        }
         Found::NoLibrary => (
             Cause::NoLibrary,
             "Install rdma-core (libibverbs1 on Debian), inside the container if there is one.",
@@ -72,7 +82,11 @@ pub fn refusal(transport: Transport, fault: &Fault) -> Refusal {
             Cause::TrialFailed,
             "Compare `ucr-info -d` on both hosts, and check UCR_IB_GID_INDEX and UCR_IB_PKEY.",
         ),
-        Found::Failed => (
+        Found::NoCache => (
+            Cause::PermissionDenied,
+            "Until then, memory other than a Buf is registered for each message.",
+        ),
+        Found::Failed | Found::Postponed => (
             Cause::TrialFailed,
             "Check the route and the MTU between the ports, or choose them with UCR_NET_DEVICES and UCR_IB_GID_INDEX.",
         ),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use ucr_transports::sys::poller::Poller;
 use ucr_transports::tcp::SocketLane;
-use ucr_transports::verbs::{Event, Fabric, Role, Settings, VerbsLane};
+use ucr_transports::verbs::{Adapters, Event, Fabric, Role, VerbsLane};
 
 use crate::proto::id::PeerId;
 use crate::token::Token;
@@ -20,9 +20,9 @@ pub struct WorkerFabric {
 }
 
 impl WorkerFabric {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(adapters: Arc<Adapters>) -> Self {
         Self {
-            fabric: Arc::new(Fabric::new(settings).into()),
+            fabric: Arc::new(Fabric::new(adapters).into()),
             peers: Vec::new(),
             is_watched: false,
         }

@@ -9,6 +9,7 @@ use ucr_transports::heap::Heap;
 use ucr_transports::mm::Segment;
 use ucr_transports::sys::socket::{self, Socket};
 use ucr_transports::sys::{barrier, seccomp};
+use ucr_transports::verbs::Adapters;
 
 use super::address::Address;
 use super::message::{Profile, Trial};
@@ -22,7 +23,7 @@ use crate::log::log;
 use crate::probe::Facts;
 use crate::proto::credit::Cost;
 use crate::proto::id::WorkerId;
-use crate::select::Attach;
+use crate::select::{self, Attach};
 
 /// Set in the id of a worker that can make segments. The greater id leads, and so makes them.
 const CAN_MAKE_SEGMENTS: u64 = 1 << 63;
@@ -34,6 +35,8 @@ pub struct Host {
     pub facts: Facts,
     pub heap: Arc<Heap>,
     pub races: Results,
+    /// Made at the first peer that shared memory does not reach, since it loads libibverbs.
+    adapters: OnceLock<Arc<Adapters>>,
     /// Both are asked at the first local peer, since under seccomp each costs a child process.
     has_membarrier: OnceLock<bool>,
     survives_cma: OnceLock<bool>,
@@ -42,6 +45,11 @@ pub struct Host {
 impl Host {
     pub fn new(config: Config, facts: Facts) -> Arc<Self> {
         Arc::new(Self { config, facts, ..Self::default() })
+    }
+
+    pub fn adapters(&self) -> Arc<Adapters> {
+        let make = || Adapters::new(select::verbs::settings(&self.config), self.heap.owned.clone());
+        self.adapters.get_or_init(make).clone()
     }
 
     pub fn has_membarrier(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Memory that local peers can map read-only, and so copy from without the kernel.
 
 mod arena;
+mod owned;
 mod spans;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 
 pub use self::arena::Arena;
+pub use self::owned::{Owned, Record};
 use self::spans::{Span, Spans};
 use crate::sys::allocation::Allocation;
 use crate::sys::headroom::check_fits_in_memory;
@@ -26,6 +28,7 @@ const WARM_BYTES: usize = 32 << 20;
 #[derive(Debug)]
 pub struct Block {
     start: *mut u8,
+    record: Option<Record>,
     home: Home,
     heap: Arc<Heap>,
 }
@@ -51,6 +54,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        self.record = None;
         let mut state = self.heap.state.lock();
         state.blocks -= 1;
         let kept = if state.blocks == 0 { 0 } else { WARM_BYTES };
@@ -73,6 +77,8 @@ pub struct Heap {
     /// Spares applications without a large block the lock in `find`.
     used: AtomicBool,
     state: Mutex<State>,
+    /// Its blocks, and the context's other memory that stays in place.
+    pub owned: Arc<Owned>,
 }
 
 #[derive(Debug, Default)]
@@ -102,6 +108,12 @@ fn release(state: &mut MutexGuard<State>, spans: Vec<Span>) {
 impl Heap {
     /// Allocates `len` zeroed bytes, aligned to a cache line.
     pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
+        let mut block = self.take(len)?;
+        block.record = self.owned.record(block.start, len);
+        Ok(block)
+    }
+
+    fn take(self: &Arc<Self>, len: usize) -> io::Result<Block> {
         if len <= SMALL_BYTES {
             let allocation = Allocation::zeroed(len)?;
             let start = allocation.start();
@@ -127,7 +139,7 @@ impl Heap {
 
     fn block(self: &Arc<Self>, state: &mut State, start: *mut u8, home: Home) -> Block {
         state.blocks += 1;
-        Block { start, home, heap: self.clone() }
+        Block { start, record: None, home, heap: self.clone() }
     }
 
     fn block_of(self: &Arc<Self>, state: &mut State, span: Span) -> Block {

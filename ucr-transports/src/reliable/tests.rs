@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRng};
 
 use super::*;
-use crate::frame::Header;
+use crate::frame::{DIVISIBLE, Header};
 
 type Frame = (Header, Vec<u8>);
 
@@ -19,6 +19,7 @@ struct Network {
     /// Packets overtake each other by up to this much.
     jitter_micros: u32,
     credits: u32,
+    lends: bool,
     room: usize,
     /// Packets before the sequence numbers wrap.
     before_wrap: u32,
@@ -28,6 +29,7 @@ struct End {
     window: Window,
     outbound: Outbound,
     inbound: Inbound,
+    reader: Reader,
     to_send: VecDeque<Frame>,
     received: Vec<Frame>,
 }
@@ -45,14 +47,36 @@ struct Simulation {
 
 fn frames(lens: &[usize]) -> Vec<Frame> {
     let frame = |(n, &len): (usize, &usize)| {
-        (Header::new(n as u8, n as u64), (0..len).map(|i| (i * 31 + n * 7) as u8).collect())
+        let kind = if n % 3 == 2 { DIVISIBLE } else { n as u8 };
+        (Header::new(kind, n as u64), (0..len).map(|i| (i * 31 + n * 7) as u8).collect())
     };
     lens.iter().enumerate().map(frame).collect()
 }
 
+fn push(outbound: &mut Outbound, header: Header, payload: &[u8], room: usize) {
+    outbound.push(header, [&[], payload], room, || Buffer::plain(vec![0; room + 300].into()));
+}
+
+impl End {
+    fn read(&mut self) -> Result<(), Violation> {
+        std::iter::from_fn(|| self.inbound.take()).for_each(|piece| self.reader.push(piece));
+        while let Some((header, bytes)) = self.reader.peek()? {
+            match self.received.last_mut() {
+                Some((last, begun)) if *last == header && header.kind == DIVISIBLE => {
+                    begun.extend(bytes)
+                }
+                _ => self.received.push((header, bytes.to_vec())),
+            }
+            let len = bytes.len();
+            self.reader.release(len);
+        }
+        Ok(())
+    }
+}
+
 fn window(network: &Network) -> Window {
     let token = u64::from(u32::MAX - network.before_wrap) << 32;
-    let terms = Terms { token, credits: network.credits };
+    let terms = Terms { token, credits: network.credits, lends: network.lends };
     Window::new(network.lossy, terms, terms)
 }
 
@@ -62,6 +86,7 @@ impl Simulation {
             window: window(&network),
             outbound: Outbound::default(),
             inbound: Inbound::default(),
+            reader: Reader::default(),
             to_send: frames(lens).into(),
             received: Vec::new(),
         });
@@ -75,15 +100,16 @@ impl Simulation {
             while let Some((header, payload)) =
                 end.to_send.pop_front_if(|_| end.outbound.has_room())
             {
-                end.outbound.push(header, &[], &payload);
+                push(&mut end.outbound, header, &payload, network.room);
             }
             let Some((packet, range)) = end.window.next(&mut end.outbound, network.room, self.now)
             else {
                 break;
             };
             let mut bytes = packet.encode().to_vec();
-            bytes.resize(Packet::LEN + (range.end - range.start) as usize, 0);
-            end.outbound.copy(range.start, &mut bytes[Packet::LEN..]);
+            if let Some((buffer, range)) = end.outbound.locate(&range) {
+                bytes.extend(buffer.read(range));
+            }
             let mut happens = |percent| self.random.next_u32() % 100 < percent;
             let copies = u32::from(!happens(network.loss_percent))
                 + u32::from(happens(network.duplicate_percent));
@@ -112,9 +138,11 @@ impl Simulation {
             let (packet, piece) = Packet::decode(&bytes).unwrap();
             let end = &mut self.ends[to];
             end.window.receive(&packet, &mut end.outbound, next).unwrap();
-            end.inbound.accept(packet.position, piece).unwrap();
-            let complete = end.inbound.take(Frames::default).unwrap().unwrap_or_default();
-            end.received.extend(complete.iter().map(|(header, bytes)| (header, bytes.to_vec())));
+            if end.window.take_demand() {
+                end.window.grant(self.network.credits.max(self.random.next_u32() % MAX_CREDITS));
+            }
+            end.inbound.accept(packet.position, Arrived::copy_of(piece)).unwrap();
+            end.read().unwrap();
         }
         true
     }
@@ -138,7 +166,7 @@ impl Simulation {
 
 fn network(lossy: bool) -> impl Strategy<Value = Network> {
     let harm = u32::from(lossy);
-    let sizes = (1..=MAX_CREDITS, 40..2000usize, 0..200u32);
+    let sizes = (prop_oneof![1..=8_u32, 1..=MAX_CREDITS], 40..2000usize, 0..200u32);
     (0..=40 * harm, 0..=20 * harm, 0..=8000 * harm, sizes).prop_map(
         move |(loss_percent, duplicate_percent, jitter_micros, (credits, room, before_wrap))| {
             Network {
@@ -147,6 +175,7 @@ fn network(lossy: bool) -> impl Strategy<Value = Network> {
                 duplicate_percent,
                 jitter_micros,
                 credits,
+                lends: before_wrap % 2 == 0,
                 room,
                 before_wrap,
             }
@@ -180,7 +209,8 @@ proptest! {
     fn a_lossless_path_never_needs_more_receives_than_were_posted(
         network in network(false), random in random(), there in lens(), back in lens(),
     ) {
-        let posted = (network.credits + SPARE_RECEIVES) as usize;
+        let network = Network { lends: false, ..network };
+        let posted = (network.credits + spare_receives(network.credits)) as usize;
         let mut simulation = Simulation::new(network, random, [&there, &back]);
         for step in 0..200 {
             simulation.ends[step % 2].window.ask();
@@ -188,6 +218,33 @@ proptest! {
         }
         simulation.finish([&there, &back]);
         prop_assert!(simulation.most_on_wire <= posted);
+    }
+
+    #[test]
+    fn only_an_indivisible_frame_that_is_longer_than_a_packet_is_put_together(
+        network in network(false), random in random(), there in lens(),
+    ) {
+        let room = network.room;
+        let there: Vec<_> = there.iter().map(|len| len % (room - Header::LEN + 1)).collect();
+        let mut simulation = Simulation::new(network, random, [&there, &[]]);
+        simulation.finish([&there, &[]]);
+        prop_assert_eq!(simulation.ends[1].reader.take_copied(), 0);
+    }
+
+    #[test]
+    fn the_credits_of_all_senders_together_fit_the_receives(
+        steps in prop::collection::vec((0..300_usize, 0..8_u8), 0..2000),
+    ) {
+        let (mut shares, mut senders) = (Shares::new(4096, true), Vec::new());
+        for (index, step) in steps {
+            match (step, senders.get_mut(index)) {
+                (0, Some(_)) => shares.leave(senders.swap_remove(index)),
+                (1, Some(share)) => shares.sweep(share),
+                (_, Some(share)) => shares.adjust(share, step > 3),
+                (_, None) => senders.push(shares.join(MAX_CREDITS)),
+            }
+            prop_assert!(senders.iter().map(Share::credits).sum::<u32>() <= shares.receives());
+        }
     }
 
     #[test]
@@ -208,29 +265,32 @@ proptest! {
     #[test]
     fn junk_is_refused_or_ignored_without_a_panic(
         network in network(true),
-        junk in prop::collection::vec((0..80u32, 0..80u32, any::<(u32, u32)>(), 0..99u64), 1..40),
+        junk in prop::collection::vec((0..80u32, 0..80u32, any::<(u32, u16, u16)>(), 0..99u64), 1..40),
     ) {
         let (mut window, now) = (window(&network), Instant::now());
-        let (mut outbound, mut inbound) = (Outbound::default(), Inbound::default());
-        outbound.push(Header::new(0, 0), &[], &[0; 9000]);
+        let (mut outbound, mut inbound, mut reader) = <(Outbound, Inbound, Reader)>::default();
+        push(&mut outbound, Header::new(0, 0), &[0; 9000], network.room);
         let near = |number: u32| (u32::MAX - network.before_wrap - 8).wrapping_add(number);
-        for (sequence, expected, (beyond, flags), position) in junk {
+        for (sequence, expected, (beyond, flags, credits), position) in junk {
             let sent = std::iter::from_fn(|| window.next(&mut outbound, network.room, now));
-            prop_assert!(sent.take(100).count() <= network.credits as usize + 1);
+            prop_assert!(sent.take(300).count() <= MAX_CREDITS as usize + 1);
             let (sequence, expected) = (near(sequence), near(expected));
-            let packet = Packet { token: 0, position, sequence, expected, beyond, flags };
+            let packet = Packet { token: 0, position, sequence, expected, beyond, flags, credits };
             let _ = window.receive(&packet, &mut outbound, now);
-            let _ = inbound.accept(position, &packet.encode());
-            let _ = inbound.take(Frames::default);
+            let _ = inbound.accept(position, Arrived::copy_of(&packet.encode()));
+            inbound.take().into_iter().for_each(|piece| reader.push(piece));
+            if let Ok(Some(len)) = reader.peek().map(|it| it.map(|(_, bytes)| bytes.len())) {
+                reader.release(len);
+            }
         }
     }
 }
 
 #[test]
 fn a_silent_peer_is_asked_about_once_a_second_for_ever() {
-    let terms = Terms { token: 0, credits: 8 };
+    let terms = Terms { token: 0, credits: 8, lends: false };
     let (mut window, mut outbound) = (Window::new(true, terms, terms), Outbound::default());
-    outbound.push(Header::new(0, 0), &[], &[0; 5000]);
+    push(&mut outbound, Header::new(0, 0), &[0; 5000], 100);
     let start = Instant::now();
     let (mut now, mut packets) = (start, 0);
     while now < start + Duration::from_secs(60) {
@@ -242,8 +302,34 @@ fn a_silent_peer_is_asked_about_once_a_second_for_ever() {
 
 #[test]
 fn a_piece_far_ahead_and_an_oversized_frame_are_violations() {
-    let mut inbound = Inbound::default();
-    assert!(inbound.accept(u64::MAX, &[1]).is_err());
-    inbound.accept(0, &Header::new(0, 0).encode(MAX_FRAME as u32 + 1)).unwrap();
-    assert!(inbound.take(Frames::default).is_err());
+    assert!(Inbound::default().accept(u64::MAX, Arrived::copy_of(&[1])).is_err());
+    let mut reader = Reader::default();
+    reader.push(Arrived::copy_of(&Header::new(0, 0).encode(1 << 20)));
+    assert!(reader.peek().is_err());
+}
+
+#[test]
+fn the_last_of_many_senders_gets_the_widest_window_once_the_first_go_quiet() {
+    let mut shares = Shares::new(4096, true);
+    let mut senders: Vec<_> = (0..200).map(|_| shares.join(MAX_CREDITS)).collect();
+    senders[..100].iter_mut().for_each(|share| shares.adjust(share, true));
+    for _ in 0..10 {
+        senders.iter_mut().for_each(|share| shares.sweep(share));
+    }
+    shares.adjust(&mut senders[199], true);
+    assert_eq!(senders[199].credits(), MAX_CREDITS);
+}
+
+#[test]
+fn borrowed_credits_lapse_while_a_sender_is_idle() {
+    let (terms, start) = (Terms { token: 0, credits: 4, lends: true }, Instant::now());
+    for (idle, burst) in [(Duration::ZERO, 100), (Duration::from_secs(1), 4)] {
+        let (mut window, mut outbound) = (Window::new(true, terms, terms), Outbound::default());
+        window
+            .receive(&Packet { credits: 100, ..Packet::default() }, &mut outbound, start)
+            .unwrap();
+        push(&mut outbound, Header::new(0, 0), &[0; 20_000], 100);
+        let packets = std::iter::from_fn(|| window.next(&mut outbound, 100, start + idle));
+        assert_eq!(packets.count(), burst);
+    }
 }

@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::{Outbound, Violation};
+use super::{Outbound, Packet, Violation};
 
-/// The most packets in flight: one for each bit of [`Packet::beyond`].
-pub const MAX_CREDITS: u32 = u32::BITS;
-/// Receives that a lossless path needs beyond the credits that it grants. Bare acknowledgements
-/// take no credit, and at most three are in flight: one for each half window, and one answer.
-pub const SPARE_RECEIVES: u32 = 3;
+/// The most packets in flight: one for each bit in the receiver's record of arrivals.
+pub const MAX_CREDITS: u32 = u128::BITS;
+/// An acknowledgement follows at most this many packets, so that their sender keeps few bytes.
+const ACK_EVERY: u32 = 16;
+/// An idle sender goes back to its first credits after this long, well before the
+/// receiver gives the rest to others.
+const CREDIT_LEASE: Duration = Duration::from_millis(250);
 /// How long an acknowledgement waits for an outgoing packet that can carry it.
 const ACK_DELAY: Duration = Duration::from_millis(1);
 /// The first retransmission timeout. It doubles up to the last while the peer is silent.
@@ -19,58 +21,10 @@ const LAST_TIMEOUT: Duration = Duration::from_secs(1);
 /// A packet counts as lost once one that left this many transmissions later has arrived.
 const REORDERING: u64 = 3;
 
-/// The header of a packet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Packet {
-    /// Names the receiving end of the path, and is hard to guess, so that only the peer can send to
-    /// that end.
-    pub token: u64,
-    /// Where in the stream the bytes belong.
-    pub position: u64,
-    /// This packet's number, if it is [`Self::NUMBERED`].
-    pub sequence: u32,
-    /// The first number that the sender of this packet still lacks.
-    pub expected: u32,
-    /// Bit `n` says that packet `expected + n` has arrived.
-    pub beyond: u32,
-    /// Any of [`Self::NUMBERED`], [`Self::ASKS`] and [`Self::PADDED`].
-    pub flags: u32,
-}
-
-impl Packet {
-    /// Bytes that it takes on the wire.
-    pub const LEN: usize = 32;
-    /// It has a sequence number and took a credit. Otherwise it is a bare acknowledgement.
-    pub const NUMBERED: u32 = 1;
-    /// The sender wants an acknowledgement at once.
-    pub const ASKS: u32 = 2;
-    /// The bytes are filler, which proves that a packet of full size gets through.
-    pub const PADDED: u32 = 4;
-
-    /// Whether `flag` is set.
-    pub fn has(&self, flag: u32) -> bool {
-        self.flags & flag != 0
-    }
-
-    /// The wire form.
-    pub fn encode(&self) -> [u8; Self::LEN] {
-        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let numbers = pair(self.sequence, self.expected);
-        let words = [self.token, self.position, numbers, pair(self.beyond, self.flags)];
-        let mut bytes = [0; Self::LEN];
-        bytes.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-        bytes
-    }
-
-    /// Splits a packet into its header and its bytes.
-    pub fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (header, rest) = bytes.split_at_checked(Self::LEN)?;
-        let [token, position, numbers, bits] =
-            header.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
-        let (sequence, expected) = (numbers as u32, (numbers >> 32) as u32);
-        let (beyond, flags) = (bits as u32, (bits >> 32) as u32);
-        Some((Self { token, position, sequence, expected, beyond, flags }, rest))
-    }
+/// Receives that a lossless path needs beyond the `credits` that it grants. Bare acknowledgements
+/// take no credit, and those in flight are the regular ones for one window, and one answer.
+pub fn spare_receives(credits: u32) -> u32 {
+    credits.div_ceil(ACK_EVERY).max(2) + 1
 }
 
 /// What one end of a path tells the other before either sends.
@@ -79,14 +33,16 @@ pub struct Terms {
     /// The [`Packet::token`] that packets to this end must carry. Its upper half is also their
     /// first sequence number.
     pub token: u64,
-    /// How many numbered packets may be in flight to this end, up to [`MAX_CREDITS`].
+    /// How many numbered packets may always be in flight to this end.
     pub credits: u32,
+    /// Whether it can grant more for a while, up to [`MAX_CREDITS`].
+    pub lends: bool,
 }
 
 #[derive(Debug)]
 struct InFlight {
     range: Range<u64>,
-    flags: u32,
+    flags: u16,
     /// Which transmission on this path last carried it.
     transmission: u64,
     arrived: bool,
@@ -97,7 +53,6 @@ struct InFlight {
 #[derive(Debug)]
 pub struct Window {
     lossy: bool,
-    local: Terms,
     remote: Terms,
 
     in_flight: VecDeque<InFlight>,
@@ -105,13 +60,20 @@ pub struct Window {
     oldest: u32,
     transmissions: u64,
     any_lost: bool,
+    /// How many packets the peer has allowed in flight, and when it last said so.
+    allowed: u32,
+    allowed_at: Option<Instant>,
     /// Flags for a packet that has to go even without bytes.
-    ping: Option<u32>,
+    ping: Option<u16>,
+    /// A padded packet has to follow that one.
+    owes_test: bool,
     timeout: Duration,
     retransmit_at: Option<Instant>,
 
     expected: u32,
-    beyond: u32,
+    beyond: u128,
+    granted: u32,
+    peer_is_starved: bool,
     /// Packets taken since the last acknowledgement.
     owed: u32,
     acknowledge_now: bool,
@@ -123,17 +85,21 @@ impl Window {
     pub fn new(lossy: bool, local: Terms, remote: Terms) -> Self {
         Self {
             lossy,
-            local,
             remote,
-            in_flight: VecDeque::with_capacity(remote.credits as usize),
+            in_flight: VecDeque::new(),
             oldest: (remote.token >> 32) as u32,
             transmissions: 0,
             any_lost: false,
+            allowed: remote.credits,
+            allowed_at: None,
             ping: None,
+            owes_test: false,
             timeout: FIRST_TIMEOUT,
             retransmit_at: None,
             expected: (local.token >> 32) as u32,
             beyond: 0,
+            granted: local.credits,
+            peer_is_starved: false,
             owed: 0,
             acknowledge_now: false,
             acknowledge_at: None,
@@ -142,12 +108,23 @@ impl Window {
 
     /// Whether a packet is unacknowledged, or about to be.
     pub fn is_waiting(&self) -> bool {
-        !self.in_flight.is_empty() || self.ping.is_some()
+        !self.in_flight.is_empty() || self.ping.is_some() || self.owes_test
     }
 
     /// Whether another numbered packet may go.
     pub fn has_credit(&self) -> bool {
-        self.in_flight.len() < self.remote.credits as usize
+        self.in_flight.len() < self.allowed as usize
+    }
+
+    /// Whether the peer has run out of credits since the last call.
+    pub fn take_demand(&mut self) -> bool {
+        std::mem::take(&mut self.peer_is_starved)
+    }
+
+    /// Sets the credits that the following packets give the peer. Only an end that lends may call it.
+    pub fn grant(&mut self, credits: u32) {
+        self.acknowledge_now |= credits > self.granted;
+        self.granted = credits;
     }
 
     /// When [`Self::next`] has something to send even if nothing else happens.
@@ -157,8 +134,13 @@ impl Window {
 
     /// Makes [`Self::next`] send a numbered packet with `flags`, even if the stream has no bytes
     /// for it.
-    pub fn ping(&mut self, flags: u32) {
+    pub fn ping(&mut self, flags: u16) {
         self.ping = Some(self.ping.unwrap_or(0) | flags);
+    }
+
+    /// Makes [`Self::next`] send a [padded](Packet::PADDED) packet.
+    pub fn test(&mut self) {
+        self.owes_test = true;
     }
 
     /// Asks the peer to acknowledge at once, unless it was asked already.
@@ -181,14 +163,22 @@ impl Window {
         room: usize,
         now: Instant,
     ) -> Option<(Packet, Range<u64>)> {
+        if self.in_flight.is_empty()
+            && self.allowed_at.take_if(|then| now > *then + CREDIT_LEASE).is_some()
+        {
+            self.allowed = self.remote.credits;
+        }
+        let has_news = self.ping.is_some() || self.owes_test || room > 0 && stream.unsent() > 0;
         let (index, flags) = if let Some(index) = self.first_lost(now) {
             (index, Packet::ASKS)
-        } else if self.has_credit() && (self.ping.is_some() || room > 0 && stream.unsent() > 0) {
-            let flags = Packet::NUMBERED | self.ping.take().unwrap_or(0);
+        } else if self.has_credit() && has_news {
+            let test =
+                || std::mem::take(&mut self.owes_test).then_some(Packet::PADDED | Packet::ASKS);
+            let flags = Packet::NUMBERED | self.ping.take().or_else(test).unwrap_or(0);
             let range = if flags & Packet::PADDED == 0 { stream.take(room) } else { 0..0 };
             let (arrived, lost) = (false, false);
             self.in_flight.push_back(InFlight { range, flags, transmission: 0, arrived, lost });
-            (self.in_flight.len() - 1, 0)
+            (self.in_flight.len() - 1, self.hunger())
         } else if self.acknowledge_now || self.acknowledge_at.is_some_and(|due| due <= now) {
             return Some((self.acknowledgement(), 0..0));
         } else {
@@ -203,6 +193,16 @@ impl Window {
         let (range, flags) = (stream.still_kept(&packet.range), packet.flags | flags);
         let sequence = self.oldest.wrapping_add(index as u32);
         Some((Packet { position: range.start, sequence, flags, ..self.acknowledgement() }, range))
+    }
+
+    /// The flags by which a packet that has taken the last credit asks for more.
+    fn hunger(&self) -> u16 {
+        match (self.remote.lends && !self.has_credit(), self.allowed == self.remote.credits) {
+            (false, _) => 0,
+            (true, false) => Packet::STARVED,
+            // A lease may have ended, and the peer be waiting for half of a larger window.
+            (true, true) => Packet::STARVED | Packet::ASKS,
+        }
     }
 
     fn first_lost(&mut self, now: Instant) -> Option<usize> {
@@ -224,8 +224,9 @@ impl Window {
 
     fn acknowledgement(&mut self) -> Packet {
         (self.owed, self.acknowledge_now, self.acknowledge_at) = (0, false, None);
-        let (token, expected, beyond) = (self.remote.token, self.expected, self.beyond);
-        Packet { token, expected, beyond, ..Packet::default() }
+        let (token, expected) = (self.remote.token, self.expected);
+        let (beyond, credits) = (self.beyond as u32, self.granted as u16);
+        Packet { token, expected, beyond, credits, ..Packet::default() }
     }
 
     /// Takes note of a packet's header, and says whether it acknowledged anything new. The caller
@@ -246,6 +247,10 @@ impl Window {
         let released = released as usize;
         if released > self.in_flight.len() {
             return Err(Violation("it acknowledged packets that were never sent"));
+        }
+        if self.remote.lends {
+            self.allowed = u32::from(packet.credits).clamp(self.remote.credits, MAX_CREDITS);
+            self.allowed_at = Some(now);
         }
         if released == 0 && packet.beyond == 0 {
             return Ok(false);
@@ -268,13 +273,15 @@ impl Window {
     }
 
     fn find_losses(&mut self, beyond: u32, mut newest: u64) {
-        for (index, packet) in self.in_flight.iter_mut().enumerate() {
+        // A header says nothing of the packets after these.
+        let reported = ..self.in_flight.len().min(u32::BITS as usize);
+        for (index, packet) in self.in_flight.range_mut(reported).enumerate() {
             if beyond >> index & 1 == 1 {
                 packet.arrived = true;
                 newest = newest.max(packet.transmission);
             }
         }
-        for packet in &mut self.in_flight {
+        for packet in self.in_flight.range_mut(reported) {
             packet.lost |= !packet.arrived && packet.transmission + REORDERING <= newest;
             self.any_lost |= packet.lost;
         }
@@ -282,7 +289,7 @@ impl Window {
 
     fn count(&mut self, packet: &Packet, now: Instant) -> Result<(), Violation> {
         let ahead = packet.sequence.wrapping_sub(self.expected);
-        if ahead < self.local.credits {
+        if ahead < MAX_CREDITS {
             self.beyond |= 1 << ahead;
             let run = self.beyond.trailing_ones();
             self.beyond = self.beyond.unbounded_shr(run);
@@ -292,8 +299,9 @@ impl Window {
             return Err(Violation("it sent more packets than it had credits"));
         }
         let disorder = ahead != 0 || self.beyond != 0;
-        let half_used = self.owed >= self.local.credits.div_ceil(2);
-        self.acknowledge_now |= disorder || half_used || packet.has(Packet::ASKS);
+        let is_due = self.owed >= self.granted.div_ceil(2).min(ACK_EVERY);
+        self.acknowledge_now |= disorder || is_due || packet.has(Packet::ASKS);
+        self.peer_is_starved |= packet.has(Packet::STARVED);
         if self.lossy {
             self.acknowledge_at.get_or_insert(now + ACK_DELAY);
         }

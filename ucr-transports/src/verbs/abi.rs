@@ -165,6 +165,9 @@ const _: () = {
     same_offsets!(ibv_send_wr: wr);
 };
 
+/// The first of the optional flags, which a kernel that lacks them ignores.
+pub const IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
+
 // rdma-sys leaves out the anonymous enumerations that hold these three.
 pub const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
 pub const IBV_LINK_LAYER_ETHERNET: u8 = 2;

@@ -1,9 +1,10 @@
 //! RDMA as a bulk method, which works beside a [`VerbsLane`] while that has an rc link.
 
-use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::lane::{Happened, VerbsLane};
-use super::{Fault, Registration, RemoteMemory};
+use super::{Fault, Part, Registration, RemoteMemory};
 use crate::bulk::{
     Bulk, Costs, Description, Descriptions, Direction, Exposure, Moved, Piece, Transfer,
     WindowMemory,
@@ -17,49 +18,69 @@ const LEAST_MEAN_RUN_BYTES: usize = 64 << 10;
 const MOST_RUNS: usize = 16;
 
 /// Reads and writes registered memory. A description has three words for each run: the offset at
-/// which it ends, and its [`RemoteMemory`].
+/// which it ends, and its [`RemoteMemory`]. A sender splits a message over rails by describing it as
+/// several runs.
 #[derive(Default)]
 pub struct Rdma {
-    has_warned: bool,
+    has_told_of_copying: bool,
+    has_told_of_cache: bool,
 }
 
-/// A window's registration on one port of one worker.
-struct WindowExposure {
-    _registration: Registration,
-    memory: RemoteMemory,
-    /// Tells that worker's fabric from the others of the context.
-    fabric: std::sync::Weak<parking_lot::Mutex<super::Fabric>>,
-}
+/// The exposure of a message. That of a window is one [`Registration`].
+type Lease = Vec<Arc<Registration>>;
 
 /// The described runs, each with the offsets that it covers.
-fn runs(remote: Description) -> impl Iterator<Item = (std::ops::Range<u64>, RemoteMemory)> {
+fn runs(remote: Description) -> impl Iterator<Item = (Range<u64>, RemoteMemory)> {
     (0..MOST_RUNS).scan(0, move |start, index| {
         let [end, address, keys] = remote.words(3 * index)?;
         Some((std::mem::replace(start, end)..end, RemoteMemory::from_words([address, keys])?))
     })
 }
 
-impl Rdma {
-    #[cold]
-    fn note_copying(&mut self, lane: &mut VerbsLane, fault: Fault) {
-        if !std::mem::replace(&mut self.has_warned, true) {
-            lane.notify(Happened::Copying(fault));
+fn addresses(bytes: *mut [u8]) -> Range<usize> {
+    bytes.expose_provenance()..bytes.addr() + bytes.len()
+}
+
+/// As many bytes from the front of a transfer as the description covers and [`MOST_RUNS`] parts hold.
+fn parts(transfer: &Transfer) -> Vec<Part> {
+    let (mut parts, mut last_run) = (Vec::<Part>::new(), None);
+    for &(mut rest) in transfer.pieces {
+        while rest.len > 0 {
+            let found = runs(transfer.remote).find(|(run, _)| run.contains(&rest.remote));
+            let Some((run, remote)) = found else { return parts };
+            let len = rest.len.min((run.end - rest.remote) as usize);
+            let piece = Piece { local: rest.local, remote: rest.remote - run.start, len };
+            let joins =
+                last_run.replace(run.start) == Some(run.start) && transfer.is_one_allocation;
+            let is_full = parts.len() == MOST_RUNS;
+            match parts.last_mut().filter(|_| joins) {
+                Some(part) => part.pieces.push_back(piece),
+                None if is_full => return parts,
+                None => parts.push(Part { remote, pieces: [piece].into() }),
+            }
+            let (local, remote) = (rest.local.wrapping_add(len), rest.remote + len as u64);
+            rest = Piece { local, remote, len: rest.len - len };
         }
     }
+    parts
+}
 
-    /// # Safety
-    /// As for [`Fabric::expose`](super::Fabric::expose).
-    unsafe fn expose(
-        &mut self,
-        lane: &mut VerbsLane,
-        bytes: *mut [u8],
-        allowed: &[Direction],
-    ) -> Option<(Registration, RemoteMemory)> {
-        let member = lane.member.as_ref()?;
-        // SAFETY: passed on to the caller.
-        let result =
-            unsafe { member.fabric().expose(member.index, bytes.cast(), bytes.len(), allowed) };
-        result.map_err(|fault| self.note_copying(lane, fault)).ok()?
+impl Rdma {
+    /// Tells once of each thing that has made an attempt to register slower, or made it fail.
+    fn note<T>(&mut self, lane: &mut VerbsLane, result: Result<T, Fault>) -> Option<T> {
+        let member = lane.member.as_ref().filter(|_| !self.has_told_of_cache);
+        let uncached =
+            member.and_then(|it| it.with(|_, it| it.ports.adapters.registry.cache_fault()));
+        if let Some((fault, is_first)) = uncached {
+            self.has_told_of_cache = true;
+            lane.notify(Happened::Uncached(fault, is_first));
+        }
+        let note_copying = |fault| {
+            if !std::mem::replace(&mut self.has_told_of_copying, true) {
+                lane.notify(Happened::Copying(fault));
+            }
+        };
+        result.map_err(note_copying).ok()
     }
 }
 
@@ -79,19 +100,23 @@ impl Bulk for Rdma {
             return None;
         }
         let (lane, mut end) = (lane.downcast::<VerbsLane>()?, 0);
-        let (mut registrations, mut words) = (Vec::new(), Vec::new());
+        let (mut lease, mut words) = (Lease::new(), Vec::new());
         for &run in runs {
-            // SAFETY: the caller keeps the run until it drops the registrations.
-            let (registration, memory) = unsafe { self.expose(lane, run, &[Direction::Read]) }?;
-            end += run.len() as u64;
-            words.extend([end].into_iter().chain(memory.to_words()));
-            registrations.push(registration);
+            // SAFETY: the caller keeps the run until it drops the lease.
+            let shown = lane.member.as_ref()?.with(|session, shared| unsafe {
+                session.show(addresses(run), MOST_RUNS / runs.len(), shared)
+            });
+            for shown in self.note(lane, shown).filter(|shown| !shown.is_empty())? {
+                end += shown.len as u64;
+                words.extend([end].into_iter().chain(shown.memory.to_words()));
+                lease.push(shown.registration);
+            }
         }
         descriptions.push(ID, &words);
-        Some(Box::new(registrations))
+        Some(Box::new(lease))
     }
 
-    /// Peers on one port share a registration.
+    /// Peers on one device share a registration, whichever worker they belong to.
     unsafe fn describe_window(
         &mut self,
         lane: &mut AnyLane,
@@ -100,62 +125,53 @@ impl Bulk for Rdma {
     ) {
         let Some(lane) = lane.downcast::<VerbsLane>() else { return };
         let Some(member) = &lane.member else { return };
-        let fabric = member.downgrade();
-        let own = |exposure: &Exposure| {
-            let exposure = exposure.downcast_ref::<WindowExposure>()?;
-            exposure.fabric.ptr_eq(&fabric).then_some(exposure.memory)
-        };
-        // A region can outlive any number of workers.
-        let is_orphan = |it: &WindowExposure| it.fabric.strong_count() == 0;
-        window.exposures.retain(|it| !it.downcast_ref().is_some_and(is_orphan));
-        window.exposures.retain(|it| own(it).is_none_or(|it| member.fabric().still_exposes(&it)));
-        let mut known = window.exposures.iter().filter_map(own);
-        let known = known.find(|memory| member.fabric().is_exposed_to(member.index, memory));
+        window.exposures.retain(|it| !it.downcast_ref().is_some_and(Registration::is_stale));
+        let known = window.exposures.iter().filter_map(|it| it.downcast_ref());
         let rights = [(window.readable, Direction::Read), (window.writable, Direction::Write)];
         let allowed: Vec<_> = rights.iter().filter(|right| right.0).map(|right| right.1).collect();
-        let memory = known.or_else(|| {
-            allowed.first()?;
-            // SAFETY: the caller keeps the bytes until it drops the exposures.
-            let (_registration, memory) = unsafe { self.expose(lane, window.bytes, &allowed) }?;
-            window.exposures.push(Box::new(WindowExposure { _registration, memory, fabric }));
-            Some(memory)
+        // SAFETY: the caller keeps the bytes until it drops the exposures.
+        let exposed = member.with(|session, shared| unsafe {
+            session.expose(addresses(window.bytes), &allowed, known, shared)
         });
-        if let Some([address, keys]) = memory.map(RemoteMemory::to_words) {
+        if let Some((memory, made)) = self.note(lane, exposed).flatten() {
+            window.exposures.extend(made.map(|it| Box::new(it) as Exposure));
+            let [address, keys] = memory.to_words();
             descriptions.push(ID, &[window.bytes.len() as u64, address, keys]);
         }
     }
 
-    fn reaches(&mut self, lane: &mut AnyLane, remote: Description, _: Direction, _: usize) -> bool {
+    fn reaches(
+        &mut self,
+        lane: &mut AnyLane,
+        remote: Description,
+        way: Direction,
+        _: usize,
+    ) -> bool {
         let member = lane.downcast::<VerbsLane>().and_then(|lane| lane.member.as_ref());
-        let first = runs(remote).next().zip(member);
-        first.is_some_and(|((_, memory), member)| member.fabric().reaches(member.index, &memory))
+        member.filter(|_| runs(remote).next().is_some()).is_some_and(|member| {
+            member.with(|session, shared| {
+                runs(remote).all(|(_, it)| session.reaches(it, way, shared))
+            })
+        })
     }
 
-    /// One transfer needs one registration on each side, so it ends where a run does.
     unsafe fn transfer(&mut self, lane: &mut AnyLane, transfer: &Transfer) -> Moved {
-        let (Some(lane), Some(first)) = (lane.downcast::<VerbsLane>(), transfer.pieces.first())
-        else {
-            return Moved::Refused;
-        };
-        let run = runs(transfer.remote).find(|(run, _)| run.contains(&first.remote));
-        let (Some((run, remote)), Some(member)) = (run, &lane.member) else {
-            return Moved::Refused;
-        };
-        let mut pieces = VecDeque::new();
-        for piece in transfer.pieces.iter().take_while(|piece| run.contains(&piece.remote)) {
-            let len = piece.len.min((run.end - piece.remote) as usize);
-            pieces.push_back(Piece { local: piece.local, remote: piece.remote - run.start, len });
-            if len < piece.len || !transfer.is_one_allocation {
-                break;
-            }
-        }
-        let len = pieces.iter().map(|piece| piece.len).sum();
-        let transfer =
-            super::Transfer { id: transfer.id, direction: transfer.direction, remote, pieces };
-        // SAFETY: the pieces lie in one allocation, and the caller keeps them for long enough.
+        let Some(lane) = lane.downcast::<VerbsLane>() else { return Moved::Refused };
+        let parts = parts(transfer);
+        let len = parts.iter().flat_map(|part| &part.pieces).map(|piece| piece.len).sum();
+        let (Some(member), 1..) = (&lane.member, len) else { return Moved::Refused };
+        let transfer = super::Transfer { id: transfer.id, direction: transfer.direction, parts };
+        // SAFETY: each part lies in one allocation, and the caller keeps them for long enough.
         let registered = unsafe { member.fabric().transfer(member.index, transfer) };
-        registered.unwrap_or_else(|fault| self.note_copying(lane, fault));
+        self.note(lane, registered);
         Moved::Started(len)
+    }
+
+    fn revoke(&mut self, lane: &mut AnyLane, exposure: &mut Exposure) {
+        let member = lane.downcast::<VerbsLane>().and_then(|lane| lane.member.as_ref());
+        if let (Some(member), Some(lease)) = (member, exposure.downcast_mut::<Lease>()) {
+            member.fabric().revoke(member.index, std::mem::take(lease));
+        }
     }
 
     fn epoch(&self, lane: &mut AnyLane) -> u32 {

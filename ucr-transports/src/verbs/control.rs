@@ -1,8 +1,9 @@
 //! The control messages that two fabrics exchange over their socket.
 
 use super::Transport;
+use super::address::{Addresses, Gid, GidKind, Pkey, PortName};
 use super::fault::{Cause, Fault};
-use super::paths::{Addresses, Gid, GidKind, Path, Pkey, PortName, PortOffer};
+use super::paths::{Path, PortOffer, Stop};
 use crate::reliable::{MAX_CREDITS, Terms};
 
 /// The longest list or text that is sent. The rest is left out.
@@ -13,6 +14,8 @@ const MAX_ITEMS: usize = u8::MAX as usize;
 pub struct Offer {
     pub ports: Vec<PortOffer>,
     pub lacks: [Option<Fault>; 2],
+    /// The most links that it wants to one peer.
+    pub max_rails: u8,
 }
 
 /// One end of a link.
@@ -27,6 +30,7 @@ pub struct End {
     pub packet: u32,
     /// RDMA reads that it serves at once. Zero if it allows no RDMA.
     pub reads: u8,
+    /// Keys that come with this number are valid on the link.
     pub domain: u32,
     /// Its port is reached only by packets with a global header.
     pub needs_header: bool,
@@ -44,11 +48,11 @@ impl End {
 pub enum Control<'a> {
     /// The first message of each side.
     Offer(Offer),
-    /// From the leader: try this path, whose ends are named from the follower's side.
-    Propose(u32, Path, End),
+    /// From the leader: try this path as this rail. Its ends are named from the follower's side.
+    Propose(u32, u8, Path, End),
     /// From the follower: its end is ready.
     Accept(u32, End),
-    /// From the leader: full packets went both ways, so this link carries the stream now.
+    /// From the leader: full packets went both ways, so this link is in use now.
     Chosen(u32),
     /// From either: the link failed, or could not be made.
     Down(u32, Transport, Fault),
@@ -61,6 +65,10 @@ pub enum Control<'a> {
     Data(u64, &'a [u8]),
     /// The stream has arrived up to this position.
     Received(u64),
+    /// From the leader: frames go through the socket as they are, while the search goes on.
+    Meanwhile,
+    /// From the leader, and then from the follower: its frames go into the stream from here on.
+    Stream,
 }
 
 /// A value with a wire form. Numbers are little-endian, and lists have a count in one byte.
@@ -115,14 +123,15 @@ numbers!(u8, u16, u32, u64, u128);
 enumerations!(bool: [false, true], Transport: Transport::ALL, GidKind: GidKind::ALL, Cause: Cause::ALL);
 records! {
     Fault { cause, reason }
-    Gid { kind, index, value }
+    Gid { kind, index, value, prefix }
     Pkey { index, value }
     Addresses { lid, gids, pkeys }
     PortName { device, number }
-    PortOffer { name, transports, megabits, near, addresses }
-    Offer { ports, lacks }
-    Path { transport, local, remote, kind, partition }
-    Terms { token, credits }
+    PortOffer { name, transports, megabits, cables, distance, place, addresses }
+    Offer { ports, lacks, max_rails }
+    Stop { port, gid, cables }
+    Path { transport, local, remote, kind, partition, megabits, mtu }
+    Terms { token, credits, lends }
     End { terms, gid, lid, queue_pair, mtu, packet, reads, domain, needs_header }
 }
 
@@ -180,7 +189,7 @@ impl<'a> Control<'a> {
         }
         match self {
             Self::Offer(offer) => put!(0u8, offer),
-            Self::Propose(attempt, path, end) => put!(1u8, attempt, path, end),
+            Self::Propose(attempt, rail, path, end) => put!(1u8, attempt, rail, path, end),
             Self::Accept(attempt, end) => put!(2u8, attempt, end),
             Self::Chosen(attempt) => put!(3u8, attempt),
             Self::Down(attempt, transport, fault) => put!(4u8, attempt, transport, fault),
@@ -192,6 +201,8 @@ impl<'a> Control<'a> {
                 put!(9u8, position);
                 out.extend_from_slice(bytes);
             }
+            Self::Meanwhile => put!(10u8),
+            Self::Stream => put!(11u8),
         }
         out
     }
@@ -199,9 +210,10 @@ impl<'a> Control<'a> {
     pub fn decode(mut bytes: &'a [u8]) -> Option<Self> {
         let input = &mut bytes;
         let end = |input: &mut &[u8]| End::get(input).filter(End::is_valid);
+        let path = |input: &mut &[u8]| Path::get(input).filter(|path| path.mtu >= 256);
         Some(match u8::get(input)? {
             0 => Self::Offer(Wire::get(input)?),
-            1 => Self::Propose(Wire::get(input)?, Wire::get(input)?, end(input)?),
+            1 => Self::Propose(Wire::get(input)?, Wire::get(input)?, path(input)?, end(input)?),
             2 => Self::Accept(Wire::get(input)?, end(input)?),
             3 => Self::Chosen(Wire::get(input)?),
             4 => Self::Down(Wire::get(input)?, Wire::get(input)?, Wire::get(input)?),
@@ -210,6 +222,8 @@ impl<'a> Control<'a> {
             7 => Self::ProbeReply(Wire::get(input)?),
             8 => Self::Received(Wire::get(input)?),
             9 => Self::Data(Wire::get(input)?, bytes),
+            10 => Self::Meanwhile,
+            11 => Self::Stream,
             _ => return None,
         })
     }
@@ -223,15 +237,18 @@ mod tests {
     fn messages_survive_the_wire_and_truncated_ones_are_refused() {
         let name = PortName { device: "mlx5_0".into(), number: 1 };
         let (kind, transport) = (GidKind::RoceV1, Transport::Ud);
-        let (gids, pkeys) =
-            (vec![Gid { kind, index: 3, value: 9 }], vec![Pkey { index: 1, value: 2 }]);
+        let (gids, pkeys) = (
+            vec![Gid { kind, index: 3, value: 9, prefix: 120 }],
+            vec![Pkey { index: 1, value: 2 }],
+        );
         let addresses = Addresses { lid: 4, gids, pkeys };
-        let path =
-            Path { transport, local: name.clone(), remote: name.clone(), kind, partition: 2 };
+        let [local, remote] = [1, 2].map(|gid| Stop { port: name.clone(), gid, cables: 2 });
+        let path = Path { transport, local, remote, kind, partition: 2, megabits: 5, mtu: 1024 };
+        let (transports, distance) = ([false, true], 21);
         let port =
-            PortOffer { name, transports: [false, true], megabits: 5, near: true, addresses };
+            PortOffer { name, transports, megabits: 5, cables: 2, distance, place: 1, addresses };
         let fault = Fault::new(Cause::Failed, "why");
-        let terms = Terms { token: 1, credits: 8 };
+        let terms = Terms { token: 1, credits: 8, lends: true };
         let end = End {
             terms,
             gid: 9,
@@ -244,8 +261,12 @@ mod tests {
             needs_header: true,
         };
         for message in [
-            Control::Offer(Offer { ports: vec![port], lacks: [Some(fault.clone()), None] }),
-            Control::Propose(1, path, end),
+            Control::Offer(Offer {
+                ports: vec![port],
+                lacks: [Some(fault.clone()), None],
+                max_rails: 2,
+            }),
+            Control::Propose(1, 2, path, end),
             Control::Accept(2, end),
             Control::Chosen(3),
             Control::Down(4, transport, fault),
@@ -254,6 +275,8 @@ mod tests {
             Control::ProbeReply(6),
             Control::Received(7),
             Control::Data(8, &[]),
+            Control::Meanwhile,
+            Control::Stream,
         ] {
             let bytes = message.encode();
             assert_eq!(Control::decode(&bytes), Some(message));

@@ -4,12 +4,15 @@ use std::ffi::{CStr, c_char};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 use std::{fs, io, slice};
 
 use super::abi::*;
+use super::events::Subscribers;
 use super::fault::{Cause, Fault, check, created};
 use super::library::Library;
+use super::registry::Registry;
 use crate::sys::foreign;
 
 /// Owns one object of libibverbs.
@@ -62,7 +65,7 @@ impl<T> Drop for Handle<T> {
 ///
 /// # Safety
 /// `text` points to a terminated string.
-unsafe fn text(text: *const c_char) -> String {
+pub unsafe fn text(text: *const c_char) -> String {
     // SAFETY: the caller promises it.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
@@ -101,7 +104,8 @@ impl DeviceList {
         self.devices().map(|(name, _)| name)
     }
 
-    pub fn open(&self, name: &str) -> Result<Arc<Device>, Fault> {
+    pub fn open(&self, name: &str, registry: &Arc<Registry>) -> Result<Arc<Device>, Fault> {
+        static SERIALS: AtomicU32 = AtomicU32::new(0);
         let Some((_, device)) = self.devices().find(|(listed, _)| listed == name) else {
             return Err(why_unlisted(name));
         };
@@ -131,7 +135,19 @@ impl DeviceList {
             let domain = Handle::new("ibv_alloc_pd", domain, library.ibv_dealloc_pd)?;
             Ok::<_, Fault>((context, domain))
         })?;
-        let device = Device { library, domain, context, limits, sysfs: sysfs.into(), node };
+        let device = Device {
+            library,
+            domain,
+            context,
+            limits,
+            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+            relaxed_ordering: registry.relaxed_ordering,
+            subscribers: Subscribers::default(),
+            is_gone: AtomicBool::new(false),
+            registry: Arc::downgrade(registry),
+            sysfs: sysfs.into(),
+            node,
+        };
         rustix::io::ioctl_fionbio(device.events(), true).map_err(|e| Fault::of("ioctl", e))?;
         Ok(Arc::new(device))
     }
@@ -189,31 +205,48 @@ fn why_unlisted(name: &str) -> Fault {
     }
 }
 
-/// What a device reports outside its completion queues.
-pub enum DeviceEvent {
-    /// The queue pair with this label is in the error state.
-    QueuePair(u64, Fault),
-    /// A port went down or changed its addresses.
-    Port,
-    /// The device, a completion queue or a shared receive queue is beyond use.
-    Fatal(Fault),
-    Harmless,
-}
-
-/// An open device with its protection domain.
+/// An open device with its protection domain, which all workers of a context share.
+///
+/// Its atomics order nothing, so they are relaxed.
 pub struct Device {
     pub library: &'static Library,
     pub domain: Handle<ibv_pd>,
     pub context: Handle<ibv_context>,
     pub limits: ibv_device_attr,
+    /// Tells this opening from all others in the process.
+    pub serial: u32,
+    pub relaxed_ordering: bool,
+    pub subscribers: Subscribers,
+    is_gone: AtomicBool,
+    registry: Weak<Registry>,
     sysfs: PathBuf,
     node: PathBuf,
 }
 
 impl Device {
     /// One of the device's attributes in sysfs.
-    pub fn attribute(&self, path: &str) -> Option<String> {
-        Some(fs::read_to_string(self.sysfs.join(path)).ok()?.trim().to_owned())
+    pub fn attribute(&self, path: &str) -> io::Result<String> {
+        Ok(fs::read_to_string(self.sysfs.join(path))?.trim().to_owned())
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(Ordering::Relaxed)
+    }
+
+    /// Drops the kept registrations, since the kernel may wait for the last user of a removed device.
+    pub fn note_gone(&self) {
+        if !self.is_gone.swap(true, Ordering::Relaxed) {
+            self.registry.upgrade().inspect(|it| _ = it.release(|kept| kept.is_on(self)));
+        }
+    }
+
+    /// Makes something that locks memory, for which kept registrations make way.
+    pub fn locking<T>(&self, mut make: impl FnMut() -> Result<T, Fault>) -> Result<T, Fault> {
+        let makes_room = || self.registry.upgrade().is_some_and(|it| it.release(|_| true));
+        match make() {
+            Err(Fault { cause: Cause::MemlockLimit, .. }) if makes_room() => make(),
+            result => result,
+        }
     }
 
     pub fn is_soft_roce(&self) -> bool {
@@ -223,7 +256,7 @@ impl Device {
     /// The attributes of a port that is active.
     pub fn active_port(&self, port: u8) -> Result<ibv_port_attr, Fault> {
         // A device that is being deleted can answer every query until its last user closes it.
-        if !self.node.exists() {
+        if self.is_gone() || !self.node.exists() {
             return Err(gone());
         }
         let mut attributes = ibv_port_attr::default();
@@ -263,41 +296,14 @@ impl Device {
     pub fn failure(&self, completion: &ibv_wc) -> Fault {
         // SAFETY: it returns a static string for any number.
         let status = unsafe { text((self.library.ibv_wc_status_str)(completion.status)) };
-        Fault::new(Cause::Failed, format!("a request ended with \"{status}\""))
+        let vendor = completion.vendor_err;
+        let reason = format!("a request ended with \"{status}\" (vendor error {vendor:#x})");
+        Fault::new(Cause::Failed, reason)
     }
 
-    /// Readable while [`Self::next_event`] has something.
+    /// Readable while the device has events.
     pub fn events(&self) -> BorrowedFd<'_> {
         // SAFETY: the context keeps it open.
         unsafe { BorrowedFd::borrow_raw(self.context.fields().async_fd) }
-    }
-
-    pub fn next_event(&self) -> Option<DeviceEvent> {
-        let mut event = ibv_async_event::default();
-        // SAFETY: the context is alive, and it writes one event.
-        if unsafe { (self.library.ibv_get_async_event)(self.context.as_ptr(), &mut event) } != 0 {
-            let fault = Fault::of("ibv_get_async_event", io::Error::last_os_error());
-            return (fault.cause == Cause::NoDevice).then_some(DeviceEvent::Fatal(fault));
-        }
-        // SAFETY: it returns a static string for any number.
-        let name = unsafe { text((self.library.ibv_event_type_str)(event.event_type)) };
-        let fault = Fault::new(Cause::Failed, format!("the device reported: {name}"));
-        let decoded = match event.event_type {
-            IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
-                // SAFETY: these events name a queue pair, which lives until they are acknowledged.
-                let label = unsafe { (*event.element.cast::<ibv_qp>()).qp_context };
-                DeviceEvent::QueuePair(label.addr() as u64, fault)
-            }
-            IBV_EVENT_PORT_ERR
-            | IBV_EVENT_LID_CHANGE
-            | IBV_EVENT_PKEY_CHANGE
-            | IBV_EVENT_GID_CHANGE => DeviceEvent::Port,
-            IBV_EVENT_DEVICE_FATAL => DeviceEvent::Fatal(Fault { cause: Cause::NoDevice, ..fault }),
-            IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => DeviceEvent::Fatal(fault),
-            _ => DeviceEvent::Harmless,
-        };
-        // SAFETY: the event was just received, and is acknowledged once.
-        unsafe { (self.library.ibv_ack_async_event)(&mut event) };
-        Some(decoded)
     }
 }

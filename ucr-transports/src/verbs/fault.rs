@@ -37,10 +37,14 @@ pub enum Cause {
     NoPath,
     /// A real attempt failed.
     Failed,
+    /// The kernel does not report unmapped pages, so no registration of them can be kept.
+    NoCache,
+    /// A trial is put off, because others have blocked the worker.
+    Postponed,
 }
 
 impl Cause {
-    pub(super) const ALL: [Self; 14] = [
+    pub(super) const ALL: [Self; 16] = [
         Self::Disabled,
         Self::NoLibrary,
         Self::NoProvider,
@@ -55,6 +59,8 @@ impl Cause {
         Self::ForkUnsafe,
         Self::NoPath,
         Self::Failed,
+        Self::NoCache,
+        Self::Postponed,
     ];
 }
 

@@ -1,17 +1,20 @@
 //! The lane of a peer on rc or ud. It wraps the peer's socket, which carries the frames without a link.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Event as FabricEvent, Fabric, Fault, Role, Transport};
+use super::session::{Session, Shared};
+use super::{Event as FabricEvent, Fabric, Fault, Role, Route, Transport};
 use crate::frame::{Frame, Header, Sent};
-use crate::lane::{Event, Fetched, Lane, Limits, Violation};
-use crate::reliable::Frames;
+use crate::lane::{Effort, Event, Fetched, Lane, Limits, Violation};
+use crate::reliable::Reader;
 use crate::tcp::SocketLane;
 
+/// What a packet keeps free for a frame's header and fields.
+const FRAME_OVERHEAD: usize = Header::LEN + 64;
 /// The kind of the frames on the socket that pass between the two fabrics.
 const FABRIC: u8 = 243;
 
@@ -22,6 +25,8 @@ pub struct Change {
     pub what: Happened,
     /// Why the peer does not have each [`Transport`], as things stand then.
     pub faults: [Option<Fault>; 2],
+    /// The links in use then, of which the first carries the frames.
+    pub routes: Vec<Route>,
 }
 
 /// What a [`Change`] is about.
@@ -29,12 +34,17 @@ pub struct Change {
 pub enum Happened {
     /// Frames now go by this transport. Without one they take the socket if that is allowed, or wait.
     Carrier(Option<Transport>),
-    /// No path has passed its trial, so the lane is a plain socket for good.
+    /// A further rail has been added, or has failed for this reason.
+    Rails(Option<Fault>),
+    /// No path has passed its trials, so the lane is a plain socket for good.
     Refused,
     /// No path has reached the peer for too long.
     Lost,
     /// Memory could not be registered, and is copied through bounce buffers.
     Copying(Fault),
+    /// The application's memory is registered anew for each message. The flag is set for only one of
+    /// a context's peers.
+    Uncached(Fault, bool),
 }
 
 /// A peer's place in a fabric. Dropping it ends all RDMA to and from that peer.
@@ -48,8 +58,10 @@ impl Member {
         self.fabric.lock()
     }
 
-    pub fn downgrade(&self) -> Weak<Mutex<Fabric>> {
-        Arc::downgrade(&self.fabric)
+    pub fn with<R>(&self, act: impl FnOnce(&mut Session, &mut Shared) -> R) -> R {
+        let mut fabric = self.fabric();
+        let (session, shared) = fabric.session(self.index);
+        act(session, shared)
     }
 }
 
@@ -68,11 +80,12 @@ pub struct VerbsLane {
     has_link: Option<bool>,
     /// Counts the rc links that the peer has had. A new one may need new keys.
     pub(super) rc_links: u32,
-    /// A message of the fabric's that the socket had no room for.
-    unsent: Option<Vec<u8>>,
-    arrived: VecDeque<Frames>,
-    /// How many bytes of the first of `arrived` have been read.
-    read: usize,
+    /// Messages of the fabric's that the socket has had no room for.
+    unsent: VecDeque<Vec<u8>>,
+    /// The peer's frames come on the socket as they are, and not through `reader`.
+    reads_socket: bool,
+    reader: Reader,
+    effort: Effort,
     events: VecDeque<Event>,
 }
 
@@ -85,9 +98,10 @@ impl VerbsLane {
             socket,
             has_link: None,
             rc_links: 0,
-            unsent: None,
-            arrived: VecDeque::new(),
-            read: 0,
+            unsent: VecDeque::new(),
+            reads_socket: false,
+            reader: Reader::default(),
+            effort: Effort::default(),
             events: VecDeque::new(),
         };
         lane.take_events();
@@ -111,18 +125,22 @@ impl VerbsLane {
     /// Takes one of the fabric's events about this peer.
     pub fn on_event(&mut self, event: FabricEvent) {
         match event {
-            FabricEvent::Frames(frames) => self.arrived.push_back(frames),
+            FabricEvent::Bytes(bytes) => self.reader.push(bytes),
+            FabricEvent::Rails(fault) => self.notify(Happened::Rails(fault)),
             FabricEvent::Moved => {}
             FabricEvent::Control => _ = self.flush(),
             FabricEvent::Transferred(id, end) => self.events.push_back(Event::Transferred(id, end)),
             FabricEvent::Carrier(transport) => {
                 self.has_link = Some(transport.is_some());
+                self.reads_socket = self.member.iter().all(|it| it.with(|it, _| it.bypasses().1));
                 self.rc_links += u32::from(transport == Some(Transport::Rc));
                 self.notify(Happened::Carrier(transport));
             }
             FabricEvent::Refused => {
                 self.notify(Happened::Refused);
-                self.member = None;
+                let last_words = || self.member.as_ref()?.with(|session, _| session.next_control());
+                self.unsent.extend(std::iter::from_fn(last_words));
+                self.leave();
             }
             FabricEvent::Lost(fault) => {
                 self.notify(Happened::Lost);
@@ -136,59 +154,105 @@ impl VerbsLane {
     pub(super) fn notify(&mut self, what: Happened) {
         let Some(member) = &self.member else { return };
         let faults = Transport::ALL.map(|it| member.fabric().fault(member.index, it).cloned());
-        self.events.push_back(Event::Notice(Box::new(Change { what, faults })));
+        let routes = member.with(|session, _| session.routes());
+        self.events.push_back(Event::Notice(Box::new(Change { what, faults, routes })));
     }
 
-    /// Passes the socket's frames to the fabric, for as long as the peer is in it.
+    /// Hands the fabric's messages to the socket, and tells whether none is left.
+    fn flush_control(&mut self) -> bool {
+        let next = |member: &Member| member.fabric().next_control(member.index);
+        while let Some(message) =
+            self.unsent.pop_front().or_else(|| self.member.as_ref().and_then(next))
+        {
+            if self.socket.try_send(Header::new(FABRIC, 0), &[], &message) == Sent::Full {
+                self.unsent.push_front(message);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Passes the socket's frames to the fabric, up to the first that is the reader's.
     fn sort_socket_frames(&mut self) {
         while let Some(member) = &self.member {
             // SAFETY: the frame is dropped before the socket is used again.
             let violation = match unsafe { self.socket.peek() } {
-                Ok(None) => return,
                 Ok(Some(mut frame)) if frame.header.kind == FABRIC => {
                     member.fabric().on_control(member.index, &frame.take_vec());
+                    self.reads_socket = member.with(|session, _| session.bypasses().1);
                     self.socket.release(0);
                     self.take_events();
                     continue;
                 }
-                Ok(Some(_)) => Violation("a frame does not belong on the socket"),
+                Ok(None) => return,
+                Ok(Some(_)) => {
+                    // The event that explains the frame may still wait in the fabric.
+                    self.take_events();
+                    if self.reads_socket {
+                        return;
+                    }
+                    Violation("a frame does not belong on the socket")
+                }
                 Err(violation) => violation,
             };
             self.socket.channel.input = Default::default();
             self.events.push_back(Event::Violated(violation));
         }
     }
+
+    /// Whether this side's frames go on the socket as they are.
+    fn writes_socket(&self) -> bool {
+        let bypasses =
+            |it: &Member| self.reads_socket && it.with(|session, _| session.bypasses().0);
+        self.member.as_ref().is_none_or(bypasses)
+    }
+
+    /// Leaves the fabric, which ends all RDMA and gives its buffers back.
+    fn leave(&mut self) {
+        self.effort = self.take_effort();
+        (self.member, self.reads_socket, self.reader) = (None, true, Reader::default());
+    }
 }
 
 impl Lane for VerbsLane {
+    /// A frame that is delivered whole fits one packet, so that it is read where it has arrived.
     fn limits(&self) -> Limits {
-        match self.member {
-            Some(_) => Limits { eager: 16 << 10, divisible: 64 << 10, ..self.socket.limits() },
-            None => self.socket.limits(),
+        let room = self
+            .member
+            .as_ref()
+            .and_then(|it| it.with(|session, _| Some(session.active()?.room())));
+        let linked = |room: usize| Limits {
+            eager: 16 << 10,
+            whole: room - FRAME_OVERHEAD,
+            divisible: 64 << 10,
+            is_memory: false,
+        };
+        match room {
+            None if self.writes_socket() => self.socket.limits(),
+            room => linked(room.unwrap_or(8 << 10)),
         }
     }
 
     fn try_send(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> Sent {
-        let sent = match &self.member {
-            None => return self.socket.try_send(header, prefix, payload),
-            Some(_) if self.has_link.is_none() => return Sent::Full,
-            Some(member) => member.fabric().try_send(member.index, header, prefix, payload),
-        };
+        if self.writes_socket() {
+            // The peer has to hear first that such frames will come.
+            let is_next = self.flush_control();
+            return if is_next {
+                self.socket.try_send(header, prefix, payload)
+            } else {
+                Sent::Full
+            };
+        }
+        let (Some(member), Some(_)) = (&self.member, self.has_link) else { return Sent::Full };
+        let sent = member.fabric().try_send(member.index, header, prefix, payload);
         // Without a link, the frame has still to be passed to the socket.
         if sent == Sent::Buffered && self.flush() { Sent::Gone } else { sent }
     }
 
     fn flush(&mut self) -> bool {
-        let Some(member) = &self.member else { return self.socket.flush() };
-        while let Some(message) =
-            self.unsent.take().or_else(|| member.fabric().next_control(member.index))
-        {
-            if self.socket.try_send(Header::new(FABRIC, 0), &[], &message) == Sent::Full {
-                self.unsent = Some(message);
-                return false;
-            }
-        }
-        self.socket.flush() && !member.fabric().has_unsent(member.index)
+        self.flush_control()
+            && self.socket.flush()
+            && self.member.as_ref().is_none_or(|it| !it.fabric().has_unsent(it.index))
     }
 
     fn deliver(&mut self) -> bool {
@@ -200,7 +264,7 @@ impl Lane for VerbsLane {
     }
 
     fn end_round(&mut self, refused: bool) {
-        self.socket.end_round(refused && self.member.is_none());
+        self.socket.end_round(refused && self.writes_socket());
     }
 
     unsafe fn fetch(&mut self, landing: Option<*mut [u8]>) -> Fetched {
@@ -216,34 +280,43 @@ impl Lane for VerbsLane {
     }
 
     fn unfinished(&self) -> Option<Header> {
-        self.socket.unfinished().filter(|_| self.member.is_none())
+        self.socket.unfinished().filter(|_| self.reads_socket)
     }
 
     unsafe fn peek(&mut self) -> Result<Option<Frame>, Violation> {
-        while let (Some(frames), Some(member)) = (self.arrived.front(), &self.member) {
-            if let Some((header, payload)) = frames.at(self.read) {
-                // SAFETY: the bytes stay until the next look, by this function's contract.
-                return Ok(Some(unsafe { Frame::new(header, payload.as_ptr(), payload.len()) }));
-            }
-            self.read = 0;
-            self.arrived.pop_front().into_iter().for_each(|it| member.fabric().recycle(it));
-        }
-        while self.member.is_none() {
+        while self.reads_socket {
             // SAFETY: passed on to the caller.
             match unsafe { self.socket.peek() }? {
-                // A side without devices has settled on the socket before the peer's offer arrives.
-                Some(frame) if frame.header.kind == FABRIC => self.socket.release(0),
+                // A side that has left the fabric may get its messages for a while yet.
+                Some(frame) if frame.header.kind == FABRIC && self.member.is_none() => {
+                    self.socket.release(0)
+                }
+                Some(frame) if frame.header.kind == FABRIC => self.sort_socket_frames(),
                 other => return Ok(other),
             }
         }
-        Ok(None)
+        let next = self.reader.peek().map_err(|violation| Violation(violation.0))?;
+        // SAFETY: the reader keeps the bytes until the calls that this function's contract rules out.
+        Ok(next.map(|(header, bytes)| unsafe { Frame::new(header, bytes.as_ptr(), bytes.len()) }))
     }
 
     fn release(&mut self, len: usize) {
-        match self.member {
-            Some(_) => self.read += Header::LEN + len,
-            None => self.socket.release(len),
+        if self.reads_socket {
+            return self.socket.release(len);
         }
+        // Whoever has peeked has copied the payload out.
+        self.effort.copied += len as u64;
+        self.reader.release(len);
+    }
+
+    fn take_effort(&mut self) -> Effort {
+        let mut effort = std::mem::take(&mut self.effort);
+        if let Some(member) = &self.member {
+            let fabrics = member.with(|session, _| std::mem::take(&mut session.effort));
+            let copied = effort.copied + fabrics.copied + self.reader.take_copied() as u64;
+            effort = Effort { copied, ..fabrics };
+        }
+        effort
     }
 
     fn next_event(&mut self) -> Option<Event> {
@@ -255,7 +328,7 @@ impl Lane for VerbsLane {
     }
 
     fn stop(&mut self) {
-        self.member = None;
+        self.leave();
         self.socket.stop();
     }
 
@@ -264,6 +337,7 @@ impl Lane for VerbsLane {
     }
 
     fn trim(&mut self) -> bool {
-        self.socket.trim()
+        self.reader.trim();
+        self.socket.trim() & self.member.iter().all(|it| it.with(|it, _| it.outbound.trim()))
     }
 }

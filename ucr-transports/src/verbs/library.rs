@@ -85,6 +85,7 @@ functions! {
     ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     ibv_destroy_ah(*mut ibv_ah) -> c_int;
     #[since = "25"] ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+    #[since = "28"] ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
     #[since = "35"] ibv_is_fork_initialized() -> u32;
 }
 

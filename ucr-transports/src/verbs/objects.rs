@@ -13,16 +13,19 @@ use crate::sys::foreign;
 /// Datagrams are told apart by their token, so all use this Q_Key. Its top bit has to be clear.
 pub const QKEY: u32 = 0x0075_6372;
 /// Inline sizes to ask for in turn, in bytes. Devices do not publish their limit.
-const INLINE_SIZES: [u32; 3] = [220, 60, 0];
+const INLINE_SIZES: [u32; 7] = [220, 156, 124, 96, 60, 32, 0];
+/// Retries of an rc packet. Soft-RoCE takes the highest count, 7, to mean for ever.
+pub const RETRIES: u8 = 6;
 
 fn provided<F>(name: &str, function: Option<F>) -> Result<F, Fault> {
     function.ok_or_else(|| Fault::new(Cause::Unsupported, format!("the provider lacks {name}")))
 }
 
-/// A completion queue with its channel.
+/// A completion queue.
 pub struct Cq {
     queue: Handle<ibv_cq>,
-    channel: Handle<ibv_comp_channel>,
+    /// Some EFA devices cannot tell of completions.
+    channel: Option<Handle<ibv_comp_channel>>,
     poll: PollCq,
     notify: NotifyCq,
     pub device: Arc<Device>,
@@ -30,33 +33,50 @@ pub struct Cq {
 
 impl Cq {
     pub fn new(device: &Arc<Device>, entries: u32) -> Result<Arc<Self>, Fault> {
+        let entries = entries.min(device.limits.max_cqe);
+        let make = |has_channel| foreign::call(|| Self::make(device, entries, has_channel));
+        let cq = match device.locking(|| make(true)) {
+            Err(Fault { cause: Cause::Unsupported, .. }) => device.locking(|| make(false)),
+            made => made,
+        }?;
+        if let Some(channel) = cq.channel() {
+            rustix::io::ioctl_fionbio(channel, true).map_err(|e| Fault::of("ioctl", e))?;
+        }
+        Ok(Arc::new(cq))
+    }
+
+    fn make(device: &Arc<Device>, entries: u32, has_channel: bool) -> Result<Self, Fault> {
         let (library, context) = (device.library, device.context.as_ptr());
         let operations = &device.context.fields().ops;
         let poll = provided("ibv_poll_cq", operations.poll_cq)?;
         let notify = provided("ibv_req_notify_cq", operations.req_notify_cq)?;
-        let entries = entries.min(device.limits.max_cqe);
         // SAFETY: the context is alive, and the fields are dropped in the reverse of this order.
-        let cq = foreign::call(|| unsafe {
-            let channel = (library.ibv_create_comp_channel)(context);
-            let channel =
-                Handle::new("ibv_create_comp_channel", channel, library.ibv_destroy_comp_channel)?;
-            let queue =
-                (library.ibv_create_cq)(context, entries, ptr::null_mut(), channel.as_ptr(), 0);
+        unsafe {
+            let channel = has_channel.then(|| {
+                let channel = (library.ibv_create_comp_channel)(context);
+                Handle::new("ibv_create_comp_channel", channel, library.ibv_destroy_comp_channel)
+            });
+            let channel = channel.transpose()?;
+            let notices = channel.as_ref().map_or(ptr::null_mut(), Handle::as_ptr);
+            let queue = (library.ibv_create_cq)(context, entries, ptr::null_mut(), notices, 0);
             let queue = Handle::new("ibv_create_cq", queue, library.ibv_destroy_cq)?;
-            Ok::<_, Fault>(Self { queue, channel, poll, notify, device: device.clone() })
-        })?;
-        rustix::io::ioctl_fionbio(cq.channel(), true).map_err(|e| Fault::of("ioctl", e))?;
-        Ok(Arc::new(cq))
+            Ok(Self { queue, channel, poll, notify, device: device.clone() })
+        }
     }
 
     pub fn capacity(&self) -> u32 {
         self.queue.fields().cqe
     }
 
+    /// By which the device's events name it.
+    pub fn address(&self) -> usize {
+        self.queue.as_ptr().addr()
+    }
+
     /// Readable after the first completion that follows [`Self::arm`].
-    pub fn channel(&self) -> BorrowedFd<'_> {
+    pub fn channel(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the channel keeps it open.
-        unsafe { BorrowedFd::borrow_raw(self.channel.fields().fd) }
+        self.channel.as_ref().map(|channel| unsafe { BorrowedFd::borrow_raw(channel.fields().fd) })
     }
 
     #[inline]
@@ -68,17 +88,20 @@ impl Cq {
     }
 
     pub fn arm(&self) -> Result<(), Fault> {
+        if self.channel.is_none() {
+            return Ok(());
+        }
         // SAFETY: the queue is alive.
         check("ibv_req_notify_cq", unsafe { (self.notify)(self.queue.as_ptr(), 0) })
     }
 
     /// Empties the channel.
     pub fn take_notices(&self) {
-        let library = self.device.library;
+        let (library, Some(channel)) = (self.device.library, &self.channel) else { return };
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive and does not block; each notice is acknowledged once.
         unsafe {
-            while (library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context) == 0 {
+            while (library.ibv_get_cq_event)(channel.as_ptr(), &mut queue, &mut context) == 0 {
                 (library.ibv_ack_cq_events)(queue, 1);
             }
         }
@@ -107,11 +130,16 @@ impl Srq {
         let attr = ibv_srq_attr { max_wr: capacity, max_sge: 1, srq_limit: 0 };
         let mut wanted = ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: the domain is alive, and `_device` keeps it so.
-        let queue = unsafe {
+        let queue = device.locking(|| unsafe {
             let queue = (library.ibv_create_srq)(device.domain.as_ptr(), &mut wanted);
-            Handle::new("ibv_create_srq", queue, library.ibv_destroy_srq)?
-        };
+            Handle::new("ibv_create_srq", queue, library.ibv_destroy_srq)
+        })?;
         Ok(Arc::new(Self { queue, post, capacity, _device: device.clone() }))
+    }
+
+    /// By which the device's events name it.
+    pub fn address(&self) -> usize {
+        self.queue.as_ptr().addr()
     }
 }
 
@@ -130,8 +158,6 @@ pub struct QpShape<'a> {
     /// Ignored with a shared receive queue.
     pub receives: u32,
     pub srq: Option<&'a Arc<Srq>>,
-    /// Comes back in asynchronous events.
-    pub label: u64,
 }
 
 /// How a reliable queue pair reaches its peer.
@@ -143,6 +169,7 @@ pub struct Connection {
     pub first_received: u32,
     pub reads_out: u8,
     pub reads_in: u8,
+    pub timeout_exponent: u8,
 }
 
 /// A queue pair.
@@ -150,15 +177,17 @@ pub struct Qp {
     pair: Handle<ibv_qp>,
     post_send: PostSend,
     post_receive: PostRecv<ibv_qp>,
+    /// The most requests in its send queue.
+    pub sends: u32,
     pub inline_size: usize,
-    pub srq: Option<Arc<Srq>>,
+    _srq: Option<Arc<Srq>>,
     cq: Arc<Cq>,
 }
 
 impl Qp {
     pub fn new(cq: &Arc<Cq>, shape: &QpShape) -> Result<Self, Fault> {
         let [first, rest @ ..] = INLINE_SIZES;
-        let attempt = |inline_size| Self::with_inline_size(cq, shape, inline_size);
+        let attempt = |size| cq.device.locking(|| Self::with_inline_size(cq, shape, size));
         rest.into_iter().fold(attempt(first), |made, size| made.or_else(|_| attempt(size)))
     }
 
@@ -166,15 +195,17 @@ impl Qp {
         let (device, library) = (&cq.device, cq.device.library);
         let operations = &device.context.fields().ops;
         let own_receives = u32::from(shape.srq.is_none());
+        let sends = shape.sends.min(device.limits.max_qp_wr);
         let mut wanted = ibv_qp_init_attr {
-            qp_context: ptr::without_provenance_mut(shape.label as usize),
+            qp_context: ptr::null_mut(),
             send_cq: cq.queue.as_ptr(),
             recv_cq: cq.queue.as_ptr(),
             srq: shape.srq.map_or(ptr::null_mut(), |srq| srq.queue.as_ptr()),
             cap: ibv_qp_cap {
-                max_send_wr: shape.sends,
+                max_send_wr: sends,
                 max_recv_wr: shape.receives * own_receives,
-                max_send_sge: 1,
+                // A packet's header, and its bytes of the stream.
+                max_send_sge: 2,
                 max_recv_sge: own_receives,
                 max_inline_data: inline_size,
             },
@@ -193,10 +224,16 @@ impl Qp {
             pair,
             post_send: provided("ibv_post_send", operations.post_send)?,
             post_receive: provided("ibv_post_recv", operations.post_recv)?,
-            inline_size: inline_size as usize,
-            srq: shape.srq.cloned(),
+            sends,
+            // Some devices grant less than was asked, without an error, and some grant more.
+            inline_size: wanted.cap.max_inline_data as usize,
+            _srq: shape.srq.cloned(),
             cq: cq.clone(),
         })
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.cq.device
     }
 
     pub fn number(&self) -> u32 {
@@ -238,11 +275,10 @@ impl Qp {
             sq_psn: connection.first_sent & PSN_MASK,
             max_dest_rd_atomic: connection.reads_in,
             max_rd_atomic: connection.reads_out,
-            // Seven tries of 67 ms. Soft-RoCE takes a count of 7 to mean for ever.
-            timeout: 14,
-            retry_cnt: 6,
-            // Credits keep receives posted. Should none be posted after all, waiting beats a broken
-            // link.
+            timeout: connection.timeout_exponent,
+            retry_cnt: RETRIES,
+            // Busy peers together can use up a shared receive queue. They then try every 0.64 ms,
+            // for ever.
             min_rnr_timer: 12,
             rnr_retry: 7,
             ..Default::default()
@@ -259,12 +295,18 @@ impl Qp {
         let _ = self.enter(IBV_QPS_ERR, 0, ibv_qp_attr::default());
     }
 
+    /// An error comes with the first request that was not taken.
+    ///
     /// # Safety
     /// `first` heads a valid chain, whose buffers and address handles outlive its work.
-    pub unsafe fn post_sends(&self, first: *mut ibv_send_wr) -> Result<(), Fault> {
+    pub unsafe fn post_sends(
+        &self,
+        first: *mut ibv_send_wr,
+    ) -> Result<(), (*mut ibv_send_wr, Fault)> {
+        let mut refused = first;
         // SAFETY: the pair is alive, and the caller answers for the chain.
-        let result = unsafe { (self.post_send)(self.pair.as_ptr(), first, &mut ptr::null_mut()) };
-        check("ibv_post_send", result)
+        let result = unsafe { (self.post_send)(self.pair.as_ptr(), first, &mut refused) };
+        check("ibv_post_send", result).map_err(|fault| (refused, fault))
     }
 }
 

@@ -1,123 +1,17 @@
-//! Which GID, which partition and which pair of ports. Pure functions of what the ports report.
+//! In which order to try the pairs of two sides' ports. A pure function of their offers.
 
 use std::cmp::Reverse;
-use std::fmt;
-use std::net::Ipv6Addr;
 
 use super::Transport;
-use super::abi::{ibv_ah_attr, ibv_global_route};
+use super::address::{Addresses, Gid, GidKind, PortName, flid};
 
-/// The membership bit of a P_Key.
-const FULL_MEMBER: u16 = 0x8000;
-/// Pairs of ports tried for each transport. A pair that leads nowhere costs up to three seconds.
-const PAIRS_TRIED: usize = 4;
-
-/// A port, as in `mlx5_0:1`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortName {
-    pub device: String,
-    pub number: u8,
-}
-
-impl fmt::Display for PortName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.device, self.number)
-    }
-}
-
-/// Kinds of address, best first. Both ends of a path need the same. Part of the wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum GidKind {
-    InfiniBand,
-    RoceV2Ipv4,
-    RoceV2Ipv6,
-    RoceV2LinkLocal,
-    RoceV1,
-    /// A fabric with its own addressing, such as EFA.
-    Other,
-}
-
-impl GidKind {
-    pub const ALL: [Self; 6] = [
-        Self::InfiniBand,
-        Self::RoceV2Ipv4,
-        Self::RoceV2Ipv6,
-        Self::RoceV2LinkLocal,
-        Self::RoceV1,
-        Self::Other,
-    ];
-
-    /// The kind of a GID on Ethernet.
-    pub fn of_roce(gid: u128, version_2: bool) -> Self {
-        let address = Ipv6Addr::from_bits(gid);
-        match address.to_ipv4_mapped() {
-            _ if !version_2 => Self::RoceV1,
-            Some(_) => Self::RoceV2Ipv4,
-            None if address.is_unicast_link_local() => Self::RoceV2LinkLocal,
-            None => Self::RoceV2Ipv6,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::InfiniBand => "InfiniBand",
-            Self::RoceV2Ipv4 | Self::RoceV2Ipv6 | Self::RoceV2LinkLocal => "RoCE v2",
-            Self::RoceV1 => "RoCE v1",
-            Self::Other => "vendor-specific",
-        }
-    }
-}
-
-/// An entry of a GID table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gid {
-    pub kind: GidKind,
-    pub index: u8,
-    pub value: u128,
-}
-
-/// The first entry of each kind, best kind first. A self-assigned IPv4 address comes last.
-pub fn best_gids(mut table: Vec<Gid>) -> Vec<Gid> {
-    let self_assigned = |gid: &Gid| {
-        Ipv6Addr::from_bits(gid.value).to_ipv4_mapped().is_some_and(|ip| ip.is_link_local())
-    };
-    table.sort_by_key(|gid| (gid.kind, self_assigned(gid), gid.index));
-    table.dedup_by_key(|gid| gid.kind);
-    table
-}
-
-/// An entry of a P_Key table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pkey {
-    pub index: u16,
-    pub value: u16,
-}
-
-impl Pkey {
-    pub fn partition(self) -> u16 {
-        self.value & !FULL_MEMBER
-    }
-}
-
-/// One entry for each partition in `table`, or only for `wanted`; a full membership if there is one.
-pub fn usable_pkeys(table: impl Iterator<Item = u16>, wanted: Option<u16>) -> Vec<Pkey> {
-    let mut pkeys: Vec<Pkey> =
-        (0..).zip(table).map(|(index, value)| Pkey { index, value }).collect();
-    pkeys.retain(|pkey| pkey.partition() != 0);
-    pkeys.retain(|pkey| wanted.is_none_or(|wanted| wanted & !FULL_MEMBER == pkey.partition()));
-    pkeys.sort_by_key(|pkey| (pkey.partition(), Reverse(pkey.value)));
-    pkeys.dedup_by_key(|pkey| pkey.partition());
-    pkeys.sort_by_key(|pkey| pkey.index);
-    pkeys
-}
-
-/// How a port is addressed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Addresses {
-    pub lid: u16,
-    pub gids: Vec<Gid>,
-    pub pkeys: Vec<Pkey>,
-}
+/// The largest MTU of any port.
+pub const LARGEST_MTU: u32 = 4096;
+/// The fewest and the most paths that are tried for each transport, where there are that many.
+const PATHS_TRIED: (usize, usize) = (6, 16);
+/// The most ports and GIDs of one side that are looked at, which bounds what a peer's offer can cost.
+const MOST_PORTS: usize = 32;
+const MOST_GIDS: usize = 10;
 
 /// What one side tells the other about a usable port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -126,158 +20,130 @@ pub struct PortOffer {
     /// Indexed by [`Transport`].
     pub transports: [bool; 2],
     pub megabits: u32,
-    /// Whether the port is on the NUMA node where the worker runs.
-    pub near: bool,
+    /// The cables that the port has, which is more than one for a bond.
+    pub cables: u8,
+    /// From the worker's NUMA node to the port's, as the firmware rates it. The same node has 10.
+    pub distance: u8,
+    /// Its place among equal ports. The workers of a host each put another one first.
+    pub place: u8,
     pub addresses: Addresses,
+}
+
+/// One side of a path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stop {
+    pub port: PortName,
+    pub gid: u128,
+    pub cables: u8,
 }
 
 /// One way to reach a peer, worth a trial.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
     pub transport: Transport,
-    pub local: PortName,
-    pub remote: PortName,
+    pub local: Stop,
+    pub remote: Stop,
     pub kind: GidKind,
     pub partition: u16,
+    pub megabits: u32,
+    /// No larger MTU is used, whatever the ports can do.
+    pub mtu: u32,
 }
 
-/// The paths between two sides, best first: rc before ud, then the faster, the nearer, and the
-/// pair whose addresses look most alike.
+impl Path {
+    /// The same path, as the peer sees it.
+    pub fn reversed(self) -> Self {
+        Self { local: self.remote, remote: self.local, ..self }
+    }
+
+    /// Whether it is worth leaving a working path for this one.
+    pub fn beats(&self, other: &Self) -> bool {
+        (Reverse(self.transport), self.megabits) > (Reverse(other.transport), other.megabits)
+    }
+}
+
+/// A GID of the port with this index among its side's.
+#[derive(Clone, Copy)]
+struct End<'a> {
+    index: usize,
+    port: &'a PortOffer,
+    gid: Gid,
+}
+
+impl End<'_> {
+    fn all(ports: &[PortOffer], transport: Transport) -> Vec<End<'_>> {
+        let ports = ports.iter().filter(|port| port.transports[transport as usize]);
+        let ends = ports.take(MOST_PORTS).enumerate().flat_map(|(index, port)| {
+            port.addresses.gids.iter().take(MOST_GIDS).map(move |&gid| End { index, port, gid })
+        });
+        ends.collect()
+    }
+
+    /// How alike it is to the most alike of the other side's GIDs.
+    fn best_likeness(self, others: &[End]) -> Option<u32> {
+        let same_kind = others.iter().filter(|other| other.gid.kind == self.gid.kind);
+        same_kind.map(|other| self.gid.likeness(other.gid)).max()
+    }
+
+    fn stop(self) -> Stop {
+        Stop { port: self.port.name.clone(), gid: self.gid.value, cables: self.port.cables }
+    }
+}
+
+/// How likely two ends are to be on one rail, which may be the only way between them. Less is likelier.
+fn doubt(ours: End, theirs: End, are_most_alike: bool) -> u8 {
+    let (one, other, are_namesakes) = (ours.gid, theirs.gid, ours.port.name == theirs.port.name);
+    match (one.kind, one.is_neighbour(other)) {
+        // Separate InfiniBand fabrics often have the same prefix, but like hosts are cabled alike.
+        (GidKind::InfiniBand, true) => u8::from(!are_namesakes),
+        (_, true) => 0,
+        (GidKind::InfiniBand, false) if flid(one.value).and(flid(other.value)).is_none() => 4,
+        (kind, false) if kind.is_routable_ip() => 3 - u8::from(are_most_alike),
+        (_, false) => 3 - u8::from(are_namesakes),
+    }
+}
+
+/// The paths between two sides, in the order of their trials: all of rc before ud, and every local
+/// port before any twice. Within that, the faster pair comes first, then the better kind of GID, the
+/// pair on one rail, and the nearer.
 pub fn rank(local: &[PortOffer], remote: &[PortOffer]) -> Vec<Path> {
-    let mut paths = Vec::new();
-    for transport in Transport::ALL {
-        let offers = |port: &&PortOffer| port.transports[transport as usize];
-        let mut pairs = Vec::new();
-        for ours in local.iter().filter(offers) {
-            for theirs in remote.iter().filter(offers) {
-                let Some((kind, likeness, partition)) = common(&ours.addresses, &theirs.addresses)
-                else {
-                    continue;
-                };
-                let near = u8::from(ours.near) + u8::from(theirs.near);
-                let merit = (ours.megabits.min(theirs.megabits), near, Reverse(kind), likeness);
-                let (local, remote) = (ours.name.clone(), theirs.name.clone());
-                pairs.push((merit, Path { transport, local, remote, kind, partition }));
+    Transport::ALL.into_iter().flat_map(|transport| rank_for(transport, local, remote)).collect()
+}
+
+fn rank_for(transport: Transport, local: &[PortOffer], remote: &[PortOffer]) -> Vec<Path> {
+    let sides = [local, remote].map(|ports| End::all(ports, transport));
+    let their_best: Vec<_> = sides[1].iter().map(|end| end.best_likeness(&sides[0])).collect();
+    let mut pairs = Vec::new();
+    for &ours in &sides[0] {
+        let our_best = ours.best_likeness(&sides[1]);
+        for (&theirs, &their_best) in sides[1].iter().zip(&their_best) {
+            let likeness = Some(ours.gid.likeness(theirs.gid));
+            let partition = || ours.port.addresses.common_partition(&theirs.port.addresses);
+            if let Some(partition) = (ours.gid.kind == theirs.gid.kind).then(partition).flatten() {
+                let doubt = doubt(ours, theirs, likeness == our_best && likeness == their_best);
+                pairs.push((ours, theirs, doubt, partition));
             }
         }
-        pairs.sort_by_key(|(merit, _)| Reverse(*merit));
-        paths.extend(pairs.into_iter().take(PAIRS_TRIED).map(|(_, path)| path));
     }
-    paths
-}
-
-/// The best kind of GID that both have, the leading bits that those GIDs share, and a partition.
-fn common(ours: &Addresses, theirs: &Addresses) -> Option<(GidKind, u32, u16)> {
-    let (kind, likeness) = ours.gids.iter().find_map(|gid| {
-        let other = theirs.gids.iter().find(|other| other.kind == gid.kind)?;
-        let likeness = (gid.value ^ other.value).leading_zeros();
-        // Below its subnet prefix, an InfiniBand GID is a serial number and says nothing of place.
-        Some((gid.kind, if gid.kind == GidKind::InfiniBand { likeness.min(64) } else { likeness }))
-    })?;
-    // Two limited members of a partition cannot talk to each other.
-    let shared = ours.pkeys.iter().find(|pkey| {
-        let admits = |other: &Pkey| (pkey.value | other.value) & FULL_MEMBER != 0;
-        theirs.pkeys.iter().any(|other| other.partition() == pkey.partition() && admits(other))
-    })?;
-    Some((kind, likeness, shared.partition()))
-}
-
-/// The way from the port with `source` to the one with `gid` and `lid`. Inside an InfiniBand subnet
-/// the LID is enough, unless a port demands a global header.
-pub fn route(port_num: u8, source: Gid, gid: u128, lid: u16, needs_header: bool) -> ibv_ah_attr {
-    let same_subnet = source.kind == GidKind::InfiniBand && source.value >> 64 == gid >> 64;
-    let dgid = [(gid >> 64) as u64, gid as u64].map(u64::to_be);
-    let grh =
-        ibv_global_route { dgid, sgid_index: source.index, hop_limit: 64, ..Default::default() };
-    let is_global = u8::from(needs_header || !same_subnet);
-    ibv_ah_attr { grh, dlid: lid, is_global, port_num, ..Default::default() }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn roce(index: u8, address: &str, version_2: bool) -> Gid {
-        let value = address.parse::<Ipv6Addr>().unwrap().to_bits();
-        Gid { kind: GidKind::of_roce(value, version_2), index, value }
-    }
-
-    fn port(device: &str, gids: &[Gid], pkeys: &[u16]) -> PortOffer {
-        let (gids, pkeys) = (best_gids(gids.to_vec()), usable_pkeys(pkeys.iter().copied(), None));
-        let name = PortName { device: device.into(), number: 1 };
-        let addresses = Addresses { lid: 0, gids, pkeys };
-        PortOffer { name, transports: [true; 2], megabits: 100_000, near: true, addresses }
-    }
-
-    fn infiniband(device: &str, pkeys: &[u16]) -> PortOffer {
-        port(
-            device,
-            &[Gid { kind: GidKind::InfiniBand, index: 0, value: 0xfe80 << 112 | 7 }],
-            pkeys,
-        )
-    }
-
-    #[test]
-    fn a_routable_v2_gid_wins_wherever_it_is_in_the_table() {
-        let table = [
-            roce(0, "fe80::1", false),
-            roce(1, "fe80::1", true),
-            roce(3, "::ffff:169.254.0.1", true),
-            roce(6, "::ffff:192.0.2.1", false),
-            roce(9, "::ffff:192.0.2.1", true),
-        ];
-        let ours = [port("a", &table, &[0xffff])];
-        assert_eq!(ours[0].addresses.gids[0].index, 9);
-        let kind_with = |gid| rank(&ours, &[port("b", &[gid], &[0xffff])])[0].kind;
-        assert_eq!(kind_with(roce(2, "::ffff:192.0.2.2", true)), GidKind::RoceV2Ipv4);
-        assert_eq!(kind_with(roce(0, "fe80::2", true)), GidKind::RoceV2LinkLocal);
-        assert_eq!(kind_with(roce(0, "fe80::2", false)), GidKind::RoceV1);
-        assert_eq!(rank(&ours, &[infiniband("b", &[0xffff])]), []);
-    }
-
-    #[test]
-    fn partitions_match_by_value_and_need_one_full_member() {
-        let partition = |ours, theirs| {
-            rank(&[infiniband("a", ours)], &[infiniband("b", theirs)]).first().map(|p| p.partition)
+    let count = (2 * local.len().max(remote.len())).clamp(PATHS_TRIED.0, PATHS_TRIED.1);
+    let mut uses = [[0_u8; MOST_PORTS]; 2];
+    let next = || {
+        let cost = |&(ours, theirs, doubt, _): &(End, End, u8, u16)| {
+            let sum =
+                |of: fn(&PortOffer) -> u8| u16::from(of(ours.port)) + u16::from(of(theirs.port));
+            let quality =
+                (Reverse(ours.port.megabits.min(theirs.port.megabits)), ours.gid.kind, doubt);
+            let choice = (uses[1][theirs.index], sum(|it| it.distance), sum(|it| it.place));
+            // Where a rail ties the two ports together, only one side can have its first place.
+            (uses[0][ours.index], quality, choice, ours.port.place)
         };
-        assert_eq!(partition(&[0x7fff, 0, 0x0012], &[0x8012, 0x7fff]), Some(0x12));
-        assert_eq!(partition(&[0x7fff, 0x0012], &[0x0012, 0x7fff]), None);
-        assert_eq!(partition(&[0x8011, 0x8000], &[0x8012, 0x8000]), None);
-        let chosen = usable_pkeys([0xffff, 0x0012, 0x8012].into_iter(), Some(0x12));
-        assert_eq!(chosen, [Pkey { index: 2, value: 0x8012 }]);
-    }
-
-    #[test]
-    fn rc_precedes_ud_and_speed_precedes_nearness() {
-        let plain = |device| infiniband(device, &[0xffff]);
-        let ours = [
-            PortOffer { megabits: 25_000, ..plain("slow") },
-            PortOffer { near: false, ..plain("far") },
-            PortOffer { transports: [false, true], ..plain("datagrams") },
-            plain("best"),
-        ];
-        let paths = rank(&ours, &[plain("peer")]);
-        let order: Vec<_> = paths.iter().map(|path| path.local.device.as_str()).collect();
-        assert_eq!(order, ["best", "far", "slow", "datagrams", "best", "far", "slow"]);
-        assert_eq!(paths.iter().position(|path| path.transport == Transport::Ud), Some(3));
-    }
-
-    #[test]
-    fn ports_in_one_ip_subnet_are_paired_first() {
-        let on = |device, address| port(device, &[roce(1, address, true)], &[0xffff]);
-        let ours = [on("a", "::ffff:198.51.100.1"), on("b", "::ffff:192.0.2.1")];
-        assert_eq!(rank(&ours, &[on("peer", "::ffff:192.0.2.9")])[0].local.device, "b");
-    }
-
-    #[test]
-    fn only_infiniband_inside_a_subnet_goes_without_a_global_header() {
-        let source = infiniband("a", &[]).addresses.gids[0];
-        let local = route(1, source, source.value + 1, 42, false);
-        assert_eq!((local.is_global, local.dlid), (0, 42));
-        assert_eq!(route(1, source, source.value + 1, 42, true).is_global, 1);
-        assert_eq!(route(1, source, source.value + (1 << 64), 42, false).is_global, 1);
-        let source = roce(3, "::ffff:192.0.2.1", true);
-        let routed = route(1, source, source.value + 1, 0, false);
-        assert_eq!((routed.is_global, routed.grh.sgid_index), (1, 3));
-    }
+        let (best, _) = pairs.iter().enumerate().min_by_key(|(_, pair)| cost(pair))?;
+        let (ours, theirs, _, partition) = pairs.remove(best);
+        uses[0][ours.index] += 1;
+        uses[1][theirs.index] += 1;
+        let (local, remote, kind) = (ours.stop(), theirs.stop(), ours.gid.kind);
+        let megabits = ours.port.megabits.min(theirs.port.megabits);
+        Some(Path { transport, local, remote, kind, partition, megabits, mtu: LARGEST_MTU })
+    };
+    std::iter::from_fn(next).take(count).collect()
 }

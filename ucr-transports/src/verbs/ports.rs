@@ -1,77 +1,112 @@
 //! A worker's open ports, and the one descriptor that wakes it for any of them.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
 
-use super::control::Offer;
-use super::device::DeviceList;
+use super::Transport;
+use super::adapters::Adapters;
+use super::address::PortName;
+use super::control::{End, Offer};
+use super::datagrams::Datagrams;
+use super::events::{Bell, DeviceEvent};
 use super::fault::{Cause, Fault};
-use super::library::Library;
-use super::link::Link;
-use super::paths::{Path, PortName};
+use super::label::Label;
+use super::link::{Link, Plan};
+use super::locality::Locality;
 use super::port::Port;
-use super::queues::Label;
-use super::survey::{PortReport, lack, survey_with};
-use super::{Settings, Transport};
+use super::profile::Profile;
+use super::survey::lack;
 use crate::sys::descriptor::lift;
 
-/// A survey that found a port down or absent is repeated after this long.
-const SURVEY_AGE: Duration = Duration::from_secs(2);
+/// Connecting a link has blocked if it took this long, as it does while an address does not resolve.
+const BLOCKED: Duration = Duration::from_millis(200);
+/// Optional trials then wait this many times as long, so that they leave most of the time to work.
+const REST: u32 = 4;
+
+/// The descriptors by which a worker is woken.
+struct Alarm {
+    epoll: OwnedFd,
+    bell: Arc<Bell>,
+}
+
+impl Alarm {
+    fn new() -> io::Result<Self> {
+        let epoll = lift(epoll::create(CreateFlags::CLOEXEC)?)?;
+        let alarm = Self { epoll, bell: Arc::new(Bell::new()?) };
+        alarm.add(alarm.bell.descriptor())?;
+        Ok(alarm)
+    }
+
+    /// Two ports of one device have one descriptor for their events.
+    fn add(&self, source: BorrowedFd) -> Result<(), Errno> {
+        match epoll::add(&self.epoll, source, EventData::new_u64(0), EventFlags::IN) {
+            Err(Errno::EXIST) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+/// What a device's event means for the links on the port with some serial number.
+pub enum Harm {
+    /// The one with this queue pair has failed.
+    QueuePair(u32, Fault),
+    /// Any may have lost its GID.
+    Gids,
+}
 
 pub struct Ports {
     pub open: Vec<Port>,
-    pub settings: Settings,
-    library: Result<&'static Library, Fault>,
-    surveyed: Option<(Instant, Vec<PortReport>)>,
-    /// Numbers ports and links, so that a late completion or key of a closed one never matches a
-    /// new one.
+    pub adapters: Arc<Adapters>,
+    /// Numbers ports and links, so that a late completion of a closed one never matches a new one.
     serial: u32,
     /// Made at the first survey that finds a usable port.
-    epoll: Option<OwnedFd>,
+    alarm: Option<Alarm>,
+    /// Found at the first survey that leaves a choice of ports.
+    locality: Option<Locality>,
+    rests_until: Option<Instant>,
 }
 
 impl Ports {
-    pub fn new(library: Result<&'static Library, Fault>, settings: Settings) -> Self {
-        Self { open: Vec::new(), settings, library, surveyed: None, serial: 0, epoll: None }
+    pub fn new(adapters: Arc<Adapters>) -> Self {
+        Self {
+            open: Vec::new(),
+            adapters,
+            serial: 0,
+            alarm: None,
+            locality: None,
+            rests_until: None,
+        }
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.epoll.as_ref().map(AsFd::as_fd)
+        self.alarm.as_ref().map(|alarm| alarm.epoll.as_fd())
     }
 
     /// What to tell a new peer.
     pub fn offer(&mut self, now: Instant) -> Offer {
-        let may_return = |report: &PortReport| {
-            matches!(
-                &report.transports[0],
-                Err(Fault { cause: Cause::PortDown | Cause::NoDevice, .. })
-            )
-        };
-        self.surveyed.take_if(|(when, all)| now > *when + SURVEY_AGE && all.iter().any(may_return));
-        let (_, reports) = self.surveyed.get_or_insert_with(|| {
-            let wanted = self.settings.transports.contains(&true);
-            (now, if wanted { survey_with(self.library.clone(), &self.settings) } else { vec![] })
-        });
-        let ports: Vec<_> = reports.iter().filter_map(|report| report.offer.clone()).collect();
-        if !ports.is_empty() && self.epoll.is_none() {
-            let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(Into::into).and_then(lift);
-            match epoll.map_err(|e| Fault::of("epoll_create", e)) {
-                Ok(epoll) => self.epoll = Some(epoll),
-                Err(fault) => {
-                    return Offer { ports: vec![], lacks: [Some(fault.clone()), Some(fault)] };
-                }
+        let (reports, settings) = (self.adapters.survey(now), &self.adapters.settings);
+        let mut ports: Vec<_> = reports.iter().filter_map(|report| report.offer.clone()).collect();
+        let mut lacks = Transport::ALL.map(|transport| lack(&reports, settings, transport));
+        if !ports.is_empty() && self.alarm.is_none() {
+            match Alarm::new().map_err(|error| Fault::of("epoll_create", error)) {
+                Ok(alarm) => self.alarm = Some(alarm),
+                Err(fault) => (ports, lacks) = (Vec::new(), [Some(fault.clone()), Some(fault)]),
             }
         }
-        Offer {
-            ports,
-            lacks: Transport::ALL.map(|transport| lack(reports, &self.settings, transport)),
+        if ports.len() > 1 {
+            self.locality.get_or_insert_with(Locality::find).rate(&mut ports);
         }
+        let ports = ports.into_iter().map(|(port, _)| port).collect();
+        Offer { ports, lacks, max_rails: settings.max_rails }
     }
 
-    pub fn find(&mut self, domain: u32) -> Option<&mut Port> {
-        self.open.iter_mut().find(|port| port.domain == domain)
+    pub fn find(&mut self, serial: u32) -> Option<&mut Port> {
+        self.open.iter_mut().find(|port| port.serial == serial)
     }
 
     /// Checks whether each port is still there and active.
@@ -84,52 +119,117 @@ impl Ports {
         self.serial
     }
 
-    fn find_or_open(&mut self, name: &PortName) -> Result<&mut Port, Fault> {
+    /// The port's index.
+    fn find_or_open(&mut self, name: &PortName) -> Result<usize, Fault> {
         let usable = |port: &Port| port.name == *name && port.fault.is_none();
         if let Some(index) = self.open.iter().position(usable) {
-            return Ok(&mut self.open[index]);
+            return Ok(index);
         }
-        let device = DeviceList::new(self.library.clone()?)?.open(&name.device)?;
-        let port = Port::open(&device, name.clone(), self.next_serial(), &self.settings)?;
-        for source in [port.cq.channel(), device.events()] {
-            let add = |epoll| epoll::add(epoll, source, EventData::new_u64(0), EventFlags::IN);
-            self.epoll.as_ref().map_or(Ok(()), add).map_err(|e| Fault::of("epoll_ctl", e))?;
+        let (device, name) =
+            (self.adapters.device(&name.device)?, (name.clone(), self.next_serial()));
+        // It subscribes first, so that no change after the reading of the port is missed.
+        let mailbox = self.alarm.as_ref().map(|alarm| device.subscribe(&alarm.bell));
+        let mut port = Port::open(&device, name, &self.adapters.settings, self.adapters.budget)?;
+        port.mailbox = mailbox;
+        for source in port.cq.channel().into_iter().chain([device.events()]) {
+            let added = self.alarm.as_ref().map_or(Ok(()), |alarm| alarm.add(source));
+            added.map_err(|error| Fault::of("epoll_ctl", error))?;
         }
-        let index = self.open.len();
         self.open.push(port);
-        Ok(&mut self.open[index])
+        Ok(self.open.len() - 1)
     }
 
     /// Closes the port at `index`, whose links are closed already.
     pub fn close(&mut self, index: usize) {
         let port = self.open.remove(index);
-        // A registration can keep the device open for long, and its events would go unread.
-        for source in [port.cq.channel(), port.device().events()] {
-            let _ = self.epoll.as_ref().map(|epoll| epoll::delete(epoll, source));
+        let device = port.device();
+        if port.fault.as_ref().is_some_and(|fault| fault.cause == Cause::NoDevice) {
+            device.note_gone();
+        }
+        // Other workers and registrations can keep the device open for long.
+        let is_last = self.open.iter().all(|other| other.device().serial != device.serial);
+        for source in port.cq.channel().into_iter().chain(is_last.then(|| device.events())) {
+            _ = self.alarm.as_ref().map(|alarm| epoll::delete(&alarm.epoll, source));
         }
     }
 
+    /// Takes the devices' notices and events. What concerns links comes back, with their port's serial.
+    pub fn take_events(&mut self) -> Vec<(u32, Harm)> {
+        for port in &self.open {
+            port.cq.take_notices();
+            port.device().distribute_events();
+        }
+        self.alarm.iter().for_each(|alarm| alarm.bell.silence());
+        let mut harms = Vec::new();
+        for port in &mut self.open {
+            for event in port.mailbox.as_ref().map(|it| it.take()).unwrap_or_default() {
+                harms.extend(on_event(port, event, &self.adapters).map(|harm| (port.serial, harm)));
+            }
+        }
+        harms
+    }
+
+    /// Connects a link to the other end.
+    pub fn connect(&mut self, link: &mut Link, remote: End, leads: bool) {
+        let Some(port) = self.open.iter().find(|port| port.serial == link.port) else { return };
+        let start = Instant::now();
+        let result = link.connect(port, remote, leads, &self.adapters.settings);
+        let took = start.elapsed();
+        if result.is_err() && took >= BLOCKED {
+            self.rests_until = Some(start + took * (1 + REST));
+        }
+        link.note(result);
+    }
+
     /// Makes this end of a link to the peer at `index`.
-    pub fn link(
-        &mut self,
-        path: Path,
-        attempt: u32,
-        index: usize,
-        rdma: bool,
-    ) -> Result<Link, Fault> {
-        let (rc_links, most) =
-            (self.open.iter().map(|port| port.rc_links), self.settings.rc_max_peers);
-        let has_ud = self.settings.transports[Transport::Ud as usize];
-        if path.transport == Transport::Rc && has_ud && rc_links.sum::<usize>() >= most {
+    pub fn link(&mut self, plan: Plan, index: usize) -> Result<Link, Fault> {
+        if plan.is_optional && self.rests_until.is_some_and(|end| Instant::now() < end) {
+            return Err(Fault::new(Cause::Postponed, "its trial is put off"));
+        }
+        let settings = &self.adapters.settings;
+        let (rc_peers, most) = (self.open.iter().map(|port| port.rc_peers), settings.rc_max_peers);
+        let has_ud = settings.transports[Transport::Ud as usize];
+        if plan.is_rc_peer() && has_ud && rc_peers.sum::<usize>() >= most {
             let reason = format!("the worker has its {most} rc peers already");
             return Err(Fault::new(Cause::TooManyPeers, reason));
         }
-        let (label, name) = (Label::new(self.next_serial(), index), path.local.clone());
-        let port = self.find_or_open(&name).map_err(|fault| fault.at(&name))?;
+        let (label, name) = (Label::new(self.next_serial(), index), plan.path.local.port.clone());
+        let index = self.find_or_open(&name).map_err(|fault| fault.at(&name))?;
+        let port = &mut self.open[index];
         port.check();
         if let Some(fault) = &port.fault {
             return Err(fault.clone());
         }
-        Link::new(port, path, attempt, label, rdma).map_err(|fault| fault.at(&name))
+        Link::new(port, plan, label, &self.adapters.settings).map_err(|fault| fault.at(&name))
     }
+}
+
+fn on_event(port: &mut Port, event: DeviceEvent, adapters: &Adapters) -> Option<Harm> {
+    match event {
+        DeviceEvent::QueuePair(number, fault) => {
+            let has_it = |it: &Datagrams| it.queue.qp.number() == number;
+            match port.datagrams.iter().position(|it| it.as_ref().is_ok_and(has_it)) {
+                Some(index) => port.fail_datagrams(index, fault),
+                None => return Some(Harm::QueuePair(number, fault)),
+            }
+        }
+        DeviceEvent::Queue(address, fault) if port.has_queue(address) => port.note(Err(fault)),
+        DeviceEvent::Queue(..) => {}
+        DeviceEvent::Fatal(fault) => port.note(Err(fault)),
+        DeviceEvent::Port => {
+            adapters.forget_survey();
+            match Profile::read(port.device(), port.name.number, &adapters.settings) {
+                // On a shared device, the GIDs change whenever another container starts or ends.
+                Ok(new) if port.profile.differs_only_in_gids(&new) => {
+                    port.profile = new;
+                    return Some(Harm::Gids);
+                }
+                Ok(_) => {
+                    port.note(Err(Fault::new(Cause::PortDown, "the port's addresses changed")))
+                }
+                Err(fault) => port.note(Err(fault)),
+            }
+        }
+    }
+    None
 }

@@ -2,13 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ptr;
+use std::sync::Arc;
 
 use super::abi::*;
+use super::link::Turn;
 use super::memory::Registration;
-use super::queues::{Counters, Local, OnCompletion, SendQueue, Work};
+use super::pool::Pool;
+use super::sends::{Local, OnCompletion, Operation, SendQueue, Work};
 
 /// The most bytes in one request, so that packets of the stream do not wait long behind it.
 const MAX_REQUEST: usize = 1 << 20;
+/// For the same reason, the most requests that are posted at once.
+const MOST_POSTED: usize = 24;
 
 /// The most bytes in a read on Soft-RoCE, which sends the whole answer in one burst.
 const MAX_SOFT_READ: usize = 64 << 10;
@@ -31,12 +36,12 @@ pub struct Limits {
 pub struct RemoteMemory {
     pub(super) address: u64,
     pub(super) key: u32,
-    /// The peer's protection domain in which `key` is valid.
+    /// The number that the peer's links to this side have if `key` is valid on them.
     pub(super) domain: u32,
 }
 
 impl RemoteMemory {
-    /// The wire form. No port has the domain 0, so two zeros name nothing.
+    /// The wire form. No link has the domain 0, so two zeros name nothing.
     pub fn to_words(self) -> [u64; 2] {
         [self.address, u64::from(self.key) | u64::from(self.domain) << 32]
     }
@@ -71,17 +76,24 @@ pub struct Piece {
 // lends them to the fabric, on whichever thread that runs.
 unsafe impl Send for Piece {}
 
-/// Pieces that complete as one.
+/// Pieces that need one registration on each side.
+#[derive(Debug)]
+pub struct Part {
+    /// The other side.
+    pub remote: RemoteMemory,
+    /// What to move. All lie in one allocation.
+    pub pieces: VecDeque<Piece>,
+}
+
+/// Parts that complete as one, although each may take another link.
 #[derive(Debug)]
 pub struct Transfer {
     /// Comes back with the result.
     pub id: u64,
     /// Which way the bytes go.
     pub direction: Direction,
-    /// The other side.
-    pub remote: RemoteMemory,
-    /// What to move. All lie in one allocation.
-    pub pieces: VecDeque<Piece>,
+    /// What to move.
+    pub parts: Vec<Part>,
 }
 
 /// What became of a transfer.
@@ -95,17 +107,26 @@ pub enum Ending {
     Interrupted,
 }
 
+/// A part on its way through a link.
+pub struct Moving {
+    /// Comes back with the result.
+    pub key: usize,
+    pub direction: Direction,
+    pub part: Part,
+    /// That of its pieces. Without one they bounce through buffers.
+    pub registration: Option<Arc<Registration>>,
+}
+
 /// The transfers of one link, which complete in order.
 #[derive(Default)]
 pub struct Transfers {
-    /// Each with the registration of its pieces. Without one they bounce through the queue's slots.
-    queue: VecDeque<(Transfer, Option<Registration>)>,
+    queue: VecDeque<Moving>,
     /// How many of them are posted to their last piece.
     posted: usize,
     /// How many are posted at least in part.
     begun: usize,
     requests: usize,
-    /// The peer's device has refused a request, and so has carried out none that came after it.
+    /// The peer's device has refused a write, and so has carried out none that came after it.
     refused: bool,
 }
 
@@ -115,79 +136,90 @@ impl Transfers {
     }
 
     /// # Safety
-    /// The transfer has pieces, none of them empty, and they stay valid until its id is given back.
-    pub unsafe fn add(&mut self, transfer: Transfer, registration: Option<Registration>) {
-        self.queue.push_back((transfer, registration));
+    /// The part has pieces, none of them empty, and they stay valid until its key is given back.
+    pub unsafe fn add(&mut self, moving: Moving) {
+        self.queue.push_back(moving);
     }
 
-    /// Fills `queue`, leaving a quarter of it to packets.
-    pub fn pump(&mut self, queue: &mut SendQueue, limits: Limits, counters: &mut Counters) {
-        while !queue.is_full() && 4 * self.requests < 3 * queue.depth() {
-            let Some((transfer, registration)) = self.queue.get_mut(self.posted) else { return };
-            let Some(piece) = transfer.pieces.front_mut() else { return };
-            let reads = transfer.direction == Direction::Read;
+    /// Fills `queue`, leaving at least a quarter of it to packets.
+    pub fn pump(
+        &mut self,
+        queue: &mut SendQueue,
+        pool: &mut Pool,
+        limits: Limits,
+        turn: &mut Turn,
+    ) {
+        while let Some(Moving { direction, part, registration, .. }) =
+            self.queue.get_mut(self.posted)
+            && let Some(piece) = part.pieces.front_mut()
+            && self.requests < MOST_POSTED.min(3 * queue.depth() / 4)
+            && queue.has_room(pool)
+        {
+            let reads = *direction == Direction::Read;
             let alone = reads && limits.soft_roce;
             if alone && self.requests > 0 {
                 return;
             }
             let most = match registration {
-                None => queue.slot_size(),
+                None => queue.packet_size(),
                 Some(_) if alone => MAX_SOFT_READ,
                 Some(_) if limits.soft_roce => MAX_SOFT_WRITE,
                 Some(_) => MAX_REQUEST,
             };
             let (start, len) = (piece.local, piece.len.min(most).min(limits.max_message.max(1)));
-            let remote_addr = transfer.remote.address.wrapping_add(piece.remote);
+            let remote_addr = part.remote.address.wrapping_add(piece.remote);
             (piece.local, piece.len) = (start.wrapping_add(len), piece.len - len);
             piece.remote += len as u64;
-            transfer.pieces.pop_front_if(|piece| piece.len == 0);
-            let last = transfer.pieces.is_empty();
+            part.pieces.pop_front_if(|piece| piece.len == 0);
+            let (last, bytes) = (part.pieces.is_empty(), ptr::slice_from_raw_parts_mut(start, len));
 
             let mut on_completion = OnCompletion { piece: Some(last), ..OnCompletion::default() };
+            turn.effort.copied += if registration.is_none() { len as u64 } else { 0 };
             let local = if let Some(registration) = registration {
                 if reads {
-                    crate::sys::memcheck::mark_initialized(std::ptr::slice_from_raw_parts(
-                        start, len,
-                    ));
+                    crate::sys::memcheck::mark_initialized(bytes);
                 }
-                let (addr, lkey) = (start.expose_provenance() as u64, registration.local_key());
+                let (addr, lkey) = (registration.translate(start.addr()), registration.local_key());
                 Local::Registered(ibv_sge { addr, length: len as u32, lkey })
             } else if reads {
-                on_completion.copy_to = Some(ptr::slice_from_raw_parts_mut(start, len));
-                Local::Slot(len)
+                on_completion.copy_to = Some(bytes);
+                queue.bounce(len, pool, |_| {})
             } else {
-                // SAFETY: `add` was promised that the piece is valid, and the slot is ours.
-                unsafe { ptr::copy_nonoverlapping(start, queue.next_slot(len).as_mut_ptr(), len) };
-                Local::Slot(len)
+                // SAFETY: `add` was promised that the piece is valid, and the buffer has `len` bytes.
+                let fill = |it: &mut [u8]| unsafe {
+                    ptr::copy_nonoverlapping(start, it.as_mut_ptr(), len)
+                };
+                queue.bounce(len, pool, fill)
             };
-            let opcode = if reads { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
-            let remote = rdma_t { remote_addr, rkey: transfer.remote.key };
-            let work = Work { opcode, local, remote, signal: last || alone, on_completion };
-            // SAFETY: the transfer stays in `self.queue` until this request is retired or halted.
-            unsafe { queue.push(work, counters) };
+            let remote = rdma_t { remote_addr, rkey: part.remote.key };
+            let operation = if reads { Operation::Read(remote) } else { Operation::Write(remote) };
+            let work = Work { operation, local, signal: last || alone, on_completion };
+            // SAFETY: the part stays in `self.queue` until this request is retired or halted.
+            unsafe { queue.push(work, turn.counters) };
             self.requests += 1;
             self.begun = self.posted + 1;
             self.posted += usize::from(last);
         }
     }
 
-    /// Notes a completed request, and gives the transfer's id if that was its `last`.
-    pub fn complete(&mut self, last: bool) -> Option<u64> {
+    /// Notes a completed request, and gives the transfer's key if that was its `last`.
+    pub fn complete(&mut self, last: bool) -> Option<usize> {
         self.requests -= 1;
         self.posted -= usize::from(last);
         self.begun -= usize::from(last);
-        self.queue.pop_front_if(|_| last).map(|(transfer, _)| transfer.id)
+        self.queue.pop_front_if(|_| last).map(|moving| moving.key)
     }
 
     /// Notes that the peer's device has refused a request of the oldest transfer.
     pub fn refuse(&mut self) {
-        self.refused = true;
+        // A device may go on to later requests while it answers a read, and only then refuse that.
+        self.refused = self.queue.front().is_some_and(|it| it.direction == Direction::Write);
     }
 
     /// The unfinished transfers. Their queue pair must be halted.
-    pub fn abandon(self) -> Vec<(u64, Ending)> {
+    pub fn abandon(self) -> Vec<(usize, Ending)> {
         let begun = if self.refused { self.begun.min(1) } else { self.begun };
         let ending = |place| if place < begun { Ending::Interrupted } else { Ending::Untouched };
-        self.queue.iter().enumerate().map(|(place, (it, _))| (it.id, ending(place))).collect()
+        self.queue.iter().enumerate().map(|(place, it)| (it.key, ending(place))).collect()
     }
 }

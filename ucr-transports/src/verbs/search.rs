@@ -2,9 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use super::Transport;
+use super::fault::Cause;
+use super::paths::{LARGEST_MTU, Path};
 use crate::sys::clock::Stopwatch;
 
-/// The pause before lost paths are tried again. It doubles up to the last.
+/// The best paths of each transport get this many trials before they are given up, since a first one
+/// can fail for an address that is slow to resolve. The others get one, because a trial can block.
+const FAVOURITES: usize = 2;
+const TRIES: u8 = 4;
+/// The pause before paths are tried again. It grows up to the last.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LAST_PAUSE: Duration = Duration::from_secs(4);
 
@@ -24,8 +31,9 @@ impl RateLimit {
             self.used = 0;
         }
         self.used += 1;
-        // One more, for the first trial after a link that has just passed is lost.
-        self.used <= paths + 1
+        // A path can be tried for the stream and again as a further rail. One more is for the first
+        // trial after a link that has just passed is lost.
+        self.used <= 2 * paths + 1
     }
 
     /// The device has finished with a proposal.
@@ -34,15 +42,24 @@ impl RateLimit {
     }
 }
 
+struct Candidate {
+    path: Path,
+    /// The trials that it may still fail. One that has passed is tried for ever.
+    tries: Option<u8>,
+}
+
 #[derive(Default)]
 pub struct Search {
     /// When to try the next path. `None` during a trial, and when there is nothing to gain.
     pub due: Option<Instant>,
+    /// Best first.
+    candidates: Vec<Candidate>,
     attempts: u32,
-    /// The rank of the next path to try.
+    /// The rank of the path that was tried last, and of the next to look at.
+    current: usize,
     next: usize,
-    /// The best rank that ever passed. The search repeats only until it is back at that rank.
-    best: Option<usize>,
+    /// The rounds that have ended.
+    pub rounds: u32,
     pause: Duration,
     outage: Option<Outage>,
 }
@@ -66,31 +83,75 @@ impl Outage {
 }
 
 impl Search {
-    /// The next rank before `limit`, with a number for the attempt.
-    pub fn next(&mut self, limit: usize, now: Instant) -> Option<(usize, u32)> {
+    pub fn new(paths: Vec<Path>) -> Self {
+        let mut earlier = [0; 2];
+        let candidate = |path: Path| {
+            earlier[path.transport as usize] += 1;
+            let tries = if earlier[path.transport as usize] <= FAVOURITES { TRIES } else { 1 };
+            Candidate { path, tries: Some(tries) }
+        };
+        Self { candidates: paths.into_iter().map(candidate).collect(), ..Self::default() }
+    }
+
+    pub fn path_count(&self) -> usize {
+        self.candidates.len()
+    }
+
+    pub fn has_path(&self, transport: Transport) -> bool {
+        self.candidates.iter().any(|candidate| candidate.path.transport == transport)
+    }
+
+    /// The first rank from `first` on that is worth a trial, and the rail that it would `serve` as.
+    fn find(&self, first: usize, serve: impl Fn(&Path) -> Option<u8>) -> Option<(usize, u8)> {
+        let ranks = self.candidates.iter().enumerate().skip(first);
+        let mut hopeful = ranks.filter(|(_, it)| it.tries != Some(0));
+        hopeful.find_map(|(rank, it)| Some((rank, serve(&it.path)?)))
+    }
+
+    /// The next path of this round that would `serve`, as which rail, and a number for the attempt.
+    pub fn next(
+        &mut self,
+        serve: impl Fn(&Path) -> Option<u8>,
+        now: Instant,
+    ) -> Option<(Path, u8, u32)> {
         if let (Some(outage), 0) = (&mut self.outage, self.next) {
             outage.is_last_round = outage.is_overdue(now);
         }
-        let rank = Some(self.next).filter(|rank| *rank < limit)?;
-        (self.next, self.attempts) = (rank + 1, self.attempts.wrapping_add(1));
-        Some((rank, self.attempts))
+        let (rank, rail) = self.find(self.next, serve)?;
+        (self.current, self.next, self.attempts) = (rank, rank + 1, self.attempts.wrapping_add(1));
+        Some((self.candidates[rank].path.clone(), rail, self.attempts))
     }
 
-    /// The path that was tried last has passed.
+    /// The path that was tried last has passed. The round goes on from it, since a bond can serve twice.
     pub fn passed(&mut self, now: Instant) {
-        let rank = self.next - 1;
-        let best = self.best.map_or(rank, |best| best.min(rank));
-        (self.best, self.outage) = (Some(best), None);
-        self.end_round(now);
-        self.due = self.due.filter(|_| rank > best);
+        self.candidates[self.current].tries = None;
+        self.outage = None;
+        (self.next, self.due) = (self.current, Some(now));
     }
 
-    /// The link in use has failed. With a `timeout`, the search ends if none passes in that time.
-    pub fn lost(&mut self, timeout: Option<Duration>, now: Instant) {
+    /// The path that was tried last has failed. If small packets got through, `choked_at` is its MTU.
+    pub fn failed(&mut self, cause: Cause, choked_at: Option<u32>) {
+        let Candidate { path, tries } = &mut self.candidates[self.current];
+        if let (Cause::Failed, Some(mtu @ 512..)) = (cause, choked_at) {
+            // A switch without jumbo frames is by far the likeliest.
+            (path.mtu, self.next) = ((mtu / 2).min(1024), self.current);
+        } else if cause != Cause::Postponed {
+            path.mtu = LARGEST_MTU;
+            *tries =
+                tries.map(|left| if cause == Cause::Failed { left.saturating_sub(1) } else { 0 });
+        }
+    }
+
+    /// The stream's link has failed, so every path gets another trial, beginning at one that is known
+    /// to work. With a `timeout`, the search ends if none passes in that time.
+    pub fn lost(&mut self, working: Option<&Path>, timeout: Option<Duration>, now: Instant) {
         let watch = Stopwatch::default();
         let outage =
             |timeout| Outage { timeout, since: now, watch, read_at: now, is_last_round: false };
         (self.pause, self.outage) = (Duration::ZERO, timeout.map(outage));
+        let spent = self.candidates.iter_mut().filter(|it| it.tries == Some(0));
+        spent.for_each(|candidate| candidate.tries = Some(1));
+        self.next = self.candidates.iter().position(|it| Some(&it.path) == working).unwrap_or(0);
     }
 
     /// When [`Self::take_due`] has to be called. An outage counts only while it is being watched.
@@ -106,10 +167,19 @@ impl Search {
         self.due.take_if(|due| *due <= now).is_some()
     }
 
-    /// Ends a round.
-    pub fn end_round(&mut self, now: Instant) {
-        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE);
-        (self.next, self.due) = (0, Some(now + self.pause));
+    /// Ends a round, and tells whether another follows: whether any path that is left would `serve`.
+    pub fn end_round(&mut self, serve: impl Fn(&Path) -> Option<u8>, now: Instant) -> bool {
+        (self.next, self.rounds) = (0, self.rounds.saturating_add(1));
+        self.due = self.find(0, serve).map(|_| {
+            self.pause = (self.pause * 4).clamp(FIRST_PAUSE, LAST_PAUSE);
+            now + self.pause
+        });
+        self.due.is_some()
+    }
+
+    /// A further rail has failed, so there is something to look for again.
+    pub fn resume(&mut self, now: Instant) {
+        self.due.get_or_insert(now + FIRST_PAUSE);
     }
 
     /// Whether the round that is ending was the last.
@@ -121,14 +191,15 @@ impl Search {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::verbs::tests::ranking::any_path;
 
     const TIMEOUT: Duration = Duration::from_secs(10);
 
     /// Loses the only path, whose trials then fail after three seconds each, in a process that is
     /// stopped for a while. Returns how long after the loss the last trial began.
     fn last_trial_after(stop: Duration) -> Duration {
-        let (start, mut search) = (Instant::now(), Search::default());
-        search.lost(Some(TIMEOUT), start);
+        let (start, mut search) = (Instant::now(), Search::new(vec![any_path()]));
+        search.lost(None, Some(TIMEOUT), start);
         search.due = Some(start);
         let mut now = start + stop;
         loop {
@@ -136,16 +207,16 @@ mod tests {
                 now = search.deadline().unwrap();
             }
             let began = now;
-            search.next(1, now).unwrap();
+            search.next(|_| Some(0), now).unwrap();
             while now < began + Duration::from_secs(3) {
                 now = search.deadline().unwrap();
                 assert!(!search.take_due(now));
             }
-            assert_eq!(search.next(1, now), None);
+            assert_eq!(search.next(|_| Some(0), now), None);
             if search.is_exhausted() {
                 return began - start;
             }
-            search.end_round(now);
+            assert!(search.end_round(|_| Some(0), now));
         }
     }
 

@@ -143,6 +143,11 @@ impl Node {
         }
     }
 
+    /// Has an open peer go by the limits of its lane's new path.
+    pub fn adopt_limits(&mut self, id: PeerId) {
+        self.peers.get(id).into_iter().for_each(|peer| peer.adopt_limits(&self.common));
+    }
+
     /// Counts a new endpoint to the peer.
     #[inline(always)]
     pub fn add_handle(&mut self, id: PeerId) {

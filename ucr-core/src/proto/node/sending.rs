@@ -36,7 +36,7 @@ impl Node {
     /// Whether a message of `len` bytes would be eager but for the credit.
     pub fn lacks_credit(&mut self, id: PeerId, len: usize) -> bool {
         self.peers.get(id).is_some_and(|peer| {
-            len < peer.eager_below() && !peer.conn.credit.covers(Cost::eager(len))
+            len < peer.sender.eager_below() && !peer.conn.credit.covers(Cost::eager(len))
         })
     }
 

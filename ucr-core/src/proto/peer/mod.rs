@@ -126,12 +126,15 @@ impl Peer {
 
     /// The report of its lanes.
     pub fn lanes(&mut self) -> &mut Lanes {
+        self.conn.meter.count_effort(self.conn.wire.lane().take_effort());
         self.conn.meter.report()
     }
 
-    /// The size from which standard messages wait for their receive.
-    pub fn eager_below(&self) -> usize {
-        self.sender.eager_below()
+    /// Goes by what its lane's limits are now, which can change with the lane's path.
+    pub(super) fn adopt_limits(&mut self, common: &Common) {
+        let Connection { wire, meter, .. } = &mut self.conn;
+        wire.adopt_limits();
+        meter.report().split_at(self.sender.open(wire, common.settings.rendezvous_from));
     }
 
     #[inline]
@@ -358,6 +361,7 @@ impl Peer {
         }
         closing.say_last_words(conn);
         conn.wire.lane().stop();
+        conn.meter.count_effort(conn.wire.lane().take_effort());
         let (flushes, was_receiving) = (conn.delivery.give_up_flushes(ops), !receiver.is_idle());
         let any_failed = inbox.fail_receives(ops, conn.wire.id(), &error)
             | sender.fail_all(conn, ops, &error, true)

@@ -77,8 +77,8 @@ impl Connector {
                 trusts: !identity.is_stranger,
                 socket_carries: lanes.message.is_some(),
             };
-            let settings = || WorkerFabric::new(select::verbs::settings(&local.host.config));
-            let fabric = self.fabric.get_or_insert_with(settings);
+            let fabric =
+                self.fabric.get_or_insert_with(|| WorkerFabric::new(local.host.adapters()));
             methods.push(Lane::Rc, Box::new(Rdma::default()));
             peer.attach(
                 AnyLane::Boxed(Box::new(fabric.lane(id, socket, role))),

@@ -103,6 +103,11 @@ impl Connector {
         })
     }
 
+    /// The worker's fabric, whose descriptor can be readable even without peers.
+    pub fn any_fabric(&self) -> Option<&WorkerFabric> {
+        self.fabric.as_ref()
+    }
+
     /// The worker's fabric, while it has peers.
     pub fn fabric(&self) -> Option<&WorkerFabric> {
         self.fabric.as_ref().filter(|fabric| fabric.lock().has_peers())

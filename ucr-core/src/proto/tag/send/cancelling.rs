@@ -82,7 +82,8 @@ impl Sender {
             _ => {}
         }
         if matches!(send.step, Step::Announced | Step::Helping(_) | Step::Streaming(_)) {
-            conn.methods.withdraw(conn.wire.lane());
+            let exposures = send.described.as_mut().map_or(&mut [][..], |it| &mut it.1);
+            conn.methods.withdraw(conn.wire.lane(), exposures);
         }
         self.finish(conn, ops, id, Some(error));
     }

@@ -3,11 +3,14 @@
 //! These tests change the machine's devices and links, so `.ci/verbs` runs them one at a time in
 //! `tools/rdma-vm`.
 
+mod rails;
+mod registrations;
+
 use std::time::{Duration, Instant};
 
-use ucr::{Access, Config, Context, Endpoint, ErrorKind, Lane, Match, Request, Worker};
-use ucr_testkit::vm::{Change, shell, socket_bytes};
-use ucr_testkit::{DEADLINE, check, fill, pattern, usage};
+use ucr::{Access, Config, Context, Endpoint, ErrorKind, Lane, Match, Request, Traffic, Worker};
+use ucr_testkit::vm::{Change, device_counter, shell, socket_bytes};
+use ucr_testkit::{DEADLINE, check, pattern, usage};
 
 const LARGE: usize = 300_000;
 
@@ -24,8 +27,12 @@ fn worker(device: &str, settings: &[(&str, &str)]) -> Worker {
 
 impl Pair {
     fn new(settings: &[(&str, &str)]) -> Self {
+        Self::on(["rxe0:1,lo", "rxe1:1,lo"], settings)
+    }
+
+    fn on(devices: [&str; 2], settings: &[(&str, &str)]) -> Self {
         let settings = [settings, &[("CLOSE_TIMEOUT", "100ms")]].concat();
-        let workers = ["rxe0:1,lo", "rxe1:1,lo"].map(|device| worker(device, &settings));
+        let workers = devices.map(|device| worker(device, &settings));
         let pair = Self { endpoint: workers[0].connect(workers[1].address()).unwrap(), workers };
         pair.finish(pair.endpoint.connected()).0.unwrap();
         pair
@@ -64,6 +71,11 @@ impl Pair {
     fn zero_copy(&self) -> u64 {
         self.endpoint.lanes().traffic(Lane::Rc).zero_copy
     }
+
+    /// What a lane has done for each side.
+    fn traffic(&self, lane: Lane) -> [Traffic; 2] {
+        self.workers.each_ref().map(|it| it.context().traffic().unwrap()[lane as usize].1)
+    }
 }
 
 #[test]
@@ -92,7 +104,7 @@ fn a_port_that_returns_is_promoted_and_does_rdma_again() {
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/verbs"]
 fn a_put_that_landed_before_its_link_failed_does_not_overwrite_a_newer_write() {
-    let pair = Pair::new(&[("TLS", "rc,tcp")]);
+    let pair = Pair::new(&[("TLS", "rc,tcp"), ("IB_TIMEOUT", "14")]);
     let window = pair.workers[1].window(8, Access::all()).unwrap();
     let remote = pair.finish(pair.endpoint.iopen(&window.key())).0.unwrap();
     let word = || window.atomic(0, ucr::Atomic::Add(0_u64)).unwrap();
@@ -140,29 +152,67 @@ fn rdma_needs_no_progress_at_the_owner_and_a_revoked_key_is_only_an_error() {
     pair.deliver(4, || ());
 }
 
+fn cut() -> Change {
+    Change::new("tc qdisc replace dev veth0 root netem loss 100%", "tc qdisc del dev veth0 root")
+}
+
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/verbs"]
-fn a_buffer_mapped_at_the_address_of_an_earlier_one_sends_its_own_bytes() {
-    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-    let pair = Pair::new(&[("TLS", "rc")]);
-    let (mut start, mut flags) = (std::ptr::null_mut(), MapFlags::PRIVATE);
-    for seed in 0..3 {
-        // SAFETY: each mapping replaces only the one before, whose send has ended.
-        let bytes = unsafe {
-            start =
-                mmap_anonymous(start, LARGE, ProtFlags::READ | ProtFlags::WRITE, flags).unwrap();
-            std::slice::from_raw_parts_mut(start.cast::<u8>(), LARGE)
-        };
-        flags |= MapFlags::FIXED;
-        fill(seed, bytes);
-        let receive = pair.workers[1].irecv_vec::<u8>(Match::any());
-        pair.workers[0]
-            .scope(|scope| pair.finish(scope.isend(&pair.endpoint, 0, bytes)).0.unwrap());
-        check(seed, &pair.finish(receive).1);
+fn rc_rides_out_a_stall_of_two_seconds() {
+    let pair = Pair::new(&[("TLS", "rc,tcp")]);
+    let (before, stall) = (device_counter("rxe0", "retry_exceeded_err"), cut());
+    pair.deliver(1, || {
+        let end = Instant::now() + Duration::from_secs(2);
+        pair.until(|| Instant::now() > end);
+        drop(stall);
+    });
+    assert_eq!(pair.traffic(Lane::Rc)[0].fallbacks + pair.traffic(Lane::Tcp)[0].sent, 0);
+    assert_eq!(device_counter("rxe0", "retry_exceeded_err"), before);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn a_path_that_fails_its_first_trials_takes_over_from_tcp_later_and_keeps_the_order() {
+    let outage = cut();
+    let pair = Pair::new(&[("TLS", "rc,tcp"), ("IB_GID_INDEX", "1")]);
+    let lanes = pair.endpoint.lanes();
+    assert_eq!((lanes.message, &*lanes.routes[0].device), (Some(Lane::Tcp), "lo"));
+    pair.deliver(0, || drop(outage));
+    // Messages are under way in both directions while the lane changes.
+    let endpoints =
+        [pair.endpoint.clone(), pair.workers[1].connect(pair.workers[0].address()).unwrap()];
+    while pair.endpoint.lanes().traffic(Lane::Rc).received == 0 {
+        let send = |it: &Endpoint, tag| it.isend(tag, pattern(tag, 3000 * tag as usize));
+        let sends: Vec<_> =
+            endpoints.iter().flat_map(|it| (0..8).map(|tag| send(it, tag))).collect();
+        for (worker, tag) in pair.workers.iter().flat_map(|it| (0..8).map(move |tag| (it, tag))) {
+            let (received, bytes) = pair.finish(worker.irecv_vec::<u8>(Match::any()));
+            assert_eq!(received.unwrap().tag, tag);
+            check(tag, &bytes);
+        }
+        sends.into_iter().for_each(|send| pair.finish(send).0.unwrap());
     }
-    assert_eq!(pair.zero_copy(), 3 * LARGE as u64);
-    // SAFETY: nothing refers to the mapping any more.
-    unsafe { munmap(start, LARGE) }.unwrap();
+    pair.deliver(1, || ());
+    assert_eq!(pair.zero_copy(), LARGE as u64);
+    assert_eq!(pair.endpoint.lanes().routes[0].to_string(), "rc through rxe0:1 to rxe1:1");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn a_message_that_does_not_go_by_rdma_is_copied_once_on_each_side() {
+    for (lane, lens) in [(Lane::Rc, [8192, 12_000, 60_000]), (Lane::Ud, [900, 12_000, LARGE])] {
+        let pair = Pair::new(&[("TLS", lane.name())]);
+        for len in lens {
+            let before = pair.traffic(lane);
+            let receive = pair.workers[1].irecv(Match::any(), Vec::<u8>::with_capacity(len));
+            pair.finish(pair.endpoint.isend(1, pattern(1, len))).0.unwrap();
+            check(1, &pair.finish(receive).1);
+            for (before, after) in before.into_iter().zip(pair.traffic(lane)) {
+                let copied = (after.copied - before.copied) as usize;
+                assert!((len..len + 400).contains(&copied), "{lane}: {copied} bytes for {len}");
+            }
+        }
+    }
 }
 
 #[test]
@@ -203,4 +253,20 @@ fn an_idle_worker_sleeps_and_a_forked_child_leaves_its_queues_alone() {
         pair.deliver(2, || ());
         assert_eq!(pair.endpoint.lanes().traffic(lane.parse().unwrap()).fallbacks, 0);
     }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn a_worker_whose_last_peer_has_gone_sleeps_through_its_devices_events() {
+    let Pair { workers: [worker, other], endpoint } = Pair::new(&[("TLS", "rc")]);
+    drop((other, endpoint));
+    let sleep = |time| worker.progress_until(Some(Instant::now() + time), || false).unwrap_err();
+    sleep(Duration::from_millis(300));
+    let _event = Change::new(
+        "ip address add 203.0.113.1/24 dev veth0",
+        "ip address del 203.0.113.1/24 dev veth0",
+    );
+    let (before, wait) = (usage::cpu_time(), Duration::from_secs(1));
+    sleep(wait);
+    assert!(usage::cpu_time() - before < wait / 3);
 }

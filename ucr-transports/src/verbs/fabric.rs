@@ -1,27 +1,28 @@
 //! What a worker calls: all its verbs peers behind one descriptor and one queue of events.
 
-mod remote;
-
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use super::Transport;
 use super::abi::*;
-use super::device::DeviceEvent;
-use super::fault::{Cause, Fault};
-use super::library::Library;
-use super::port::Profile;
-use super::ports::Ports;
-use super::queues::{Counters, Label};
-use super::rdma::Ending;
+use super::adapters::Adapters;
+use super::fault::Fault;
+use super::label::Label;
+use super::memory::Registration;
+use super::ports::{Harm, Ports};
+use super::rdma::Transfer;
+use super::sends::Counters;
 use super::session::{Event, Role, Session, Shared};
-use super::{Settings, Transport};
 use crate::frame::{Header, Sent};
-use crate::reliable::{Frames, Packet};
 
-/// How often a worker that is awake checks whether its devices are still there.
+/// How long a worker sleeps at most while it has a port that cannot wake it.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// How often a worker that is awake checks whether its devices are still there, and takes back
+/// credits that its peers do not use.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Completions taken with one call.
 const BATCH: usize = 32;
@@ -37,27 +38,15 @@ pub struct Fabric {
     deadline: Option<Instant>,
     next_check: Instant,
     completions: Box<[ibv_wc; BATCH]>,
-    fork_safe: Option<bool>,
 }
 
 impl Fabric {
-    /// Loads libibverbs if the settings allow rc or ud. Devices are opened as peers need them.
-    pub fn new(settings: Settings) -> Self {
-        let unwanted = Fault::new(Cause::Disabled, "UCR_TLS excludes it");
-        let library =
-            if settings.transports.contains(&true) { Library::get() } else { Err(unwanted) };
-        Self::with_library(library, settings)
-    }
-
-    pub(super) fn with_library(
-        library: Result<&'static Library, Fault>,
-        settings: Settings,
-    ) -> Self {
+    /// Ports are opened as peers need them.
+    pub fn new(adapters: Arc<Adapters>) -> Self {
         let shared = Shared {
-            ports: Ports::new(library, settings),
+            ports: Ports::new(adapters),
             events: VecDeque::new(),
             counters: Counters::default(),
-            spare: Vec::new(),
             now: Instant::now(),
         };
         Self {
@@ -67,7 +56,6 @@ impl Fabric {
             deadline: None,
             next_check: Instant::now(),
             completions: Box::new([ibv_wc::default(); BATCH]),
-            fork_safe: None,
         }
     }
 
@@ -103,11 +91,9 @@ impl Fabric {
         self.shared.events.remove(position).map(|(_, event)| event)
     }
 
-    /// Takes back the buffer of [`Event::Frames`], for reuse.
-    pub fn recycle(&mut self, frames: Frames) {
-        if self.shared.spare.len() < BATCH {
-            self.shared.spare.push(frames);
-        }
+    /// A peer's session, and what its calls need.
+    pub(super) fn session(&mut self, peer: usize) -> (&mut Session, &mut Shared) {
+        (&mut self.sessions[peer], &mut self.shared)
     }
 
     /// Why a peer does not have `transport`, if there is a reason beyond having a better one.
@@ -134,17 +120,40 @@ impl Fabric {
         self.serve(peer);
     }
 
-    /// Offers a frame of at most [`MAX_FRAME`](crate::reliable::MAX_FRAME) bytes.
+    /// Offers a frame for the peer's stream.
     pub fn try_send(&mut self, peer: usize, header: Header, prefix: &[u8], payload: &[u8]) -> Sent {
         let session = &mut self.sessions[peer];
         if !session.outbound.has_room() {
             session.await_move();
             return Sent::Full;
         }
-        session.outbound.push(header, prefix, payload);
+        session.push(header, [prefix, payload], &mut self.shared);
         self.shared.now = Instant::now();
         self.serve(peer);
         if self.has_unsent(peer) { Sent::Buffered } else { Sent::Gone }
+    }
+
+    /// Starts a transfer, which ends in [`Event::Transferred`]. An error says that its memory could
+    /// not be registered: it goes ahead all the same, through bounce buffers.
+    ///
+    /// # Safety
+    /// The pieces stay valid, and for a read writable, until that event or [`Self::detach`], on
+    /// whichever thread has the fabric.
+    pub unsafe fn transfer(&mut self, peer: usize, transfer: Transfer) -> Result<(), Fault> {
+        // SAFETY: passed on to the caller.
+        let result = unsafe { self.sessions[peer].transfer(transfer, &mut self.shared) };
+        self.shared.now = Instant::now();
+        self.serve(peer);
+        result
+    }
+
+    /// Takes memory that has been shown to a peer out of its reach, at once.
+    pub(super) fn revoke(&mut self, peer: usize, registrations: Vec<Arc<Registration>>) {
+        if !self.shared.ports.adapters.registry.revoke(registrations) {
+            self.sessions[peer].disown_keys();
+            self.shared.now = Instant::now();
+            self.serve(peer);
+        }
     }
 
     /// Whether frames wait for credits or for a lane. If so, [`Event::Moved`] follows.
@@ -157,14 +166,15 @@ impl Fabric {
     /// confirm early.
     pub fn flush(&mut self, peer: usize) -> bool {
         let session = &mut self.sessions[peer];
+        let delivered = session.active().map(|link| link.delivered);
         let (on_socket, stream) = (session.is_on_socket(), &session.outbound);
-        let delivered = session.active.as_ref().is_some_and(|link| link.delivered == stream.end());
-        if delivered || stream.is_empty() || on_socket && stream.unsent() == 0 {
+        if delivered == Some(stream.end()) || stream.is_empty() || on_socket && stream.unsent() == 0
+        {
             return true;
         }
         let unsent = stream.unsent();
         session.await_move();
-        if let (Some(link), 0) = (&mut session.active, unsent) {
+        if let (Some(link), 0) = (session.active(), unsent) {
             link.confirm();
             self.shared.now = Instant::now();
             self.serve(peer);
@@ -178,6 +188,9 @@ impl Fabric {
         if self.shared.now >= self.next_check {
             self.next_check = self.shared.now + CHECK_INTERVAL;
             self.shared.ports.check();
+            for link in self.sessions.iter_mut().flat_map(|(_, session)| session.links()) {
+                self.shared.ports.find(link.port).into_iter().for_each(|port| link.sweep(port));
+            }
         }
         let mut any = false;
         for port in 0..self.shared.ports.open.len() {
@@ -228,10 +241,7 @@ impl Fabric {
     fn drain(&mut self, port: usize) -> bool {
         let mut any = false;
         loop {
-            let open = &mut self.shared.ports.open[port];
-            let polled = open.cq.poll(&mut *self.completions).map(<[_]>::len);
-            let count = *polled.as_ref().unwrap_or(&0);
-            open.note(polled.map(drop));
+            let count = self.shared.ports.open[port].poll(&mut *self.completions);
             for index in 0..count {
                 self.complete(port, self.completions[index]);
             }
@@ -240,7 +250,6 @@ impl Fabric {
                 break;
             }
         }
-        self.shared.ports.open[port].destroy_retired(self.shared.now);
         if any {
             self.shared.ports.open[port].repost(&mut self.shared.counters);
         }
@@ -251,12 +260,10 @@ impl Fabric {
         let (label, is_receive, slot) = Label::of(&completion);
         let (port, now) = (&mut self.shared.ports.open[port], self.shared.now);
         if label.peer() == Label::PORT {
-            let Some((packet, bytes)) = port.complete(&completion).and_then(Packet::decode) else {
-                return;
-            };
-            let peer = Label(packet.token).peer();
+            let Some(received) = port.complete(&completion) else { return };
+            let peer = Label(received.0.token).peer();
             let Some(session) = self.sessions.get_mut(peer) else { return };
-            session.on_packet(&packet, bytes, now);
+            session.on_packet(received, now);
             return self.list(peer);
         }
         let peer = label.peer();
@@ -268,15 +275,9 @@ impl Fabric {
             }
             link.note(Err(port.device().failure(&completion)));
         } else if !is_receive {
-            let events = &mut self.shared.events;
-            link.complete(slot, |id| {
-                events.push_back((peer, Event::Transferred(id, Ending::Done)))
-            });
-        } else if let Some(mut buffers) = link.swap_buffers(None) {
-            let packet = Packet::decode(buffers.take(slot, completion.byte_len as usize));
-            packet.into_iter().for_each(|(packet, bytes)| session.on_packet(&packet, bytes, now));
-            let link = session.links().find(|link| link.label == label);
-            link.and_then(|link| link.swap_buffers(Some(buffers)));
+            session.complete(label, slot, &mut self.shared);
+        } else if let Some(received) = link.take_received(slot, completion.byte_len as usize) {
+            session.on_packet(received, now);
         }
         self.list(peer);
     }
@@ -289,7 +290,8 @@ impl Fabric {
 
     /// When [`Self::poll`] has to be called even if nothing arrives.
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
+        let is_deaf = self.shared.ports.open.iter().any(|port| port.cq.channel().is_none());
+        self.deadline.into_iter().chain(is_deaf.then(|| self.shared.now + POLL_INTERVAL)).min()
     }
 
     /// Makes the next completion wake the descriptor. False if there is work to do first.
@@ -302,37 +304,18 @@ impl Fabric {
 
     /// Takes the devices' notices and events, and then polls.
     pub fn on_readable(&mut self) -> bool {
-        for index in 0..self.shared.ports.open.len() {
-            let ports = &mut self.shared.ports;
-            let port = &mut ports.open[index];
-            port.cq.take_notices();
-            while let Some(event) = port.device().next_event() {
-                match event {
-                    DeviceEvent::Harmless => {}
-                    DeviceEvent::QueuePair(label, fault) if Label(label).peer() != Label::PORT => {
-                        let session = self.sessions.get_mut(Label(label).peer());
-                        let links = session.into_iter().flat_map(Session::links);
-                        links
-                            .filter(|link| link.label.0 == label)
-                            .for_each(|l| l.note(Err(fault.clone())));
-                        self.deadline = Some(self.shared.now);
+        for (port, harm) in self.shared.ports.take_events() {
+            let links = self.sessions.iter_mut().flat_map(|(_, session)| session.links());
+            for link in links.filter(|link| link.port == port) {
+                match &harm {
+                    Harm::QueuePair(number, fault) if link.local.queue_pair == *number => {
+                        link.note(Err(fault.clone()))
                     }
-                    DeviceEvent::QueuePair(label, fault) => {
-                        port.fail_datagrams(Label(label), fault)
-                    }
-                    DeviceEvent::Fatal(fault) => {
-                        port.note(Err(fault));
-                        break;
-                    }
-                    DeviceEvent::Port => {
-                        let profile =
-                            Profile::read(port.device(), port.name.number, &ports.settings);
-                        let changed = Fault::new(Cause::PortDown, "the port's addresses changed");
-                        let same = profile.map(|profile| profile == port.profile);
-                        port.note(same.and_then(|same| same.then_some(()).ok_or(changed)));
-                    }
+                    Harm::QueuePair(..) => {}
+                    Harm::Gids => link.check_gid(),
                 }
             }
+            self.deadline = Some(self.shared.now);
         }
         self.poll()
     }

@@ -73,6 +73,24 @@ pub fn time(text: &str) -> Parsed<String> {
     keyword(text).or_else(seconds).ok_or("it is not a time such as 500ms, 30s or 5m".into())
 }
 
+/// A number of rails, of which the engine takes no more than 8.
+pub fn rails(text: &str) -> Parsed<String> {
+    let count = count(text)?;
+    Ok(if count == "auto" {
+        count
+    } else {
+        count.parse().unwrap_or(u64::MAX).clamp(1, 8).to_string()
+    })
+}
+
+/// A time, as the exponent of the nearest that a device can wait before it sends a packet again.
+pub fn retry_exponent(text: &str) -> Parsed<String> {
+    let time = time(text)?;
+    let seconds = time.strip_suffix('s').and_then(|it| it.parse().ok()).unwrap_or(f64::INFINITY);
+    let exponent = (seconds / 4.096e-6).log2().round().clamp(1.0, 31.0);
+    Ok(if time == "auto" { time } else { exponent.to_string() })
+}
+
 /// The sizes for peers on this host and on others, as `INTRA,INTER`.
 pub fn thresholds(text: &str) -> Parsed<String> {
     let (mut both, mut intra, mut inter) = (None, None, None);

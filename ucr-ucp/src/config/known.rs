@@ -42,6 +42,13 @@ const GROUPS: &[(Effect, Reader, &str)] = &[
     (Twin("TCP_PORT_RANGE"), |text| Ok(text.into()), "TCP_PORT_RANGE=0"),
     (Twin("IB_GID_INDEX"), g::count, "IB_GID_INDEX=auto"),
     (Twin("IB_PKEY"), |text| Ok(text.into()), "IB_PKEY=auto"),
+    (Twin("IB_TRAFFIC_CLASS"), g::count, "IB_TRAFFIC_CLASS=auto"),
+    (Twin("IB_SL"), g::count, "IB_SL=auto"),
+    (Twin("IB_RELAXED_ORDERING"), g::word, "IB_PCI_RELAXED_ORDERING=auto"),
+    (Twin("MAX_RAILS"), g::rails, "MAX_RNDV_RAILS=2 MAX_RNDV_LANES=2"),
+    (Twin("IB_TIMEOUT"), g::retry_exponent, "RC_TIMEOUT=1s RC_VERBS_TIMEOUT=1s RC_MLX5_TIMEOUT=1s"),
+    (Twin("REGISTRATION_CACHE"), g::size, "RCACHE_MAX_SIZE=1G"),
+    (Followed, g::switch_or_try, "RCACHE_ENABLE=try"),
     (Twin("IB_FORK_INIT"), g::switch_or_try, "IB_FORK_INIT=try"),
     (Twin("RC_MAX_PEERS"), g::count, "RC_MAX_NUM_EPS=256 RC_VERBS_MAX_NUM_EPS=256"),
     (Twin("PEER_TIMEOUT"), g::time, "UD_TIMEOUT=30s UD_VERBS_TIMEOUT=30s"),
@@ -49,7 +56,7 @@ const GROUPS: &[(Effect, Reader, &str)] = &[
     (
         Moot,
         g::count,
-        "NUM_EPS=auto NUM_PPN=auto MAX_EAGER_RAILS=1 MAX_RNDV_RAILS=2 MAX_RMA_RAILS=1 \
+        "NUM_EPS=auto NUM_PPN=auto MAX_EAGER_RAILS=1 MAX_RMA_RAILS=1 \
          MAX_HCA_PER_GPU=inf MAX_COMPONENT_MDS=16",
     ),
     (
@@ -66,10 +73,9 @@ const GROUPS: &[(Effect, Reader, &str)] = &[
         OFF,
         g::word,
         "MEM_EVENTS=n MEM_MALLOC_HOOKS=n MEM_MALLOC_RELOC=n MEM_MMAP_RELOC=n VFS_ENABLE=n \
-         MEM_DYNAMIC_MMAP_THRESH=n RCACHE_ENABLE=n",
+         MEM_DYNAMIC_MMAP_THRESH=n",
     ),
     (Fixed(&["y"]), g::switch, "TCP_NODELAY=y CM_REUSEADDR=y TCP_CM_REUSEADDR=y"),
-    (Fixed(&["n", "try", "auto"]), g::word, "IB_PCI_RELAXED_ORDERING=auto"),
     (Fixed(&["none", "auto"]), g::word, "RC_FENCE=auto"),
     (Fixed(&["tcp", "rdmacm,tcp,sockcm"]), g::word, "SOCKADDR_TLS_PRIORITY=tcp"),
     (Fixed(&["all", "memory"]), g::devices, "SELF_DEVICES=all"),

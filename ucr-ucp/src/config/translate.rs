@@ -30,8 +30,13 @@ pub fn to_engine(settings: &Settings) -> Outcome<(Config, Vec<String>)> {
     it.set("EAGER_LIMIT", "inf", "")?;
     it.set("UNEXPECTED_LIMIT", "inf", "")?;
     it.set("HELD_LIMIT", "1G", "")?;
+    // Programs send from their own memory, and count on its registrations being kept.
+    it.set("REGISTRATION_CACHE", "1G", "")?;
     it.set_lanes()?;
     it.set_twins()?;
+    if settings.value("RCACHE_ENABLE") == Some("n") {
+        it.set("REGISTRATION_CACHE", "0", "RCACHE_ENABLE")?;
+    }
     it.set_threshold()?;
     // The engine reports the names in its own variable, and is kept from repeating UCX's.
     let missing = (!it.is_outranked("NET_DEVICES")).then(|| it.config.take_device_warning());

@@ -263,13 +263,16 @@ impl Client {
         let status =
             unsafe { (self.call.get)(&self.proc(rank), key.as_ptr(), null(), 0, &mut found) };
         self.check(&what, status)?;
-        // SAFETY: on success libpmix hands over a malloc'ed value.
+        // SAFETY: on success libpmix hands over a malloc'ed value. Its union may be shorter than the
+        // one declared here, but holds a byte object, which is the longest member that is used.
         let value = (!found.is_null()).then(|| unsafe {
-            let value = found.read();
+            let (kind, mut data) = ((*found).kind, std::mem::zeroed::<Data>());
+            let source = (&raw const (*found).data).cast::<u8>();
+            source.copy_to((&raw mut data).cast(), size_of::<ByteObject>());
             libc::free(found.cast());
-            value
+            (kind, data)
         });
-        let data = value.filter(|value| value.kind == kind).map(|value| value.data);
+        let data = value.filter(|value| value.0 == kind).map(|value| value.1);
         data.ok_or_else(|| job_error(format!("{what} gave a value of another type")))
     }
 

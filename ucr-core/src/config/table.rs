@@ -144,7 +144,8 @@ settings! {
     "UCR_CALLBACK_TIMEOUT" = "auto",
     "a time such as 0, 30s or 10m, inf, or auto",
     "How long a peer on another host that cannot be reached has to call this side instead. `auto` \
-     is 10s for a rank of a job, and 5s for any other peer.";
+     is 10s for a rank of a job, and 5s for any other peer, or `UCR_CONNECT_TIMEOUT` if that \
+     is less.";
 
     close_timeout: Duration = g::time,
     "UCR_CLOSE_TIMEOUT" = "5s",

@@ -145,8 +145,7 @@ fn queues_and_messages_are_registered_with_relaxed_ordering_and_windows_without(
         kinds.dedup();
         kinds
     };
-    let (on, off): (fn(&mut Settings), fn(&mut Settings)) =
-        (|_| {}, |it| it.relaxed_ordering = false);
+    let [on, off]: [fn(&mut Settings); 2] = [|_| {}, |it| it.relaxed_ordering = false];
     let recording = altered(|library| library.ibv_reg_mr_iova2 = Some(register));
     let older = altered(|library| library.ibv_reg_mr_iova2 = None);
     for (library, adjust, expected) in

@@ -174,6 +174,14 @@ fn a_gid_without_a_type_or_without_an_address_handle_is_not_offered() {
         // SAFETY: the arguments are those of a real call.
         unsafe { (real().ibv_query_gid)(device, port, if index == 9 { 1 } else { index }, to) }
     }
+    /// Mainline kernels make a handle with a foreign entry.
+    unsafe extern "C" fn accept(pd: *mut ibv_pd, route: *mut ibv_ah_attr) -> *mut ibv_ah {
+        // SAFETY: the arguments are those of a real call.
+        unsafe {
+            (*route).grh.sgid_index = (*route).grh.sgid_index.min(1);
+            (real().ibv_create_ah)(pd, route)
+        }
+    }
     unsafe extern "C" fn refuse(pd: *mut ibv_pd, route: *mut ibv_ah_attr) -> *mut ibv_ah {
         // SAFETY: the arguments are those of a real call.
         unsafe {
@@ -186,7 +194,8 @@ fn a_gid_without_a_type_or_without_an_address_handle_is_not_offered() {
         let (offer, _) = reports.into_iter().find_map(|report| report.offer).unwrap();
         offer.addresses.gids.iter().map(|gid| gid.index).collect::<Vec<_>>()
     };
-    assert_eq!(offered(altered(|library| library.ibv_query_gid = foreign)), [1, 0]);
+    let shared = altered(|it| (it.ibv_query_gid, it.ibv_create_ah) = (foreign, accept));
+    assert_eq!(offered(shared), [1, 0]);
     assert_eq!(offered(altered(|library| library.ibv_create_ah = refuse)), [0]);
 }
 

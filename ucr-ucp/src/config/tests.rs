@@ -71,7 +71,7 @@ fn values_reach_their_twins() {
         ("UCX_IB_PKEY=0x8001", "IB_PKEY", "0x8001"),
         ("UCX_IB_TRAFFIC_CLASS=160", "IB_TRAFFIC_CLASS", "160"),
         ("UCX_IB_SL=3", "IB_SL", "3"),
-        ("UCX_IB_PCI_RELAXED_ORDERING=OFF", "IB_RELAXED_ORDERING", "off"),
+        ("UCX_IB_PCI_RELAXED_ORDERING=OFF", "IB_RELAXED_ORDERING", "n"),
         ("UCX_MAX_RNDV_RAILS=16", "MAX_RAILS", "8"),
         ("UCX_RC_TIMEOUT=4s", "IB_TIMEOUT", "20"),
         ("UCX_TLS=all", "REGISTRATION_CACHE", "1G"),

@@ -5,18 +5,22 @@ use ucr_testkit::{DEADLINE, Ranks};
 
 use crate::command;
 
-/// Two hosts with a second network `eth1`, and a bridge with one address on both, as Docker's has.
+/// Two hosts with a second network `eth1`, a bridge with one address on both, as Docker's has, and
+/// an interface that nobody has configured.
 fn two_networks() -> Ranks {
     let ranks = Ranks::new(2).hosts(&[0, 1]).job();
     let ranks =
         ranks.prepare(0, "ip link add name eth1 type veth peer name eth1 netns $OTHER_HOST");
     let ranks = (0..2).fold(ranks, |ranks, host| {
         let script = format!(
-            "ip address add 198.51.100.{}/24 dev eth1
+            "ip address add 198.51.100.{0}/24 dev eth1
              ip link set eth1 addrgenmode none up
              ip link add name docker0 type bridge
              ip address add 172.17.0.1/16 dev docker0
-             ip link set docker0 addrgenmode none up",
+             ip link set docker0 addrgenmode none up
+             ip link add name unused type bridge
+             ip address add fe80::{0}/64 dev unused nodad
+             ip link set unused up",
             host + 1
         );
         ranks.prepare(host, &script)

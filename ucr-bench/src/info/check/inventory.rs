@@ -69,7 +69,7 @@ impl Inventory {
             host_name: uname.nodename().to_string_lossy().into_owned(),
             network_namespace: facts.network_namespace,
             roomy: can_lock && settings.get("UCR_TCP_PORT_RANGE").is_none_or(|range| range == "0"),
-            usable: working(&devices).map(Usable::from).collect(),
+            usable: worth_trying(&devices),
             devices: local::devices(devices),
             system,
             settings,
@@ -86,6 +86,21 @@ fn working(devices: &[Device]) -> impl Iterator<Item = &Device> {
     devices.iter().filter(|device| device.refusal.is_none())
 }
 
+fn is_link_local(address: &IpAddr) -> bool {
+    matches!(address, IpAddr::V6(it) if it.is_unicast_link_local())
+}
+
+/// Every interface that is up has a link-local address, also a container's veth or an unused port. So
+/// one that has no other counts only on a host that has nothing better.
+fn worth_trying(devices: &[Device]) -> Vec<Usable> {
+    let mut usable: Vec<_> = working(devices).map(Usable::from).collect();
+    let is_configured = |address: &IpAddr| !address.is_loopback() && !is_link_local(address);
+    if usable.iter().any(|device| device.addresses.iter().any(is_configured)) {
+        usable.retain(|device| !device.addresses.iter().any(is_link_local));
+    }
+    usable
+}
+
 fn interfaces_of(devices: &[Device]) -> Vec<String> {
     working(devices).filter(|it| it.lane == Lane::Tcp).map(|it| it.name.clone()).collect()
 }
@@ -93,10 +108,9 @@ fn interfaces_of(devices: &[Device]) -> Vec<String> {
 impl From<&Device> for Usable {
     fn from(device: &Device) -> Self {
         let listed = device.properties.iter().filter(|(key, _)| key == "address");
-        let parse = |(_, text): &(_, String)| text.split(['/', '%']).next()?.parse().ok();
-        let (link_local, others): (Vec<_>, Vec<_>) = listed
-            .filter_map(parse)
-            .partition(|address| matches!(address, IpAddr::V6(it) if it.is_unicast_link_local()));
+        let addresses =
+            listed.flat_map(|(_, list)| list.split(", ")).filter_map(|it| it.parse().ok());
+        let (link_local, others): (Vec<_>, Vec<_>) = addresses.partition(is_link_local);
         let addresses = if others.is_empty() { link_local } else { others };
         Self { lane: device.lane.to_string(), name: device.name.clone(), addresses }
     }

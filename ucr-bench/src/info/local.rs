@@ -73,17 +73,12 @@ pub fn describe_settings(settings: &Value, with_help: bool) -> String {
 
 pub fn devices(devices: Vec<Device>) -> Value {
     let device = |Device { lane, name, properties, refusal, .. }: Device| {
-        // An interface has one property for each of its addresses.
-        let mut joined = Map::new();
-        for (key, value) in properties {
-            let earlier = joined.get(&key).map(|earlier| plain(earlier, "") + ", ");
-            joined.insert(key, (earlier.unwrap_or_default() + &value).into());
-        }
+        let properties = properties.into_iter().map(|(key, value)| (key, Value::String(value)));
         json!({
             "transport": lane.name(),
             "device": name,
             "usable": refusal.is_none(),
-            "properties": joined,
+            "properties": Map::from_iter(properties),
             "refusal": refusal.as_ref().map(json::refusal),
         })
     };

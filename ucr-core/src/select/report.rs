@@ -88,7 +88,8 @@ pub struct Traffic {
     /// How often memory was found to be registered already.
     pub registration_hits: u64,
     /// The bytes that this side's CPU has copied into, within and out of the queues of `rc` and
-    /// `ud`, with ucr's headers. A byte that is copied twice counts twice.
+    /// `ud`, with ucr's headers. A byte that is copied twice counts twice. The copy that puts
+    /// a small packet inline is not counted.
     pub copied: u64,
 }
 

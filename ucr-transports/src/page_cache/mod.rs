@@ -187,20 +187,11 @@ impl<T: Clone + Send + 'static> PageCache<T> {
         confirmed(mappings.ok()?.into_iter().map(clip).collect())
     }
 
-    /// Drops every entry, and says whether there were any.
-    pub fn clear(&self) -> bool {
-        let clear = |state: &mut State<T>| {
-            state.table.retain(|_, _| false);
-            !state.table.removed.is_empty()
-        };
-        !self.shared.watcher.fork.forked() && self.shared.with_state(clear)
-    }
-
-    /// Drops the entries that `keep` rejects by key and value. It must not call the cache.
-    pub fn retain(&self, keep: impl Fn(u64, &T) -> bool) {
-        if !self.shared.watcher.fork.forked() {
-            self.shared.with_state(|state| state.table.retain(keep));
-        }
+    /// Drops the entries that `keep` rejects by key and value, and says whether there were any. It
+    /// must not call the cache.
+    pub fn retain(&self, keep: impl Fn(u64, &T) -> bool) -> bool {
+        !self.shared.watcher.fork.forked()
+            && self.shared.with_state(|state| state.table.retain(keep))
     }
 
     fn working(&self) -> Option<&Watcher> {

@@ -116,10 +116,12 @@ impl<T> Table<T> {
         }
     }
 
-    pub fn retain(&mut self, keep: impl Fn(u64, &T) -> bool) {
+    pub fn retain(&mut self, keep: impl Fn(u64, &T) -> bool) -> bool {
+        let before = self.entries.len();
         let unwanted = self.entries.iter().filter(|(place, entry)| !keep(place.0, &entry.value));
         for place in unwanted.map(|(&place, _)| place).collect::<Vec<_>>() {
             self.remove(place);
         }
+        self.entries.len() < before
     }
 }

@@ -271,9 +271,10 @@ proptest! {
         let (mut outbound, mut inbound, mut reader) = <(Outbound, Inbound, Reader)>::default();
         push(&mut outbound, Header::new(0, 0), &[0; 9000], network.room);
         let near = |number: u32| (u32::MAX - network.before_wrap - 8).wrapping_add(number);
+        let most = if network.lends { MAX_CREDITS } else { network.credits };
         for (sequence, expected, (beyond, flags, credits), position) in junk {
             let sent = std::iter::from_fn(|| window.next(&mut outbound, network.room, now));
-            prop_assert!(sent.take(300).count() <= MAX_CREDITS as usize + 1);
+            prop_assert!(sent.take(300).count() <= most as usize + 1);
             let (sequence, expected) = (near(sequence), near(expected));
             let packet = Packet { token: 0, position, sequence, expected, beyond, flags, credits };
             let _ = window.receive(&packet, &mut outbound, now);

@@ -132,7 +132,7 @@ impl VerbsLane {
             FabricEvent::Transferred(id, end) => self.events.push_back(Event::Transferred(id, end)),
             FabricEvent::Carrier(transport) => {
                 self.has_link = Some(transport.is_some());
-                self.reads_socket = self.member.iter().all(|it| it.with(|it, _| it.bypasses().1));
+                self.reads_socket = self.member.iter().all(|it| it.with(|it, _| it.reads_socket()));
                 self.rc_links += u32::from(transport == Some(Transport::Rc));
                 self.notify(Happened::Carrier(transport));
             }
@@ -179,7 +179,7 @@ impl VerbsLane {
             let violation = match unsafe { self.socket.peek() } {
                 Ok(Some(mut frame)) if frame.header.kind == FABRIC => {
                     member.fabric().on_control(member.index, &frame.take_vec());
-                    self.reads_socket = member.with(|session, _| session.bypasses().1);
+                    self.reads_socket = member.with(|session, _| session.reads_socket());
                     self.socket.release(0);
                     self.take_events();
                     continue;
@@ -203,7 +203,7 @@ impl VerbsLane {
     /// Whether this side's frames go on the socket as they are.
     fn writes_socket(&self) -> bool {
         let bypasses =
-            |it: &Member| self.reads_socket && it.with(|session, _| session.bypasses().0);
+            |it: &Member| self.reads_socket && it.with(|session, _| session.writes_socket());
         self.member.as_ref().is_none_or(bypasses)
     }
 

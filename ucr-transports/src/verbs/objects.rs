@@ -277,8 +277,8 @@ impl Qp {
             max_rd_atomic: connection.reads_out,
             timeout: connection.timeout_exponent,
             retry_cnt: RETRIES,
-            // Busy peers together can use up a shared receive queue. They then try every 0.64 ms,
-            // for ever.
+            // Where there are more peers than credits, they can use up a shared receive queue. They
+            // then try every 0.64 ms, for ever.
             min_rnr_timer: 12,
             rnr_retry: 7,
             ..Default::default()

@@ -167,14 +167,7 @@ impl Registry {
     }
 
     fn release_cached(&self, unwanted: impl Fn(&Registration) -> bool) -> bool {
-        let any = std::cell::Cell::new(false);
-        if let Some(cache) = self.running_cache() {
-            cache.retain(|_, kept| {
-                any.set(any.get() | unwanted(kept));
-                !unwanted(kept)
-            });
-        }
-        any.get()
+        self.running_cache().is_some_and(|cache| cache.retain(|_, kept| !unwanted(kept)))
     }
 
     /// Ends registrations at once, so that their keys reach nothing. False if another transfer

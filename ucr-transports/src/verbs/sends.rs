@@ -97,7 +97,6 @@ pub struct SendQueue {
     /// The next buffer for bytes that are not in registered memory.
     scratch: Option<Buffer>,
     pub label: Label,
-    depth: usize,
     /// The first one has slot `oldest`.
     pending: VecDeque<Pending>,
     oldest: usize,
@@ -116,8 +115,7 @@ unsafe impl Send for SendQueue {}
 impl SendQueue {
     /// `count` buffers of `size` bytes are the queue's own.
     pub fn new(qp: Qp, label: Label, (count, size): (usize, usize)) -> Result<Self, Fault> {
-        let depth = qp.sends as usize;
-        let headers = Slots::new(qp.device(), depth, Packet::LEN)?;
+        let headers = Slots::new(qp.device(), qp.sends as usize, Packet::LEN)?;
         let mut reserve = Pool::new(qp.device(), size, count);
         reserve.grow(count)?;
         Ok(Self {
@@ -126,7 +124,6 @@ impl SendQueue {
             reserve,
             scratch: None,
             label,
-            depth,
             pending: VecDeque::new(),
             oldest: 0,
             unsignalled: (0, 0),
@@ -137,7 +134,7 @@ impl SendQueue {
     }
 
     pub fn depth(&self) -> usize {
-        self.depth
+        self.qp.sends as usize
     }
 
     /// The most bytes in a packet, and the least in a scratch buffer.
@@ -150,7 +147,7 @@ impl SendQueue {
         if self.scratch.is_none() {
             self.scratch = self.reserve.take().or_else(|| shared.take());
         }
-        self.scratch.is_some() && self.pending.len() < self.depth
+        self.scratch.is_some() && self.pending.len() < self.depth()
     }
 
     /// The first `len` bytes of a buffer for the next request, which `fill` is given. The queue must
@@ -167,8 +164,8 @@ impl SendQueue {
     /// # Safety
     /// Registered memory and `copy_to` stay valid until the request is retired or the pair halted.
     pub unsafe fn push(&mut self, work: Work, counters: &mut Counters) {
-        assert!(self.pending.len() < self.depth);
-        let slot = (self.oldest + self.pending.len()) % self.depth;
+        assert!(self.pending.len() < self.depth());
+        let slot = (self.oldest + self.pending.len()) % self.depth();
         let (opcode, remote, header) = match work.operation {
             Operation::Send(packet) => (IBV_WR_SEND, rdma_t::default(), Some(packet.encode())),
             Operation::Read(remote) => (IBV_WR_RDMA_READ, remote, None),
@@ -194,7 +191,7 @@ impl SendQueue {
 
         let (count, bytes) = self.unsignalled;
         let (count, bytes) = (count + 1, bytes + if buffer.is_some() { len } else { 0 });
-        let is_due = count >= SIGNAL_EVERY.min(self.depth / 2) || bytes >= SIGNAL_BYTES;
+        let is_due = count >= SIGNAL_EVERY.min(self.depth() / 2) || bytes >= SIGNAL_BYTES;
         let is_signalled = work.signal || is_due || self.signals_all || self.scratch.is_none();
         self.unsignalled = if is_signalled { (0, 0) } else { (count, bytes) };
         counters.work_requests += 1;
@@ -295,13 +292,13 @@ impl SendQueue {
     /// The request in `slot` has completed. That speaks for the unsignalled ones just before it, but
     /// for no other, since some devices complete datagrams in any order.
     pub fn retire(&mut self, slot: usize, mut each: impl FnMut(OnCompletion)) {
-        let index = (slot + self.depth - self.oldest) % self.depth;
+        let index = (slot + self.depth() - self.oldest) % self.depth();
         let Some(completed) = self.pending.get_mut(index) else { return };
         completed.is_done = true;
         let earlier = self.pending.range_mut(..index).rev();
         earlier.take_while(|it| !it.is_signalled).for_each(|it| it.is_done = true);
         while let Some(done) = self.pending.pop_front_if(|it| it.is_done) {
-            self.oldest = (self.oldest + 1) % self.depth;
+            self.oldest = (self.oldest + 1) % self.depth();
             if let (Some(target), Some(buffer)) = (done.on_completion.copy_to, &done.buffer) {
                 let source = buffer.read(0..target.len());
                 // SAFETY: the device has filled the buffer, and `push` was promised the target.

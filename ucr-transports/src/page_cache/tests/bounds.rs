@@ -39,10 +39,10 @@ fn the_caller_can_drop_entries() {
         assert_eq!(held(), [false, true, true]);
         cache.retain(|key, _| key != 2);
         assert_eq!(held(), [false, false, true]);
-        assert!(cache.clear());
+        assert!(cache.retain(|_, _| false));
         assert_eq!(held(), [false; 3]);
         assert_eq!(cache.insert_with(KEY, memory, |_| Err("no")), Some(Err("no")));
-        assert!(!cache.clear());
+        assert!(!cache.retain(|_, _| false));
     });
 }
 

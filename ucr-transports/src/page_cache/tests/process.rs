@@ -89,7 +89,7 @@ fn a_forked_child_neither_uses_nor_disturbs_the_cache() {
         let mut inherited = Some(cache);
         in_child(|| {
             let cache = inherited.take().unwrap();
-            assert!(!hits(&cache, &memory) && !cache.clear());
+            assert!(!hits(&cache, &memory) && !cache.retain(|_, _| false));
             assert!(try_insert(&cache, KEY + 1, &memory).is_none());
             let own = Cache::start(UNIT).unwrap();
             insert(&own, &memory);

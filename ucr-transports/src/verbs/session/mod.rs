@@ -259,10 +259,15 @@ impl Session {
         self.phase == Phase::Running && self.rails.is_empty() && self.role.socket_carries
     }
 
-    /// Whether frames go on the socket as they are: this side's, and the peer's.
-    pub fn bypasses(&self) -> (bool, bool) {
+    /// Whether the peer's frames come on the socket as they are.
+    pub fn reads_socket(&self) -> bool {
+        self.reads_socket
+    }
+
+    /// Whether this side's frames go on the socket as they are.
+    pub fn writes_socket(&self) -> bool {
         // A search that has ended in vain leaves them there, also before the lane has heard of that.
-        (self.reads_socket && self.phase != Phase::Running, self.reads_socket)
+        self.reads_socket && self.phase != Phase::Running
     }
 
     /// Adds a frame to the stream, in memory that the link sends from if there is any.

@@ -4,6 +4,7 @@
 
 #[cfg(feature = "tokio")]
 pub use ucr_core::ByteStream;
+pub use ucr_core::inspect;
 pub use ucr_core::{
     Access, ActiveMessage, Address, Atomic, Block, Buf, Caller, Cause, Completion, Config, Context,
     Data, Device, Endpoint, Error, ErrorKind, Facts, ForkInit, Headroom, Incoming, Job, Key, Lane,

@@ -9,6 +9,7 @@ mod config;
 mod device;
 mod engine;
 mod error;
+pub mod inspect;
 #[cfg(feature = "internal")]
 #[doc(hidden)]
 pub mod internal;
@@ -30,13 +31,14 @@ mod wireup;
 
 pub use api::active::ActiveMessage;
 pub use api::buf::Buf;
-pub use api::buffer::{Plain, RecvBuffer, SendBuffer};
+pub use api::buffer::{RecvBuffer, SendBuffer};
 pub use api::context::Context;
 pub use api::endpoint::Endpoint;
 pub use api::headroom::Headroom;
 pub use api::key::Key;
 pub use api::listener::{Caller, Incoming, Listener};
 pub use api::message::Message;
+pub use api::plain::Plain;
 pub use api::portable::Portable;
 pub use api::posting::{Completion, Data, Posted};
 pub use api::raw::RawRequest;

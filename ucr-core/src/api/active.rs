@@ -4,9 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::Rc;
 
-use super::buffer::{self, Plain, RecvBuffer, SendBuffer};
+use super::buffer::{self, RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
 use super::message::Message;
+use super::plain::Plain;
 use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};

@@ -13,6 +13,7 @@ use crate::device::{self, Device};
 use crate::engine::{Census, Engine, EngineLock, Service};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lane::Lane;
+use crate::log::log;
 use crate::probe::Facts;
 use crate::proto::rma::windows::Windows;
 use crate::select::Traffic;
@@ -56,19 +57,20 @@ impl Context {
             return Err(Error::new(ErrorKind::Config, conflict));
         }
         if let Some(warning) = config.take_device_warning() {
-            tracing::warn!("UCR_NET_DEVICES: {warning}");
+            log!(warn, "UCR_NET_DEVICES: {warning}");
         }
         for warning in config.warnings() {
-            tracing::warn!("{warning}");
+            log!(warn, "{warning}");
         }
         // Without Yama the call fails, and is not needed.
         if config.cma_ptracer
             && let Err(error) = ucr_transports::cma::allow_any_ptracer()
         {
-            tracing::debug!("UCR_CMA_PTRACER has no effect: {error}");
+            log!(debug, "UCR_CMA_PTRACER has no effect: {error}");
         }
         if config.ib_fork_init && !ucr_transports::verbs::fork_init() {
-            tracing::warn!(
+            log!(
+                warn,
                 "UCR_IB_FORK_INIT has no effect: libibverbs is missing, or has registered memory already"
             );
         }

@@ -4,8 +4,9 @@ use std::fmt;
 use std::io::IoSlice;
 use std::time::Instant;
 
-use super::buffer::{self, Plain, SendBuffer};
+use super::buffer::{self, SendBuffer};
 use super::operation::Loan;
+use super::plain::Plain;
 use super::request::{Finish, Request};
 use super::worker::Worker;
 use crate::allocation;

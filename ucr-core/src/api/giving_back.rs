@@ -1,6 +1,7 @@
 //! Giving back what a receive or an accept has matched, when the program will not look at it.
 
-use super::buffer::{Plain, RecvBuffer};
+use super::buffer::RecvBuffer;
+use super::plain::Plain;
 use super::worker::Worker;
 use crate::engine::Engine;
 use crate::error::Result;

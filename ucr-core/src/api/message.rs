@@ -4,7 +4,8 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
-use super::buffer::{self, Plain, RecvBuffer};
+use super::buffer::{self, RecvBuffer};
+use super::plain::Plain;
 use super::receiving::filled;
 use super::request::{Finish, Request};
 use super::worker::{Shared, Worker};

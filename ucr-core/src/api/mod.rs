@@ -13,6 +13,7 @@ pub mod key;
 pub mod listener;
 pub mod message;
 pub mod operation;
+pub mod plain;
 pub mod portable;
 pub mod posting;
 pub mod raw;

@@ -3,9 +3,10 @@
 use std::io::IoSliceMut;
 use std::time::Instant;
 
-use super::buffer::{self, Plain, RecvBuffer};
+use super::buffer::{self, RecvBuffer};
 use super::message::Message;
 use super::operation::Loan;
+use super::plain::Plain;
 use super::request::{self, Finish, Request};
 use super::worker::Worker;
 use crate::allocation;

@@ -4,9 +4,10 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::buffer::{self, Plain, RecvBuffer, SendBuffer};
+use super::buffer::{self, RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
 use super::key::Key;
+use super::plain::Plain;
 use super::request::{self, Finish, Request};
 use super::window::{Word, misaligned};
 use super::worker::Worker;

@@ -4,8 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::slice_from_raw_parts_mut;
 
-use super::buffer::{self, Plain};
+use super::buffer;
 use super::endpoint::Endpoint;
+use super::plain::Plain;
 use super::receiving;
 use super::remote_window::RemoteWindow;
 use super::request::{Finish, Request};

@@ -6,8 +6,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use ucr_transports::copy::copy;
 
-use super::buffer::{self, Plain, RecvBuffer};
+use super::buffer::{self, RecvBuffer};
 use super::key::Key;
+use super::plain::Plain;
 use super::region::Region;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};

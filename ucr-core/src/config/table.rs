@@ -157,6 +157,11 @@ settings! {
     TIME,
     "How long a rank waits for all the others to join the job.";
 
+    collective_timeout: Duration = g::time,
+    "UCR_COLLECTIVE_TIMEOUT" = "inf",
+    TIME,
+    "How long a rank may be in one collective before it fails, naming the ranks that it waits for.";
+
     cma_ptracer: bool = g::switch,
     "UCR_CMA_PTRACER" = "n",
     SWITCH,

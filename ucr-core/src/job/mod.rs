@@ -17,6 +17,7 @@ use self::card::{CARD_LEN, Card, Machine, Membership, job_error};
 use self::collective::Collectives;
 use self::launch::Launch;
 use self::roster::Roster;
+use crate::log::log;
 use crate::{Context, Endpoint, PeerId, Result, Worker};
 
 /// A fixed set of processes, numbered from zero, under whichever launcher started them.
@@ -120,7 +121,8 @@ impl Job {
         let cards = card::read_table(table, me)?;
         let roster = Roster::new(worker, me.membership, &cards)?;
         let collectives = RefCell::new(Collectives::new(table));
-        tracing::info!(
+        log!(
+            info,
             "joined as rank {} of {} (launcher: {launcher})",
             me.membership.rank,
             cards.len()

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use ucr_transports::sys::clock::Stopwatch;
 
 use super::executor::{Command, Headway, Queue};
+use crate::log::log;
 
 /// A thread gets this long to make headway, however short `UCR_CLOSE_TIMEOUT` is.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -69,7 +70,8 @@ impl Ending {
             if steps.replace(now) != Some(now) {
                 stopwatch = Stopwatch::start();
             } else if stopwatch.read() >= patience {
-                tracing::warn!(
+                log!(
+                    warn,
                     "the application's code has held the progress thread up for UCR_CLOSE_TIMEOUT \
                      ({patience:?}), so messages may be lost if the process exits now; let \
                      handlers and closures return before dropping the SharedWorker"

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use super::closures::Closures;
 use super::queue::Id;
 use crate::api::giving_back::Ticket;
+use crate::log::log;
 use crate::{ErrorKind, Request, Result, Worker};
 
 /// Keeps a worker whose progress fails again and again from burning a core.
@@ -187,7 +188,7 @@ impl Executor {
         let has_work = || self.queue.has_work() || self.closures.is_one_due() || has_task();
         match progressed.and_then(|_| self.worker.progress_until(deadline, has_work)) {
             Err(error) if error.kind() != ErrorKind::TimedOut => {
-                tracing::error!("the progress thread cannot progress its worker: {error}");
+                log!(error, "the progress thread cannot progress its worker: {error}");
                 thread::sleep(PAUSE_AFTER_FAILURE);
             }
             _ => {}

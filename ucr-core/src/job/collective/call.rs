@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::operation::Operation;
 use crate::Plain;
-use crate::api::buffer::Scalar;
+use crate::api::plain::Scalar;
 use crate::job::card::MAX_RANKS;
 
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@
 
 use super::operation::{Operation, Reduce};
 use crate::Plain;
-use crate::api::buffer::Scalar;
+use crate::api::plain::Scalar;
 
 /// Bytes in a block: enough to outweigh a function call, and few enough that recursive halving can
 /// split a vector evenly.

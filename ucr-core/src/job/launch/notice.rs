@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::error::{Error, ErrorKind};
 use crate::job::card::Membership;
 use crate::job::deadline::Deadline;
+use crate::log::log;
 
 const FIRST_AFTER: Duration = Duration::from_secs(10);
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
@@ -35,7 +36,7 @@ impl<'a> Notice<'a> {
         if due.has_passed() {
             self.next.set((due + REPEAT_AFTER, waited + REPEAT_AFTER));
             let (rank, seconds, what, hint) = (self.rank, waited.as_secs(), what(), self.hint);
-            tracing::warn!("rank {rank} is still waiting to join after {seconds} s: {what}{hint}");
+            log!(warn, "rank {rank} is still waiting to join after {seconds} s: {what}{hint}");
         }
     }
 }

@@ -22,6 +22,7 @@ use super::ancestry::{Ancestor, ancestors};
 use super::scancel::Scancel;
 use super::variables::PMI;
 use super::{pmi, pmix, watcher};
+use crate::log::log;
 
 /// A failed rank waits up to this many pauses for the launcher to read its last output.
 const DRAIN_PAUSES: usize = 1000;
@@ -71,7 +72,7 @@ pub fn keep_step(step: &str) {
 
 fn watch(termination: &'static Termination, rank: usize) -> bool {
     let outcome = watcher::start(termination, rank).inspect_err(|cause| {
-        tracing::warn!("this rank's failure will not end the job: cannot start a watcher: {cause}");
+        log!(warn, "this rank's failure will not end the job: cannot start a watcher: {cause}");
     });
     outcome.is_ok()
 }

@@ -1,0 +1,1 @@
+//! What the workers of a live process are doing.

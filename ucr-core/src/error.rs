@@ -1,10 +1,14 @@
 //! The one error type.
 
+use std::error::Error as StdError;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, io};
 
 use ucr_transports::sys::shortage::Limit;
+
+use crate::proto::id::PeerId;
 
 /// The result of anything that can fail in this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -54,6 +58,11 @@ pub enum ErrorKind {
 
 /// A failure, with its cause and, where there is one, its remedy. Cheap to clone.
 ///
+/// Its text tells the whole story, its source's included. Programs read the [`kind`](Self::kind),
+/// the [errno](Self::raw_os_error), the [`source`](StdError::source), and the [`peer`](Self::peer)
+/// and [`rank`](Self::rank) that it concerns. An [`io::Error`] that is made from it holds it, and
+/// gives it back by [`downcast`](io::Error::downcast).
+///
 /// ```
 /// # use ucr_core as ucr;
 /// let error = "nonsense".parse::<ucr::Lane>().unwrap_err();
@@ -65,27 +74,84 @@ pub struct Error(Arc<Failure>);
 struct Failure {
     kind: ErrorKind,
     text: String,
+    details: Details,
     /// A call has returned it to the program. Relaxed is enough, since a program that acts on the
     /// error reaches the worker on the same thread or through the progress thread's queue.
     seen: AtomicBool,
 }
 
+#[derive(Clone, Default)]
+struct Details {
+    errno: Option<i32>,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+    peer: Option<PeerId>,
+    rank: Option<usize>,
+}
+
+// A source is only ever read, so a panic cannot leave it half changed.
+impl UnwindSafe for Details {}
+impl RefUnwindSafe for Details {}
+
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Failure { kind, text: text.into(), seen: AtomicBool::new(false) }))
+        Self::assemble(kind, text.into(), Details::default())
+    }
+
+    fn assemble(kind: ErrorKind, text: String, details: Details) -> Self {
+        Self(Arc::new(Failure { kind, text, details, seen: AtomicBool::new(false) }))
     }
 
     /// A system call failed while trying to `act`.
     #[cold]
     pub(crate) fn system(act: impl fmt::Display, error: io::Error) -> Self {
-        Self::new(ErrorKind::Resource, format!("cannot {act}: {}", explain(&error)))
+        let text = format!("cannot {act}: {}", explain(&error));
+        Self::new(ErrorKind::Resource, text).caused_by(error)
     }
 
     /// The same for a call that wanted `len` bytes, which tells more surely what they exceeded.
     #[cold]
     pub(crate) fn allocation(act: impl fmt::Display, len: usize, error: io::Error) -> Self {
-        Self::new(ErrorKind::Resource, format!("cannot {act}: {}", with_limit(&error, Some(len))))
+        let text = format!("cannot {act}: {}", with_limit(&error, Some(len)));
+        Self::new(ErrorKind::Resource, text).caused_by(error)
+    }
+
+    /// The same failure in other words, as an error that the program has not seen yet.
+    #[cold]
+    pub(crate) fn reworded(&self, text: impl Into<String>) -> Self {
+        Self::assemble(self.kind(), text.into(), self.0.details.clone())
+    }
+
+    fn amended(self, amend: impl FnOnce(&mut Details)) -> Self {
+        let mut details = self.0.details.clone();
+        amend(&mut details);
+        Self::assemble(self.kind(), self.0.text.clone(), details)
+    }
+
+    /// Names the rank that the failure concerns, in the place of any that was named before.
+    #[cold]
+    pub(crate) fn with_rank(self, rank: usize) -> Self {
+        self.amended(|details| details.rank = Some(rank))
+    }
+
+    /// Names the peer that the failure concerns.
+    #[cold]
+    pub(crate) fn with_peer(self, peer: PeerId) -> Self {
+        self.amended(|details| details.peer = Some(peer))
+    }
+
+    /// Keeps `source`, and takes from it the errno, the peer and the rank that this error lacks.
+    #[cold]
+    pub(crate) fn caused_by(self, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        let source: Arc<dyn StdError + Send + Sync> = match source.into().downcast::<Self>() {
+            // A clone would make the inner error look as if a request still had it.
+            Ok(inner) => Arc::new(inner.reworded(inner.to_string())),
+            Err(other) => other.into(),
+        };
+        self.amended(|details| {
+            details.inherit(&*source);
+            details.source = Some(source);
+        })
     }
 
     #[cold]
@@ -97,6 +163,23 @@ impl Error {
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// The errno of the system call in this process that is behind the failure, if one is.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.details.errno
+    }
+
+    /// The [`id`](crate::Endpoint::id) of the endpoint whose peer or connection has caused the failure.
+    pub fn peer(&self) -> Option<PeerId> {
+        self.0.details.peer
+    }
+
+    /// The rank in the [`Job`](crate::Job) that the failure concerns: the peer of the operation, or
+    /// the rank that has made a collective or the job's start fail. Of several, it is the first
+    /// that the text names.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.details.rank
     }
 
     /// Records that the program is being given this error, so that no flush reports it again.
@@ -113,6 +196,23 @@ impl Error {
     /// Whether a clone exists, which a request may yet give to the program.
     pub(crate) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl Details {
+    /// Fills in what is missing from `source` and the errors behind it.
+    fn inherit(&mut self, source: &(dyn StdError + 'static)) {
+        if let Some(Error(inner)) = source.downcast_ref() {
+            self.errno = self.errno.or(inner.details.errno);
+            self.peer = self.peer.or(inner.details.peer);
+            self.rank = self.rank.or(inner.details.rank);
+        } else if let Some(error) = source.downcast_ref::<io::Error>() {
+            self.errno = self.errno.or(error.raw_os_error());
+            // Its `source` would skip the error that it wraps.
+            error.get_ref().inspect(|&inner| self.inherit(inner));
+        } else if let Some(next) = source.source() {
+            self.inherit(next);
+        }
     }
 }
 
@@ -140,7 +240,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.details.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -153,7 +257,13 @@ impl From<Error> for io::Error {
             ErrorKind::Closed => io::ErrorKind::BrokenPipe,
             ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
             ErrorKind::Access => io::ErrorKind::PermissionDenied,
-            _ => io::ErrorKind::Other,
+            _ => match error.raw_os_error().map(|it| Self::from_raw_os_error(it).kind()) {
+                // These two would tell the caller to try again, although the operation has ended.
+                None | Some(io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                    io::ErrorKind::Other
+                }
+                Some(kind) => kind,
+            },
         };
         Self::new(kind, error)
     }

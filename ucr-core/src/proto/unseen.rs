@@ -26,7 +26,7 @@ impl Unseen {
     /// one, since many operations may fail with one error, and each is looked at by itself.
     #[cold]
     pub fn note(&mut self, serial: u64, error: &Error) -> Error {
-        let own = Error::new(error.kind(), error.to_string());
+        let own = error.reworded(error.to_string());
         self.push(serial, own.clone());
         own
     }
@@ -76,8 +76,7 @@ impl Unseen {
         const EARLIER: &str = "an earlier operation failed: ";
         let first = self.first(serial)?;
         let text = first.to_string();
-        let error =
-            Error::new(first.kind(), format!("{EARLIER}{}", text.trim_start_matches(EARLIER)));
+        let error = first.reworded(format!("{EARLIER}{}", text.trim_start_matches(EARLIER)));
         self.failures = self.failures.split_off(&(serial, u64::MAX));
         self.push(serial, error.clone());
         Some(error)

@@ -45,6 +45,7 @@ pub struct Wire {
     heard_goodbye: bool,
     /// For error messages.
     name: String,
+    rank: Option<usize>,
 }
 
 impl Wire {
@@ -65,6 +66,7 @@ impl Wire {
             closed_by_peer: false,
             heard_goodbye: false,
             name,
+            rank: None,
         }
     }
 
@@ -79,6 +81,11 @@ impl Wire {
 
     pub fn rename(&mut self, name: String) {
         self.name = name;
+    }
+
+    /// Notes the peer's rank in a job, which its errors then carry.
+    pub fn set_rank(&mut self, rank: Option<usize>) {
+        self.rank = rank;
     }
 
     #[inline(always)]
@@ -171,7 +178,14 @@ impl Wire {
 
     #[cold]
     pub fn error(&self, kind: ErrorKind, text: impl Display) -> Error {
-        Error::new(kind, format!("{}: {text}", self.name))
+        self.attribute(&Error::new(kind, text.to_string()))
+    }
+
+    /// Makes an error name this peer, in its text and for programs.
+    #[cold]
+    pub fn attribute(&self, error: &Error) -> Error {
+        let error = error.reworded(format!("{}: {error}", self.name)).with_peer(self.id);
+        self.rank.into_iter().fold(error, Error::with_rank)
     }
 
     /// What operations fail with once the connection takes none.

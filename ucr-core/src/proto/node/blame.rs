@@ -2,7 +2,7 @@
 //! no launcher to do it.
 
 use super::Node;
-use crate::error::{Error, ErrorKind};
+use crate::error::ErrorKind;
 use crate::proto::frames::Blame;
 use crate::proto::id::PeerId;
 use crate::proto::peer::Culprit;
@@ -44,8 +44,7 @@ impl Node {
         let what =
             if culprit.died { "failed first" } else { "left first, while it was still needed" };
         let wire = self.peers.get(id)?.wire();
-        let fault =
-            wire.fault().map(|it| Error::new(it.kind(), format!("{it}; rank {rank} had {what}")));
+        let fault = wire.fault().map(|it| it.reworded(format!("{it}; rank {rank} had {what}")));
         wire.replace_fault(fault).map(drop)
     }
 

@@ -51,7 +51,15 @@ const STRANGER: Identity =
 fn add_peer(node: &mut Node, worker: WorkerId) -> Result<PeerId> {
     let rank = node.rank_of(worker).map(|rank| format!("rank {rank}"));
     let name = rank.unwrap_or_else(|| format!("peer {:08x}", worker.0 >> 32));
-    node.add_peer(name, Identity { worker: Some(worker), ..Identity::default() })
+    let id = node.add_peer(name, Identity { worker: Some(worker), ..Identity::default() })?;
+    note_rank(node, worker);
+    Ok(id)
+}
+
+/// Has the errors of the latest connection with a worker carry that worker's rank.
+fn note_rank(node: &mut Node, worker: WorkerId) {
+    let rank = node.rank_of(worker);
+    node.peer_of(worker).into_iter().for_each(|peer| peer.wire().set_rank(rank));
 }
 
 pub struct Connector {

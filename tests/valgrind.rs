@@ -28,6 +28,7 @@ fn memcheck_reports_nothing_on_any_local_lane() {
         let ranks =
             Ranks::new(2).job().confine_all(scenario).env("UCR_TLS", &format!("self,{tls}"));
         let ranks = ranks.env("UCR_ADAPTIVE", "n").env("UCR_CMA_PTRACER", "y");
+        let ranks = ranks.env("UCR_LOG_LEVEL", "off");
         // Warnings of unknown system calls do not count as errors.
         for rank in ranks.spawn(under_valgrind).finish() {
             assert_eq!(rank.stderr, "", "with UCR_TLS={tls}");

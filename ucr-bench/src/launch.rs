@@ -1,9 +1,10 @@
-//! Start-up: settings, logging, and the local launcher for when no other started this process.
+//! Start-up: settings, warnings, and the local launcher for when no other started this process.
 
 use std::ffi::CString;
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::OnceLock;
 
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
@@ -23,14 +24,22 @@ pub fn rank_count() -> clap::builder::RangedU64ValueParser<usize> {
     (1..=1024).into()
 }
 
-/// Reads the settings and sends the library's log to standard error.
+/// `UCR_LOG_LEVEL`, which holds for this program's own warnings as it does for the library's.
+static LOG_LEVEL: OnceLock<LevelFilter> = OnceLock::new();
+
+/// Reads the settings.
 pub fn configure() -> Result<Config> {
     let config = Config::from_env()?;
-    let level = config.settings().into_iter().find(|setting| setting.name == "UCR_LOG_LEVEL");
-    let level = level.and_then(|setting| setting.value.parse().ok()).unwrap_or(LevelFilter::WARN);
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
-    log.with_max_level(level).with_target(false).without_time().init();
+    LOG_LEVEL.get_or_init(|| config.log_level());
     Ok(config)
+}
+
+/// Writes a warning of this program to standard error, in one piece.
+pub fn warn(message: impl Display) {
+    if LOG_LEVEL.get().is_none_or(|level| *level >= LevelFilter::WARN) {
+        // Nobody is left to tell of its failure.
+        let _ = io::stderr().write_all(format!("warning: {message}\n").as_bytes());
+    }
 }
 
 /// How many ranks this process has to start itself: `None` if it is a rank already.
@@ -39,7 +48,7 @@ pub fn local_ranks(config: &Config, asked: Option<usize>) -> Result<Option<usize
         (Ok(Launcher::None), _) => Ok(asked.or(Some(DEFAULT_RANKS))),
         (launcher, None) => Ok(launcher.map(|_| None)?),
         (_, Some(ranks)) => {
-            tracing::warn!("-n starts {ranks} local ranks, apart from the launcher's job");
+            warn(format!("-n starts {ranks} local ranks, apart from the launcher's job"));
             Ok(asked)
         }
     }
@@ -139,7 +148,7 @@ fn settle(supervisor: Pid, rank: usize, cpu: usize) -> Result<()> {
     let mut only = CpuSet::new();
     only.set(cpu);
     if let Err(error) = thread::sched_setaffinity(None, &only) {
-        tracing::warn!("rank {rank} is not pinned to CPU {cpu}: {error}");
+        warn(format!("rank {rank} is not pinned to CPU {cpu}: {error}"));
     }
     let program = thread::name().unwrap_or_default();
     if let Ok(name) = CString::new(format!("{}:{rank}", program.to_string_lossy())) {

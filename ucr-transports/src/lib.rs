@@ -11,6 +11,7 @@ pub mod deframer;
 pub mod frame;
 pub mod heap;
 pub mod lane;
+pub mod logging;
 pub mod mm;
 pub mod obstacle;
 pub mod page_cache;

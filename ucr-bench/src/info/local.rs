@@ -43,25 +43,30 @@ fn members(object: &Value) -> String {
 }
 
 pub fn settings(config: &Config) -> Value {
-    let setting = |Setting { name, value, default, origin, help, accepts, .. }| {
-        json!({
-            "name": name,
-            "value": value,
-            "origin": origin.to_string(),
-            "default": default,
-            "accepts": accepts,
-            "help": help,
-        })
-    };
+    let setting =
+        |Setting { name, value, in_force, reason, default, origin, help, accepts, .. }| {
+            json!({
+                "name": name,
+                "value": value,
+                "in_force": in_force,
+                "reason": reason,
+                "origin": origin.to_string(),
+                "default": default,
+                "accepts": accepts,
+                "help": help,
+            })
+        };
     config.settings().into_iter().map(setting).collect()
 }
 
 pub fn describe_settings(settings: &Value, with_help: bool) -> String {
     let describe = |setting: &Value| {
-        let [name, value, origin, default, accepts, help] =
-            ["name", "value", "origin", "default", "accepts", "help"]
+        let [name, value, in_force, origin, default, accepts, help] =
+            ["name", "value", "in_force", "origin", "default", "accepts", "help"]
                 .map(|key| plain(&setting[key], ""));
-        let assignment = format!("{:<39} # {origin}\n", format!("{name}={value}"));
+        let adjusted = setting["reason"].as_str().map(|why| format!(" gives {value}; {why}"));
+        let source = origin + &adjusted.unwrap_or_default();
+        let assignment = format!("{:<39} # {source}\n", format!("{name}={in_force}"));
         if !with_help {
             return assignment;
         }

@@ -5,6 +5,7 @@ mod check;
 mod company;
 mod info;
 mod lifetime;
+mod settings;
 mod usage;
 
 use std::process::Command;

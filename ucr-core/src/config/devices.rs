@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ucr_transports::sys::interfaces;
 
-use super::Config;
+use super::{Config, device_filter};
 
 /// Each RDMA port's device and number. Sysfs has them without libibverbs being loaded.
 pub(crate) fn rdma_ports() -> Vec<(String, u8)> {
@@ -36,7 +36,8 @@ impl Config {
         let present = Vec::from_iter(interfaces::names().into_iter().chain(ports));
         for name in &present {
             let spellings = [name, interfaces::device_of(name)];
-            unmatched.retain(|listed| !spellings.iter().any(|it| it.eq_ignore_ascii_case(listed)));
+            unmatched
+                .retain(|listed| !spellings.iter().any(|it| device_filter::matches(listed, it)));
         }
         let present =
             if present.is_empty() { "none that can be listed".into() } else { present.join(", ") };
@@ -55,7 +56,8 @@ impl Config {
     }
 
     /// Why the settings do not go together, if so.
-    pub(crate) fn conflict(&self) -> Option<String> {
+    pub(crate) fn conflict(&mut self) -> Option<String> {
+        self.take_effect();
         let ports = &self.tcp_port_range;
         let forwarded = self.tcp_advertise.iter().find(|it| it.port() != 0)?;
         let why = if ports.contains(&0) {

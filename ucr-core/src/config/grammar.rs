@@ -4,49 +4,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ucr_transports::sys::interfaces::device_of;
-
-use crate::lane::{Lane, LaneSet};
+use tracing::level_filters::LevelFilter;
 
 /// Leaves room in an address for the host's own IP addresses.
 const MOST_ADVERTISED: usize = 8;
 
+/// The first wait of an RDMA device for an acknowledgement, which each further exponent doubles.
+const RETRY_UNIT: Duration = Duration::from_nanos(4096);
+
 /// A value, or what is wrong with its text.
 pub type Parsed<T> = Result<T, String>;
-
-/// The network interfaces and RDMA ports that `UCR_NET_DEVICES` allows.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DeviceFilter {
-    negated: bool,
-    names: Vec<String>,
-    /// The names that have not been held against the host's yet.
-    pub(super) unchecked: Vec<String>,
-}
-
-impl DeviceFilter {
-    pub(crate) fn is_all(&self) -> bool {
-        self.negated && self.names.is_empty()
-    }
-
-    /// A device's name stands for its aliases too.
-    pub(crate) fn allows(&self, interface: &str) -> bool {
-        (self.names_it(interface) || self.names_it(device_of(interface))) != self.negated
-    }
-
-    /// A device that is named without a port stands for all of its ports.
-    pub(crate) fn allows_port(&self, device: &str, port: u8) -> bool {
-        (self.names_it(device) || self.names_it(&format!("{device}:{port}"))) != self.negated
-    }
-
-    /// Whether the port is named as one to use, rather than merely not left out.
-    pub(crate) fn asks_for_port(&self, device: &str, port: u8) -> bool {
-        !self.negated && self.allows_port(device, port)
-    }
-
-    fn names_it(&self, name: &str) -> bool {
-        self.names.iter().any(|listed| listed.eq_ignore_ascii_case(name))
-    }
-}
 
 /// A size for the peers that share memory with this worker, and one for the others. `None` is `auto`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +38,7 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// Whether a comma list is negated, and its items in lower case.
-fn list(text: &str) -> Parsed<(bool, Vec<String>)> {
+pub fn list(text: &str) -> Parsed<(bool, Vec<String>)> {
     let rest = text.strip_prefix('^');
     let items: Vec<_> = items(rest.unwrap_or(text)).map(str::to_lowercase).collect();
     if items.is_empty() {
@@ -81,31 +48,6 @@ fn list(text: &str) -> Parsed<(bool, Vec<String>)> {
     } else {
         Ok((rest.is_some(), items))
     }
-}
-
-pub fn lanes(text: &str) -> Parsed<LaneSet> {
-    let (negated, items) = list(text)?;
-    let mut named = Vec::new();
-    for item in items {
-        match item.as_str() {
-            "all" => named.extend(Lane::ALL),
-            "sm" | "shm" => named.extend([Lane::Mm, Lane::Cma]),
-            "ib" => named.extend([Lane::Rc, Lane::Ud]),
-            name => named.push(name.parse().map_err(|_| format!("{name:?} is not a lane"))?),
-        }
-    }
-    match Lane::ALL.into_iter().filter(|lane| named.contains(lane) != negated).collect() {
-        LaneSet(0) => Err("it leaves no lane".into()),
-        set => Ok(set),
-    }
-}
-
-pub fn devices(text: &str) -> Parsed<DeviceFilter> {
-    let (negated, names) = list(text)?;
-    if names.iter().any(|name| name == "all") {
-        return Ok(DeviceFilter { negated: !negated, names: Vec::new(), unchecked: Vec::new() });
-    }
-    Ok(DeviceFilter { negated, unchecked: names.clone(), names })
 }
 
 /// IP addresses, with the port 0 where none is given.
@@ -156,37 +98,52 @@ pub fn within(range: RangeInclusive<u8>) -> impl Fn(&str) -> Parsed<u8> {
 /// A number and its unit in lower case; infinity has no unit.
 fn quantity(text: &str) -> Parsed<(f64, String)> {
     let lower = text.to_ascii_lowercase();
-    if matches!(&*lower, "inf" | "infinity") {
+    if matches!(&*lower, "inf" | "infinity" | "unlimited") {
         return Ok((f64::INFINITY, String::new()));
     }
-    let end = lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len());
-    let amount = lower[..end].parse().map_err(|_| "it does not start with a number from 0")?;
-    Ok((amount, lower[end..].trim_start().to_owned()))
+    let digits = lower.trim_end_matches(char::is_alphabetic);
+    let amount = digits.trim_end().parse().ok().filter(|amount| *amount >= 0.0);
+    let amount = amount.ok_or("it is not a number from 0, with or without a unit")?;
+    Ok((amount, lower[digits.len()..].to_owned()))
 }
 
 /// Units are powers of 1024, as in UCX; `inf` is `usize::MAX`.
 pub fn size(text: &str) -> Parsed<usize> {
-    let (amount, unit) = quantity(text)?;
+    // UCX scans a signed number, so scripts write -1 for no limit.
+    let (amount, unit) = quantity(if text == "-1" { "inf" } else { text })?;
     let power = match &*unit {
         "" | "b" => 0,
         "k" | "kb" | "kib" => 1,
         "m" | "mb" | "mib" => 2,
         "g" | "gb" | "gib" => 3,
         "t" | "tb" | "tib" => 4,
+        "p" | "pb" | "pib" => 5,
+        "e" | "eb" | "eib" => 6,
         _ => return Err(format!("{unit:?} is not a unit of size")),
     };
     match amount * 1024f64.powi(power) {
         f64::INFINITY => Ok(usize::MAX),
-        bytes if bytes >= usize::MAX as f64 => Err("it is too large".into()),
+        bytes if bytes > usize::MAX as f64 => Err("it is too large".into()),
         bytes if bytes.fract() != 0.0 => Err("it is not a whole number".into()),
         bytes => Ok(bytes as usize),
     }
 }
 
-/// A size without a key stands for whichever of `intra:` and `inter:` is left out.
+/// A size for which a switch that is off means 0.
+pub fn size_or_off(text: &str) -> Parsed<usize> {
+    if is_off(text) { Ok(0) } else { size(text) }
+}
+
+/// UCX takes any number of rails, so one outside of what a message can use is brought within it.
+pub fn rails(text: &str) -> Parsed<u8> {
+    size(text).map(|count| count.clamp(1, 8) as u8)
+}
+
+/// A size without a key stands for whichever of `intra:` and `inter:` is left out. As in UCX, the
+/// last size for a key holds.
 pub fn thresholds(text: &str) -> Parsed<Thresholds> {
     let (mut both, mut intra, mut inter) = (None, None, None);
-    for item in text.to_ascii_lowercase().split(',') {
+    for item in text.to_ascii_lowercase().split(',').filter(|item| !item.trim().is_empty()) {
         let (key, value) = item.split_once(':').unwrap_or(("", item));
         let place = match key.trim() {
             "" => &mut both,
@@ -194,7 +151,8 @@ pub fn thresholds(text: &str) -> Parsed<Thresholds> {
             "inter" => &mut inter,
             key => return Err(format!("{key:?} is neither intra nor inter")),
         };
-        if place.replace(auto(size)(value.trim())?).is_some() {
+        // Two sizes without keys are more likely one number, such as 64,000.
+        if place.replace(auto(size)(value.trim())?).is_some() && key.trim().is_empty() {
             return Err("it has two sizes for the same peers".into());
         }
     }
@@ -206,17 +164,44 @@ pub fn time(text: &str) -> Parsed<Duration> {
     let (amount, unit) = quantity(text)?;
     let seconds = match &*unit {
         "ns" => 1e-9,
-        "us" => 1e-6,
+        "us" | "µs" => 1e-6,
         "ms" => 1e-3,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        "h" => 3600.0,
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
         _ => return Err(format!("{unit:?} is not a unit of time")),
     };
     if amount.is_infinite() {
         return Ok(Duration::MAX);
     }
     Duration::try_from_secs_f64(amount * seconds).map_err(|_| "it is too long".into())
+}
+
+/// A time limit that 0 turns off, as a switch does. That is `Duration::MAX`.
+pub fn time_or_off(text: &str) -> Parsed<Duration> {
+    let time = if is_off(text) { Duration::ZERO } else { time(text)? };
+    Ok(if time.is_zero() { Duration::MAX } else { time })
+}
+
+/// An exponent, or a time with its unit, which stands for the nearest that a device can wait.
+pub fn retry_exponent(text: &str) -> Parsed<u8> {
+    if number::<u128>(text).is_ok() || !text.ends_with(char::is_alphabetic) {
+        return within(1..=31)(text);
+    }
+    Ok(time(text)?.div_duration_f64(RETRY_UNIT).log2().round().clamp(1.0, 31.0) as u8)
+}
+
+fn is_off(text: &str) -> bool {
+    switch(text) == Ok(false) || ["none", "never"].iter().any(|it| it.eq_ignore_ascii_case(text))
+}
+
+/// Whether a switch asks for something only where that is possible.
+pub fn is_try(text: &str) -> bool {
+    ["try", "maybe"].iter().any(|it| it.eq_ignore_ascii_case(text))
+}
+
+pub fn switch_or_try(text: &str) -> Parsed<bool> {
+    if is_try(text) { Ok(true) } else { switch(text) }
 }
 
 pub fn switch(text: &str) -> Parsed<bool> {
@@ -227,10 +212,17 @@ pub fn switch(text: &str) -> Parsed<bool> {
     }
 }
 
-pub fn log_level(text: &str) -> Parsed<&'static str> {
-    let levels = ["off", "error", "warn", "info", "debug", "trace"];
-    let level = levels.into_iter().find(|level| level.eq_ignore_ascii_case(text));
-    level.ok_or_else(|| "there is no such level".into())
+/// UCX has more levels than `tracing`, and ucr has no fatal events.
+pub fn log_level(text: &str) -> Parsed<LevelFilter> {
+    match &*text.to_ascii_lowercase() {
+        "off" | "none" | "fatal" => Ok(LevelFilter::OFF),
+        "error" => Ok(LevelFilter::ERROR),
+        "warn" | "warning" | "diag" => Ok(LevelFilter::WARN),
+        "info" => Ok(LevelFilter::INFO),
+        "debug" => Ok(LevelFilter::DEBUG),
+        "trace" | "req" | "data" | "async" | "func" | "poll" => Ok(LevelFilter::TRACE),
+        _ => Err("there is no such level".into()),
+    }
 }
 
 pub fn text<T: From<String>>(text: &str) -> Parsed<Option<T>> {

@@ -1,19 +1,28 @@
 //! Settings, from `UCR_*` variables and from the builder.
 
+mod device_filter;
 mod devices;
 mod grammar;
+mod in_force;
+mod startup;
 mod table;
 #[cfg(test)]
 mod tests;
+mod transports;
+mod ucx;
 
 use std::ffi::OsString;
 use std::fmt;
 
+use tracing::level_filters::LevelFilter;
+
+pub(crate) use self::device_filter::DeviceFilter;
 pub(crate) use self::devices::rdma_ports;
-pub(crate) use self::grammar::{DeviceFilter, Thresholds};
+pub(crate) use self::grammar::Thresholds;
 pub use self::table::Config;
 use self::table::{DECLARED, Declared};
 use crate::error::{Error, ErrorKind, Result};
+use crate::lane::Lane;
 
 const PREFIX: &str = "UCR_";
 
@@ -47,6 +56,10 @@ pub struct Setting {
     pub name: &'static str,
     /// The value as it was given, without surrounding spaces. A secret reads `<hidden>`.
     pub value: String,
+    /// The value that holds. It is `value`, unless ucr caps, rounds or translates that.
+    pub in_force: String,
+    /// Why `in_force` differs from `value`, if it does.
+    pub reason: Option<&'static str>,
     /// The value that holds when nobody sets it; empty if there is none.
     pub default: &'static str,
     /// Where the value came from.
@@ -72,6 +85,9 @@ impl Config {
         let (mut config, mut unknown) = (Self::default(), Vec::new());
         for (name, value) in variables {
             let name = name.to_string_lossy();
+            if name.starts_with(ucx::UCX_PREFIX) && !value.to_string_lossy().trim().is_empty() {
+                config.ucx_variables.push(name.to_string());
+            }
             let upper = name.to_ascii_uppercase();
             if !upper.starts_with(PREFIX) || name == "UCR_PEERS" || name.starts_with("UCR_TEST_") {
                 continue;
@@ -90,6 +106,7 @@ impl Config {
         let mistyped = unknown.iter().filter(|name| !services.iter().any(|it| describes(name, it)));
         config.warnings.extend(mistyped.map(|name| not_a_setting(name)));
         config.warnings.sort();
+        config.ucx_variables.sort();
         Ok(config)
     }
 
@@ -108,15 +125,33 @@ impl Config {
         Ok(self)
     }
 
-    /// Every setting, with its value and where that came from.
+    /// Every setting, with its value, where that came from, and the value that holds.
     pub fn settings(&self) -> Vec<Setting> {
         let report = |(index, declared): (usize, &Declared)| {
             let unset = || (declared.default.to_owned(), Origin::Default);
             let (value, origin) = self.given.get(&index).cloned().unwrap_or_else(unset);
             let Declared { name, default, help, accepts, .. } = *declared;
-            Setting { name, value, default, origin, help, accepts }
+            let (in_force, reason) = self.adjustment(name, &value).unzip();
+            let in_force = in_force.unwrap_or_else(|| value.clone());
+            Setting { name, value, in_force, reason, default, origin, help, accepts }
         };
         DECLARED.iter().enumerate().map(report).collect()
+    }
+
+    /// The lanes that `UCR_TLS` allows.
+    pub fn lanes(&self) -> Vec<Lane> {
+        Lane::ALL.into_iter().filter(|&lane| self.tls.contains(lane)).collect()
+    }
+
+    /// The sizes in `UCR_RNDV_THRESH`: for shared memory, and for the network lanes. `None` is
+    /// `auto`, and `usize::MAX` is `inf`.
+    pub fn rendezvous_thresholds(&self) -> [Option<usize>; 2] {
+        [self.rndv_thresh.intra, self.rndv_thresh.inter]
+    }
+
+    /// The level in `UCR_LOG_LEVEL`, for a program whose own log follows it.
+    pub fn log_level(&self) -> LevelFilter {
+        self.log_level
     }
 
     /// One line for each `UCR_*` variable that is not a setting, with the likely intended name.
@@ -125,14 +160,20 @@ impl Config {
         &self.warnings
     }
 
+    /// The text of the setting `name`, if somebody has set it.
+    fn given(&self, name: &str) -> Option<&str> {
+        self.given.get(&position(name)?).map(|(value, _)| &**value)
+    }
+
     fn assign(&mut self, index: usize, value: &str, origin: Origin) -> Result<()> {
         let (declared, value) = (&DECLARED[index], value.trim());
         let effective = if value.is_empty() { declared.default } else { value };
-        (declared.apply)(self, effective).map_err(|why| refuse(declared, value, &why))?;
-        if value.is_empty() {
-            self.given.remove(&index);
-        } else {
-            self.given.insert(index, (declared.shown(value).to_owned(), origin));
+        match (declared.apply)(self, effective) {
+            // UCX takes `auto` for most numbers and many switches, where it asks for the default.
+            Err(_) if value.eq_ignore_ascii_case("auto") => self.assign(index, "", origin)?,
+            Err(why) => return Err(refuse(declared, value, &why)),
+            Ok(()) if value.is_empty() => _ = self.given.remove(&index),
+            Ok(()) => _ = self.given.insert(index, (declared.shown(value).to_owned(), origin)),
         }
         Ok(())
     }

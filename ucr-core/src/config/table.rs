@@ -6,8 +6,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Origin;
-use super::grammar::{self as g, DeviceFilter, Parsed, Thresholds};
+use tracing::level_filters::LevelFilter;
+
+use super::grammar::{self as g, Parsed, Thresholds};
+use super::{DeviceFilter, Origin, transports};
 use crate::lane::LaneSet;
 
 pub(super) struct Declared {
@@ -43,6 +45,8 @@ macro_rules! settings {
             /// The printable text of each value that was set, by index into `DECLARED`.
             pub(super) given: BTreeMap<usize, (String, Origin)>,
             pub(super) warnings: Vec<String>,
+            /// The names of the `UCX_*` variables that nobody has been told of yet.
+            pub(super) ucx_variables: Vec<String>,
         }
 
         impl Default for Config {
@@ -51,6 +55,7 @@ macro_rules! settings {
                     $($field: $parse($default).expect("defaults are constants that parse"),)*
                     given: BTreeMap::new(),
                     warnings: Vec::new(),
+                    ucx_variables: Vec::new(),
                 }
             }
         }
@@ -69,15 +74,15 @@ const TIME: &str = "a time such as 500ms, 30s, 10m or 1h, or inf";
 const SWITCH: &str = "y or n";
 
 settings! {
-    tls: LaneSet = g::lanes,
+    tls: LaneSet = transports::lanes,
     "UCR_TLS" = "all",
     "all, or a comma list of self, mm, cma, rc, ud, tcp, sm or shm (mm and cma) and ib (rc and \
-     ud); a leading ^ means all but these",
+     ud), or of UCX's transports; a leading ^ means all but these",
     "The lanes that may be used.";
 
-    net_devices: DeviceFilter = g::devices,
+    net_devices: DeviceFilter = DeviceFilter::parse,
     "UCR_NET_DEVICES" = "all",
-    "all, or a comma list such as eth0,mlx5_0:1; a leading ^ means all but these",
+    "all, or a comma list such as eth0,mlx5_0:1 or eth*,mlx5_[0-3]; a leading ^ means all but these",
     "The network interfaces and RDMA ports that may be used.";
 
     tcp_port_range: RangeInclusive<u16> = g::ports,
@@ -157,9 +162,9 @@ settings! {
     TIME,
     "How long a rank waits for all the others to join the job.";
 
-    collective_timeout: Duration = g::time,
-    "UCR_COLLECTIVE_TIMEOUT" = "inf",
-    TIME,
+    collective_timeout: Duration = g::time_or_off,
+    "UCR_COLLECTIVE_TIMEOUT" = "off",
+    "a time such as 500ms, 30s, 10m or 1h; off, 0 and inf mean no limit",
     "How long a rank may be in one collective before it fails, naming the ranks that it waits for.";
 
     cma_ptracer: bool = g::switch,
@@ -168,11 +173,10 @@ settings! {
     "Let every process of this user trace this one, which allows cma under Yama's ptrace_scope 1 \
      and weakens the whole process.";
 
-    log_level: &'static str = g::log_level,
+    log_level: LevelFilter = g::log_level,
     "UCR_LOG_LEVEL" = "warn",
-    "off, error, warn, info, debug or trace",
-    "What ucr-bench and ucr-info log to standard error. Applications filter with their own \
-     tracing subscriber.";
+    "off, error, warn, info, debug or trace, or one of UCX's levels",
+    "How much ucr logs to standard error.";
 
     ib_gid_index: Option<u32> = g::auto(g::number),
     "UCR_IB_GID_INDEX" = "auto",
@@ -195,31 +199,31 @@ settings! {
     "a number from 0 to 15, or auto",
     "The service level of RDMA packets, which on RoCE is their Ethernet priority. `auto` is 0.";
 
-    ib_timeout: u8 = g::within(1..=31),
+    ib_timeout: u8 = g::retry_exponent,
     "UCR_IB_TIMEOUT" = "18",
-    "an exponent from 1 to 31",
+    "an exponent from 1 to 31, or a time with its unit, such as 500ms",
     "A device sends an rc packet again after 4.096 µs times 2 to this power, and gives the path \
      up after seven tries.";
 
-    ib_relaxed_ordering: bool = g::switch,
+    ib_relaxed_ordering: bool = g::switch_or_try,
     "UCR_IB_RELAXED_ORDERING" = "y",
     SWITCH,
     "Let devices write messages over PCI in any order. Windows always stay in order.";
 
-    max_rails: u8 = g::within(1..=8),
+    max_rails: u8 = g::rails,
     "UCR_MAX_RAILS" = "2",
-    "a number from 1 to 8",
+    "a number, of which 1 to 8 are used",
     "Over how many pairs of RDMA ports a large message is split.";
 
-    registration_cache: usize = g::size,
+    registration_cache: usize = g::size_or_off,
     "UCR_REGISTRATION_CACHE" = "0",
     "a size such as 512M or 1G, or inf; 0 turns it off",
     "How much of the application's memory may stay registered with RDMA devices between \
      messages. `ucr-run` makes it 1G.";
 
-    ib_fork_init: bool = g::switch,
+    ib_fork_init: bool = g::switch_or_try,
     "UCR_IB_FORK_INIT" = "n",
-    SWITCH,
+    "y, n, or try, which is y without a warning if the call fails",
     "Call ibv_fork_init, which affects every user of libibverbs in the process.";
 
     rc_max_peers: usize = g::size,

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -243,8 +242,7 @@ pub fn warn_of_kept_pages(error: io::Error) {
             _ => Limit::behind(&error, None).map(|it| format!("; {it}")).unwrap_or_default(),
         };
         let text = "freed shared memory stays allocated until no process maps its file";
-        // A subscriber's panic must not unwind through whoever is freeing memory.
-        _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!("{text}: {error}{cause}")));
+        crate::log!(warn, "{text}: {error}{cause}");
     }
 }
 

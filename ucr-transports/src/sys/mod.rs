@@ -25,4 +25,5 @@ pub mod shortage;
 pub mod signals;
 pub mod silence;
 pub mod socket;
+pub mod stderr;
 pub mod thread;

@@ -1,7 +1,10 @@
-//! Keeping the application's signals away from the library's threads and child processes.
+//! Keeping the application's signals away from the library's threads and child processes, and the
+//! library's away from the application.
 
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+
+use rustix::io::Errno;
 
 /// The signals by which the kernel reports what a thread itself has done. If one of these is
 /// blocked, the process dies without its handler, and so without Rust's report of a stack overflow.
@@ -20,6 +23,28 @@ pub fn blocked<R>(work: impl FnOnce() -> R) -> R {
 pub fn all_blocked<R>(work: impl FnOnce() -> R) -> R {
     let _restore = Mask::block_all_but(&[]);
     work()
+}
+
+/// Runs a `write` so that its failure raises no signal, which by default would kill the process:
+/// SIGPIPE for a pipe without a reader, or SIGXFSZ for a file at its limit.
+pub fn without_those_of_writes(write: impl FnOnce() -> rustix::io::Result<usize>) {
+    let Some(_restore) = Mask::block_all_but(&SYNCHRONOUS) else { return };
+    let (mut pending, mut raised) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+    // SAFETY: the set is writable.
+    unsafe { libc::sigpending(pending.as_mut_ptr()) };
+    let signal = match write() {
+        Err(Errno::PIPE) => libc::SIGPIPE,
+        Err(Errno::FBIG) => libc::SIGXFSZ,
+        _ => return,
+    };
+    // SAFETY: all zeros is a valid set and a valid time, and the signal's details are not asked for.
+    unsafe {
+        // One that was pending before is the application's, and the new one has merged with it.
+        if libc::sigismember(pending.as_ptr(), signal) == 0 {
+            libc::sigaddset(raised.as_mut_ptr(), signal);
+            libc::sigtimedwait(raised.as_ptr(), null_mut(), &std::mem::zeroed());
+        }
+    }
 }
 
 /// The calling thread's earlier mask, which is restored when this is dropped.

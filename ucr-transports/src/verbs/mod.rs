@@ -47,6 +47,7 @@ mod watchdog;
 use std::time::Duration;
 
 pub use adapters::Adapters;
+pub use budget::lockable;
 pub use bulk::Rdma;
 pub use fabric::Fabric;
 pub use fault::{Cause, Fault};
@@ -54,6 +55,7 @@ pub use lane::{Change, Happened, VerbsLane};
 pub use library::{ForkStatus, fork_init, fork_status};
 pub use memory::Registration;
 pub use rdma::{Direction, Ending, Part, Piece, RemoteMemory, Transfer};
+pub use registry::most_cached;
 pub use sends::Counters;
 pub use session::{Event, Role, Route};
 pub use survey::{PortReport, survey};

@@ -25,6 +25,11 @@ const PART_BYTES: usize = 256 << 20;
 
 type Cache = PageCache<Arc<Registration>>;
 
+/// How many bytes the cache may keep registered in a process that can lock `lockable` bytes.
+pub fn most_cached(lockable: usize) -> usize {
+    if lockable == usize::MAX { lockable } else { lockable / 4 }
+}
+
 /// One context's kept registrations. Its atomics order nothing, and are all relaxed.
 pub struct Registry {
     pub relaxed_ordering: bool,
@@ -50,7 +55,7 @@ impl Registry {
             owned_room: lockable / 2,
             owned_bytes: Arc::default(),
             cache: OnceLock::new(),
-            cache_bytes: settings.cache_bytes.min(lockable / 4),
+            cache_bytes: settings.cache_bytes.min(most_cached(lockable)),
             has_told_of_cache: AtomicBool::new(false),
         }
     }

@@ -105,9 +105,9 @@ impl Settings {
         for name in names.filter(|_| flags & UCS_CONFIG_PRINT_CONFIG != 0) {
             let Some(known) = known::find(name) else { continue };
             if flags & UCS_CONFIG_PRINT_DOC != 0 {
-                listing += &match known.effect {
-                    Effect::Followed => "\n# ucr follows this.\n".into(),
-                    Effect::Twin(twin) => format!("\n# This sets UCR_{twin}.\n"),
+                listing += &match (known.effect, known.twin()) {
+                    (Effect::Followed, _) => "\n# ucr follows this.\n".into(),
+                    (_, Some(twin)) => format!("\n# This sets UCR_{twin}.\n"),
                     _ => "\n# This does not change what ucr does.\n".into(),
                 };
             }

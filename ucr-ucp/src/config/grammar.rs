@@ -1,13 +1,17 @@
 //! The values that UCX's settings take. Each reader gives all spellings of a value the same text,
 //! which is one that the engine accepts.
 
+use ucr::Config;
+
 /// A value, or what is wrong with its text.
 pub type Parsed<T> = Result<T, String>;
 
 pub type Reader = fn(&str) -> Parsed<String>;
 
-/// Far more than a host has, and few enough that a mistyped range cannot exhaust memory.
-const MOST_DEVICES: u32 = 4096;
+/// What the engine makes of a value of its setting `name`.
+pub fn as_engine(name: &str, text: &str) -> Parsed<Config> {
+    Config::default().set(name, text).map_err(|error| error.to_string())
+}
 
 /// Any text. The spellings of yes and no are those of a switch.
 pub fn word(text: &str) -> Parsed<String> {
@@ -73,37 +77,17 @@ pub fn time(text: &str) -> Parsed<String> {
     keyword(text).or_else(seconds).ok_or("it is not a time such as 500ms, 30s or 5m".into())
 }
 
-/// A number of rails, of which the engine takes no more than 8.
-pub fn rails(text: &str) -> Parsed<String> {
-    let count = count(text)?;
-    Ok(if count == "auto" {
-        count
-    } else {
-        count.parse().unwrap_or(u64::MAX).clamp(1, 8).to_string()
-    })
-}
-
-/// A time, as the exponent of the nearest that a device can wait before it sends a packet again.
-pub fn retry_exponent(text: &str) -> Parsed<String> {
-    let time = time(text)?;
-    let seconds = time.strip_suffix('s').and_then(|it| it.parse().ok()).unwrap_or(f64::INFINITY);
-    let exponent = (seconds / 4.096e-6).log2().round().clamp(1.0, 31.0);
-    Ok(if time == "auto" { time } else { exponent.to_string() })
-}
-
 /// The sizes for peers on this host and on others, as `INTRA,INTER`.
 pub fn thresholds(text: &str) -> Parsed<String> {
-    let (mut both, mut intra, mut inter) = (None, None, None);
-    for item in text.split(',').map(str::trim) {
-        let (place, value) = match item.split_once(':') {
-            None => (&mut both, item),
-            Some(("intra", value)) => (&mut intra, value),
-            Some(("inter", value)) => (&mut inter, value),
-            Some((key, _)) => return Err(format!("{key:?} is neither intra nor inter")),
-        };
-        *place = Some(size(value)?);
-    }
-    Ok([intra, inter].map(|it| it.or(both.clone()).unwrap_or("auto".into())).join(","))
+    // Of several sizes without a key UCX takes the last, where the engine would refuse them.
+    let (keyed, bare): (Vec<_>, Vec<_>) = text.split(',').partition(|item| item.contains(':'));
+    let items = Vec::from_iter(keyed.into_iter().chain(bare.last().copied()));
+    let show = |size| match size {
+        None => "auto".into(),
+        Some(usize::MAX) => "inf".into(),
+        Some(bytes) => bytes.to_string(),
+    };
+    Ok(as_engine("RNDV_THRESH", &items.join(","))?.rendezvous_thresholds().map(show).join(","))
 }
 
 /// Whether a list names what is left out, and its items. `None` stands for everything.
@@ -115,24 +99,9 @@ pub fn allow_list(text: &str) -> Option<(bool, Vec<&str>)> {
     (!items.is_empty() && !items.contains(&"all")).then_some((rest.is_some(), items))
 }
 
-/// A list of devices, with ranges such as `mlx5_[0-3]:1` written out.
+/// A list of devices. The engine writes out ranges such as `mlx5_[0-3]:1`.
 pub fn devices(text: &str) -> Parsed<String> {
-    let Some((negated, items)) = allow_list(text) else { return Ok("all".into()) };
-    let mut names = Vec::new();
-    for item in items {
-        let range = || {
-            let (before, rest) = item.split_once('[')?;
-            let (range, after) = rest.split_once(']')?;
-            let (first, last) = range.split_once('-')?;
-            Some((before, first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, after))
-        };
-        match range() {
-            None => names.push(item.to_owned()),
-            Some((before, first, last, after)) if first <= last && last - first < MOST_DEVICES => {
-                names.extend((first..=last).map(|index| format!("{before}{index}{after}")));
-            }
-            Some(_) => return Err(format!("the range in {item} runs backwards or is too long")),
-        }
-    }
-    Ok(format!("{}{}", if negated { "^" } else { "" }, names.join(",")))
+    let Some((negated, names)) = allow_list(text) else { return Ok("all".into()) };
+    let list = format!("{}{}", if negated { "^" } else { "" }, names.join(","));
+    as_engine("NET_DEVICES", &list).map(|_| list)
 }

@@ -1,5 +1,7 @@
 //! The settings of UCX that ucr knows by name: how each is read, its default, and its effect.
 
+use ucr::Config;
+
 use super::grammar::{self as g, Reader};
 use super::log;
 
@@ -7,8 +9,8 @@ use super::log;
 pub enum Effect {
     /// `translate` or `log` follows it.
     Followed,
-    /// Its value becomes that of this `UCR_*` setting.
-    Twin(&'static str),
+    /// Its value becomes that of its counterpart among the `UCR_*` settings.
+    Twin,
     /// Every value holds: it is a hint, a limit that ucr stays within, or about GPU memory.
     Moot,
     /// ucr cannot change, and behaves as these values ask.
@@ -38,20 +40,20 @@ const GROUPS: &[(Effect, Reader, &str)] = &[
     (Followed, g::size, "RNDV_SEND_NBR_THRESH=256K"),
     (Followed, log::read_level, "LOG_LEVEL=WARN"),
     (Followed, g::switch, "WARN_UNUSED_ENV_VARS=y WARN_INVALID_CONFIG=y"),
-    (Twin("NET_DEVICES"), g::devices, "NET_DEVICES=all"),
-    (Twin("TCP_PORT_RANGE"), |text| Ok(text.into()), "TCP_PORT_RANGE=0"),
-    (Twin("IB_GID_INDEX"), g::count, "IB_GID_INDEX=auto"),
-    (Twin("IB_PKEY"), |text| Ok(text.into()), "IB_PKEY=auto"),
-    (Twin("IB_TRAFFIC_CLASS"), g::count, "IB_TRAFFIC_CLASS=auto"),
-    (Twin("IB_SL"), g::count, "IB_SL=auto"),
-    (Twin("IB_RELAXED_ORDERING"), g::word, "IB_PCI_RELAXED_ORDERING=auto"),
-    (Twin("MAX_RAILS"), g::rails, "MAX_RNDV_RAILS=2 MAX_RNDV_LANES=2"),
-    (Twin("IB_TIMEOUT"), g::retry_exponent, "RC_TIMEOUT=1s RC_VERBS_TIMEOUT=1s RC_MLX5_TIMEOUT=1s"),
-    (Twin("REGISTRATION_CACHE"), g::size, "RCACHE_MAX_SIZE=1G"),
+    (Twin, g::devices, "NET_DEVICES=all"),
+    (Twin, |text| Ok(text.into()), "TCP_PORT_RANGE=0"),
+    (Twin, g::count, "IB_GID_INDEX=auto"),
+    (Twin, |text| Ok(text.into()), "IB_PKEY=auto"),
+    (Twin, g::count, "IB_TRAFFIC_CLASS=auto"),
+    (Twin, g::count, "IB_SL=auto"),
+    (Twin, g::word, "IB_PCI_RELAXED_ORDERING=auto"),
+    (Twin, g::count, "MAX_RNDV_RAILS=2 MAX_RNDV_LANES=2"),
+    (Twin, g::time, "RC_TIMEOUT=1s RC_VERBS_TIMEOUT=1s RC_MLX5_TIMEOUT=1s"),
+    (Twin, g::size, "RCACHE_MAX_SIZE=1G"),
     (Followed, g::switch_or_try, "RCACHE_ENABLE=try"),
-    (Twin("IB_FORK_INIT"), g::switch_or_try, "IB_FORK_INIT=try"),
-    (Twin("RC_MAX_PEERS"), g::count, "RC_MAX_NUM_EPS=256 RC_VERBS_MAX_NUM_EPS=256"),
-    (Twin("PEER_TIMEOUT"), g::time, "UD_TIMEOUT=30s UD_VERBS_TIMEOUT=30s"),
+    (Twin, g::switch_or_try, "IB_FORK_INIT=try"),
+    (Twin, g::count, "RC_MAX_NUM_EPS=256 RC_VERBS_MAX_NUM_EPS=256"),
+    (Twin, g::time, "UD_TIMEOUT=30s UD_VERBS_TIMEOUT=30s"),
     (Moot, g::devices, "ACC_DEVICES=all"),
     (
         Moot,
@@ -122,6 +124,12 @@ pub fn find(name: &str) -> Option<Known> {
 }
 
 impl Known {
+    /// The `UCR_*` setting that takes its value, without the prefix.
+    pub fn twin(&self) -> Option<&'static str> {
+        let twin = Config::counterpart_of(self.name).filter(|_| matches!(self.effect, Twin));
+        twin?.strip_prefix("UCR_")
+    }
+
     pub fn is_default(&self, value: &str) -> bool {
         (self.read)(self.default).is_ok_and(|default| default == value)
     }
@@ -129,7 +137,7 @@ impl Known {
     /// Whether ucr, unchanged, does what the value asks.
     pub fn holds_at(&self, value: &str) -> bool {
         match self.effect {
-            Followed | Twin(_) => false,
+            Followed | Twin => false,
             Moot => true,
             Fixed(values) => values.contains(&value),
             Ignored => self.is_default(value),

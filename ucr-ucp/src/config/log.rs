@@ -15,21 +15,16 @@ use tracing_subscriber::{Registry, reload};
 use super::grammar::{self, Parsed};
 use super::sources;
 
-/// UCX's levels in the order of `ucs_log_level_t`, and what ucr logs at each.
-const LEVELS: [(&str, LevelFilter); 12] = [
-    ("FATAL", LevelFilter::OFF),
-    ("ERROR", LevelFilter::ERROR),
-    ("WARN", LevelFilter::WARN),
-    ("DIAG", LevelFilter::WARN),
-    ("INFO", LevelFilter::INFO),
-    ("DEBUG", LevelFilter::DEBUG),
-    ("TRACE", LevelFilter::TRACE),
-    ("REQ", LevelFilter::TRACE),
-    ("DATA", LevelFilter::TRACE),
-    ("ASYNC", LevelFilter::TRACE),
-    ("FUNC", LevelFilter::TRACE),
-    ("POLL", LevelFilter::TRACE),
+/// UCX's levels in the order of `ucs_log_level_t`.
+const LEVELS: [&str; 12] = [
+    "FATAL", "ERROR", "WARN", "DIAG", "INFO", "DEBUG", "TRACE", "REQ", "DATA", "ASYNC", "FUNC",
+    "POLL",
 ];
+
+/// What ucr logs at one of UCX's levels, or at one of its own.
+fn filter_at(level: &str) -> Option<LevelFilter> {
+    grammar::as_engine("LOG_LEVEL", level).ok().map(|config| config.log_level())
+}
 
 struct Log {
     level: reload::Handle<LevelFilter, Registry>,
@@ -48,9 +43,8 @@ impl<'a> MakeWriter<'a> for Shared {
 }
 
 pub(super) fn read_level(text: &str) -> Parsed<String> {
-    let name = LEVELS.iter().map(|it| it.0).find(|name| name.eq_ignore_ascii_case(text));
-    name.map(Into::into)
-        .ok_or_else(|| format!("it is none of {}", LEVELS.map(|it| it.0).join(", ")))
+    let name = LEVELS.into_iter().find(|name| name.eq_ignore_ascii_case(text));
+    name.map(Into::into).ok_or_else(|| format!("it is none of {}", LEVELS.join(", ")))
 }
 
 /// Starts the log, unless it has started.
@@ -93,12 +87,14 @@ impl Log {
     /// Takes one of UCX's levels, unless `UCR_LOG_LEVEL` names one of ucr's.
     fn set_level(&self, name: &str) {
         let native = std::env::var("UCR_LOG_LEVEL").ok().filter(|it| !it.trim().is_empty());
-        let index = match native.and_then(|it| it.trim().parse::<LevelFilter>().ok()) {
-            Some(native) => LEVELS.iter().position(|it| it.1 == native),
-            None => LEVELS.iter().position(|it| it.0.eq_ignore_ascii_case(name)),
+        let index = match native.and_then(|it| filter_at(&it)) {
+            Some(native) => LEVELS.iter().position(|it| filter_at(it) == Some(native)),
+            None => LEVELS.iter().position(|it| it.eq_ignore_ascii_case(name)),
         };
-        if let Some(index) = index {
-            _ = self.level.reload(LEVELS[index].1);
+        if let Some(index) = index
+            && let Some(filter) = filter_at(LEVELS[index])
+        {
+            _ = self.level.reload(filter);
             crate::support::publish_log_level(index as u32);
         }
     }
@@ -162,7 +158,7 @@ pub(super) fn warn_once(warning: String) {
 
 /// Writes a message that a client has already found worth logging.
 pub fn write_for_client(level: u32, source: &str, message: &str) {
-    let level = LEVELS.get(level as usize).map_or("PRINT", |it| it.0);
+    let level = LEVELS.get(level as usize).unwrap_or(&"PRINT");
     let line = format!("{level:>5} {source}: {}\n", message.trim_end());
     _ = (*started().output).make_writer().write_all(line.as_bytes());
 }

@@ -60,7 +60,7 @@ fn transports_become_the_lanes_that_do_their_work() {
 #[test]
 fn values_reach_their_twins() {
     for (line, twin, value) in [
-        ("UCX_NET_DEVICES=^mlx5_[1-3]:1,lo", "NET_DEVICES", "^mlx5_1:1,mlx5_2:1,mlx5_3:1,lo"),
+        ("UCX_NET_DEVICES=^mlx5_[1-3]:1,lo", "NET_DEVICES", "^mlx5_[1-3]:1,lo"),
         ("UCX_RNDV_THRESH=16Kb", "RNDV_THRESH", "intra:16384,inter:16384"),
         ("UCX_RNDV_THRESH=-1", "RNDV_THRESH", "intra:inf,inter:inf"),
         ("UCX_RNDV_THRESH=1,inter:2k", "RNDV_THRESH", "intra:1,inter:2048"),
@@ -72,8 +72,6 @@ fn values_reach_their_twins() {
         ("UCX_IB_TRAFFIC_CLASS=160", "IB_TRAFFIC_CLASS", "160"),
         ("UCX_IB_SL=3", "IB_SL", "3"),
         ("UCX_IB_PCI_RELAXED_ORDERING=OFF", "IB_RELAXED_ORDERING", "n"),
-        ("UCX_MAX_RNDV_RAILS=16", "MAX_RAILS", "8"),
-        ("UCX_RC_TIMEOUT=4s", "IB_TIMEOUT", "20"),
         ("UCX_TLS=all", "REGISTRATION_CACHE", "1G"),
         ("UCX_RCACHE_MAX_SIZE=inf", "REGISTRATION_CACHE", "inf"),
         ("UCX_RCACHE_MAX_SIZE=4G UCX_RCACHE_ENABLE=no", "REGISTRATION_CACHE", "0"),
@@ -84,6 +82,30 @@ fn values_reach_their_twins() {
     ] {
         assert_becomes(line, twin, value);
     }
+}
+
+#[test]
+fn values_that_the_engine_cannot_express_become_the_nearest() {
+    for (line, name, value) in [
+        ("UCX_MAX_RNDV_RAILS=16", "UCR_MAX_RAILS", "8"),
+        ("UCX_MAX_RNDV_LANES=inf", "UCR_MAX_RAILS", "8"),
+        ("UCX_RC_TIMEOUT=4", "UCR_IB_TIMEOUT", "20"),
+    ] {
+        let setting = translated(line).0.settings().into_iter().find(|it| it.name == name);
+        assert_eq!(setting.unwrap().in_force, value, "{line}");
+    }
+}
+
+#[test]
+fn every_twin_has_a_counterpart_in_the_engine() {
+    for known in known::all().filter(|it| matches!(it.effect, known::Effect::Twin)) {
+        assert!(known.twin().is_some(), "{}", known.name);
+    }
+}
+
+#[test]
+fn the_engine_leaves_standard_error_to_the_log_of_this_library() {
+    assert_becomes("UCR_LOG_LEVEL=info", "LOG_LEVEL", "off");
 }
 
 #[test]

@@ -24,6 +24,9 @@ struct Translation<'a> {
 
 pub fn to_engine(settings: &Settings) -> Outcome<(Config, Vec<String>)> {
     let mut it = Translation { settings, config: settings.native.clone(), warnings: Vec::new() };
+    // This library follows UCX's variables, and its own log takes the engine's events.
+    it.config.take_ucx_warning();
+    it.config = it.config.set("LOG_LEVEL", "off")?;
     // Programs expect a first send, and a close, to end while the peer computes.
     it.set("SERVICE_THREAD", "y", "")?;
     // UCX buffers any number of short sends, and programs rely on it. One limit remains for a flood.
@@ -67,10 +70,8 @@ fn thresholds(settings: &Settings) -> (&str, &str) {
 
 /// Whether no peer that the lanes can reach is left with a threshold of `auto`.
 pub fn has_chosen_thresholds(settings: &Settings) -> bool {
-    if let Some(native) = native_value(&settings.native, "RNDV_THRESH") {
-        let read = grammar::thresholds(&native.to_lowercase().replace(' ', ""));
-        // What UCX's grammar refuses and the engine's takes is a size, such as `1.5k`.
-        return !read.is_ok_and(|both| both.contains("auto"));
+    if native_value(&settings.native, "RNDV_THRESH").is_some() {
+        return settings.native.rendezvous_thresholds().iter().all(Option::is_some);
     }
     let (intra, inter) = thresholds(settings);
     let stays_on_host = |lane: &Lane| *lane == Lane::Loopback || SHARED_MEMORY.contains(lane);
@@ -119,7 +120,7 @@ impl Translation<'_> {
 
     fn set_twins(&mut self) -> Outcome<()> {
         for known in known::all() {
-            if let Effect::Twin(twin) = known.effect
+            if let Some(twin) = known.twin()
                 && let Some(value) = self.settings.value(known.name)
                 && !["auto", "try"].contains(&value)
             {
@@ -173,7 +174,7 @@ impl Translation<'_> {
     fn warn_of_unused(&mut self) {
         for (name, given) in &self.settings.given {
             let problem = match known::find(name) {
-                Some(known) if matches!(known.effect, Effect::Followed | Effect::Twin(_)) => {
+                Some(known) if matches!(known.effect, Effect::Followed | Effect::Twin) => {
                     continue;
                 }
                 Some(known) if known.holds_at(&given.value) => continue,

@@ -95,7 +95,10 @@ fn follow(job: &Job, mut agent: Agent) -> Result<()> {
         if let Err(Failure { message, .. }) = agent.serve(None, || false) {
             let why = message.unwrap_or_default();
             // Failing would have the launcher end rank 0, whose report names this rank.
-            tracing::warn!("rank {} leaves the check, having lost rank 0: {why}", job.rank());
+            launch::warn(format!(
+                "rank {} leaves the check, having lost rank 0: {why}",
+                job.rank()
+            ));
             break;
         }
     }

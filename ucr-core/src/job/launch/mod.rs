@@ -149,7 +149,11 @@ impl Launch {
         };
         let make_card = |membership: Membership| match &self.if_alone {
             Some(error) if membership.size == 1 => Err(error.clone()),
-            _ => make_card(membership),
+            _ if membership.size == 1 => make_card(membership),
+            _ => {
+                ucr_transports::logging::name_rank(membership.rank);
+                make_card(membership)
+            }
         };
         match &self.channel {
             Channel::Alone => Ok((Membership::ALONE, make_card(Membership::ALONE)?.to_vec())),

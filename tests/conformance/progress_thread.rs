@@ -14,7 +14,7 @@ use crate::threads::Side;
 between_processes!(the_last_handle_delivers_what_was_sent_and_ends_the_thread);
 
 fn threads() -> usize {
-    usage::status("Threads").parse().unwrap()
+    usage::threads()
 }
 
 fn the_last_handle_delivers_what_was_sent_and_ends_the_thread(lane: Lane) {

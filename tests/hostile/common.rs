@@ -114,7 +114,10 @@ pub fn own_sockets() -> Vec<ManuallyDrop<Socket>> {
 /// Where this process's workers listen.
 pub fn own_listeners() -> Vec<socket2::SockAddr> {
     let listeners = own_sockets().into_iter().filter(|socket| socket.is_listener().unwrap());
-    listeners.map(|socket| socket.local_addr().unwrap()).collect()
+    let is_for_ucr_info = |address: &socket2::SockAddr| {
+        address.as_abstract_namespace().is_some_and(|name| name.starts_with(b"ucr-info-"))
+    };
+    listeners.map(|it| it.local_addr().unwrap()).filter(|it| !is_for_ucr_info(it)).collect()
 }
 
 /// This process's established TCP connections.

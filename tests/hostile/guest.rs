@@ -23,7 +23,7 @@ fn masks_of_own_threads() -> Vec<u64> {
 fn threads_block_the_signals_of_the_process_but_not_their_own_faults() {
     Ranks::new(1).env("UCR_SERVICE_THREAD", "y").run(|_| {
         let _worker = SharedWorker::spawn(&Context::new().unwrap()).unwrap();
-        eventually("both threads have their names", || masks_of_own_threads().len() == 2);
+        eventually("all three threads have their names", || masks_of_own_threads().len() == 3);
         let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP];
         let open = [&faults[..], &[libc::SIGSYS, libc::SIGKILL, libc::SIGSTOP]].concat();
         for mask in masks_of_own_threads() {

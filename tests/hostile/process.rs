@@ -63,8 +63,9 @@ fn a_forked_child_gets_errors_and_cannot_harm_its_parent() {
 
 /// All that a library could change behind the application's back.
 fn process_state() -> Vec<String> {
-    let fields = ["SigIgn", "SigCgt", "Threads", "Umask", "Cpus_allowed", "Seccomp", "VmLck"];
+    let fields = ["SigIgn", "SigCgt", "Umask", "Cpus_allowed", "Seccomp", "VmLck"];
     let mut state: Vec<_> = fields.map(usage::status).into();
+    state.push(usage::threads().to_string());
     let thread = fs::read_to_string("/proc/thread-self/status").unwrap();
     state.extend(
         thread
@@ -107,6 +108,7 @@ fn the_library_leaves_no_trace_in_the_process() {
             count(libc::SIGCHLD);
             count(libc::SIGPIPE);
             let (state, descriptors) = (process_state(), usage::descriptors());
+            let threads = usage::status("Threads");
 
             let pair = Pair::join(rank);
             pair.exchange(&pair.peer);
@@ -124,6 +126,7 @@ fn the_library_leaves_no_trace_in_the_process() {
             while pair.peer.send(1, &[0_u8; 1000]).is_ok() {}
             drop(pair);
 
+            eventually("no thread is left", || usage::status("Threads") == threads);
             assert_eq!((process_state(), usage::descriptors()), (state, descriptors));
             assert_eq!(SIGNALS.load(Relaxed), 0);
             // SAFETY: a null status is allowed.

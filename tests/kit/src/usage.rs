@@ -14,6 +14,13 @@ pub fn status(field: &str) -> String {
     value.unwrap_or_else(|| panic!("no {field} in /proc/self/status")).trim().to_owned()
 }
 
+/// The number of threads, without the one that answers `ucr-info -p`.
+pub fn threads() -> usize {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = tasks.flat_map(|task| fs::read_to_string(task.path().join("comm")));
+    names.filter(|name| !name.starts_with("ucr-info-")).count()
+}
+
 /// Resident bytes, private and shared, without mapped program files.
 pub fn resident() -> usize {
     let kib = |field| status(field).trim_end_matches(" kB").parse::<usize>().unwrap();

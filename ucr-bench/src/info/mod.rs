@@ -3,6 +3,7 @@
 mod check;
 mod endpoints;
 mod local;
+mod process;
 
 use clap::{ArgGroup, Parser};
 use serde_json::{Map, Value};
@@ -19,6 +20,7 @@ use crate::launch;
 Examples:
   ucr-info                   which devices are usable, and why the others are not
   ucr-info -c -f             every setting, with its help
+  ucr-info -p 4711           what a process that hangs is waiting for
   srun -n 64 ucr-info -e     which lanes a job gets, and how to get faster ones
   srun -N 8 --ntasks-per-node 2 ucr-info --check
                              whether every lane and device of a cluster works, and how fast
@@ -43,6 +45,10 @@ pub struct Options {
     /// Connect to a second process, or to the job's other ranks, and show the lanes
     #[arg(short, long)]
     endpoints: bool,
+    /// Show what a live process of this user is doing: its calls, receives, messages and peers
+    #[arg(short, long, value_name = "PID", conflicts_with = "job")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pid: Option<u32>,
     /// Try every lane and pair of devices with validated data, measure them, and print one report
     #[arg(long, conflicts_with_all = ["devices", "system", "config", "full", "version"])]
     check: bool,
@@ -94,11 +100,15 @@ fn print(options: &Options, context: &Context, survey: Option<Value>) -> Result<
         let describe = |settings: &Value| local::describe_settings(settings, options.full);
         add("settings", local::settings(context.config()), &describe);
     }
-    if options.devices || !(options.version || options.system || settings || options.endpoints) {
+    let asks_others = options.endpoints || options.pid.is_some();
+    if options.devices || !(options.version || options.system || settings || asks_others) {
         add("devices", local::devices(context.devices()), &local::describe_devices);
     }
     if let Some(survey) = survey {
         add("endpoints", survey, &endpoints::describe);
+    }
+    if let Some(pid) = options.pid {
+        add("process", process::ask(pid)?, &process::describe);
     }
     if options.json {
         text = format!("{:#}\n", Value::from(document));
@@ -111,9 +121,13 @@ fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// A labelled line, aligned as `ucx_info` aligns its own.
+/// A labelled line, aligned as `ucx_info` aligns its own. The value may come from another process,
+/// so its control characters are spelt out, where they can neither start a line nor reach a terminal.
 fn line(label: &str, value: &Value) -> String {
-    format!("# {label:>19}: {}\n", crate::json::plain(value, "unknown"))
+    let spell =
+        |it: char| if it.is_control() { it.escape_debug().collect() } else { it.to_string() };
+    let text: String = crate::json::plain(value, "unknown").chars().map(spell).collect();
+    format!("# {label:>19}: {text}\n")
 }
 
 fn describe_refusal(refusal: &Value) -> String {

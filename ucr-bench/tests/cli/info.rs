@@ -1,5 +1,7 @@
 //! The sections of `ucr-info`.
 
+mod process;
+
 use serde_json::{Value, json};
 use ucr_testkit::{Process, Ranks};
 

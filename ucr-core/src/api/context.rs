@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use ucr_transports::heap::Owned;
 use ucr_transports::sys::fork::ForkGuard;
+use ucr_transports::sys::seccomp;
 
 use super::buf::Buf;
 use super::worker::Worker;
@@ -12,6 +13,7 @@ use crate::config::Config;
 use crate::device::{self, Device};
 use crate::engine::{Census, Engine, EngineLock, Service};
 use crate::error::{Error, ErrorKind, Result};
+use crate::inspect::Inspector;
 use crate::lane::Lane;
 use crate::log::log;
 use crate::probe::Facts;
@@ -37,6 +39,7 @@ pub struct Context {
     all_facts: Arc<OnceLock<Facts>>,
     pub(super) windows: Arc<Windows>,
     pub(super) census: Arc<Census>,
+    pub(super) inspector: Option<Arc<Inspector>>,
     service: Option<Arc<Service>>,
     guard: Arc<ForkGuard>,
 }
@@ -76,8 +79,14 @@ impl Context {
         }
         let guard = Arc::new(ForkGuard::new().map_err(|error| Error::system("map memory", error))?);
         let service = config.service_thread.then(|| Service::start(guard.clone())).transpose()?;
+        let host = Host::new(config, Facts::probe());
+        if host.config.tls.contains(Lane::Mm) && !seccomp::filtered() {
+            // Registering takes milliseconds once the process has a second thread.
+            host.has_membarrier();
+        }
         Ok(Self {
-            host: Host::new(config, Facts::probe()),
+            inspector: Inspector::of_process(&guard),
+            host,
             all_facts: Arc::default(),
             windows: Arc::default(),
             census: Arc::default(),

@@ -22,6 +22,7 @@ pub mod region;
 pub mod remote_window;
 pub mod request;
 pub mod scope;
+pub mod showing;
 pub mod waiting;
 pub mod window;
 pub mod worker;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ucr_transports::sys::poller::Alarm;
 
 use super::worker::Worker;
-use crate::engine::Engine;
+use crate::engine::{Awaited, Call, Engine};
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::OpId;
 
@@ -45,6 +45,30 @@ enum Callbacks {
     Defer,
 }
 
+/// A wait that has outlasted its first bout of spinning. `ucr-info -p` shows it until it is dropped.
+struct LongWait<'a> {
+    worker: &'a Worker,
+    /// The wait whose callback has begun this one.
+    outer: Option<Call>,
+    idle_since: Option<Instant>,
+}
+
+impl<'a> LongWait<'a> {
+    fn begin(worker: &'a Worker, call: Call) -> Self {
+        let outer = worker.inspect().ok().and_then(|mut engine| engine.activity.call.replace(call));
+        Self { worker, outer, idle_since: None }
+    }
+}
+
+impl Drop for LongWait<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.worker.inspect() {
+            engine.activity.call = self.outer;
+        }
+    }
+}
+
 impl Worker {
     /// Progresses until `done` returns true. It is asked after everything that happens.
     ///
@@ -60,13 +84,14 @@ impl Worker {
         mut done: impl FnMut() -> bool,
     ) -> Result<()> {
         self.context().check_fork()?;
-        self.wait(deadline, Callbacks::Run, &mut done)
+        self.wait(Awaited::Condition(&"progress_until"), deadline, Callbacks::Run, &mut done)
     }
 
     /// Progresses until an operation is done.
     #[inline]
     pub(super) fn wait_for(&self, id: OpId, deadline: Option<Instant>) -> Result<()> {
         self.wait(
+            Awaited::Operation(id),
             deadline,
             Callbacks::Run,
             #[inline(always)]
@@ -77,9 +102,12 @@ impl Worker {
     /// Progresses until `done`, without running any of the application's code.
     pub(super) fn drain(&self, mut done: impl FnMut(&mut Engine) -> bool) {
         // It fails only in a forked child, whose memory no peer writes.
-        _ = self.wait(None, Callbacks::Defer, || {
-            self.inspect().map_or(true, |mut engine| done(&mut engine))
-        });
+        _ = self.wait(
+            Awaited::Condition(&"end of a scope or a loan"),
+            None,
+            Callbacks::Defer,
+            || self.inspect().map_or(true, |mut engine| done(&mut engine)),
+        );
     }
 
     /// In a forked child everything is done, with an error. Within a `Pack` nothing is.
@@ -107,6 +135,7 @@ impl Worker {
     #[inline(always)]
     fn wait(
         &self,
+        awaited: Awaited,
         deadline: Option<Instant>,
         callbacks: Callbacks,
         mut done: impl FnMut() -> bool,
@@ -116,7 +145,7 @@ impl Worker {
         } else if !self.shared.patience.get().crowded {
             self.turn((callbacks, deadline), Engine::spin_and_progress)?;
         }
-        let mut idle_since = None;
+        let mut long = None;
         loop {
             let crowded = self.shared.patience.get().crowded;
             let mut worked = false;
@@ -132,22 +161,24 @@ impl Worker {
             if done() {
                 return Ok(());
             }
-            self.rest(deadline, callbacks, worked, &mut idle_since, &mut done)?;
+            self.rest((awaited, &mut long), deadline, callbacks, worked, &mut done)?;
         }
     }
 
     /// Called between bouts of spinning. Returns when it is time for the next.
     #[inline(never)]
-    fn rest(
-        &self,
+    fn rest<'a>(
+        &'a self,
+        (awaited, long): (Awaited, &mut Option<LongWait<'a>>),
         deadline: Option<Instant>,
         callbacks: Callbacks,
         worked: bool,
-        idle_since: &mut Option<Instant>,
         done: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         let mut patience = self.shared.patience.get();
         let mut now = Instant::now();
+        let LongWait { idle_since, .. } =
+            long.get_or_insert_with(|| LongWait::begin(self, (awaited, now)));
         let left = |now| match deadline {
             Some(deadline) if now >= deadline => Err(timed_out()),
             deadline => Ok(deadline.map_or(Duration::MAX, |deadline| deadline - now)),
@@ -218,7 +249,7 @@ impl Worker {
             // A future that is always ready to go on must not starve the worker.
             self.progress()?;
             // Acquire: pairs with the swap in `wake_by_ref`.
-            self.progress_until(None, || {
+            self.wait(Awaited::Condition(&"block_on"), None, Callbacks::Run, || {
                 signal.woken.load(Ordering::Relaxed) && signal.woken.swap(false, Ordering::Acquire)
             })?;
         }

@@ -77,7 +77,7 @@ impl Worker {
         let descriptor = engine.poller().as_fd().as_raw_fd();
         let engine = lock(engine).map_err(|error| Error::system("map memory", error))?;
         context.census.enrol(&engine);
-        Ok(Self::of(Rc::new(Shared {
+        let worker = Self::of(Rc::new(Shared {
             engine: ManuallyDrop::new(engine),
             context,
             handlers: RefCell::default(),
@@ -88,7 +88,12 @@ impl Worker {
             address,
             publisher,
             descriptor,
-        })))
+        }));
+        if let Some(inspector) = &worker.context().inspector {
+            let witness = worker.inspect()?.witness(&worker.shared.engine);
+            inspector.enrol(witness);
+        }
+        Ok(worker)
     }
 
     #[inline(always)]

@@ -1,8 +1,8 @@
 //! Closing, aborting and retiring a connection, and the end of the whole worker.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Engine;
+use super::{Awaited, Engine};
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::PeerId;
 use crate::proto::ops::Started;
@@ -55,6 +55,7 @@ impl Engine {
 
     /// Closes every connection, and waits up to `UCR_CLOSE_TIMEOUT` for what has not arrived.
     pub fn linger(&mut self) {
+        self.activity.call = Some((Awaited::Condition(&"drop of the worker"), Instant::now()));
         self.node.stop_receiving();
         // A peer that this side still has messages for may be the one whose dial wins the race.
         let connector = &self.connector;

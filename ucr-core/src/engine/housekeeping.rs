@@ -88,6 +88,8 @@ impl Engine {
 
     pub(super) fn on_tick(&mut self) -> bool {
         let now = clock::coarse();
+        self.activity.on_tick(now);
+        self.answer_inquiry();
         let timeout = self.connector.local.host.config.peer_timeout;
         if now >= self.schedule.next_sweep {
             self.schedule.next_sweep = now + SWEEP_PERIOD.min(timeout / 4).max(TIMEOUT_PERIOD);

@@ -1,5 +1,6 @@
 //! The scheduler: what a worker looks at next, and when it sleeps. It alone reads the clock and the poller.
 
+mod activity;
 mod calls;
 mod census;
 mod cutoff;
@@ -7,6 +8,7 @@ mod ending;
 mod eviction;
 mod first_look;
 mod housekeeping;
+mod inquiry;
 mod lock;
 mod notices;
 mod outages;
@@ -25,10 +27,14 @@ use std::time::Duration;
 use ucr_transports::sys::clock::Stopwatch;
 use ucr_transports::sys::poller::Poller;
 
+use self::activity::Activity;
+pub use self::activity::{Awaited, Call, Collective};
 pub use self::calls::LONG_ACCESS_BYTES;
 pub use self::census::Census;
 pub use self::cutoff::Cutoff;
 use self::housekeeping::Schedule;
+use self::inquiry::Inquiry;
+pub use self::inquiry::Witness;
 pub use self::lock::{EngineGuard, EngineLock};
 use self::outages::Outages;
 use self::pace::Pace;
@@ -52,6 +58,8 @@ pub struct Engine {
     pub sleep: Sleep,
     /// Set for the turns of a call that has a deadline.
     pub cutoff: Cutoff,
+    pub activity: Activity,
+    inquiry: Arc<Inquiry>,
     poller: Arc<Poller>,
     rings: Rings,
     pace: Pace,
@@ -80,6 +88,8 @@ impl Engine {
             connector,
             sleep: Sleep::default(),
             cutoff: Cutoff::default(),
+            activity: Activity::default(),
+            inquiry: Arc::default(),
             poller,
             rings: Rings::default(),
             pace: Pace::default(),

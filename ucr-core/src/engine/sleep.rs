@@ -38,6 +38,10 @@ impl Sleep {
         self.is_armed
     }
 
+    pub(super) fn is_for_event_loop(&self) -> bool {
+        self.for_event_loop
+    }
+
     /// Whether every doorbell that is armed can be relied on by now.
     pub(super) fn is_settled(&self) -> bool {
         self.second_look.is_none_or(|due| clock::precise() >= due)
@@ -145,6 +149,7 @@ impl Engine {
 
     /// Sleeps until something happens, for `timeout` at most. True if something did.
     pub fn doze(&mut self, timeout: Duration) -> bool {
+        self.answer_inquiry();
         if std::mem::take(&mut self.sleep.has_unreported_work) {
             return true;
         }

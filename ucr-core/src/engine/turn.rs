@@ -195,6 +195,7 @@ impl Engine {
                 }
             }
         }
+        self.activity.note_work(has_flowed | worked | found);
         if self.schedule.has_ticked() {
             // The application may have been away since the idle turns looked.
             found |= self.read_all_quiet() | self.poll(Duration::ZERO) | self.on_tick();

@@ -183,6 +183,11 @@ impl Closing {
         id
     }
 
+    /// What an operation waits for, if that is a milestone.
+    pub fn milestone_of(&self, id: OpId) -> Option<Milestone> {
+        self.waiters.iter().find(|waiter| waiter.0 == id).map(|waiter| waiter.1)
+    }
+
     pub fn on_connected(&mut self, ops: &mut Ops) {
         for (id, _) in self.waiters.extract_if(.., |waiter| waiter.1 == Milestone::Connected) {
             ops.complete_if_pending(id, || None);

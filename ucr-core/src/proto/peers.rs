@@ -91,6 +91,12 @@ impl Peers {
         self.jobs.iter().find_map(|ranks| ranks.upgrade()?.get(&worker).copied())
     }
 
+    /// What errors and reports call a worker.
+    pub fn name_of(&self, worker: WorkerId) -> String {
+        let rank = self.rank_of(worker).map(|rank| format!("rank {rank}"));
+        rank.unwrap_or_else(|| format!("peer {:08x}", worker.0 >> 32))
+    }
+
     /// The worker behind a peer, even a forgotten one if that was a rank's latest connection.
     pub fn worker_of(&mut self, id: PeerId) -> Option<WorkerId> {
         match self.get(id) {

@@ -30,6 +30,13 @@ pub fn lift_in_place<F: From<OwnedFd> + AsFd>(descriptor: &mut F) -> io::Result<
     Ok(())
 }
 
+/// Has the kernel make room for the first 1,024 descriptors now. Once a process has a second thread,
+/// each growth of its table waits for milliseconds.
+pub fn grow_table(any: impl AsFd) {
+    // If this fails, the table grows when it has to.
+    _ = rustix::io::fcntl_dupfd_cloexec(any, limit().min(1024) as i32 - 1);
+}
+
 /// Whether less than one in `part` of the process's descriptors were free when this one was made.
 pub fn is_among_last(descriptor: impl AsFd, part: u64) -> bool {
     let limit = limit();

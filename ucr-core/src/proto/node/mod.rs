@@ -9,6 +9,7 @@ mod giving_back;
 mod hunger;
 mod one_sided;
 mod receiving;
+mod report;
 mod sending;
 
 use std::sync::Arc;

@@ -343,8 +343,12 @@ impl Ops {
         self.pending(id).filter(|op| op.info.source == peer)
     }
 
+    pub fn unfinished(&self) -> impl Iterator<Item = &Op> {
+        self.table.iter().filter(|op| !op.is_done)
+    }
+
     pub fn all_pending(&self, wanted: impl Fn(&Op) -> bool) -> Vec<OpId> {
-        self.table.iter().filter(|op| !op.is_done && wanted(op)).map(|op| op.id).collect()
+        self.unfinished().filter(|op| wanted(op)).map(|op| op.id).collect()
     }
 
     /// Tells a receive which message it has matched, and allocates its memory if it has none.

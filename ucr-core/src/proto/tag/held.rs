@@ -146,6 +146,14 @@ impl<M> Held<M> {
         self.count
     }
 
+    /// The `most` oldest messages in line, and as many of those that have returned.
+    pub fn some_oldest(&self, most: usize) -> Vec<&M> {
+        let mut some = Vec::new();
+        self.returned.list(most, &mut some);
+        some.extend(self.entries.iter().filter_map(|entry| entry.message.as_ref()).take(most));
+        some
+    }
+
     /// Makes room for further messages. False if there is no memory for that.
     pub fn reserve(&mut self, count: usize) -> bool {
         self.entries.try_reserve(count).is_ok()

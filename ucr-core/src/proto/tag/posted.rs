@@ -266,6 +266,28 @@ impl Posted {
         self.unlist(op.index());
     }
 
+    pub fn len(&self) -> usize {
+        self.passed + self.in_line()
+    }
+
+    /// The first `most` receives, oldest first.
+    pub fn oldest(&self, most: usize) -> impl Iterator<Item = OpId> {
+        let places =
+            self.sources.iter().flat_map(|&oldest| self.listed.of_source(oldest).take(most));
+        let mut passed = Vec::from_iter(places.map(|place| &self.listed.0[place].receive));
+        passed.sort_unstable_by_key(|receive| receive.serial);
+        passed.into_iter().chain(&self.line[self.front..]).take(most).map(|receive| receive.op)
+    }
+
+    /// The filter of a receive that is waiting here.
+    pub fn filter_of(&self, serial: u64, op: OpId) -> Option<Match> {
+        let line = &self.line[self.front..];
+        match line.binary_search_by_key(&serial, |receive| receive.serial) {
+            Ok(place) => Some(line[place].filter),
+            Err(_) => self.listed.0.get(op.index()).map(|listed| listed.receive.filter),
+        }
+    }
+
     /// The receives whose filter names this source, which may be [`PeerId::ANY`], oldest first.
     pub fn naming(&mut self, source: PeerId) -> impl Iterator<Item = OpId> {
         // Each receive is listed once, whereas each peer's end would search the whole line.

@@ -65,6 +65,17 @@ impl<V> Trie<V> {
         self.0.is_none()
     }
 
+    /// Adds entries to `list` until that has `most`.
+    pub fn list<'a>(&'a self, most: usize, list: &mut Vec<&'a V>) {
+        match self.0.as_ref().filter(|_| list.len() < most).map(|node| &node.branches) {
+            Some(Branches::Leaf(entries)) => list.extend(entries.values().take(most - list.len())),
+            Some(Branches::Fork { children, .. }) => {
+                children.iter().for_each(|child| child.list(most, list));
+            }
+            None => {}
+        }
+    }
+
     /// No two entries may have the same `order`.
     pub fn insert(&mut self, usage: &Usage, pattern: Pattern, order: u64, value: V) {
         let Some(node) = &mut self.0 else {

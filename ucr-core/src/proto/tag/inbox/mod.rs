@@ -3,6 +3,7 @@
 mod admitting;
 mod announced;
 mod giving_back;
+mod listing;
 
 use ucr_transports::bulk::Descriptions;
 use ucr_transports::frame::Frame;

@@ -270,6 +270,10 @@ impl Sender {
         op.id()
     }
 
+    pub fn space_of(&self, key: usize) -> Option<Space> {
+        self.table.get(key).map(|send| send.space)
+    }
+
     pub fn enqueue(&mut self, id: OpId) {
         self.queue.push_back(id);
     }

@@ -55,7 +55,7 @@ impl Config {
         self.tcp_advertise.iter().filter_map(outside).collect()
     }
 
-    /// Why the settings do not go together, if so.
+    /// Has the settings [take effect](Self::take_effect), and says why they do not go together, if so.
     pub(crate) fn conflict(&mut self) -> Option<String> {
         self.take_effect();
         let ports = &self.tcp_port_range;

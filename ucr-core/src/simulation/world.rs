@@ -207,6 +207,8 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64) -> Self {
+        // Its faults are made on purpose, and their warnings would bury the report of a failure.
+        ucr_transports::logging::choose_level(tracing::level_filters::LevelFilter::OFF);
         let (connections, windows, operations, ended, now, trace) = Default::default();
         let (workers, mut rng) = (Vec::new(), Rng::with_seed(seed));
         let lengths =

@@ -7,13 +7,13 @@ pub use ucr_core::ByteStream;
 pub use ucr_core::inspect;
 pub use ucr_core::{
     Access, ActiveMessage, Address, Atomic, Block, Buf, Caller, Cause, Completion, Config, Context,
-    Data, Device, Endpoint, Error, ErrorKind, Facts, ForkInit, Headroom, Incoming, Job, Key, Lane,
-    Lanes, Launcher, Listener, Match, Max, Message, Min, Origin, Pack, PeerId, Plain, Portable,
-    Posted, Product, Protocol, RawRequest, Received, RecvBuffer, Reduce, Refusal, Region,
-    RemoteWindow, Request, Result, Route, Scope, SendBuffer, SendMode, Setting,
-    SharedActiveMessage, SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow,
-    SharedRequest, SharedTransfer, SharedWindow, SharedWorker, SizeRange, Sum, Traffic, Window,
-    Word, Worker,
+    Data, Device, Elements, Endpoint, Error, ErrorKind, Facts, ForkInit, Group, GroupScope,
+    Headroom, Incoming, Job, Key, Lane, Lanes, Launcher, Listener, Located, Match, Max, Message,
+    Min, Origin, Pack, PeerId, Plain, Portable, Posted, Product, Protocol, RawRequest, Received,
+    RecvBuffer, Reduce, Refusal, Region, RemoteWindow, Request, Result, Route, Scope, SendBuffer,
+    SendMode, Setting, SharedActiveMessage, SharedEndpoint, SharedGroup, SharedIncoming, SharedJob,
+    SharedListener, SharedRemoteWindow, SharedRequest, SharedTransfer, SharedWindow, SharedWorker,
+    SizeRange, Sum, Traffic, Window, Word, Worker, plain,
 };
 
 #[cfg(doctest)]

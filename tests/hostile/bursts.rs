@@ -7,18 +7,11 @@ use ucr_testkit::{Ranks, usage};
 use crate::common::{Warnings, using};
 use crate::support::{MOMENT, Member, Pair, SMALL, finish, kind, verify};
 
-/// The bytes that the allocator has handed out.
-fn allocated() -> usize {
-    // SAFETY: it only reads the allocator's counters.
-    let counters = unsafe { libc::mallinfo2() };
-    counters.uordblks + counters.hblkhd
-}
-
 #[test]
 fn a_burst_of_requests_leaves_nothing_behind() {
     const COUNT: u64 = 100_000;
     using("mm", 2).run(|rank| {
-        let (pair, before) = (Pair::join(rank), allocated());
+        let (pair, before) = (Pair::join(rank), usage::heap());
         // One that is posted again and again must not keep the last place of a table.
         let mut standing = None;
         for is_unexpected in [false, true] {
@@ -40,7 +33,7 @@ fn a_burst_of_requests_leaves_nothing_behind() {
             drop(standing.take());
             standing = pair.post(Match::tag(COUNT), 8);
             pair.linger(MOMENT);
-            allocated().saturating_sub(before) < 1 << 20
+            usage::heap().saturating_sub(before) < 1 << 20
         });
         pair.sync();
     });
@@ -60,14 +53,14 @@ fn requests_that_are_given_up_do_not_pile_up_behind_one_that_waits() {
             let stuck: Vec<_> =
                 (0..2000).map(|_| pair.peer.isend(1, vec![0_u8; 1 << 16])).collect();
             let put = remote.iput(0, vec![1_u8]);
-            let before = allocated();
+            let before = usage::heap();
             for _ in 0..50_000 {
                 pair.peer.isend(2, "no").cancel();
                 pair.peer.iflush().cancel();
                 remote.iflush().cancel();
                 pair.progress();
             }
-            let grown = allocated().saturating_sub(before);
+            let grown = usage::heap().saturating_sub(before);
             assert!(grown < 200 << 10, "{grown} more bytes are allocated");
             pair.peer.abort().unwrap();
             drop((stuck, put));

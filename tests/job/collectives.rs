@@ -1,6 +1,8 @@
 //! Every algorithm's result, at lengths on both sides of each threshold.
 
 mod arithmetic;
+mod elements;
+pub mod sequential;
 
 use ucr::{ErrorKind, Job, Lane, Match, Max, Min, Product, Sum};
 use ucr_testkit::{Ranks, check, pattern};

@@ -1,6 +1,8 @@
 //! Ranks that die, leave, dawdle or disagree.
 
+mod arguments;
 mod disagreement;
+mod timeouts;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;

@@ -4,13 +4,16 @@ mod allocation;
 mod collectives;
 mod failure;
 mod flux;
+mod groups;
 mod halo;
 mod joining;
 mod launches;
 mod limits;
+mod nonblocking;
 mod remedies;
 mod scaling;
 mod servers;
+mod shared;
 mod users;
 
 use ucr::{Error, Job, Sum};

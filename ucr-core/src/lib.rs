@@ -38,7 +38,7 @@ pub use api::headroom::Headroom;
 pub use api::key::Key;
 pub use api::listener::{Caller, Incoming, Listener};
 pub use api::message::Message;
-pub use api::plain::Plain;
+pub use api::plain::{Located, Plain};
 pub use api::portable::Portable;
 pub use api::posting::{Completion, Data, Posted};
 pub use api::raw::RawRequest;
@@ -51,7 +51,7 @@ pub use api::worker::Worker;
 pub use config::{Config, Origin, Setting};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
-pub use job::{Job, Launcher, Max, Min, Product, Reduce, Sum};
+pub use job::{Elements, Group, GroupScope, Job, Launcher, Max, Min, Product, Reduce, Sum};
 pub use lane::{Cause, Lane, Refusal};
 pub use probe::{Facts, ForkInit};
 pub use proto::id::PeerId;
@@ -64,7 +64,7 @@ pub use select::{Lanes, Protocol, Route, SizeRange, Traffic};
 #[cfg(feature = "tokio")]
 pub use shared::ByteStream;
 pub use shared::{
-    SharedActiveMessage, SharedEndpoint, SharedIncoming, SharedListener, SharedRemoteWindow,
-    SharedRequest, SharedTransfer, SharedWindow, SharedWorker,
+    SharedActiveMessage, SharedEndpoint, SharedGroup, SharedIncoming, SharedJob, SharedListener,
+    SharedRemoteWindow, SharedRequest, SharedTransfer, SharedWindow, SharedWorker,
 };
 pub use wireup::address::Address;

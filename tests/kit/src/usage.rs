@@ -38,6 +38,13 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+/// The bytes that the allocator has given out and not got back.
+pub fn heap() -> usize {
+    // SAFETY: it only reads the allocator's counters.
+    let counters = unsafe { libc::mallinfo2() };
+    counters.uordblks + counters.hblkhd
+}
+
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
 /// How often this thread has allocated, if [`Counting`] is the global allocator.

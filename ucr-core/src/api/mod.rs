@@ -5,6 +5,7 @@ pub mod active;
 pub mod buf;
 pub mod buffer;
 pub mod context;
+pub mod driving;
 pub mod ending;
 pub mod endpoint;
 pub mod giving_back;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::mem;
+use std::rc::{Rc, Weak};
 use std::task::Waker;
 use std::time::Instant;
 
@@ -20,8 +21,14 @@ pub(super) enum Waiter {
     #[default]
     None,
     Task(Waker),
+    Observer(Weak<dyn Observer>),
     /// The buffer of a request that was dropped, if it has a destructor.
     Parked(#[expect(dead_code, reason = "held for its destructor")] Option<Box<dyn Any>>),
+}
+
+/// A part of the library that goes on when an operation has ended.
+pub(crate) trait Observer {
+    fn on_end(self: Rc<Self>);
 }
 
 /// The application's closure. A success is passed in registers: a structure would be copied through
@@ -67,6 +74,9 @@ impl Due {
     pub fn tell(self) {
         match self {
             Self::Waiter(Waiter::Task(waker), _) => waker.wake(),
+            Self::Waiter(Waiter::Observer(it), _) => {
+                it.upgrade().into_iter().for_each(Observer::on_end)
+            }
             Self::Waiter(..) => {}
             Self::Call(callback, Ok(it)) => callback.succeed(it.tag, it.len, it.source),
             Self::Call(callback, Err(error)) => callback.fail(error.seen()),
@@ -128,6 +138,11 @@ impl Waiters {
             cut(&self.waiters, extent);
             cut(&self.callbacks, extent);
         }
+    }
+
+    /// For an operation that the worker has taken over, and releases by itself.
+    pub fn forget(&self, id: OpId) {
+        self.replace(id, Waiter::None);
     }
 
     pub fn leak(&self) {

@@ -14,7 +14,6 @@ pub(crate) struct ShownCollective {
     key: Option<usize>,
 }
 
-#[allow(dead_code, reason = "the collectives call it")]
 impl Worker {
     /// Shows a collective that is nonblocking, or that `blocks` the thread and has had to wait.
     ///
@@ -32,18 +31,12 @@ impl Worker {
     }
 }
 
-#[allow(dead_code, reason = "the collectives call it")]
 impl ShownCollective {
     /// Replaces the peers that its present step needs.
     pub(crate) fn set_waiting_for(&self, peers: impl IntoIterator<Item = PeerId>) {
         // The iterator may call the worker, so it is used up before the engine is entered.
         let peers = Vec::from_iter(peers);
         self.change(|shown| shown.waits_for = peers);
-    }
-
-    /// Says whether the thread is now blocked in it, as in a wait for a nonblocking one.
-    pub(crate) fn set_blocks(&self, blocks: bool) {
-        self.change(|shown| shown.blocks = blocks);
     }
 
     fn change(&self, change: impl FnOnce(&mut Collective)) {

@@ -89,7 +89,7 @@ impl Worker {
 
     /// Progresses until an operation is done.
     #[inline]
-    pub(super) fn wait_for(&self, id: OpId, deadline: Option<Instant>) -> Result<()> {
+    pub(crate) fn wait_for(&self, id: OpId, deadline: Option<Instant>) -> Result<()> {
         self.wait(
             Awaited::Operation(id),
             deadline,
@@ -110,9 +110,16 @@ impl Worker {
         );
     }
 
+    /// Like [`progress_until`](Self::progress_until), without running any of the application's code.
+    #[cold]
+    pub(crate) fn wait_quietly(&self, deadline: Instant, done: impl FnMut() -> bool) -> Result<()> {
+        let awaited = Awaited::Condition(&"end of a failed collective");
+        self.wait(awaited, Some(deadline), Callbacks::Defer, done)
+    }
+
     /// In a forked child everything is done, with an error. Within a `Pack` nothing is.
     #[inline(always)]
-    pub(super) fn is_done(&self, id: OpId) -> bool {
+    pub(crate) fn is_done(&self, id: OpId) -> bool {
         match self.inspect() {
             Ok(mut engine) => engine.node.ops().at(id).is_done(),
             Err(_) => self.context().is_forked(),

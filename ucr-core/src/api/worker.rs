@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{fmt, io};
 
 use super::active::Handlers;
@@ -178,11 +178,6 @@ impl Worker {
             #[inline(always)]
             |engine| engine.progress_expectantly(),
         )
-    }
-
-    /// Like [`progress`](Self::progress), but is sure to look at quiet peers and at the sockets.
-    pub(crate) fn poll_all(&self) -> Result<bool> {
-        self.drive(|engine| engine.poll(Duration::ZERO) | engine.progress_everywhere())
     }
 
     /// Has peers named by their rank, remembered after their end, and offered a connection.

@@ -66,7 +66,12 @@ impl Engine {
             || self.connector.has_offers();
         let sweep = (has_others || self.schedule.had_peers).then_some(self.schedule.next_sweep);
         let timeouts = self.has_deadlines().then_some(self.schedule.next_timeouts);
-        let next = sweep.into_iter().chain(timeouts).min().unwrap_or(Duration::MAX);
+        let next = sweep
+            .into_iter()
+            .chain(timeouts)
+            .chain(self.timers.next())
+            .min()
+            .unwrap_or(Duration::MAX);
         // The coarse clock lags, so a sleep that ends early would find nothing due.
         next.saturating_sub(clock::coarse()).saturating_add(Duration::from_millis(4))
     }
@@ -105,6 +110,7 @@ impl Engine {
             self.node.on_time(counted);
             self.outages.on_time(&mut self.node, counted, timeout);
         }
+        self.end_timers(now);
         self.rings.on_tick();
         self.park_idle_rings();
         self.node.has_agenda() && self.serve_agenda()

@@ -18,6 +18,7 @@ mod poll;
 mod rings;
 mod service;
 mod sleep;
+mod timers;
 mod turn;
 
 use std::collections::BTreeSet;
@@ -41,6 +42,7 @@ use self::pace::Pace;
 use self::rings::Rings;
 pub use self::service::Service;
 use self::sleep::Sleep;
+use self::timers::Timers;
 use crate::allocation;
 use crate::error::{Error, Result};
 use crate::proto::id::PeerId;
@@ -64,6 +66,7 @@ pub struct Engine {
     rings: Rings,
     pace: Pace,
     schedule: Schedule,
+    timers: Timers,
     stopwatch: Stopwatch,
     outages: Outages,
     /// The peers whose frames come on a socket.
@@ -94,6 +97,7 @@ impl Engine {
             rings: Rings::default(),
             pace: Pace::default(),
             schedule: Schedule::default(),
+            timers: Timers::default(),
             stopwatch: Stopwatch::start(),
             outages: Outages::default(),
             on_sockets: BTreeSet::new(),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ucr_transports::sys::clock::Stopwatch;
 
-use crate::{ErrorKind, Worker};
+use crate::{ErrorKind, Result, Worker};
 
 thread_local! {
     /// All of a thread's deadlines share this, so that a wait for one of them counts for the others.
@@ -67,7 +67,16 @@ impl Deadline {
 
     /// Progresses the worker until `done`, the deadline, or a failure.
     pub fn progress_until(self, worker: &Worker, mut done: impl FnMut() -> bool) {
-        let mut wait = || worker.progress_until(Some(Instant::now() + self.next_wait()), &mut done);
+        self.repeat(|until| worker.progress_until(Some(until), &mut done));
+    }
+
+    /// The same without running callbacks or handlers, for a caller that may be one.
+    pub fn progress_quietly(self, worker: &Worker, mut done: impl FnMut() -> bool) {
+        self.repeat(|until| worker.wait_quietly(until, &mut done));
+    }
+
+    fn repeat(self, mut wait: impl FnMut(Instant) -> Result<()>) {
+        let mut wait = || wait(Instant::now() + self.next_wait());
         while wait().is_err_and(|error| error.kind() == ErrorKind::TimedOut) && !self.has_passed() {
         }
     }

@@ -1,20 +1,23 @@
 //! Ranks that were started together: who they are, how to reach them, and collectives over them.
 
 mod card;
-mod collective;
+pub(crate) mod collective;
 mod deadline;
+mod group;
 mod launch;
 mod roster;
+pub(crate) mod split;
 
-use std::cell::RefCell;
 use std::fmt;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ops::Deref;
+use std::rc::Rc;
 
-pub use collective::{Max, Min, Product, Reduce, Sum};
+pub use collective::{Elements, GroupScope, Max, Min, Product, Reduce, Sum};
+pub use group::Group;
 pub use launch::Launcher;
 
 use self::card::{CARD_LEN, Card, Machine, Membership, job_error};
-use self::collective::Collectives;
+use self::collective::{Communicator, Mailroom, Member, new_id};
 use self::launch::Launch;
 use self::roster::Roster;
 use crate::log::log;
@@ -36,25 +39,12 @@ use crate::{Context, Endpoint, PeerId, Result, Worker};
 ///
 /// # Collectives
 ///
-/// Every rank calls the same collectives in the same order, with the same root, element type, length
-/// and operation. Ranks that differ get a [`Job`](crate::ErrorKind::Job) error that says how. The
-/// calls block, and progress the worker meanwhile. Their messages never match the application's
-/// receives. A rank whose call has returned `Ok` may exit at once.
-///
-/// A bad argument is an [`InvalidInput`](crate::ErrorKind::InvalidInput) error and counts as a call,
-/// so the collectives go on only if every rank's call was refused. They also go on after an
-/// [`Overflow`](crate::ErrorKind::Overflow). Any other error ends them: every rank that waits in one
-/// gets an error that names the rank at fault, and so does each later call. Endpoints to living
-/// ranks go on working. A panic inside a collective ends them in the same way. The output of a
-/// failed collective may hold partial results.
-///
-/// A slow rank is waited for without limit, with one exception: when two ranks on different nodes
-/// first talk, each waits for the other for at most `UCR_CONNECT_TIMEOUT`, or for
-/// `UCR_CALLBACK_TIMEOUT` if it cannot call the other.
+/// A job dereferences to the [`Group`] of all its ranks, whose documentation has the rules of
+/// collectives, their errors, their nonblocking forms, and the ways to make smaller groups.
 pub struct Job {
     launcher: Launcher,
-    roster: Roster,
-    collectives: RefCell<Collectives>,
+    all: Group,
+    roster: Rc<Roster>,
 }
 
 impl Job {
@@ -79,7 +69,7 @@ impl Job {
     pub fn join(worker: &Worker) -> Result<Self> {
         let config = worker.context().config();
         let launch = Launch::from_env(config)?;
-        let (launcher, me) = (launch.launcher, LocalInfo::new(worker));
+        let (launcher, me) = (launch.launcher, LocalInfo::new(worker)?);
         let (membership, table) =
             launch.gather(config, |membership| me.card(membership).encode())?;
         Self::assemble(worker, launcher, &me.card(membership), &table)
@@ -109,7 +99,7 @@ impl Job {
         size: usize,
         allgather: impl FnOnce(&[u8], &mut [u8]) -> Result<(), E>,
     ) -> Result<Self> {
-        let me = LocalInfo::new(worker);
+        let me = LocalInfo::new(worker)?;
         let card = me.card(Membership::new(rank, size, "Job::with_exchange")?);
         let mut table = vec![0; size * CARD_LEN];
         allgather(&card.encode()?, &mut table)
@@ -119,15 +109,19 @@ impl Job {
 
     fn assemble(worker: &Worker, launcher: Launcher, me: &Card<'_>, table: &[u8]) -> Result<Self> {
         let cards = card::read_table(table, me)?;
-        let roster = Roster::new(worker, me.membership, &cards)?;
-        let collectives = RefCell::new(Collectives::new(table));
+        let roster = Rc::new(Roster::new(worker, me.membership, &cards)?);
+        let ids = || cards.iter().map(|card| card.serial);
+        let mailbox = Mailroom::new(roster.clone(), ids().collect()).open(me.serial);
+        let members = ids().enumerate().map(|(job_rank, id)| Member { job_rank, id }).collect();
+        let communicator = Communicator::new(mailbox, me.membership.rank, members);
+        let all = Group { communicator, orphans: Rc::default() };
         log!(
             info,
             "joined as rank {} of {} (launcher: {launcher})",
             me.membership.rank,
             cards.len()
         );
-        Ok(Self { launcher, roster, collectives })
+        Ok(Self { launcher, all, roster })
     }
 
     /// This process's number, below [`size`](Self::size).
@@ -193,6 +187,15 @@ impl Job {
     }
 }
 
+impl Deref for Job {
+    type Target = Group;
+
+    #[inline]
+    fn deref(&self) -> &Group {
+        &self.all
+    }
+}
+
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Job")
@@ -211,14 +214,13 @@ struct LocalInfo {
 }
 
 impl LocalInfo {
-    fn new(worker: &Worker) -> Self {
-        static JOINS: AtomicU32 = AtomicU32::new(0);
+    fn new(worker: &Worker) -> Result<Self> {
         let facts = worker.context().basic_facts();
-        Self {
-            serial: JOINS.fetch_add(1, Ordering::Relaxed),
+        Ok(Self {
+            serial: new_id()?,
             machine: Machine::new(facts.boot_id, facts.host_name.as_deref()),
             address: worker.address().to_bytes(),
-        }
+        })
     }
 
     fn card(&self, membership: Membership) -> Card<'_> {

@@ -199,6 +199,15 @@ impl Delivery {
         op
     }
 
+    /// Starts a flush that waits for no operation, and so reports the failure of none.
+    pub fn await_receipt(&mut self, wire: &mut Wire, ops: &mut Ops) -> OpId {
+        let op = ops.create(wire.id(), 0, Memory::EMPTY);
+        self.awaiting_receipt.push_back((op, self.sent));
+        self.ask(wire);
+        self.finish_confirmed(ops);
+        op
+    }
+
     pub fn is_flushing(&self) -> bool {
         !self.awaiting_operations.is_empty()
     }

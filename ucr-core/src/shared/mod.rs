@@ -9,6 +9,7 @@ mod closures;
 mod ending;
 mod endpoint;
 mod executor;
+mod group;
 mod listener;
 #[cfg(all(test, loom))]
 mod models;
@@ -24,6 +25,7 @@ mod worker;
 
 pub use active::SharedActiveMessage;
 pub use endpoint::SharedEndpoint;
+pub use group::{SharedGroup, SharedJob};
 pub use listener::{SharedIncoming, SharedListener};
 pub use request::SharedRequest;
 #[cfg(feature = "tokio")]

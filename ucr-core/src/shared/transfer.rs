@@ -133,7 +133,7 @@ impl<B> Lent<B> {
         unsafe { (*self.0.0.get()).as_ref().unwrap_unchecked() }
     }
 
-    fn buffer(&mut self) -> &mut B {
+    pub(super) fn buffer(&mut self) -> &mut B {
         // SAFETY: until the request ends, the `Lent` alone reaches the cell, and the buffer is in it.
         unsafe { (*self.0.0.get()).as_mut().unwrap_unchecked() }
     }

@@ -179,6 +179,14 @@ impl SharedWorker {
         })
     }
 
+    /// Queues a call that may make objects on the progress thread.
+    pub(super) fn call<R: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Executor, &Worker) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        self.0.call(call)
+    }
+
     /// Runs `call` on the progress thread, for whatever the shared handles do not offer. Other
     /// operations wait for it, except while it waits for a shared request itself. If it panics, the
     /// request ends in an error and the thread goes on.

@@ -5,84 +5,117 @@
 //! watches one that it does not wait for, because a rank may exit once its own call has returned.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::communicator::Execution;
-use super::watch::GRACE;
+use super::agreement::GRACE;
+use super::communicator::Communicator;
+use super::schedule::{self, distances};
 use super::wire::{Report, Topic};
-use super::{distances, reduce};
 use crate::job::deadline::Deadline;
 use crate::proto::id::Space;
-use crate::{Error, ErrorKind};
+use crate::{Endpoint, Error, ErrorKind, Request};
 
-impl Execution<'_> {
+impl Communicator {
     /// The error for a message that a rank in the same call would not send.
     #[cold]
-    pub fn malformed(&self, rank: usize) -> Error {
-        let name = self.call.name();
+    pub(super) fn malformed(&self, rank: usize) -> Error {
+        let (name, rank) = (self.call().name(), self.job_rank(rank));
         let text = format!("{name} failed: a message from rank {rank} does not fit its call");
-        Error::new(ErrorKind::Protocol, text)
+        Error::new(ErrorKind::Protocol, text).with_rank(rank)
     }
 
     /// The error to report when a transfer with `rank` has failed.
     #[cold]
-    pub fn blame(&self, rank: usize, error: &Error) -> Error {
+    pub(super) fn blame(&self, rank: usize, error: Error) -> Error {
         let what = match error.kind() {
-            ErrorKind::Truncated { .. } => return self.malformed(rank),
-            ErrorKind::Forked => return error.clone(),
+            ErrorKind::Forked => return error,
             ErrorKind::Closed => "has left",
             ErrorKind::PeerLost | ErrorKind::Unreachable => "is lost",
             _ => "cannot be served",
         };
-        self.reported_cause().unwrap_or_else(|| {
-            let (name, number) = (self.call.name(), self.number);
+        let rank = self.job_rank(rank);
+        // Otherwise a rank that is in many groups would be waited for once for each.
+        let is_news = self.mailroom.mourned.borrow_mut().insert(rank);
+        self.reported_cause(if is_news { GRACE } else { Duration::ZERO }).unwrap_or_else(|| {
+            let (name, number) = (self.call().name(), self.number());
             let text = format!("{name} (call {number}) failed: rank {rank} {what}: {error}");
-            Error::new(error.kind(), text)
+            Error::new(error.kind(), text).with_rank(rank).caused_by(error)
         })
     }
 
     /// A failure that came before the one that this rank has just met, if news of one comes soon.
-    pub fn reported_cause(&self) -> Option<Error> {
-        let deadline = Instant::now() + GRACE;
+    pub(super) fn reported_cause(&self, patience: Duration) -> Option<Error> {
+        let deadline = Instant::now() + patience;
         loop {
             if let Err(cause) = self.check_for_failure() {
                 return Some(cause);
-            } else if !self.take_report(deadline) {
+            } else if !self.mailroom.collect(&self.worker, deadline) {
                 return self.check_for_failure().err();
             }
         }
     }
 
-    /// Reports to the ranks that may be waiting for this one, or will pass the news on.
+    /// Reports to the ranks that may be waiting for this one, or will pass the news on, and to `also`.
     ///
     /// A partner that is not connected yet needs this rank to progress, which the application may
     /// never do again, so this waits for it as long as closing would.
     #[cold]
-    pub fn announce(&self, topic: Topic, error: &Error) {
-        let (tag, mut buffer) =
-            (self.communicator.tags.report(self.number), [0; Report::MAX_BYTES]);
-        let report = Report::encode(self.call, topic, &error.to_string(), &mut buffer);
-        let tell = |rank| {
-            let peer = self.roster.endpoint(rank).ok()?.in_space(Space::Collective);
-            Some((peer.isend(tag, report.to_vec()), peer.connected()))
-        };
-        let told: Vec<_> = self.partners().into_iter().filter_map(tell).collect();
-        let worker = &self.roster.worker;
-        let deadline = Deadline::after(worker.context().config().close_timeout);
+    pub(super) fn announce(
+        &self,
+        topic: Topic,
+        error: &Error,
+        also: impl IntoIterator<Item = usize>,
+    ) {
+        let text = error.to_string();
+        let tell = |rank| self.tell(rank, topic, error.rank(), &text);
+        let told = self.partners(also).into_iter().filter_map(tell);
+        let mut told = Vec::from_iter(told.map(|(peer, send)| (peer.connected(), send)));
+        let deadline = Deadline::after(self.worker.context().config().close_timeout);
         // The error is returned whether or not the partners could be told.
-        deadline.progress_until(worker, || {
-            told.iter().all(|(send, connected)| send.is_done() && connected.is_done())
+        deadline.progress_quietly(&self.worker, || {
+            while told.pop_if(|(connected, send)| connected.is_done() && send.is_done()).is_some() {
+            }
+            told.is_empty()
         });
+    }
+
+    /// A report on the present call.
+    pub(super) fn report(&self, topic: Topic) -> Report {
+        let (job_rank, number, call) = (self.job_rank(self.at.rank), self.number(), self.call());
+        Report { job_rank, number, call, topic, culprit: None, text: String::new() }
+    }
+
+    /// Starts to send one.
+    pub(super) fn tell(
+        &self,
+        rank: usize,
+        topic: Topic,
+        culprit: Option<usize>,
+        text: &str,
+    ) -> Option<(Endpoint, Request<(), Vec<u8>>)> {
+        let member = self.members[rank];
+        let peer = self.roster.endpoint(member.job_rank).ok()?.in_space(Space::Collective);
+        let report = Report { culprit, text: text.into(), ..self.report(topic) };
+        let send =
+            peer.isend(self.mailroom.tags_of(member.job_rank).report(), report.encode(member.id));
+        Some((peer, send))
     }
 
     /// The ranks that a collective pairs with this one, or has paired before. Without a report, they
     /// would take this rank for the first to fail when it exits.
-    fn partners(&self) -> BTreeSet<usize> {
-        let around = distances(self.size).flat_map(|it| [self.above(it), self.below(it)]);
-        let in_trees = [0, self.call.root()].map(|root| reduce::partners(self, root));
-        let known = (0..self.size).filter(|&rank| self.communicator.peers[rank].get().is_some());
-        let reports = self.communicator.reports.borrow();
-        let reporting = reports.iter().map(|report| report.rank);
-        around.chain(in_trees.into_iter().flatten()).chain(known).chain(reporting).collect()
+    pub(super) fn partners(&self, also: impl IntoIterator<Item = usize>) -> BTreeSet<usize> {
+        let at = self.at;
+        let mut ranks = BTreeSet::from_iter(also);
+        // A call that is refused has no root of its own, but may have named one.
+        for root in [Some(0), self.call().root(), ranks.first().copied()].into_iter().flatten() {
+            ranks.extend(schedule::partners(at, root));
+        }
+        ranks.extend(distances(at.size).flat_map(|it| [at.above(it), at.below(it)]));
+        ranks.extend((0..at.size).filter(|&rank| self.peers[rank].get().is_some()));
+        ranks.extend(
+            self.mailbox.reports.borrow().iter().filter_map(|it| self.rank_of(it.job_rank)),
+        );
+        ranks.remove(&at.rank);
+        ranks
     }
 }

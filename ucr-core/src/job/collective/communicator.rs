@@ -1,230 +1,186 @@
-//! The state that a job's collectives share, and the execution of one call.
+//! What a group's collectives keep from call to call, and how a call begins and ends.
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
-use std::panic::{self, AssertUnwindSafe};
-use std::time::Instant;
+use std::panic;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
 
-use siphasher::sip::SipHasher13;
-
-use super::call::Call;
+use super::agreement::Unverified;
+use super::arguments::Reason;
+use super::call::{Call, Collective};
 use super::history::History;
-use super::transfer::{Peer, Staging};
-use super::wire::{OVERFLOWED, Report, Tags, Topic};
-use crate::job::card::{CARD_LEN, job_error};
+use super::mailroom::{Mailbox, Mailroom};
+use super::queue::Queue;
+use super::run::Run;
+use super::schedule::Position;
+use super::transfer::Peer;
+use super::wire::Topic;
+use crate::job::card::job_error;
 use crate::job::roster::Roster;
-use crate::{Error, ErrorKind, Result};
+use crate::proto::id::Space;
+use crate::{Error, ErrorKind, Result, Worker};
 
-/// A rank checks for leftover messages and for reports at least once in this many calls, even if it
-/// never waits long. Otherwise unread reports would pile up in its worker.
-const CALLS_PER_CHECK: u64 = 256;
-
-/// What a job's collectives keep from call to call.
-pub struct Communicator {
-    pub tags: Tags,
-    /// By rank. An endpoint is here once it is connected.
-    pub peers: Vec<OnceCell<Peer>>,
-    pub uses_network: Cell<bool>,
-    /// The ranks that the present call has talked to over a network.
-    pub on_network: RefCell<Vec<usize>>,
-    pub staging: Box<Staging>,
-    pub history: History,
-    /// Other ranks' reports, kept until this one has reached the calls that they are about.
-    pub reports: RefCell<Vec<Report>>,
-    /// When a wait next checks for failures. It is kept between waits, so that a quick wait never
-    /// reads the clock.
-    pub next_check: Cell<Instant>,
-    /// What the previous call could not verify.
-    unverified: Cell<Unverified>,
-    failure: OnceCell<Error>,
+/// A rank of a group.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub job_rank: usize,
+    /// By this that rank knows the group. Each rank chooses its own, so no two groups are confused.
+    pub id: u32,
 }
 
-/// Whether a call that succeeded may still have differed from another rank's. A broadcast or a
-/// reduce may, because a rank finishes those without hearing from every other.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Unverified {
-    None,
-    HeardFromSome,
-    HeardFromNobody,
+/// One rank's side of a group. Its calls run one after another.
+pub struct Communicator {
+    pub(super) this: Weak<Self>,
+    pub(super) at: Position,
+    pub members: Vec<Member>,
+    pub roster: Rc<Roster>,
+    pub mailroom: Rc<Mailroom>,
+    pub(super) mailbox: Mailbox,
+    /// The roster's worker, with the collectives' tags.
+    pub(super) worker: Worker,
+    /// By rank. An endpoint is here once it is connected.
+    pub(super) peers: Vec<OnceCell<Peer>>,
+    pub(super) uses_network: Cell<bool>,
+    pub(super) history: History,
+    /// Borrowed for as long as a step is being taken, and for the whole of a blocking call.
+    pub(super) run: RefCell<Run>,
+    pub(super) queue: Queue,
+    /// `UCR_COLLECTIVE_TIMEOUT`, unless that is off.
+    pub(super) timeout: Option<Duration>,
+    /// When a wait next checks for failures. It is kept between waits, so that a quick wait never
+    /// reads the clock.
+    pub(super) next_check: Cell<Instant>,
+    /// What the previous call could not verify.
+    pub(super) unverified: Cell<Unverified>,
+    pub(super) failure: OnceCell<Error>,
 }
 
 impl Communicator {
-    pub fn new(table: &[u8]) -> Self {
-        Self {
-            tags: Tags::new(SipHasher13::new().hash(table)),
-            peers: table.chunks(CARD_LEN).map(|_| OnceCell::new()).collect(),
+    /// `members` has this rank at `rank`, under the id of `mailbox`.
+    pub fn new(mailbox: Mailbox, rank: usize, members: Vec<Member>) -> Rc<Self> {
+        let (roster, mailroom) = (mailbox.mailroom.roster.clone(), mailbox.mailroom.clone());
+        let node = roster.nodes[roster.membership.rank];
+        let is_one_node = members.iter().all(|member| roster.nodes[member.job_rank] == node);
+        let timeout = roster.worker.context().config().collective_timeout;
+        Rc::new_cyclic(|this| Self {
+            this: this.clone(),
+            at: Position { rank, size: members.len(), is_one_node },
+            peers: members.iter().map(|_| OnceCell::new()).collect(),
+            members,
+            worker: roster.worker.in_space(Space::Collective),
+            roster,
+            mailroom,
+            mailbox,
             uses_network: Cell::new(false),
-            on_network: RefCell::default(),
-            staging: Box::default(),
             history: History::new(),
-            reports: RefCell::default(),
+            run: RefCell::default(),
+            queue: Queue::default(),
+            timeout: Some(timeout).filter(|&timeout| timeout != Duration::MAX),
             next_check: Cell::new(Instant::now()),
             unverified: Cell::new(Unverified::None),
             failure: OnceCell::new(),
+        })
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.at.rank
+    }
+
+    /// Errors name every rank by its number in the job.
+    pub(super) fn job_rank(&self, rank: usize) -> usize {
+        self.members[rank].job_rank
+    }
+
+    pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
+        match self.members.get(job_rank) {
+            Some(member) if member.job_rank == job_rank => Some(job_rank),
+            _ => self.members.iter().position(|member| member.job_rank == job_rank),
         }
+    }
+
+    /// The number of the call that is running, or else of the last one.
+    #[inline(always)]
+    pub(super) fn number(&self) -> u64 {
+        self.history.latest()
     }
 
     #[inline(always)]
-    pub fn run(
-        &self,
-        roster: &Roster,
-        call: Call,
-        algorithm: impl FnOnce(&Execution<'_>) -> Result<()>,
-    ) -> Result<()> {
-        if let Some(failure) = self.failure.get() {
-            return Err(failure.clone());
-        }
-        let execution = self.execution(roster, self.history.record(call), call);
-        // A panic leaves messages half exchanged, and other ranks waiting for the rest.
-        match panic::catch_unwind(AssertUnwindSafe(|| {
-            algorithm(&execution).and_then(|()| execution.end())
-        })) {
-            Ok(Ok(())) if execution.has_overflowed() => execution.overflow_verdict(),
-            Ok(Ok(())) => Ok(()),
-            Ok(Err(failure)) => Err(execution.fail(failure)),
-            Err(payload) => execution.fail_in_panic(payload),
-        }
+    pub(super) fn call(&self) -> Call {
+        self.history.latest_call()
     }
 
-    /// Counts a call with a bad argument, and tells the ranks that may be waiting in a good one.
+    #[inline(always)]
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    /// A refused call counts like any other, so that a later one is not taken for it.
     #[cold]
-    pub fn refuse(&self, roster: &Roster, error: &Error) {
-        if self.failure.get().is_some() {
-            return;
-        }
-        let execution = self.execution(roster, self.history.record_refusal(error), Call::REFUSED);
+    pub fn refuse(&self, collective: Collective, root: usize, reason: Reason) -> Error {
+        let error = Error::new(ErrorKind::InvalidInput, format!("{}: {reason}", collective.name()));
+        self.count_refusal(collective, root, error)
+    }
+
+    /// Takes the turn of a refused call, and tells the ranks that may be waiting in a good one.
+    #[cold]
+    pub(super) fn run_refusal(
+        &self,
+        collective: Collective,
+        root: usize,
+        error: &Error,
+    ) -> Result<()> {
+        self.history.record_refusal(error);
         self.unverified.set(Unverified::HeardFromNobody);
-        match execution.check_for_failure() {
-            Ok(()) => execution.announce(Topic::Refused, error),
-            Err(failure) => _ = execution.fail(failure),
-        }
+        self.check_for_failure()?;
+        // The root of a gather waits for ranks that need not be its partners, and may be any rank.
+        let is_gather = matches!(collective, Collective::Gather | Collective::Gatherv);
+        let roots = match root < self.at.size {
+            true => root..root + 1,
+            false => 0..if is_gather { self.at.size } else { 0 },
+        };
+        self.announce(Topic::Refused, error, roots);
+        Ok(())
     }
 
+    /// The result of a call whose steps have all succeeded.
     #[inline(always)]
-    fn execution<'a>(&'a self, roster: &'a Roster, number: u64, call: Call) -> Execution<'a> {
-        Execution {
-            rank: roster.membership.rank,
-            size: roster.membership.size,
-            number,
-            call,
-            tag: Cell::new(self.tags.data(number)),
-            has_received: Cell::new(false),
-            communicator: self,
-            roster,
-        }
-    }
-}
-
-/// One rank's execution of one collective call.
-pub struct Execution<'a> {
-    pub rank: usize,
-    pub size: usize,
-    pub number: u64,
-    pub call: Call,
-    /// The tag of the data that this rank sends. [`OVERFLOWED`] stays in it once it is set.
-    pub tag: Cell<u64>,
-    pub has_received: Cell<bool>,
-    pub communicator: &'a Communicator,
-    pub roster: &'a Roster,
-}
-
-impl Execution<'_> {
-    /// The rank `distance` above this one, around the ring. `distance` is at most the size.
-    #[inline]
-    pub fn above(&self, distance: usize) -> usize {
-        let rank = self.rank + distance;
-        if rank < self.size { rank } else { rank - self.size }
-    }
-
-    #[inline]
-    pub fn below(&self, distance: usize) -> usize {
-        self.above(self.size - distance)
-    }
-
-    /// Flags all data that this rank sends from now on, so that every rank which gets the
-    /// overflowed value learns of the overflow.
-    #[inline]
-    pub fn mark_overflow(&self) {
-        self.tag.set(self.tag.get() | OVERFLOWED);
-    }
-
-    #[inline(always)]
-    fn has_overflowed(&self) -> bool {
-        self.tag.get() & OVERFLOWED != 0
+    pub(super) fn verdict(&self, run: &Run) -> Result<()> {
+        if run.has_overflowed() { self.overflow_verdict() } else { Ok(()) }
     }
 
     #[cold]
     fn overflow_verdict(&self) -> Result<()> {
-        if self.call.has_root() && self.call.root() != self.rank {
+        let call = self.call();
+        if call.root().is_some_and(|root| root != self.at.rank) {
             return Ok(());
         }
-        let text = format!(
-            "{} overflowed: use a wider type, or a closure that wraps or saturates",
-            self.call
-        );
+        let text =
+            format!("{call} overflowed: use a wider type, or a closure that wraps or saturates");
         Err(Error::new(ErrorKind::Overflow, text))
     }
 
-    /// The last step of a call whose transfers have all succeeded.
-    #[inline(always)]
-    fn end(&self) -> Result<()> {
-        if self.communicator.uses_network.get() {
-            self.await_delivery()?;
-        }
-        if self.call.has_root()
-            || self.communicator.unverified.get() != Unverified::None
-            || self.number.is_multiple_of(CALLS_PER_CHECK)
-        {
-            return self.check_agreement();
-        }
-        Ok(())
-    }
-
-    /// Checks for messages that a call with a root, this one or the previous, did not expect.
-    ///
-    /// A rank that receives in one such call after another checks only as often as a wait would.
-    /// Checking more often would cost: its senders may be far ahead, and a check copies their
-    /// messages into allocated memory.
-    fn check_agreement(&self) -> Result<()> {
-        let unverified = match (self.call.has_root(), self.has_received.get()) {
-            (false, _) => Unverified::None,
-            (true, true) => Unverified::HeardFromSome,
-            (true, false) => Unverified::HeardFromNobody,
-        };
-        let earlier = self.communicator.unverified.replace(unverified);
-        let is_due = || {
-            self.number.is_multiple_of(CALLS_PER_CHECK)
-                && (unverified == Unverified::None || self.restart_check_timer_if_due())
-        };
-        match (earlier, unverified) {
-            (Unverified::HeardFromNobody, Unverified::HeardFromNobody) => {
-                // This rank has only sent, twice in a row, so another rank may believe itself the
-                // root unnoticed. Polling every peer finds its messages. On shared memory that is
-                // skipped while one call merely repeats.
-                let call = |age| self.communicator.history.call(self.number.saturating_sub(age));
-                if self.communicator.uses_network.get() || call(1) != call(2) {
-                    self.roster.worker.poll_all()?;
-                }
-                self.check_leftovers()
-            }
-            _ if is_due() => self.check_leftovers(),
-            (Unverified::None | Unverified::HeardFromSome, Unverified::HeardFromSome) => Ok(()),
-            _ => self.check_oldest_message(),
-        }
-    }
-
-    /// Ends the job's collectives.
+    /// Ends the group's collectives. Nothing touches the running call's memory afterwards.
     #[cold]
-    fn fail(&self, failure: Error) -> Error {
-        self.communicator.failure.get_or_init(|| failure.clone());
-        self.announce(Topic::Failed(failure.kind()), &failure);
+    pub(super) fn fail(&self, run: &mut Run, failure: Error) -> Error {
+        run.give_up(&self.worker);
+        if self.failure.set(failure.clone()).is_ok() {
+            self.announce(Topic::Failed(failure.kind()), &failure, self.call().root());
+        }
+        self.end_queued(&failure);
         failure
     }
 
+    /// A panic leaves messages half exchanged, and other ranks waiting for the rest.
     #[cold]
-    fn fail_in_panic(&self, payload: Box<dyn Any + Send>) -> ! {
-        let (name, rank) = (self.call.name(), self.rank);
-        self.fail(job_error(format!("{name} failed: rank {rank} panicked in it")));
+    pub(super) fn fail_in_panic(&self, run: &mut Run, payload: Box<dyn Any + Send>) -> ! {
+        self.fail(run, self.own_fault("panicked in it"));
         panic::resume_unwind(payload)
+    }
+
+    pub(super) fn own_fault(&self, what: &str) -> Error {
+        let (name, rank) = (self.call().name(), self.job_rank(self.at.rank));
+        job_error(format!("{name} failed: rank {rank} {what}")).with_rank(rank)
     }
 }

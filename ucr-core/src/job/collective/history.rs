@@ -23,19 +23,26 @@ impl History {
         Self { latest: Cell::new(0), calls, refusal: RefCell::new(None) }
     }
 
-    /// Returns the call's number.
     #[inline(always)]
-    pub fn record(&self, call: Call) -> u64 {
+    pub fn latest(&self) -> u64 {
+        self.latest.get()
+    }
+
+    #[inline(always)]
+    pub fn latest_call(&self) -> Call {
+        self.calls[self.latest.get() as usize % REMEMBERED_CALLS].get()
+    }
+
+    #[inline(always)]
+    pub fn record(&self, call: Call) {
         let number = self.latest.get() + 1;
         self.latest.set(number);
         self.calls[number as usize % REMEMBERED_CALLS].set(call);
-        number
     }
 
-    pub fn record_refusal(&self, error: &Error) -> u64 {
-        let number = self.record(Call::REFUSED);
-        self.refusal.replace(Some((number, error.clone())));
-        number
+    pub fn record_refusal(&self, error: &Error) {
+        self.record(Call::REFUSED);
+        self.refusal.replace(Some((self.latest(), error.clone())));
     }
 
     pub fn call(&self, number: u64) -> Option<Call> {
@@ -61,8 +68,11 @@ pub fn describe_refusal(reason: impl std::fmt::Display) -> String {
 pub fn disagreement(number: u64, mut sides: [(usize, String); 2]) -> Error {
     sides.sort();
     let [(low, low_call), (high, high_call)] = sides;
+    let high_call =
+        if high_call == low_call { "the same with other counts".into() } else { high_call };
     job_error(format!(
         "the ranks disagree: rank {low}'s call {number} is {low_call}, but rank {high}'s call \
          {number} is {high_call}; all ranks must make the same collective calls in the same order"
     ))
+    .with_rank(low)
 }

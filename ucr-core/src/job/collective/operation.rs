@@ -2,11 +2,13 @@
 
 use std::any::type_name;
 
-/// An associative operation, for [`Job::reduce`](crate::Job::reduce) and
-/// [`Job::allreduce`](crate::Job::allreduce). It need not be commutative.
+use crate::Located;
+
+/// An associative operation, for [`allreduce`](crate::Group::allreduce) and the other reductions. It need
+/// not be commutative.
 ///
 /// [`Sum`], [`Product`], [`Min`] and [`Max`] implement it for all integers and floats, and so does
-/// any `Fn(T, T) -> T`.
+/// any `Fn(T, T) -> T`. `Min` and `Max` also do for a [`Located`] number.
 ///
 /// ```
 /// # use ucr_core as ucr;
@@ -70,6 +72,13 @@ macro_rules! implement {
     };
 }
 
+/// The one whose value `beats` the other's, or else the one with the lower location.
+#[inline(always)]
+fn located<T: Copy>(a: Located<T>, b: Located<T>, beats: impl Fn(T, T) -> bool) -> Located<T> {
+    let is_tie = || !beats(a.value(), b.value());
+    if beats(b.value(), a.value()) || is_tie() && b.location() < a.location() { b } else { a }
+}
+
 macro_rules! integers {
     ($($number:ty)*) => {$(
         // A sum falls exactly if its second term is negative. Unlike `checked_add`, this vectorizes.
@@ -79,6 +88,8 @@ macro_rules! integers {
             overflows if a.checked_mul(b).is_none());
         implement!(Min for $number, |a, b| a.min(b));
         implement!(Max for $number, |a, b| a.max(b));
+        implement!(Min for Located<$number>, |a, b| located(a, b, |a, b| a < b));
+        implement!(Max for Located<$number>, |a, b| located(a, b, |a, b| a > b));
     )*};
 }
 integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
@@ -91,9 +102,13 @@ macro_rules! floats {
         implement!(Product for $number, |a, b| if (a * b).is_nan() { <$number>::NAN } else { a * b });
         implement!(Min for $number, |a, b| if b < a || b.is_nan() { b } else { a });
         implement!(Max for $number, |a, b| if b > a || b.is_nan() { b } else { a });
+        implement!(Min for Located<$number>, |a, b| located(a, b, |a, b| a < b || a.is_nan() && !b.is_nan()));
+        implement!(Max for Located<$number>, |a, b| located(a, b, |a, b| a > b || a.is_nan() && !b.is_nan()));
     )*};
 }
 floats!(f32 f64);
+#[cfg(feature = "half")]
+floats!(half::f16 half::bf16);
 
 /// An operation, as far as ranks can compare it. All closures count as equal, because a closure's
 /// type means nothing in another program, and the same closure written twice has two types.

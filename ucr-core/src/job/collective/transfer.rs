@@ -4,262 +4,346 @@
 //! one that is due. To prove it, every tag holds the call's number, and the first message of a call
 //! from one rank to another starts with the [`Call`]. Short data shares that message.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::ptr::slice_from_raw_parts_mut;
+use std::slice;
 
 use ucr_transports::copy::copy;
 
 use super::call::Call;
-use super::communicator::Execution;
-use super::wait::Wait;
-use super::wire::{OVERFLOWED, Topic};
-use crate::api::buffer::as_bytes;
-use crate::proto::id::Space;
-use crate::{
-    Endpoint, Error, ErrorKind, Lane, Match, Plain, Received, Request, Result, Scope, Worker,
-};
+use super::communicator::Communicator;
+use super::run::Run;
+use super::schedule::{Span, Step, Transfer};
+use super::wire::{OVERFLOWED, Tags, Topic};
+use crate::proto::id::{OpId, Space};
+use crate::{Endpoint, ErrorKind, Lane, Received, Result, Worker};
 
-/// Up to this many bytes are received by a blocking call, which is the quickest. Longer data is
-/// not, because such a call has to copy its buffer if it times out halfway.
-const SHORT_BYTES: usize = 16 << 10;
 /// Up to this many bytes, copying data behind its call costs less than a second message does.
 const JOINED_BYTES_IN_MEMORY: usize = 512;
 const JOINED_BYTES_ON_NETWORK: usize = 8 << 10;
-const STAGING_BYTES: usize = Call::BYTES + JOINED_BYTES_ON_NETWORK;
 
 pub struct Peer {
     pub endpoint: Endpoint,
+    /// Those that it receives by.
+    tags: Tags,
     /// `try_send` is used only if this is set. Other lanes may hold back the end of a message until
     /// the worker next progresses, which may be long after the collective has returned.
     shares_memory: bool,
+    /// Both ends of a connection have the same.
     joined_bytes: usize,
     /// The numbers of the latest calls in which this rank sent to it, and received from it.
     pub sent_in: Cell<u64>,
     received_in: Cell<u64>,
+    /// Room for a call that comes without data.
+    call: Cell<[u8; Call::BYTES]>,
 }
 
-/// Room for a call and the data that shares its message.
+/// Room for calls and the data that shares their messages.
+#[derive(Default)]
 pub struct Staging {
-    outgoing: RefCell<[u8; STAGING_BYTES]>,
-    incoming: RefCell<[u8; STAGING_BYTES]>,
+    incoming: Vec<u8>,
+    outgoing: Vec<Vec<u8>>,
 }
 
-impl Default for Staging {
-    fn default() -> Self {
-        Self { outgoing: [0; STAGING_BYTES].into(), incoming: [0; STAGING_BYTES].into() }
+/// An operation of the running call.
+pub struct Flight {
+    pub id: OpId,
+    pub rank: usize,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    Connection(Endpoint),
+    /// With the copy that it is sent from, if it starts with the call.
+    Send(Option<Vec<u8>>),
+    Receive {
+        expected: Expected,
+        may_time_out: bool,
+    },
+}
+
+/// What a receive has to get.
+#[derive(Clone, Copy)]
+enum Expected {
+    /// The call, for a part of this length, and then the data if that is joined to it.
+    Opening {
+        whole: usize,
+        joined: Option<Span>,
+    },
+    Data {
+        bytes: usize,
+    },
+}
+
+impl Flight {
+    /// What to tell the rank if this takes long. One that is not connected cannot be told.
+    pub fn topic(&self) -> Option<Topic> {
+        match self.purpose {
+            Purpose::Connection(_) => None,
+            Purpose::Send(_) => Some(Topic::Sending),
+            Purpose::Receive { .. } => Some(Topic::Receiving),
+        }
+    }
+
+    pub fn give_up(self, worker: &Worker) {
+        worker
+            .give_up(self.id, matches!(self.purpose, Purpose::Receive { may_time_out: true, .. }));
     }
 }
 
-impl Execution<'_> {
-    #[inline]
-    pub fn send<T: Plain>(&self, to: usize, data: &[T]) -> Result<()> {
-        self.send_bytes(to, as_bytes(data))
-    }
-
-    #[inline]
-    pub fn recv<T: Plain>(&self, from: usize, data: &mut [T]) -> Result<()> {
-        self.recv_bytes(from, as_bytes_mut(data))
-    }
-
-    /// Sends and receives at once, so that a cycle of ranks cannot deadlock.
-    #[inline]
-    pub fn exchange<T: Plain>(
-        &self,
-        to: usize,
-        outgoing: &[T],
-        from: usize,
-        incoming: &mut [T],
-    ) -> Result<()> {
-        self.exchange_bytes(to, as_bytes(outgoing), from, as_bytes_mut(incoming))
-    }
-
-    /// Both ends of a connection give the same answer.
-    pub fn shares_memory(&self, rank: usize) -> Result<bool> {
-        Ok(self.peer(rank)?.shares_memory)
-    }
-
-    // The functions on bytes hold the engine's inlined fast paths, and so are not compiled for each
-    // type.
-    fn send_bytes(&self, to: usize, data: &[u8]) -> Result<()> {
-        self.send_during(to, data, || Ok(()))
-    }
-
-    fn exchange_bytes(
-        &self,
-        to: usize,
-        outgoing: &[u8],
-        from: usize,
-        incoming: &mut [u8],
-    ) -> Result<()> {
-        self.send_during(to, outgoing, || self.recv_bytes(from, incoming))
-    }
-
-    /// Starts to send, runs `meanwhile`, and then waits for the send.
+impl Communicator {
+    /// False if the step has to be taken again, once the rank is connected.
     #[inline(always)]
-    fn send_during(
+    pub(super) fn send(&self, run: &mut Run, transfer: Transfer) -> Result<bool> {
+        let Transfer { rank, data, whole } = transfer;
+        let Some(peer) = self.peers[rank].get() else { return self.connect(run, rank) };
+        let number = self.number();
+        let tag = peer.tags.data(number) | if run.spoils_others { OVERFLOWED } else { 0 };
+        // SAFETY: the schedule writes nothing there until the round's transfers have ended.
+        let mut data = Some(unsafe { &*run.bytes(data) });
+        if peer.sent_in.replace(number) != number {
+            let (call, joined) =
+                (self.opening(whole), data.take_if(|it| it.len() <= peer.joined_bytes));
+            let joined = joined.unwrap_or_default();
+            if !(peer.shares_memory && self.try_open(rank, peer, tag, call, joined)?) {
+                self.open(run, (rank, peer), tag, call, joined)?;
+            }
+        }
+        data.map_or(Ok(()), |data| self.send_bare(run, (rank, peer), tag, data)).map(|()| true)
+    }
+
+    /// The call as a message starts with it.
+    #[inline(always)]
+    fn opening(&self, whole: usize) -> Call {
+        let call = self.call();
+        if call.collective().has_private_counts() { call.with_count(whole) } else { call }
+    }
+
+    #[inline(always)]
+    fn try_open(
         &self,
-        to: usize,
+        rank: usize,
+        peer: &Peer,
+        tag: u64,
+        call: Call,
         data: &[u8],
-        mut meanwhile: impl FnMut() -> Result<()>,
-    ) -> Result<()> {
-        let peer = self.peer(to)?;
-        if peer.sent_in.replace(self.number) == self.number {
-            return self.send_messages(to, peer, &[data], &mut meanwhile);
-        }
-        self.note_lane(to, peer);
-        if data.len() > peer.joined_bytes {
-            return self.send_messages(to, peer, &[&self.call.to_bytes(), data], &mut meanwhile);
-        }
-        let mut staging = self.communicator.staging.outgoing.borrow_mut();
-        let message = &mut staging[..Call::BYTES + data.len()];
-        message[..Call::BYTES].copy_from_slice(&self.call.to_bytes());
-        copy_short(data, &mut message[Call::BYTES..]);
-        if self.try_send(to, peer, message)? {
-            return meanwhile();
-        }
-        self.send_messages(to, peer, &[message], &mut meanwhile)
-    }
-
-    #[inline(never)]
-    fn send_messages(
-        &self,
-        to: usize,
-        peer: &Peer,
-        mut messages: &[&[u8]],
-        meanwhile: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<()> {
-        while let Some((first, rest)) = messages.split_first() {
-            if self.try_send(to, peer, first)? {
-                messages = rest;
-                continue;
-            }
-            return scoped(peer.endpoint.worker(), |scope| {
-                let start = |message| scope.isend(&peer.endpoint, self.tag.get(), message);
-                let (first, second) = (start(first), rest.first().copied().map(start));
-                meanwhile()?;
-                self.wait(to, Topic::Sending, first)?;
-                second.map_or(Ok(()), |second| self.wait(to, Topic::Sending, second))
-            });
-        }
-        meanwhile()
-    }
-
-    #[inline(always)]
-    fn try_send(&self, to: usize, peer: &Peer, message: &[u8]) -> Result<bool> {
-        if !peer.shares_memory {
-            return Ok(false);
-        }
-        peer.endpoint.try_send(self.tag.get(), message).map_err(|error| self.blame(to, &error))
-    }
-
-    fn recv_bytes(&self, from: usize, data: &mut [u8]) -> Result<()> {
-        let peer = self.peer(from)?;
-        if peer.received_in.replace(self.number) == self.number {
-            return self.receive_bare(from, peer, data);
-        }
-        self.has_received.set(true);
-        self.note_lane(from, peer);
-        let mut staging = self.communicator.staging.incoming.borrow_mut();
-        let received = self.receive_short(from, peer, &mut *staging)?;
-        let call = Call::from_bytes(std::array::from_fn(|index| staging[index]));
-        if !self.accept_tag(received.tag) || call != self.call {
-            return Err(self.unexpected(from, received.tag, call));
-        } else if received.len == Call::BYTES + data.len() {
-            copy_short(&staging[Call::BYTES..received.len], data);
-            return Ok(());
-        } else if received.len != Call::BYTES {
-            return Err(self.malformed(from));
-        }
-        self.receive_bare(from, peer, data)
-    }
-
-    /// Receives data from a rank whose call is known to be the same as this one's.
-    #[inline(never)]
-    fn receive_bare(&self, from: usize, peer: &Peer, data: &mut [u8]) -> Result<()> {
-        let len = data.len();
-        let received = if len <= SHORT_BYTES {
-            self.receive_short(from, peer, data)?
-        } else {
-            scoped(peer.endpoint.worker(), |scope| {
-                self.wait(from, Topic::Receiving, scope.irecv(self.next_from(peer), data))
-            })?
+    ) -> Result<bool> {
+        let mut message = MaybeUninit::<[u8; Call::BYTES + JOINED_BYTES_IN_MEMORY]>::uninit();
+        let (start, len) =
+            (message.as_mut_ptr().cast::<u8>(), data.len().min(JOINED_BYTES_IN_MEMORY));
+        // SAFETY: the call and `len` bytes fit, and the slice covers only what has been written.
+        let message = unsafe {
+            start.cast::<[u8; Call::BYTES]>().write(call.to_bytes());
+            copy(data.as_ptr(), start.add(Call::BYTES), len);
+            slice::from_raw_parts(start, Call::BYTES + len)
         };
-        if self.accept_tag(received.tag) && received.len == len {
-            Ok(())
-        } else {
-            Err(self.malformed(from))
-        }
+        peer.endpoint.try_send(tag, message).map_err(|error| self.blame(rank, error))
     }
 
-    #[inline(always)]
-    fn receive_short(&self, from: usize, peer: &Peer, buffer: &mut [u8]) -> Result<Received> {
-        let deadline = self.communicator.next_check.get();
-        match peer.endpoint.worker().recv_until(self.next_from(peer), buffer, deadline) {
-            Ok(received) => Ok(received),
-            Err(error) => self.keep_receiving(from, peer, buffer, error),
-        }
-    }
-
-    #[cold]
-    fn keep_receiving(
+    /// Sends the call and `data` from a copy that outlasts this step.
+    #[inline(never)]
+    fn open(
         &self,
-        from: usize,
-        peer: &Peer,
-        buffer: &mut [u8],
-        mut error: Error,
-    ) -> Result<Received> {
-        let mut wait = Wait::new(self, Some((&peer.endpoint, Topic::Receiving)));
-        let mut was_alive = true;
-        // `TimedOut` may be the deadline's error or a dead peer's, so the peer's status ends the
-        // loop. A dead peer gets one more receive, since it may have sent the message before it
-        // ended.
-        while error.kind() == ErrorKind::TimedOut && was_alive {
-            wait.check_for_failure()?;
-            was_alive = peer.endpoint.status().is_ok();
-            let deadline = self.communicator.next_check.get();
-            match peer.endpoint.worker().recv_until(self.next_from(peer), buffer, deadline) {
-                Ok(received) => return Ok(received),
-                Err(next) => error = next,
-            }
-        }
-        Err(self.blame(from, &error))
-    }
-
-    #[inline(always)]
-    fn note_lane(&self, rank: usize, peer: &Peer) {
+        run: &mut Run,
+        to: (usize, &Peer),
+        tag: u64,
+        call: Call,
+        data: &[u8],
+    ) -> Result<()> {
+        let (rank, peer) = to;
         if !peer.shares_memory {
-            self.communicator.on_network.borrow_mut().push(rank);
+            run.on_network.push(rank);
+        }
+        let mut message = run.staging.outgoing.pop().unwrap_or_default();
+        message.clear();
+        message.extend(call.to_bytes().iter().chain(data));
+        // SAFETY: the flight keeps the vector until the operation has ended.
+        match unsafe { peer.endpoint.start_send(tag, &message) }
+            .map_err(|it| self.blame(rank, it))?
+        {
+            Some(id) => {
+                run.flights.push_back(Flight { id, rank, purpose: Purpose::Send(Some(message)) })
+            }
+            None => run.staging.outgoing.push(message),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send_bare(&self, run: &mut Run, to: (usize, &Peer), tag: u64, data: &[u8]) -> Result<()> {
+        let (rank, peer) = to;
+        let blame = |error| self.blame(rank, error);
+        if peer.shares_memory && peer.endpoint.try_send(tag, data).map_err(blame)? {
+            return Ok(());
+        }
+        // SAFETY: the data stays as it is until the round's transfers have ended or been given up.
+        let id = unsafe { peer.endpoint.start_send(tag, data) }.map_err(blame)?;
+        run.flights.extend(id.map(|id| Flight { id, rank, purpose: Purpose::Send(None) }));
+        Ok(())
+    }
+
+    /// False if the step has to be taken again, once the rank is connected.
+    #[inline(always)]
+    pub(super) fn receive(&self, run: &mut Run, transfer: Transfer) -> Result<bool> {
+        let Transfer { rank, data, whole } = transfer;
+        let Some(peer) = self.peers[rank].get() else { return self.connect(run, rank) };
+        let (number, room) = (self.number(), run.bytes(data));
+        if peer.received_in.replace(number) != number {
+            run.has_received = true;
+            if !peer.shares_memory {
+                run.on_network.push(rank);
+            }
+            if room.len() <= peer.joined_bytes {
+                return self.receive_joined(run, (rank, peer), whole, data).map(|()| true);
+            }
+            let room = slice_from_raw_parts_mut(peer.call.as_ptr().cast(), Call::BYTES);
+            self.receive_bare(run, (rank, peer), room, Expected::Opening { whole, joined: None })?;
+        }
+        self.receive_bare(run, (rank, peer), room, Expected::Data { bytes: room.len() })
+            .map(|()| true)
+    }
+
+    /// There is room for one such message, so the next step waits for it.
+    #[inline(always)]
+    fn receive_joined(
+        &self,
+        run: &mut Run,
+        from: (usize, &Peer),
+        whole: usize,
+        data: Span,
+    ) -> Result<()> {
+        let (expected, len) =
+            (Expected::Opening { whole, joined: Some(data) }, run.bytes(data).len());
+        let incoming = &mut run.staging.incoming;
+        if incoming.len() < Call::BYTES + len {
+            incoming.resize(Call::BYTES + len, 0);
+        }
+        let room = slice_from_raw_parts_mut(incoming.as_mut_ptr(), incoming.len());
+        let filter = self.mailbox.tags.any_data().from(&from.1.endpoint);
+        // SAFETY: it is the vector's memory.
+        match unsafe { self.worker.receive_at_once(filter, room, run.blocks) } {
+            Some(received) => self.accept(run, from.0, expected, received),
+            None => self.post(from, room, expected).map(|flight| run.gate = Some(flight)),
         }
     }
 
-    /// Whether the tag is this call's. If so, this rank takes over its mark of overflow.
-    #[inline(always)]
-    fn accept_tag(&self, tag: u64) -> bool {
-        let own = self.tag.get();
-        self.tag.set(own | tag & OVERFLOWED);
-        (own ^ tag) & !OVERFLOWED == 0
+    #[inline(never)]
+    fn receive_bare(
+        &self,
+        run: &mut Run,
+        from: (usize, &Peer),
+        room: *mut [u8],
+        expected: Expected,
+    ) -> Result<()> {
+        // Messages are judged in their order, so that an error is about the first that differs.
+        let is_next = run.flights.back().is_none_or(|it| it.topic() != Some(Topic::Receiving));
+        let is_last = !matches!(run.steps_left().get(1), Some(Step::Receive(_)));
+        let filter = self.mailbox.tags.any_data().from(&from.1.endpoint);
+        // SAFETY: it is the peer's room for a call, or a span that the schedule has set aside.
+        let at_once =
+            || unsafe { self.worker.receive_at_once(filter, room, run.blocks && is_last) };
+        match is_next.then(at_once).flatten() {
+            Some(received) => self.accept(run, from.0, expected, received),
+            None => self.post(from, room, expected).map(|flight| run.flights.push_back(flight)),
+        }
     }
 
-    #[inline(always)]
-    fn next_from(&self, peer: &Peer) -> Match {
-        self.communicator.tags.any_data().from(&peer.endpoint)
+    #[inline(never)]
+    fn post(
+        &self,
+        (rank, peer): (usize, &Peer),
+        room: *mut [u8],
+        expected: Expected,
+    ) -> Result<Flight> {
+        let filter = self.mailbox.tags.any_data().from(&peer.endpoint);
+        let may_time_out = self.timeout.is_some();
+        // SAFETY: the room is left alone, and stays where it is, until the flight has ended.
+        let id = unsafe { self.worker.start_receive(filter, room, may_time_out) }?;
+        Ok(Flight { id, rank, purpose: Purpose::Receive { expected, may_time_out } })
     }
 
+    /// Concludes an operation that is done.
+    #[inline(never)]
+    pub(super) fn land(&self, run: &mut Run, Flight { id, rank, purpose }: Flight) -> Result<()> {
+        let (received, error) = self.worker.conclude(id);
+        match (purpose, error) {
+            // A peer that has already gone may have sent its messages first, so a failure is left to
+            // the transfer to report.
+            (Purpose::Connection(endpoint), _) => self.add_peer(rank, &endpoint),
+            (Purpose::Send(copy), None) => run.staging.outgoing.extend(copy),
+            (_, Some(error)) if !matches!(error.kind(), ErrorKind::Truncated { .. }) => {
+                return Err(self.blame(rank, error));
+            }
+            // One that was too long still starts with its call, which tells why.
+            (Purpose::Receive { expected, .. }, _) => self.accept(run, rank, expected, received)?,
+            (Purpose::Send(_), Some(_)) => return Err(self.malformed(rank)),
+        }
+        Ok(())
+    }
+
+    /// Makes sure that a message is the one that was due, and takes over its mark of overflow.
     #[inline(always)]
-    fn peer(&self, rank: usize) -> Result<&Peer> {
-        self.communicator.peers[rank].get().map_or_else(|| self.connect(rank), Ok)
+    fn accept(
+        &self,
+        run: &mut Run,
+        rank: usize,
+        expected: Expected,
+        received: Received,
+    ) -> Result<()> {
+        let is_due = received.tag & !OVERFLOWED == self.mailbox.tags.data(self.number());
+        if received.tag & OVERFLOWED != 0 {
+            (run.is_spoilt, run.spoils_others) = (true, true);
+        }
+        let (whole, joined) = match expected {
+            Expected::Data { bytes } if is_due && received.len == bytes => return Ok(()),
+            Expected::Opening { whole, joined } if received.len >= Call::BYTES => (whole, joined),
+            _ => return Err(self.malformed(rank)),
+        };
+        let staged = &run.staging.incoming;
+        let call = Call::from_bytes(match (joined, self.peers[rank].get()) {
+            (None, Some(peer)) => peer.call.get(),
+            _ => std::array::from_fn(|index| staged[index]),
+        });
+        let room = run.bytes(joined.unwrap_or(Span::EMPTY));
+        if !is_due || call != self.opening(whole) {
+            return Err(self.unexpected(rank, received.tag, call, whole));
+        } else if received.len != Call::BYTES + room.len() {
+            return Err(self.malformed(rank));
+        } else if joined.is_some() {
+            let data = &staged[Call::BYTES..received.len];
+            // SAFETY: the schedule has set the span aside, and it has the length of `data`.
+            unsafe { copy(data.as_ptr(), room.cast(), data.len()) };
+        }
+        Ok(())
     }
 
     /// Waits for the connection, so that a rank which sends and exits leaves nothing in a queue.
     #[cold]
-    fn connect(&self, rank: usize) -> Result<&Peer> {
-        let peer = self.roster.endpoint(rank).map_err(|error| self.blame(rank, &error))?;
-        // A peer that has already gone may have sent its messages first, so a failure is left to
-        // the transfer to report.
-        let _ = Wait::new(self, None).outcome(peer.connected())?;
-        let shares_memory = peer.lanes().message == Some(Lane::Mm);
-        self.communicator.uses_network.update(|before| before || !shares_memory);
-        let peer = Peer {
-            endpoint: peer.in_space(Space::Collective),
+    fn connect(&self, run: &mut Run, rank: usize) -> Result<bool> {
+        // The round's other handshakes go on meanwhile.
+        for step in run.steps_left().iter().take_while(|step| !matches!(step, Step::Wait)) {
+            if let Step::Send(transfer) | Step::Receive(transfer) = step {
+                _ = self.roster.endpoint(self.job_rank(transfer.rank));
+            }
+        }
+        let endpoint =
+            self.roster.endpoint(self.job_rank(rank)).map_err(|it| self.blame(rank, it))?;
+        match endpoint.start_connecting() {
+            Ok(Some(id)) => {
+                run.gate = Some(Flight { id, rank, purpose: Purpose::Connection(endpoint) })
+            }
+            _ => self.add_peer(rank, &endpoint),
+        }
+        Ok(false)
+    }
+
+    fn add_peer(&self, rank: usize, endpoint: &Endpoint) {
+        let shares_memory = endpoint.lanes().message == Some(Lane::Mm);
+        self.uses_network.update(|before| before || !shares_memory);
+        self.peers[rank].get_or_init(|| Peer {
+            endpoint: endpoint.in_space(Space::Collective),
+            tags: Tags::new(self.members[rank].id),
             shares_memory,
             joined_bytes: if shares_memory {
                 JOINED_BYTES_IN_MEMORY
@@ -268,37 +352,7 @@ impl Execution<'_> {
             },
             sent_in: Cell::new(0),
             received_in: Cell::new(0),
-        };
-        Ok(self.communicator.peers[rank].get_or_init(|| peer))
+            call: Cell::default(),
+        });
     }
-
-    fn wait<T, B>(&self, rank: usize, topic: Topic, request: Request<T, B>) -> Result<T> {
-        let outcome =
-            Wait::new(self, Some((&self.peer(rank)?.endpoint, topic))).outcome(request)?;
-        outcome.map_err(|error| self.blame(rank, &error))
-    }
-}
-
-/// Runs `body` in a scope. If `body` fails, what it has left unfinished is cancelled, because
-/// the peer may never take it.
-#[inline]
-fn scoped<'env, R>(
-    worker: &'env Worker,
-    body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
-) -> Result<R> {
-    worker.scope(|scope| body(scope).inspect_err(|_| scope.cancel()))
-}
-
-/// Like `copy_from_slice`, without its call to `memcpy` for a few bytes.
-#[inline(always)]
-fn copy_short(source: &[u8], target: &mut [u8]) {
-    let target = &mut target[..source.len()];
-    // SAFETY: both slices have this length, and a shared and a unique borrow cannot overlap.
-    unsafe { copy(source.as_ptr(), target.as_mut_ptr(), source.len()) }
-}
-
-#[inline]
-fn as_bytes_mut<T: Plain>(items: &mut [T]) -> &mut [u8] {
-    // SAFETY: all bytes of a `Plain` value are initialized, and any bytes are one.
-    unsafe { std::slice::from_raw_parts_mut(items.as_mut_ptr().cast(), size_of_val(items)) }
 }

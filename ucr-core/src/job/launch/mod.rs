@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{fmt, io};
 
+pub use notice::listed;
 pub use termination::{abort, can_end_job};
 
 use self::notice::Notice;

@@ -25,6 +25,11 @@ impl Node {
         }
     }
 
+    /// Ends when a receipt shows that the peer's worker has all that has left for it.
+    pub fn await_receipt(&mut self, id: PeerId) -> Result<Started> {
+        self.start(id, |peer, ops| peer.conn.delivery.await_receipt(&mut peer.conn.wire, ops))
+    }
+
     /// An operation that ends at a milestone in the life of a connection.
     pub fn wait_for(&mut self, id: PeerId, milestone: Milestone) -> Result<Started> {
         let peer = self.peers.get(id).ok_or_else(ops::forgotten)?;

@@ -72,6 +72,7 @@ impl Node {
                 ("send", peer.sender.space_of(key).map(|space| label(space, tag, u64::MAX)))
             }
             (Stage::OneSided { .. }, _) => ("put, get or atomic", None),
+            (Stage::Collective, _) => ("nonblocking collective", None),
             (Stage::Opening, _) => ("open", None),
             (Stage::Joining { .. }, _) => ("flush or batch", None),
             (Stage::Waiting, None) => ("accept", None),

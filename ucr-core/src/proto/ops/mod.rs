@@ -114,6 +114,8 @@ pub enum Stage {
     },
     /// The peer's answer to a key.
     Opening,
+    /// The end of a collective, which cannot be cancelled.
+    Collective,
     /// This many parts.
     Joining {
         parts: usize,
@@ -316,6 +318,13 @@ impl Ops {
         let whole = whole.id;
         parts.iter().for_each(|&part| self.watch(part, Watcher::Whole(whole)));
         Started::Pending(whole)
+    }
+
+    /// Makes an operation that stands for a whole collective, whose owner ends it.
+    pub fn create_collective(&mut self) -> OpId {
+        let op = self.create_in(0, PeerId::ANY, 0, Memory::EMPTY);
+        op.stage = Stage::Collective;
+        op.id
     }
 
     /// The age of a message that has just arrived.

@@ -25,4 +25,5 @@ mod misuse {}
 #[doc = include_str!("../docs/async.md")]
 #[doc = include_str!("../docs/one-sided.md")]
 #[doc = include_str!("../docs/bindings.md")]
+#[doc = include_str!("../docs/collectives.md")]
 mod manual {}

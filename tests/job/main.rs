@@ -14,6 +14,7 @@ mod remedies;
 mod scaling;
 mod servers;
 mod shared;
+mod train;
 mod users;
 
 use ucr::{Error, Job, Sum};

@@ -113,7 +113,9 @@ impl Error {
     #[cold]
     pub(crate) fn allocation(act: impl fmt::Display, len: usize, error: io::Error) -> Self {
         let text = format!("cannot {act}: {}", with_limit(&error, Some(len)));
-        Self::new(ErrorKind::Resource, text).caused_by(error)
+        // A limit that was measured beforehand stands for the call that it has spared.
+        let errno = (error.kind() == io::ErrorKind::OutOfMemory).then_some(libc::ENOMEM);
+        Self::new(ErrorKind::Resource, text).with_errno(errno).caused_by(error)
     }
 
     /// The same failure in other words, as an error that the program has not seen yet.
@@ -138,6 +140,12 @@ impl Error {
     #[cold]
     pub(crate) fn with_peer(self, peer: PeerId) -> Self {
         self.amended(|details| details.peer = Some(peer))
+    }
+
+    /// Keeps the system's error with this number as the source, if there is a number.
+    #[cold]
+    pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
+        errno.map(io::Error::from_raw_os_error).into_iter().fold(self, Self::caused_by)
     }
 
     /// Keeps `source`, and takes from it the errno, the peer and the rank that this error lacks.
@@ -176,8 +184,8 @@ impl Error {
     }
 
     /// The rank in the [`Job`](crate::Job) that the failure concerns: the peer of the operation, or
-    /// the rank that has made a collective or the job's start fail. Of several, it is the first
-    /// that the text names.
+    /// the rank that has made a collective or the job's start fail. Of several ranks that are
+    /// missing, it is the lowest.
     pub fn rank(&self) -> Option<usize> {
         self.0.details.rank
     }
@@ -214,6 +222,17 @@ impl Details {
             self.inherit(next);
         }
     }
+}
+
+/// Puts a system error in other words, and keeps it as the source.
+pub(crate) fn restated(error: io::Error, text: String) -> io::Error {
+    io::Error::other(Error::new(ErrorKind::Resource, text).caused_by(error))
+}
+
+/// The system's error behind a lack of random numbers.
+pub(crate) fn no_randomness(error: getrandom::Error) -> io::Error {
+    let errno = error.raw_os_error();
+    errno.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
 }
 
 /// A system error's text, with the limit behind it and the remedy if one has been reached.

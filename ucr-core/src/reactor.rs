@@ -34,11 +34,11 @@ impl Worker {
     ///
     /// Like tokio's own sockets, outside a runtime that has I/O enabled.
     pub async fn progress_during<F: Future>(&self, future: F) -> Result<F::Output> {
-        let failed = |cause| {
+        let failed = |cause: std::io::Error| {
             let text = format!(
                 "tokio cannot watch the worker's descriptor: {cause}; use one progress_during per worker at a time"
             );
-            Error::new(ErrorKind::Resource, text)
+            Error::new(ErrorKind::Resource, text).caused_by(cause)
         };
         // SAFETY: a worker's descriptor stays the same, and open, while any handle to it exists.
         let descriptor =

@@ -30,6 +30,28 @@ pub struct Limits {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static str);
 
+/// Why a lane has ended.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Reason {
+    /// For people.
+    pub text: String,
+    /// What the system call returned, if one has failed.
+    pub errno: Option<i32>,
+}
+
+impl Reason {
+    /// A system call has failed, which means `what`.
+    pub(crate) fn of(what: &str, error: &io::Error) -> Self {
+        Self { text: format!("{what} ({error})"), errno: error.raw_os_error() }
+    }
+}
+
+impl From<&str> for Reason {
+    fn from(text: &str) -> Self {
+        Self { text: text.into(), errno: None }
+    }
+}
+
 /// What [`Lane::fetch`] has brought.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Fetched {
@@ -43,7 +65,7 @@ pub enum Fetched {
         more: bool,
     },
     /// The peer will send nothing more, for this reason. Its earlier frames can still be read.
-    End(String),
+    End(Reason),
 }
 
 /// News from a lane that is not a frame.
@@ -54,7 +76,7 @@ pub enum Event {
     /// The peer can no longer be reached, for this reason.
     Lost(String),
     /// This process has run short of something that the lane needs.
-    Starved(String),
+    Starved(Reason),
     /// The peer has broken the lane's own protocol.
     Violated(Violation),
     /// A message from a `Buf` has taken a slower way, because of an obstacle in this process.
@@ -394,6 +416,6 @@ impl DerefMut for AnyLane {
 
 impl Event {
     pub(crate) fn unwatched(error: io::Error) -> Self {
-        Self::Starved(format!("its socket cannot be watched ({error})"))
+        Self::Starved(Reason::of("its socket cannot be watched", &error))
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::channel::{Channel, Filled};
 use crate::frame::{Frame, Header, Sent};
-use crate::lane::{Event, Fetched, Lane, Limits, Violation};
+use crate::lane::{Event, Fetched, Lane, Limits, Reason, Violation};
 use crate::sys::poller::Poller;
 use crate::sys::silence::{self, Silence};
 use crate::sys::socket;
@@ -77,9 +77,9 @@ impl Lane for SocketLane {
             Ok(Filled::Bytes { landed, more }) => return Fetched::Bytes { landed, more },
             Ok(Filled::End) => "the peer has exited or died without closing the endpoint".into(),
             Err(error) if self.channel.is_local() => {
-                format!("the peer has exited or died ({error})")
+                Reason::of("the peer has exited or died", &error)
             }
-            Err(error) => format!("the peer has died, or the link to it is cut ({error})"),
+            Err(error) => Reason::of("the peer has died, or the link to it is cut", &error),
         })
     }
 

@@ -52,7 +52,8 @@ impl Headroom {
         let needs = self.address_space.iter().map(|room| (own, room));
         let mut needs = needs.chain([(own.saturating_add(others), &self.memory)]);
         needs.find(|(len, room)| *len as u64 > room.left).map_or(Ok(()), |(len, room)| {
-            Err(Error::new(ErrorKind::Resource, format!("{len} bytes do not fit: {room}")))
+            Err(Error::new(ErrorKind::Resource, format!("{len} bytes do not fit: {room}"))
+                .with_errno(Some(libc::ENOMEM)))
         })
     }
 }

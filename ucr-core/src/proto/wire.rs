@@ -84,8 +84,8 @@ impl Wire {
     }
 
     /// Notes the peer's rank in a job, which its errors then carry.
-    pub fn set_rank(&mut self, rank: Option<usize>) {
-        self.rank = rank;
+    pub fn set_rank(&mut self, rank: usize) {
+        self.rank = Some(rank);
     }
 
     #[inline(always)]

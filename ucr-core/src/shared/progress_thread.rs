@@ -41,7 +41,8 @@ impl ProgressThread {
         let failed = |cause: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Resource, format!("cannot start the progress thread: {cause}"))
         };
-        let handle = thread::spawn("ucr-progress", serve).map_err(|cause| failed(&cause))?;
+        let handle = thread::spawn("ucr-progress", serve)
+            .map_err(|cause| failed(&cause).caused_by(cause))?;
         let (publisher, queue, headway) =
             start.recv().map_err(|_| failed(&"it has panicked"))??;
         let timeout = context.config().close_timeout;

@@ -87,6 +87,8 @@ pub struct Attempt {
 pub struct Abandoned {
     pub why: String,
     pub then: Then,
+    /// What the system call returned, if one has failed on this side.
+    pub errno: Option<i32>,
 }
 
 /// What the end of an attempt means for its peer.
@@ -114,7 +116,12 @@ pub enum Then {
 
 impl Abandoned {
     pub fn new(then: Then, why: impl Into<String>) -> Self {
-        Self { why: why.into(), then }
+        Self { why: why.into(), then, errno: None }
+    }
+
+    /// A system call has failed on this side.
+    pub fn after(error: &io::Error, then: Then, why: impl Into<String>) -> Self {
+        Self { errno: error.raw_os_error(), ..Self::new(then, why) }
     }
 
     pub fn because(why: impl Into<String>) -> Self {
@@ -124,7 +131,10 @@ impl Abandoned {
 
 impl From<crate::error::Error> for Abandoned {
     fn from(error: crate::error::Error) -> Self {
-        Self::new(Then::Blame(error.kind()), error.to_string())
+        Self {
+            errno: error.raw_os_error(),
+            ..Self::new(Then::Blame(error.kind()), error.to_string())
+        }
     }
 }
 
@@ -193,9 +203,9 @@ impl Attempt {
                 }
                 Err(error) => match error.kind() {
                     io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => {
-                        Abandoned::new(hung_up, error.to_string())
+                        Abandoned::after(&error, hung_up, error.to_string())
                     }
-                    _ => Abandoned::because(error.to_string()),
+                    _ => Abandoned::after(&error, Then::TryOthers, error.to_string()),
                 },
             });
         }

@@ -16,7 +16,7 @@ use super::message::Invitation;
 use super::network::contest::{Contest, Stage};
 use super::network::{Way, Whereabouts};
 use super::route::Route;
-use crate::error::{ErrorKind, explain};
+use crate::error::{Error, ErrorKind, explain};
 use crate::lane::{Lane, LaneSet};
 use crate::select;
 
@@ -70,7 +70,9 @@ pub struct Dial {
     pub segment_errno: i32,
     pub failures: Vec<String>,
     /// The failure that explains more than the list of them all would.
-    cause: Option<(ErrorKind, String)>,
+    cause: Option<Error>,
+    /// The errno of the latest failure that had one.
+    errno: Option<i32>,
     /// The ticket that this side has issued to a client.
     pub ticket: Option<u64>,
 }
@@ -237,20 +239,20 @@ impl Dial {
             }
             _ => (Then::TryOthers, explain(error)),
         };
-        self.note_failure(then, format!("{route}: {why}"));
+        self.note_failure(then, format!("{route}: {why}"), error.raw_os_error());
     }
 
     /// Notes a failed attempt, and plans its route again if that may help.
     pub fn failed(
         &mut self,
         route: Option<Route>,
-        Abandoned { why, then }: Abandoned,
+        Abandoned { why, then, errno }: Abandoned,
         now: Duration,
     ) {
         if then == Then::Outwait {
-            return self.outwait(route, why, now);
+            return self.outwait(route, (why, errno), now);
         }
-        let Some(route) = route else { return self.note_failure(then, why) };
+        let Some(route) = route else { return self.note_failure(then, why, errno) };
         // A second request would reach the server as a second client.
         let is_invited = self.target.is_some() && matches!(route, Route::Listener(_));
         match then {
@@ -266,7 +268,7 @@ impl Dial {
                 self.rests_until = if self.redials > RETRIES { now + RETRY_PERIOD } else { now };
                 self.routes.push_front(route);
             }
-            _ => self.note_failure(then, format!("{route}: {why}")),
+            _ => self.note_failure(then, format!("{route}: {why}"), errno),
         }
     }
 
@@ -281,7 +283,12 @@ impl Dial {
     }
 
     /// Plans a route again while a shortage is young. The side that was dialled waits for that.
-    fn outwait(&mut self, route: Option<Route>, why: String, now: Duration) {
+    fn outwait(
+        &mut self,
+        route: Option<Route>,
+        (why, errno): (String, Option<i32>),
+        now: Duration,
+    ) {
         let (since, short) =
             (*self.short_since.get_or_insert(now), Then::Blame(ErrorKind::Resource));
         match route {
@@ -289,19 +296,20 @@ impl Dial {
                 self.rests_until = now + RETRY_PERIOD + (now - since) / 4;
                 self.routes.push_front(route);
             }
-            Some(route) => self.note_failure(short, format!("{route}: {why}")),
+            Some(route) => self.note_failure(short, format!("{route}: {why}"), errno),
             None => {
                 if self.routes.is_empty() {
                     self.rests_until = self.rests_until.max(since + 2 * PATIENCE);
                 }
-                self.note_failure(short, why);
+                self.note_failure(short, why, errno);
             }
         }
     }
 
-    fn note_failure(&mut self, then: Then, why: String) {
+    fn note_failure(&mut self, then: Then, why: String, errno: Option<i32>) {
+        self.errno = errno.or(self.errno);
         if let Then::Blame(kind) | Then::Stop(kind) = then {
-            self.cause.get_or_insert_with(|| (kind, why.clone()));
+            self.cause.get_or_insert_with(|| Error::new(kind, &why).with_errno(errno));
         }
         if let Then::Stop(_) = then {
             self.routes.clear();
@@ -332,7 +340,7 @@ impl Dial {
     }
 
     /// What the peer fails with when nothing is left to try.
-    pub fn verdict(&mut self) -> (ErrorKind, String) {
+    pub fn verdict(&mut self) -> Error {
         self.cause.take().unwrap_or_else(|| {
             self.failures.dedup();
             let mut why = format!("no lane reaches it: {}", self.failures.join("; "));
@@ -343,7 +351,7 @@ impl Dial {
                      outside address in UCR_TCP_ADVERTISE, or have it connect first"
                 );
             }
-            (ErrorKind::Unreachable, why)
+            Error::new(ErrorKind::Unreachable, why).with_errno(self.errno)
         })
     }
 }

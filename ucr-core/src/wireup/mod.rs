@@ -24,12 +24,12 @@ mod route;
 #[cfg(test)]
 mod tests;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result, no_randomness};
 
 /// Bits that nobody can guess.
 pub fn random() -> Result<u128> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes)
-        .map_err(|error| Error::new(ErrorKind::Resource, format!("no random numbers: {error}")))?;
+        .map_err(|error| Error::system("get random numbers", no_randomness(error)))?;
     Ok(u128::from_le_bytes(bytes))
 }

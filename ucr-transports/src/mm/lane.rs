@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use super::segment::Segment;
 use super::watch::Watch;
 use crate::frame::{Frame, Header, Sent};
-use crate::lane::{Armed, Event, Fetched, Lane, Limits, Violation};
+use crate::lane::{Armed, Event, Fetched, Lane, Limits, Reason, Violation};
 use crate::sys::descriptor::{Allowance, Allowed};
 use crate::sys::mapping::Mapping;
 use crate::sys::{pidfd, socket};
@@ -284,8 +284,9 @@ impl Lane for MmLane {
 
     fn next_event(&mut self) -> Option<Event> {
         if let Some(error) = self.segment.starved.take() {
-            return Some(Event::Starved(format!(
-                "no memory is left for the shared ring ({error})"
+            return Some(Event::Starved(Reason::of(
+                "no memory is left for the shared ring",
+                &error,
             )));
         }
         self.events.pop_front().or_else(|| self.socket.as_mut()?.next_event())

@@ -141,7 +141,7 @@ impl Launch {
         let patience = config.join_timeout.max(LEAST_PATIENCE);
         let notice = |rank| Notice::new(rank, self.hint);
         let hinted = |error: Error| match error.kind() {
-            ErrorKind::TimedOut => Error::new(error.kind(), format!("{error}{}", self.hint)),
+            ErrorKind::TimedOut => error.reworded(format!("{error}{}", self.hint)),
             _ => error,
         };
         let failed = |error: Error| match error.kind() {
@@ -191,7 +191,7 @@ impl Launch {
 
 /// Adds to a launcher's failure the `settings` with which the ranks do without the launcher.
 fn with_remedy(error: Error, settings: &str) -> Error {
-    job_error(format!("{error}. To meet without the launcher, set {settings}"))
+    job_error(format!("{error}. To meet without the launcher, set {settings}")).caused_by(error)
 }
 
 /// Fails from the second call on, because a PMI or PMIx server does not serve a client again after

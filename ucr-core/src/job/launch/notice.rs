@@ -72,7 +72,11 @@ pub fn missing(absent: &[usize], size: usize, detail: &str) -> Error {
         "timed out waiting for all {size} ranks to join: {who}{detail}. Check that every rank \
          started, or raise UCR_JOIN_TIMEOUT on all of them"
     );
-    Error::new(ErrorKind::TimedOut, text)
+    absent
+        .first()
+        .copied()
+        .into_iter()
+        .fold(Error::new(ErrorKind::TimedOut, text), Error::with_rank)
 }
 
 #[cfg(test)]

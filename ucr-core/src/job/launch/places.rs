@@ -66,6 +66,7 @@ pub fn pals_application(env: Env<'_>) -> Result<pals::Application> {
             "cannot read PALS_APINFO={path}: {cause}. Make it visible in the container, if there \
              is one, or start the job with `mpiexec --pmi=pmix`"
         ))
+        .caused_by(cause)
     })
 }
 

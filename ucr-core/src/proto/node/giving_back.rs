@@ -71,7 +71,7 @@ impl Node {
         }
         self.attend(info.source);
         let text = format!("{error} while a message of {} bytes was arriving", info.len);
-        Some(Error::new(error.kind(), format!("{text}, which is left to the next receive")))
+        Some(error.reworded(format!("{text}, which is left to the next receive")))
     }
 
     /// Starts to move a message into the memory that `equip` provides. It stays to be received.

@@ -1,7 +1,7 @@
 //! The one path by which a peer's frames reach its protocols.
 
 use ucr_transports::frame::Frame;
-use ucr_transports::lane::{Event, Fetched, Violation};
+use ucr_transports::lane::{Event, Fetched, Reason, Violation};
 
 use super::{Common, Culprit, Peer};
 use crate::error::ErrorKind;
@@ -250,7 +250,7 @@ impl Peer {
             match unsafe { self.conn.wire.lane().fetch(landing) } {
                 Fetched::Nothing => break,
                 Fetched::End(cause) => {
-                    self.hang_up(common, &cause);
+                    self.hang_up(common, cause);
                     return true;
                 }
                 Fetched::Bytes { landed, more } => {
@@ -312,7 +312,10 @@ impl Peer {
                     self.origin.on_transferred(conn, ops, OpId(id), ending);
                 }
                 Event::Lost(cause) => conn.wire.fail(ErrorKind::PeerLost, cause),
-                Event::Starved(cause) => conn.wire.fail(ErrorKind::Resource, cause),
+                Event::Starved(Reason { text, errno }) => {
+                    conn.wire
+                        .fail_with(conn.wire.error(ErrorKind::Resource, text).with_errno(errno));
+                }
                 Event::Violated(violation) => conn.wire.fail_for(violation),
                 Event::Unshared(obstacle) => conn.count_unmapped(Unmapped::Buf, obstacle, false),
                 Event::Notice(notice) => self.notices.push(notice),
@@ -324,10 +327,17 @@ impl Peer {
     }
 
     /// The peer will write nothing more. What it has left in the lane is still delivered.
-    pub(in crate::proto) fn hang_up(&mut self, common: &mut Common, cause: &str) {
+    pub(in crate::proto) fn hang_up(&mut self, common: &mut Common, cause: impl Into<Reason>) {
         self.read_to_end(common);
         self.take_events(&mut common.ops);
-        self.closing.on_hangup(&mut self.conn, cause);
+        let Reason { text, errno } = cause.into();
+        let had_fault = self.conn.wire.fault().is_some();
+        self.closing.on_hangup(&mut self.conn, &text);
+        let wire = &mut self.conn.wire;
+        if let Some(lost) = wire.fault().filter(|it| !had_fault && it.kind() == ErrorKind::PeerLost)
+        {
+            wire.replace_fault(Some(lost.clone().with_errno(errno)));
+        }
     }
 
     pub(super) fn read_to_end(&mut self, common: &mut Common) {

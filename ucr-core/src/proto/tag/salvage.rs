@@ -87,7 +87,7 @@ pub fn copy_of(memory: &Memory) -> Result<Vec<u8>> {
 }
 
 pub(super) fn room_for(len: usize) -> Result<Vec<u8>> {
-    let lost = |error: Error| Error::new(error.kind(), format!("a message is lost: {error}"));
+    let lost = |error: Error| error.reworded(format!("a message is lost: {error}"));
     allocation::for_message(len).map_err(lost)
 }
 

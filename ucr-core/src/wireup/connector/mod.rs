@@ -33,7 +33,7 @@ use super::network::MOST_WAYS;
 use super::room::Rooms;
 use super::route::Route;
 use super::{establish, random};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::log::log;
 use crate::proto::connection::Identity;
 use crate::proto::id::{PeerId, WorkerId};
@@ -58,8 +58,9 @@ fn add_peer(node: &mut Node, worker: WorkerId) -> Result<PeerId> {
 
 /// Has the errors of the latest connection with a worker carry that worker's rank.
 fn note_rank(node: &mut Node, worker: WorkerId) {
-    let rank = node.rank_of(worker);
-    node.peer_of(worker).into_iter().for_each(|peer| peer.wire().set_rank(rank));
+    if let (Some(rank), Some(peer)) = (node.rank_of(worker), node.peer_of(worker)) {
+        peer.wire().set_rank(rank);
+    }
 }
 
 pub struct Connector {
@@ -208,7 +209,7 @@ impl Connector {
         self.dial_of(id).ticket = Some(ticket);
         let origin = Origin::Accepted { listener };
         if let Err(error) = self.begin(channel, Awaiting::Hello, Some(id), origin) {
-            self.give_up(node, id, ErrorKind::Resource, &not_set_up(error).to_string());
+            self.give_up(node, id, &not_set_up(error));
         }
         Ok(id)
     }
@@ -322,8 +323,8 @@ impl Connector {
                 (None, None) if dial.come_back(now) => {}
                 (None, None) if dial.wait_for_call(now) => return None,
                 (None, None) => {
-                    let (kind, why) = dial.verdict();
-                    return self.give_up(node, id, kind, &why);
+                    let verdict = dial.verdict();
+                    return self.give_up(node, id, &verdict);
                 }
             }
         }
@@ -377,7 +378,7 @@ impl Connector {
         route.inspect(|&route| dial.routes.push_front(route));
     }
 
-    fn give_up(&mut self, node: &mut Node, id: PeerId, kind: ErrorKind, why: &str) -> Option<()> {
+    fn give_up(&mut self, node: &mut Node, id: PeerId, why: &Error) -> Option<()> {
         let address = self.dormant.remove(&id);
         self.forget(id);
         // One without an endpoint is not kept, since nothing would ever close it.
@@ -387,7 +388,8 @@ impl Connector {
             // Only an offer or the peer's own dial has failed, which no operation waits for.
             return self.dormant.insert(id, address).map(drop);
         }
-        node.peer(id)?.wire().fail(kind, why);
+        let wire = node.peer(id)?.wire();
+        wire.fail_with(wire.attribute(why));
         node.attend(id);
         Some(())
     }
@@ -437,7 +439,8 @@ impl Connector {
         }
         dial.next_route_at = Duration::ZERO;
         if let Then::Fail(kind) = abandoned.then {
-            return self.give_up(node, id, kind, &abandoned.why);
+            let error = Error::new(kind, abandoned.why).with_errno(abandoned.errno);
+            return self.give_up(node, id, &error);
         }
         dial.failed(route, abandoned, self.now);
         self.carry_on(node, id)

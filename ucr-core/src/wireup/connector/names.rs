@@ -6,7 +6,7 @@ use std::time::Duration;
 use ucr_transports::sys::resolver::Lookup;
 
 use super::{Connector, STRANGER};
-use crate::error::{ErrorKind, Result, explain};
+use crate::error::{Error, ErrorKind, Result, explain};
 use crate::proto::id::PeerId;
 use crate::proto::node::Node;
 use crate::wireup::network::MOST_WAYS;
@@ -56,6 +56,10 @@ impl Connector {
             answer.map(|answer| answers.push((std::mem::take(peers), answer))).is_none()
         });
         for (peers, answer) in answers {
+            let answer = answer.map_err(|error| {
+                let why = format!("its name cannot be resolved: {}", explain(&error));
+                Error::new(ErrorKind::Unreachable, why).caused_by(error)
+            });
             for id in peers {
                 match &answer {
                     Ok(addresses) => {
@@ -65,10 +69,7 @@ impl Connector {
                             .extend(addresses.iter().take(MOST_WAYS).copied().map(Route::Listener));
                         self.carry_on(node, id)
                     }
-                    Err(error) => {
-                        let why = format!("its name cannot be resolved: {}", explain(error));
-                        self.give_up(node, id, ErrorKind::Unreachable, &why)
-                    }
+                    Err(error) => self.give_up(node, id, error),
                 };
             }
         }

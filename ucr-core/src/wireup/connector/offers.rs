@@ -40,6 +40,8 @@ pub(super) struct Offers {
 impl Connector {
     /// Notes a peer that this worker may yet have to call.
     pub fn note_address(&mut self, node: &mut Node, address: &Arc<Address>) {
+        // A connection can be older than the job that makes its peer a rank.
+        super::note_rank(node, address.id);
         let is_unused = node.peer_of(address.id).is_none_or(|it| self.is_dormant(it.id()));
         let due = &mut self.offers.due;
         if is_unused && self.local.whereabouts_of(address) == Whereabouts::Elsewhere {

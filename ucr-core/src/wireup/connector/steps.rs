@@ -377,5 +377,6 @@ fn no_segment(errno: i32, is_ours: bool) -> Abandoned {
         _ if is_shortage(errno) => Then::Blame(ErrorKind::Resource),
         _ => Then::TryOthers,
     };
-    Abandoned::new(then, format!("no segment could be shared: {cause}"))
+    let why = format!("no segment could be shared: {cause}");
+    Abandoned { why, then, errno: is_ours.then_some(errno) }
 }

@@ -121,8 +121,8 @@ impl Connector {
             true => dial.failures.push(why),
             false => dial.failures.extend(routes.iter().map(|route| format!("{route}: {why}"))),
         }
-        let (kind, why) = dial.verdict();
-        self.give_up(node, id, kind, &why)
+        let verdict = dial.verdict();
+        self.give_up(node, id, &verdict)
     }
 
     /// Gives back the tables' memory after a burst, which also keeps the walks above short.

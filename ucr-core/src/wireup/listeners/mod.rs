@@ -95,7 +95,8 @@ impl Listeners {
                 let why = setting.map_or(format!("TCP: {NO_PORT}"), |setting| {
                     format!("{setting}: all are in use; each worker needs one, so widen the range")
                 });
-                return Err(Error::new(ErrorKind::Resource, format!("cannot listen on {why}")));
+                let error = Error::new(ErrorKind::Resource, format!("cannot listen on {why}"));
+                return Err(error.with_errno(Some(libc::EADDRINUSE)));
             }
             excuse(listened, setting)?;
         }
@@ -125,6 +126,7 @@ impl Listeners {
         let failed = |error: io::Error| match (error.kind(), address.port()) {
             (io::ErrorKind::AddrInUse, 0) => {
                 Error::new(ErrorKind::Resource, format!("cannot listen on {address}: {NO_PORT}"))
+                    .caused_by(error)
             }
             _ => Error::system(format_args!("listen on {address}"), error),
         };
@@ -240,7 +242,8 @@ fn excuse(listened: io::Result<()>, asked_for: Option<String>) -> Result<()> {
     if error.raw_os_error().is_some_and(|errno| is_shortage(errno) || errno == libc::ENOSPC) {
         return Err(Error::system("listen", error));
     } else if let Some(setting) = asked_for {
-        return Err(Error::new(ErrorKind::Config, format!("cannot listen on {setting}: {error}")));
+        let text = format!("cannot listen on {setting}: {error}");
+        return Err(Error::new(ErrorKind::Config, text).caused_by(error));
     }
     log!(debug, "not listening: {error}");
     Ok(())

@@ -57,7 +57,7 @@ pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
             let text = format!(
                 "timed out waiting to join: {trouble}. {remedy}, or raise UCR_JOIN_TIMEOUT"
             );
-            return Err(Error::new(ErrorKind::TimedOut, text));
+            return Err(Error::new(ErrorKind::TimedOut, text).with_errno(dialer.errno()));
         }
         let is_queued = !client.in_queue_until.has_passed();
         me.notice.give_if_due(|| if is_queued { client.awaited() } else { dialer.trouble().0 });
@@ -66,7 +66,7 @@ pub fn join(me: &Participant<'_>) -> Result<Vec<u8>> {
 
 fn cannot_dial(cause: io::Error) -> Error {
     let remedy = if is_out_of_descriptors(&cause) { "; raise `ulimit -n`" } else { "" };
-    job_error(format!("cannot join: {cause}{remedy}"))
+    job_error(format!("cannot join: {cause}{remedy}")).caused_by(cause)
 }
 
 /// What a client has learnt from its attempts so far.
@@ -195,14 +195,15 @@ impl<'a> Client<'a> {
     fn refusal(&self, address: SocketAddr, no_secret: Option<io::Error>) -> Error {
         let refused = format!("the job at {address} refused rank {}", self.me.membership.rank);
         let remedy = "give every rank the same UCR_TOKEN";
-        job_error(match (self.me.token, no_secret) {
+        let error = job_error(match (self.me.token, &no_secret) {
             (Some(_), _) => format!("wrong token: {refused}; {remedy}"),
             (None, Some(cause)) => format!("{refused}, which has no secret ({cause}); {remedy}"),
             (None, None) => format!(
                 "{refused}: it is another user's, has a token, or does not see the same \
                  ~/.ucr-secret; {remedy}"
             ),
-        })
+        });
+        no_secret.into_iter().fold(error, Error::caused_by)
     }
 
     /// Reads from the server, which answers when the last rank has come.
@@ -233,8 +234,13 @@ impl<'a> Client<'a> {
         Ok(match kind {
             CARDS if body.len() == table_len => Ok(body.to_vec()),
             CARDS => return Err(not_a_job()),
-            TIMED_OUT => Err(Error::new(ErrorKind::TimedOut, String::from_utf8_lossy(body))),
-            _ => Err(job_error(String::from_utf8_lossy(body))),
+            _ => {
+                let (&rank, text) = body.split_first_chunk().ok_or_else(not_a_job)?;
+                let kind = if kind == TIMED_OUT { ErrorKind::TimedOut } else { ErrorKind::Job };
+                let rank = usize::try_from(i32::from_le_bytes(rank));
+                let error = Error::new(kind, String::from_utf8_lossy(text));
+                Err(rank.into_iter().fold(error, Error::with_rank))
+            }
         })
     }
 }

@@ -133,6 +133,12 @@ impl<'a> Dialer<'a> {
         )
     }
 
+    /// The errno of the most telling failure so far.
+    pub fn errno(&self) -> Option<i32> {
+        let failures = self.targets.iter().filter_map(|it| it.failure.as_ref());
+        failures.max_by_key(|it| it.weight())?.cause.raw_os_error()
+    }
+
     /// The addresses of an earlier answer stay in use while lookups fail.
     fn follow_name(&mut self) {
         if let Some(hosts) = self.name.poll() {

@@ -36,7 +36,7 @@ use crate::job::card::{CARD_LEN, CardBytes, Membership};
 use crate::job::deadline::Deadline;
 
 const MAGIC: &[u8; 7] = b"ucr-job";
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 /// The greeting has one layout in every version, so that a client can name the server's version.
 const GREETING_LEN: usize = MAGIC.len() + 1 + size_of::<u64>() + size_of::<cipher::Salt>();
 const HELLO_LEN: usize = cipher::OVERHEAD + size_of::<u64>() + CARD_LEN;

@@ -33,7 +33,7 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
     let give_up_at = Deadline::after(OCCUPANT_TIME);
     loop {
         let mut free = None;
-        let mut cause = String::new();
+        let (mut cause, mut errno) = (String::new(), None);
         let mut client = Client::new(me);
         for &port in &place.ports {
             match bind(&addresses, port) {
@@ -42,19 +42,22 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
                     Ok(Ok(cards)) => return Ok(Claim::Cards(cards)),
                     Ok(Err(error)) => {
                         let text = format!("another process already listens on {place}: {error}");
-                        return Err(job_error(text));
+                        return Err(job_error(text).caused_by(error));
                     }
                     // A crowded server of this job has sent the rank away, and expects it back.
                     Err(_) if client.is_registered() => {
                         drop(free);
                         return client::join(me).map(Claim::Cards);
                     }
-                    Err(answer) => cause = format!("{error}, and {answer}"),
+                    Err(answer) => {
+                        (cause, errno) = (format!("{error}, and {answer}"), error.raw_os_error())
+                    }
                 },
                 Err((error, None)) if is_out_of_descriptors(&error) && free.is_none() => {
-                    return Err(job_error(format!("cannot listen: {error}; raise `ulimit -n`")));
+                    let text = format!("cannot listen: {error}; raise `ulimit -n`");
+                    return Err(job_error(text).caused_by(error));
                 }
-                Err((error, None)) => cause = error.to_string(),
+                Err((error, None)) => (cause, errno) = (error.to_string(), error.raw_os_error()),
             }
         }
         let late = give_up_at.has_passed();
@@ -68,7 +71,8 @@ pub fn claim(me: &Participant<'_>) -> Result<Claim> {
                     "rank {} cannot listen on {place}: {cause}. Set UCR_ROOT=host:port to an \
                      address of rank 0's host and a free port",
                     me.membership.rank
-                )));
+                ))
+                .with_errno(errno));
             }
             _ => drop(free),
         }

@@ -89,9 +89,9 @@ impl<'a> Registry<'a> {
             return (known || self.failure.is_some()).then_some(membership.rank);
         }
         if membership.size != self.me.membership.size {
-            self.fail(sizes_disagree(self.me.membership, membership));
+            self.fail(sizes_disagree(self.me.membership, membership).with_rank(membership.rank));
         } else if !known && self.ranks[membership.rank] != Status::Absent {
-            self.fail(duplicate(membership.rank));
+            self.fail(duplicate(membership.rank).with_rank(membership.rank));
         } else {
             if !known {
                 self.settled = Deadline::after(SETTLE_TIME);
@@ -126,7 +126,11 @@ impl<'a> Registry<'a> {
 
     fn fail(&mut self, error: Error) {
         let kind = if error.kind() == ErrorKind::TimedOut { TIMED_OUT } else { FAILED };
-        self.decide([&[kind], error.to_string().as_bytes()].concat(), LINGER_TIME);
+        let rank = error.rank().and_then(|rank| i32::try_from(rank).ok()).unwrap_or(-1);
+        self.decide(
+            [&[kind], &rank.to_le_bytes()[..], error.to_string().as_bytes()].concat(),
+            LINGER_TIME,
+        );
         self.failure = Some(error);
     }
 

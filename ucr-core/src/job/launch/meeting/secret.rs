@@ -11,6 +11,8 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::process::geteuid;
 use ucr_transports::sys::descriptor::lift;
 
+use crate::error::{no_randomness, restated};
+
 const FILE_NAME: &str = ".ucr-secret";
 const RANDOM_BYTES: usize = 32;
 /// A network file system may go on denying for a moment that another host has made the file.
@@ -22,13 +24,15 @@ pub fn load() -> io::Result<String> {
     // The password database is not asked, because a static binary may crash in it.
     let home = std::env::var_os("HOME").map(PathBuf::from).filter(|home| home.is_absolute());
     let path = home.ok_or_else(|| io::Error::other("HOME names no directory"))?.join(FILE_NAME);
-    read_or_create(&path)
-        .map_err(|cause| io::Error::other(format!("cannot use {}: {cause}", path.display())))
+    read_or_create(&path).map_err(|cause| {
+        let text = format!("cannot use {}: {cause}", path.display());
+        restated(cause, text)
+    })
 }
 
 pub fn random() -> io::Result<String> {
     let mut bytes = [0; RANDOM_BYTES];
-    getrandom::fill(&mut bytes).map_err(|cause| io::Error::other(cause.to_string()))?;
+    getrandom::fill(&mut bytes).map_err(no_randomness)?;
     Ok(hex::encode(bytes))
 }
 

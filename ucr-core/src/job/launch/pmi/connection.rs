@@ -8,6 +8,7 @@ use std::{io, thread};
 use rustix::io::{FdFlags, fcntl_setfd};
 use socket2::Socket;
 
+use crate::error::restated;
 use crate::job::deadline::Deadline;
 use crate::job::launch::dial;
 use crate::job::launch::names::{Name, is_host, split_port};
@@ -68,8 +69,7 @@ fn connect_any(addresses: Vec<SocketAddr>, port: u16, deadline: Deadline) -> io:
         }
     }
     outcome.map_err(|cause| {
-        io::Error::other(format!(
-            "{cause}. A rank in a container needs its host's network to reach it"
-        ))
+        let text = format!("{cause}. A rank in a container needs its host's network to reach it");
+        restated(cause, text)
     })
 }

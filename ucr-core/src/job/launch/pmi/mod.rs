@@ -52,7 +52,7 @@ impl Access {
         if cause.kind() == io::ErrorKind::TimedOut {
             let text = "timed out waiting to join: the launcher's PMI server does not answer. Check \
                         that the launcher is running, or raise UCR_JOIN_TIMEOUT";
-            return Error::new(ErrorKind::TimedOut, text);
+            return Error::new(ErrorKind::TimedOut, text).caused_by(cause);
         }
         job_error(match self {
             Self::Inherited { fd, .. } => format!(
@@ -64,6 +64,7 @@ impl Access {
                 format!("the launcher's PMI channel (PMI_PORT={address}) does not work: {cause}")
             }
         })
+        .caused_by(cause)
     }
 }
 

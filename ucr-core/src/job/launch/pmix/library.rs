@@ -100,6 +100,7 @@ impl Functions {
                 "the launcher speaks PMIx, but {LIBRARY} cannot be loaded: {cause}. Install it, or \
                  add its directory to LD_LIBRARY_PATH"
             ))
+            .caused_by(cause)
         })
     }
 

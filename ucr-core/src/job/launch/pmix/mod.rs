@@ -130,7 +130,9 @@ impl Client {
         if status != SUCCESS
             && let Err(cause) = thread::spawn("ucr-probe", || ())
         {
-            return Err(job_error(format!("libpmix cannot start its thread: {cause}")));
+            return Err(
+                job_error(format!("libpmix cannot start its thread: {cause}")).caused_by(cause)
+            );
         }
         client.check("PMIx_Init", status)?;
         if client.me.rank as usize != rank {

@@ -100,10 +100,7 @@ pub struct Origin {
 #[cold]
 pub fn withheld(cause: &Error) -> Error {
     const WITHHELD: &str = "the notification was not sent, since no flush has reported this: ";
-    Error::new(
-        cause.kind(),
-        format!("{WITHHELD}{}", cause.to_string().trim_start_matches(WITHHELD)),
-    )
+    cause.reworded(format!("{WITHHELD}{}", cause.to_string().trim_start_matches(WITHHELD)))
 }
 
 impl Origin {

@@ -4,7 +4,6 @@ use ucr_transports::lane::Violation;
 
 use super::Inbox;
 use crate::allocation;
-use crate::error::ErrorKind;
 use crate::log::log;
 use crate::proto::connection::Connection;
 use crate::proto::credit::Cost;
@@ -54,10 +53,10 @@ impl Inbox {
         }
         (self.ballast, self.pool) = Default::default();
         conn.credit.let_go(&mut conn.wire, &mut self.budget, cost);
-        let text = allocation::refusal(room);
-        log!(warn, "{}: {text}", conn.wire.name());
+        let error = conn.wire.attribute(&allocation::refusal(room));
+        log!(warn, "{error}");
         // The first fault is the one that counts.
-        conn.wire.fail(ErrorKind::Resource, text);
+        conn.wire.fail_with(error);
         Err(Violation("its message found no memory"))
     }
 

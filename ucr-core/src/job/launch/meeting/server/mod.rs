@@ -14,13 +14,15 @@ use self::sockets::Sockets;
 use super::cipher::Salt;
 use super::registry::Registry;
 use super::{MAGIC, Participant, VERSION, local_name};
-use crate::error::Result;
+use crate::error::{Result, no_randomness};
 use crate::job::card::job_error;
 
 pub fn serve(me: &Participant<'_>, listener: Socket) -> Result<Vec<u8>> {
-    let failed = |cause: io::Error| job_error(format!("cannot host at {}: {cause}", me.place));
+    let failed = |cause: io::Error| {
+        job_error(format!("cannot host at {}: {cause}", me.place)).caused_by(cause)
+    };
     let mut salt = Salt::default();
-    getrandom::fill(&mut salt).map_err(|cause| failed(io::Error::other(cause.to_string())))?;
+    getrandom::fill(&mut salt).map_err(|cause| failed(no_randomness(cause)))?;
     let mut keys = Keys::new(me, salt);
     let address = listener.local_addr().map_err(failed)?.as_socket();
     let address = address.ok_or_else(|| failed(io::ErrorKind::AddrNotAvailable.into()))?;

@@ -8,6 +8,7 @@ use ucr_transports::sys::descriptor;
 use ucr_transports::sys::socket::accept;
 
 use super::connection::{Connection, Keys, Route};
+use crate::error::restated;
 use crate::job::launch::meeting::registry::Registry;
 use crate::job::launch::meeting::send;
 use crate::job::launch::{dial, is_transient};
@@ -119,7 +120,8 @@ impl Sockets {
             Err(error)
                 if error.raw_os_error() == Some(libc::EMFILE) && self.connections.is_empty() =>
             {
-                return Err(io::Error::other(format!("{error}; raise `ulimit -n`")));
+                let text = format!("{error}; raise `ulimit -n`");
+                return Err(restated(error, text));
             }
             Err(error) if is_transient(&error) => {}
             Err(_) => _ = self.make_room(route, answering),

@@ -1,8 +1,9 @@
 //! Moves an inference server's KV cache: `cargo run --release --example kv_cache`.
 //!
 //! Two owner processes expose their caches and go on computing. Reader threads, each with its own
-//! worker, fetch 4,000 scattered blocks as one batch and notify the owner. Then one owner is killed
-//! in the middle of a batch, and comes back.
+//! worker, fetch 4,000 scattered blocks as one batch and notify the owner. One thread fills a pool from
+//! both owners at once, while it reads the pool's other pages. Then one owner is killed in the middle
+//! of a batch, and comes back.
 
 use std::hint::black_box;
 use std::io::{self, BufRead, BufReader};
@@ -22,6 +23,7 @@ const BLOCK_BYTES: usize = 32 << 10;
 const BLOCK_WORDS: usize = BLOCK_BYTES / size_of::<u64>();
 const CACHE_BLOCKS: usize = 5000;
 const BATCH_BLOCKS: usize = 4000;
+const POOL_PAGES: usize = 1500;
 const READERS: usize = 4;
 
 /// The tags of a reader's notification, and of the owner's answer.
@@ -38,6 +40,9 @@ fn main() -> Result<()> {
 
     println!("{READERS} threads fetch a batch each:");
     in_threads(|index| Reader::open(&context, [&doomed, &steady][index % 2])?.fetch_and_notify())?;
+
+    println!("one thread fills a pool from both owners:");
+    fill_pool(&context, [&doomed, &steady])?;
 
     println!("owner 1 is killed while they fetch:");
     let killed = AtomicBool::new(false);
@@ -89,6 +94,46 @@ fn in_threads(read: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
 /// What the cache of the owner with this seed holds at a word's index.
 fn word(seed: u64, index: usize) -> u64 {
     seed << 32 | index as u64
+}
+
+/// Whether these words are the owner's block at the byte `offset`.
+fn is_block(words: &[u64], seed: u64, offset: usize) -> bool {
+    let expected = (offset / size_of::<u64>()..).map(|index| word(seed, index));
+    words.iter().copied().eq(expected.take(BLOCK_WORDS))
+}
+
+/// The offset of a reader's block. A prime stride scatters them over the cache, and takes none twice.
+fn offset_of(index: usize) -> usize {
+    index * 1733 % CACHE_BLOCKS * BLOCK_BYTES
+}
+
+/// Of every three pages of a pool, two are fetched from the owners, and the third stays in use.
+fn fill_pool(context: &Context, owners: [&Owner; 2]) -> Result<()> {
+    let worker = context.worker()?;
+    let open = |owner: &Owner| worker.connect(&owner.address)?.open(&owner.key);
+    let windows = [open(owners[0])?, open(owners[1])?];
+    let offsets: Vec<usize> = (0..POOL_PAGES / 3).map(offset_of).collect();
+
+    let mut pool = vec![1_u64; POOL_PAGES * BLOCK_WORDS];
+    let mut lists = [Vec::new(), Vec::new(), Vec::new()];
+    pool.chunks_mut(BLOCK_WORDS).enumerate().for_each(|(index, page)| lists[index % 3].push(page));
+    let [first, second, in_use] = lists;
+    worker.scope(|scope| {
+        let fetches = [
+            scope.iget_pages(&windows[0], &offsets, first),
+            scope.iget_pages(&windows[1], &offsets, second),
+        ];
+        let sum: u64 = in_use.iter().flat_map(|page| page.iter()).sum();
+        println!("  its {} pages in use add up to {sum}", in_use.len());
+        for (fetch, owner) in fetches.into_iter().zip(owners) {
+            let (result, pages) = fetch.wait();
+            result?;
+            let mut fetched = pages.iter().zip(&offsets);
+            assert!(fetched.all(|(page, &at)| is_block(page, owner.seed, at)), "a page is wrong");
+            println!("  owner {}: {} pages right", owner.seed, pages.len());
+        }
+        Ok(())
+    })
 }
 
 /// The owner's process. Nothing here polls: the progress thread serves the readers.
@@ -157,10 +202,9 @@ struct Reader {
 impl Reader {
     fn open(context: &Context, owner: &Owner) -> Result<Self> {
         let window = context.worker()?.connect(&owner.address)?.open(&owner.key)?;
-        // A prime stride scatters the blocks over the cache, and takes none twice.
         let block = |index| Block {
             local: index * BLOCK_BYTES,
-            remote: index * 1733 % CACHE_BLOCKS * BLOCK_BYTES,
+            remote: offset_of(index),
             len: BLOCK_BYTES,
         };
         let blocks = (0..BATCH_BLOCKS).map(block).collect();
@@ -181,8 +225,7 @@ impl Reader {
         self.fetch()?;
         let took = start.elapsed();
         for (block, words) in self.blocks.iter().zip(self.words.chunks(BLOCK_WORDS)) {
-            let expected = (block.remote / size_of::<u64>()..).map(|index| word(self.seed, index));
-            assert!(words.iter().copied().eq(expected.take(BLOCK_WORDS)), "a block is wrong");
+            assert!(is_block(words, self.seed, block.remote), "a block is wrong");
         }
 
         let offsets: Vec<u64> = self.blocks.iter().map(|block| block.remote as u64).collect();

@@ -31,6 +31,7 @@ mod wireup;
 
 pub use api::active::ActiveMessage;
 pub use api::buf::Buf;
+pub use api::buffer::page::Page;
 pub use api::buffer::{RecvBuffer, SendBuffer};
 pub use api::context::Context;
 pub use api::endpoint::Endpoint;
@@ -46,8 +47,11 @@ pub use api::region::Region;
 pub use api::remote_window::RemoteWindow;
 pub use api::request::Request;
 pub use api::scope::Scope;
+pub use api::window::slice::WindowSlice;
+pub use api::window::subwindow::Subwindow;
 pub use api::window::{Window, Word};
 pub use api::worker::Worker;
+pub use bytes;
 pub use config::{Config, Origin, Setting};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
@@ -65,6 +69,6 @@ pub use select::{Lanes, Protocol, Route, SizeRange, Traffic};
 pub use shared::ByteStream;
 pub use shared::{
     SharedActiveMessage, SharedEndpoint, SharedGroup, SharedIncoming, SharedJob, SharedListener,
-    SharedRemoteWindow, SharedRequest, SharedTransfer, SharedWindow, SharedWorker,
+    SharedRemoteWindow, SharedRequest, SharedSubwindow, SharedTransfer, SharedWindow, SharedWorker,
 };
 pub use wireup::address::Address;

@@ -112,7 +112,8 @@ pub struct Transfer<'a> {
     pub remote: Description<'a>,
     /// What to move. None is empty.
     pub pieces: &'a [Piece],
-    /// The local bytes all lie in one allocation.
+    /// The local bytes are likely to lie in one allocation, so it pays to register their whole span.
+    /// If that span has a hole, the registration fails and the bytes are copied.
     pub is_one_allocation: bool,
 }
 

@@ -37,6 +37,24 @@ unsafe fn copy_ends<const N: usize>(source: *const u8, target: *mut u8, len: usi
     }
 }
 
+/// Copies `len` bytes that another thread may be changing, or holds a `&mut` to, as another process
+/// would read them. Each byte of the result is one that the memory has held meanwhile.
+///
+/// # Safety
+/// The bytes must stay mapped and readable.
+pub unsafe fn copy_unsynchronized(source: *const u8, len: usize) -> Vec<u8> {
+    let mut bytes = Vec::<u8>::with_capacity(len);
+    let mut foreign: unsafe extern "C" fn(_, _, _) -> _ = libc::memcpy;
+    // SAFETY: the assembly only hides which function this is. To the compiler the call is then foreign
+    // code that fills the vector with arbitrary bytes, so it is no access of Rust's that could race.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) foreign, options(nostack, preserves_flags));
+        foreign(bytes.as_mut_ptr().cast(), source.cast(), len);
+        bytes.set_len(len);
+    }
+    bytes
+}
+
 /// Starts to take a cache line for writing, so that a later store does not hold up those behind it.
 #[inline(always)]
 pub fn prefetch_for_write<T>(line: *const T) {

@@ -4,12 +4,19 @@ mod atomics;
 mod failures;
 mod keys;
 mod lazy;
+mod pages;
 mod posted;
 mod regions;
+mod slices;
+mod subwindows;
 mod transfers;
 mod unseen;
 
-use ucr::{Access, Atomic, Block, Key, RemoteWindow, Window, Worker};
+use std::ops::Range;
+
+use ucr::{
+    Access, Atomic, Block, Key, RemoteWindow, Result, Subwindow, Window, WindowSlice, Worker,
+};
 use ucr_testkit::{fill, pattern};
 
 use crate::support::{Member, Pair};
@@ -32,6 +39,8 @@ trait Owned {
     fn key(&self) -> Key;
     fn bytes(&self) -> Vec<u8>;
     fn apply(&self, offset: usize, atomic: Atomic<u64>) -> u64;
+    fn part(&self, bytes: Range<usize>, access: Access) -> Result<Subwindow>;
+    fn borrow(&mut self, bytes: Range<usize>) -> WindowSlice<'_>;
 }
 
 impl<B> Owned for Window<B> {
@@ -47,6 +56,14 @@ impl<B> Owned for Window<B> {
 
     fn apply(&self, offset: usize, atomic: Atomic<u64>) -> u64 {
         self.atomic(offset, atomic).unwrap()
+    }
+
+    fn part(&self, bytes: Range<usize>, access: Access) -> Result<Subwindow> {
+        self.subwindow(bytes, access)
+    }
+
+    fn borrow(&mut self, bytes: Range<usize>) -> WindowSlice<'_> {
+        self.slice(bytes).unwrap()
     }
 }
 
@@ -85,10 +102,15 @@ fn share(
     access: Access,
 ) -> (Option<Box<dyn Owned>>, Option<RemoteWindow>) {
     let owned = pair.receives().then(|| create(&pair.worker, memory, len, access));
-    let key = pass_key(pair, owned.as_ref().map(|window| window.key()));
-    let remote = key.map(|key| pair.peer.open(&key).unwrap());
-    pair.sync();
+    let remote = open(pair, owned.as_ref().map(|window| window.key()));
     (owned, remote)
+}
+
+/// Opens the receiver's `key` on the sender.
+fn open(pair: &Pair, key: Option<Key>) -> Option<RemoteWindow> {
+    let remote = pass_key(pair, key).map(|key| pair.peer.open(&key).unwrap());
+    pair.sync();
+    remote
 }
 
 /// For each kind of memory: `reach` uses a new window, then `inspect` gets its bytes at the owner.

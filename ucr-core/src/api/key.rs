@@ -8,7 +8,8 @@ use crate::wireup::envelope::Envelope;
 
 const FORMAT: Envelope = Envelope { noun: "key", magic: *b"ucrK", version: 1 };
 
-/// The secret that opens one [`Window`](crate::Window), for any peer of its owner that has it.
+/// The secret that opens one [`Window`](crate::Window) or [`Subwindow`](crate::Subwindow),
+/// for any peer of its owner that has it.
 ///
 /// It says nothing of the window's size, place or rights, so altering it gains nothing.
 ///

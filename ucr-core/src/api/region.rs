@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -117,6 +118,26 @@ impl Region {
         Self::publish(context, exposed, Some(stamp))
     }
 
+    /// Makes a key to a part of a region that has an owner. Revoking the region revokes it too.
+    ///
+    /// # Safety
+    /// The region has these bytes and rights, and the caller holds the lock of its owner's engine.
+    pub(super) unsafe fn part(&self, bytes: Range<usize>, access: Access) -> Result<Self> {
+        let stamp = Box::<[AtomicU64; 2]>::default();
+        // SAFETY: the part keeps the stamp until the revocation, and the caller vouches for the rest.
+        let exposed = unsafe { self.owned.exposed.part(bytes, stamp.as_ptr(), access) };
+        Self::publish(&self.owned.context, exposed, Some(stamp))
+    }
+
+    pub(super) fn exposed(&self) -> &Exposed {
+        &self.owned.exposed
+    }
+
+    /// Makes the key an error. It must not be called in a forked child.
+    pub(super) fn revoke(&self) {
+        self.owned.context.windows.revoke(self.key);
+    }
+
     fn publish(
         context: &Context,
         exposed: Exposed,
@@ -159,7 +180,7 @@ impl Drop for Region {
     fn drop(&mut self) {
         if !self.owned.context.is_forked() {
             self.owned.record = None;
-            self.owned.context.windows.revoke(self.key);
+            self.revoke();
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.owned) };
         }

@@ -150,7 +150,7 @@ impl<T, B> Request<T, B> {
     ///
     /// # Safety
     /// Those bytes stay valid if `B` is moved or forgotten, for as long as the operation runs.
-    /// A `B` that has a destructor is `'static`.
+    /// A `B` that has a destructor is `'static`, or a `Vec` of references, whose drop follows none.
     #[inline(always)]
     pub(super) unsafe fn start(
         worker: &Worker,
@@ -318,7 +318,7 @@ impl<T, B> Request<T, B> {
         let parked = mem::needs_drop::<B>().then(|| {
             let parked: Box<dyn Erased + '_> =
                 Box::new(Parked(mem::replace(&mut self.buffer, MaybeUninit::uninit())));
-            // SAFETY: by `start`'s contract, this `B` is `'static`.
+            // SAFETY: by `start`'s contract, this `B` can be dropped at any later time.
             Box::new(unsafe { mem::transmute::<Box<dyn Erased + '_>, Box<dyn Erased>>(parked) })
                 as Box<dyn Any>
         });

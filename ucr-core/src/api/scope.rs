@@ -14,7 +14,7 @@ use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::OpId;
 use crate::proto::ops::{Received, Stage, Started};
-use crate::proto::rma::access::Action;
+use crate::proto::rma::access::{Action, Block};
 use crate::proto::tag::filter::Match;
 
 /// Lends borrowed memory to requests, as [`std::thread::scope`] lends it to threads.
@@ -130,7 +130,7 @@ fn foreign() -> Error {
 
 impl<'scope> Scope<'scope, '_> {
     /// # Safety
-    /// `B` is a reference for `'scope`, and `start` points the operation at nothing else.
+    /// `B` is a reference for `'scope` or a `Vec` of such, and `start` points the operation at nothing else.
     #[inline(always)]
     unsafe fn lend<T, B>(
         &self,
@@ -142,7 +142,7 @@ impl<'scope> Scope<'scope, '_> {
         if !endpoint.worker.is(&self.worker) {
             return Request::failed(endpoint.note_failure(foreign()), buffer);
         }
-        // SAFETY: the scope outlasts the operation, and a reference has no destructor.
+        // SAFETY: the scope outlasts the operation, and `B` is as that call requires.
         unsafe {
             endpoint.request(
                 buffer,
@@ -246,6 +246,72 @@ impl<'scope> Scope<'scope, '_> {
                 #[inline(always)]
                 |buffer| window.start(Action::Get, offset, buffer::target(buffer)),
             )
+        }
+    }
+
+    /// Like [`RemoteWindow::iput_batch`].
+    pub fn iput_batch<T: Plain>(
+        &'scope self,
+        window: &RemoteWindow,
+        blocks: &[Block],
+        data: &'scope [T],
+    ) -> Request<(), &'scope [T]> {
+        // SAFETY: `data` is borrowed for the scope, and a put only reads.
+        unsafe {
+            self.lend(window.endpoint(), data, Finish::NOTHING, |data| {
+                window.start_batch(Action::Put, blocks, buffer::raw(data))
+            })
+        }
+    }
+
+    /// Like [`RemoteWindow::iget_batch`].
+    pub fn iget_batch<T: Plain>(
+        &'scope self,
+        window: &RemoteWindow,
+        blocks: &[Block],
+        buffer: &'scope mut [T],
+    ) -> Request<(), &'scope mut [T]> {
+        // SAFETY: `buffer` is borrowed for the scope.
+        unsafe {
+            self.lend(window.endpoint(), buffer, Finish::NOTHING, |buffer| {
+                window.start_batch(Action::Get, blocks, buffer::raw_mut(buffer))
+            })
+        }
+    }
+
+    /// Like [`RemoteWindow::iput_pages`].
+    pub fn iput_pages<T: Plain>(
+        &'scope self,
+        window: &RemoteWindow,
+        offsets: &[usize],
+        pages: Vec<&'scope [T]>,
+    ) -> Request<(), Vec<&'scope [T]>> {
+        // SAFETY: the pages are borrowed for the scope, and a put only reads.
+        unsafe {
+            self.lend(window.endpoint(), pages, Finish::NOTHING, |pages| {
+                window.start_pages(
+                    Action::Put,
+                    offsets,
+                    pages.iter().map(|page| Ok(buffer::raw(page))),
+                )
+            })
+        }
+    }
+
+    /// Like [`RemoteWindow::iget_pages`]. The pages may be any parts of one pool, as `chunks_mut`
+    /// gives them, so the rest of it can be used or fetched from other peers meanwhile.
+    pub fn iget_pages<T: Plain>(
+        &'scope self,
+        window: &RemoteWindow,
+        offsets: &[usize],
+        pages: Vec<&'scope mut [T]>,
+    ) -> Request<(), Vec<&'scope mut [T]>> {
+        // SAFETY: the pages are borrowed for the scope.
+        unsafe {
+            self.lend(window.endpoint(), pages, Finish::NOTHING, |pages| {
+                let pages = pages.iter_mut().map(|page| Ok(buffer::raw_mut(page)));
+                window.start_pages(Action::Get, offsets, pages)
+            })
         }
     }
 }

@@ -1,20 +1,23 @@
-//! Taking a window away from a local peer that has mapped it, without that peer's help.
+//! Taking a window away from peers that reach it directly, without their help: from one whose
+//! connection ends, or from all that could write it while its owner holds a slice.
 //!
 //! No mapping can be revoked in another process. So the owner copies the window to new pages at the
 //! same address, and gives those to the other peers, whose accesses pause meanwhile. A small window
 //! that no other peer has goes back to private memory instead.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use ucr_transports::mm::MmLane;
 use ucr_transports::sys::barrier;
 
 use super::Engine;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log::log;
 use crate::proto::id::PeerId;
-use crate::proto::rma::windows::Sharing;
+use crate::proto::rma::access::Access;
+use crate::proto::rma::windows::{Exposed, Hold, Sharing};
 
 /// How long another peer may take to finish an access. After that its outcome is unknown.
 const ACCESS_TIME: Duration = Duration::from_secs(1);
@@ -23,6 +26,14 @@ pub const STORE_TIME: Duration = Duration::from_millis(10);
 /// Descriptors in a socket count against this user's limit, so a peer that is further behind than
 /// this has to ask for the window's file when it catches up.
 const MOST_UNREAD_FILES: u64 = 8;
+
+fn not_moved(len: usize, error: io::Error) -> Error {
+    Error::allocation(
+        format_args!("move a window of {len} bytes out of a peer's reach"),
+        len,
+        error,
+    )
+}
 
 impl Engine {
     fn mm_lane(&mut self, id: PeerId) -> Option<&mut MmLane> {
@@ -47,16 +58,15 @@ impl Engine {
         for key in windows.held_by(worker, id) {
             let Some(window) = windows.get(key, worker) else { continue };
             let (sharing, len) = (&mut *window.sharing(), window.bytes().len());
-            let may_write = sharing.holders().get(&id) == Some(&true) && !has_stopped;
+            let may_write = sharing.holders().get(&id) == Some(&Hold::Writes) && !has_stopped;
             windows.release(sharing, (worker, id, key));
-            let has_left_file = sharing.holders().is_empty() && window.leave_file(sharing);
+            let has_left_file = window.leave_file(sharing);
             if may_write
                 && !has_left_file
-                && let Err(error) = self.relocate(key, sharing)
+                && let Err(error) = self.relocate(key, sharing, Hold::Writes)
             {
-                windows.hold(sharing, (worker, id, key), true);
-                let act = format!("move a window of {len} bytes out of a peer's reach");
-                failure = Some(Error::allocation(act, len, error));
+                windows.hold(sharing, (worker, id, key), Hold::Writes);
+                failure = Some(not_moved(len, error));
             }
         }
         if let Some(peer) = self.node.peer(id) {
@@ -66,6 +76,68 @@ impl Engine {
                 .for_each(|error| log!(warn, "{}: {error}", peer.wire().name()));
             peer.note_kept_window(failure);
         }
+    }
+
+    /// Makes sure that no peer can write these bytes of a window until [`Self::end_borrow`].
+    pub fn begin_borrow(&mut self, key: u128, window: &Exposed, bytes: *mut [u8]) -> Result<()> {
+        if !bytes.is_empty() && window.access().contains(Access::WRITE) {
+            let sharing = &mut *window.sharing();
+            if sharing.holders().values().any(|&hold| hold == Hold::Writes) {
+                let moved = self.relocate(key, sharing, Hold::Waits);
+                moved.map_err(|error| not_moved(window.bytes().len(), error))?;
+            }
+            window.set_borrowed(Some(bytes));
+            self.end_registrations(key, sharing);
+            for (key, part) in sharing.parts() {
+                if part.access().contains(Access::WRITE) && part.is_borrowed(part.bytes()) {
+                    self.end_registrations(key, &mut part.sharing());
+                }
+            }
+        }
+        window.set_borrowed(Some(bytes));
+        Ok(())
+    }
+
+    /// Lets peers reach all of a window as they did before its owner borrowed from it.
+    pub fn end_borrow(&mut self, key: u128, window: &Exposed) {
+        window.set_borrowed(None);
+        let (sharing, is_writable) =
+            (&mut *window.sharing(), window.access().contains(Access::WRITE));
+        self.readmit(key, sharing, if is_writable { Hold::Writes } else { Hold::Revocable });
+        for (key, part) in sharing.parts().take_while(|_| is_writable) {
+            self.readmit(key, &mut part.sharing(), Hold::Revocable);
+        }
+        window.leave_file(sharing);
+    }
+
+    /// Tells the peers that wait for a window that they can have it again. Those that get its file at
+    /// once then have this `hold`, and the others ask anew.
+    fn readmit(&mut self, key: u128, sharing: &mut Sharing, hold: Hold) {
+        let waiting = sharing.holders().iter().filter(|(_, hold)| **hold == Hold::Waits);
+        for id in Vec::from_iter(waiting.map(|(&id, _)| id)) {
+            let (windows, worker) = self.node.windows();
+            windows.release(sharing, (worker, id, key));
+            if self.tell_moved(id, key, sharing.pages.as_ref().and_then(|pages| pages.file())) {
+                windows.hold(sharing, (worker, id, key), hold);
+            }
+        }
+    }
+
+    /// Ends the access of devices to a window, and has the peers that used it ask anew.
+    fn end_registrations(&mut self, key: u128, sharing: &mut Sharing) {
+        if !std::mem::take(&mut sharing.exposures).is_empty() {
+            for &id in sharing.holders().keys() {
+                if self.mm_lane(id).is_none() {
+                    self.tell_moved(id, key, None);
+                }
+            }
+        }
+    }
+
+    /// Tells a peer that its way to a window has changed. True if it has been given the `file`.
+    fn tell_moved(&mut self, id: PeerId, key: u128, file: Option<BorrowedFd>) -> bool {
+        let (steps, unheard) = self.mm_lane(id).map_or((0, u64::MAX), |lane| lane.moves());
+        self.node.tell_relocated(id, key, steps, file.filter(|_| unheard <= 2 * MOST_UNREAD_FILES))
     }
 
     fn take_step(&mut self, holders: &[PeerId]) {
@@ -89,15 +161,19 @@ impl Engine {
         }
     }
 
-    fn relocate(&mut self, key: u128, sharing: &mut Sharing) -> io::Result<()> {
+    /// Moves a window that allows writing. Its holders `then` either write the new pages, or wait.
+    fn relocate(&mut self, key: u128, sharing: &mut Sharing, then: Hold) -> io::Result<()> {
         let holders: Vec<_> = sharing.holders().keys().copied().collect();
-        let Some(pages) = &mut sharing.pages else { return Ok(()) };
+        let Some(pages) = &sharing.pages else { return Ok(()) };
         let replacement = pages.replacement()?;
         self.pause(&holders, ACCESS_TIME);
         self.take_step(&holders);
         // A registration holds the old pages.
         sharing.exposures.clear();
-        // SAFETY: the window's owner only ever copies in and out, and holds this engine's lock for that.
+        sharing.parts().for_each(|(key, part)| self.end_registrations(key, &mut part.sharing()));
+        let Some(pages) = &mut sharing.pages else { return Ok(()) };
+        // SAFETY: the owner copies in and out under this engine's lock. It holds no slice, since then
+        // no peer would have a file to write, and there would be no reason to move.
         let replaced = unsafe { pages.relocate(replacement) };
         let (windows, worker) = self.node.windows();
         for id in holders {
@@ -108,11 +184,14 @@ impl Engine {
                 }
                 continue;
             }
-            let (steps, unheard) = self.mm_lane(id).map_or((0, u64::MAX), |lane| lane.moves());
+            let waits = then == Hold::Waits && replaced.is_ok();
             let file = sharing.pages.as_ref().and_then(|pages| pages.file());
-            let file = file.filter(|_| unheard <= 2 * MOST_UNREAD_FILES);
-            if self.node.tell_relocated(id, key, steps, file) {
-                windows.hold(sharing, (worker, id, key), true);
+            if self.tell_moved(id, key, file.filter(|_| !waits)) || waits {
+                windows.hold(
+                    sharing,
+                    (worker, id, key),
+                    if waits { Hold::Waits } else { Hold::Writes },
+                );
             }
         }
         replaced

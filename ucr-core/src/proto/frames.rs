@@ -66,10 +66,12 @@ pub enum Failure {
     Refused = 2,
     /// The key does not open a window for this access.
     Denied = 3,
+    /// The window's owner holds the bytes as a slice.
+    Borrowed = 4,
 }
 
 impl Failure {
-    const ALL: [Self; 3] = [Self::Withdrawn, Self::Refused, Self::Denied];
+    const ALL: [Self; 4] = [Self::Withdrawn, Self::Refused, Self::Denied, Self::Borrowed];
 }
 
 /// A frame's header and fields, ready for a lane.

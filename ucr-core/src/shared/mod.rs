@@ -31,5 +31,5 @@ pub use request::SharedRequest;
 #[cfg(feature = "tokio")]
 pub use stream::ByteStream;
 pub use transfer::SharedTransfer;
-pub use window::{SharedRemoteWindow, SharedWindow};
+pub use window::{SharedRemoteWindow, SharedSubwindow, SharedWindow};
 pub use worker::SharedWorker;

@@ -139,6 +139,12 @@ impl<B> Lent<B> {
     }
 }
 
+impl<B> AsMut<[B]> for Lent<Vec<B>> {
+    fn as_mut(&mut self) -> &mut [B] {
+        self.buffer()
+    }
+}
+
 // SAFETY: these are the bytes of `B`, which does not move or change while it is lent.
 unsafe impl<B: SendBuffer> SendBuffer for Lent<B> {
     fn as_bytes(&self) -> &[u8] {

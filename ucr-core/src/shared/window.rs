@@ -1,12 +1,15 @@
 //! Windows of a progress thread, on the owner's side and on the peer's.
 
+use std::cell::RefCell;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use super::executor::Executor;
 use super::proxy::Proxy;
 use super::{SharedRequest, SharedTransfer};
 use crate::{
-    Access, Atomic, Block, Key, RecvBuffer, RemoteWindow, Result, SendBuffer, Window, Word,
+    Access, Atomic, Block, Error, ErrorKind, Key, Plain, RecvBuffer, RemoteWindow, Result,
+    SendBuffer, Subwindow, Window, Word,
 };
 
 /// A [`Window`] of a [`SharedWorker`](crate::SharedWorker): peers reach it on every lane while the
@@ -25,13 +28,14 @@ use crate::{
 /// ```
 #[derive(Debug)]
 pub struct SharedWindow<B = ()> {
-    window: Proxy<Window<B>>,
+    /// In a cell, since a closure that waits lets later ones run.
+    window: Proxy<RefCell<Window<B>>>,
     key: Key,
 }
 
 impl<B: Send + 'static> SharedWindow<B> {
     pub(super) fn new(executor: &Executor, window: Window<B>) -> Result<Self> {
-        Ok(Self { key: window.key(), window: Proxy::new(executor, window)? })
+        Ok(Self { key: window.key(), window: Proxy::new(executor, RefCell::new(window))? })
     }
 
     /// What a peer needs to open the window.
@@ -45,12 +49,64 @@ impl<B: Send + 'static> SharedWindow<B> {
         &self,
         call: impl FnOnce(&Window<B>) -> Result<R> + Send + 'static,
     ) -> SharedRequest<R> {
-        self.window.with(call)
+        self.window.with(|window| call(&*window.try_borrow().map_err(in_use)?))
+    }
+
+    /// Runs `call` on the progress thread with a [`Window::slice`] of these `bytes`.
+    ///
+    /// While `call` waits for a request, other closures on this window fail as
+    /// [`InvalidInput`](ErrorKind::InvalidInput), as `call` does if one of those is waiting.
+    pub fn with_slice<T: Plain, R: Send + 'static>(
+        &self,
+        bytes: impl RangeBounds<usize> + Send + 'static,
+        call: impl FnOnce(&mut [T]) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        self.window.with(|window| call(&mut window.try_borrow_mut().map_err(in_use)?.slice(bytes)?))
+    }
+
+    /// Like [`Window::subwindow`].
+    pub fn subwindow(
+        &self,
+        bytes: impl RangeBounds<usize> + Send + 'static,
+        access: Access,
+    ) -> SharedRequest<SharedSubwindow> {
+        self.window.call(move |executor, window| {
+            let part = window.try_borrow().map_err(in_use)?.subwindow(bytes, access)?;
+            Ok(SharedSubwindow { key: part.key(), part: Proxy::new(executor, part)? })
+        })
     }
 
     /// Like [`Window::revoke`].
     pub fn revoke(self) -> SharedRequest<B> {
-        self.window.consume(|_, window| Ok(window.revoke()))
+        self.window.consume(|_, window| Ok(window.into_inner().revoke()))
+    }
+}
+
+fn in_use<E>(_: E) -> Error {
+    let text =
+        "a slice needs its window alone, and an earlier closure on this one is still waiting";
+    Error::new(ErrorKind::InvalidInput, text)
+}
+
+/// A [`Subwindow`] of a [`SharedWindow`]. Dropping it revokes its key, once the thread has come to that.
+#[derive(Debug)]
+pub struct SharedSubwindow {
+    part: Proxy<Subwindow>,
+    key: Key,
+}
+
+impl SharedSubwindow {
+    /// What a peer needs to open the part.
+    pub fn key(&self) -> Key {
+        self.key.clone()
+    }
+
+    /// Like [`Subwindow::revoke`]. The key reaches nothing once the request has ended.
+    pub fn revoke(self) -> SharedRequest<()> {
+        self.part.consume(|_, part| {
+            part.revoke();
+            Ok(())
+        })
     }
 }
 
@@ -112,6 +168,30 @@ impl SharedRemoteWindow {
     ) -> SharedTransfer<(), B> {
         let blocks = blocks.to_vec();
         self.window.transfer(buffer, move |window, lent| window.iget_batch(&blocks, lent))
+    }
+
+    /// Like [`RemoteWindow::iput_pages`].
+    pub fn put_pages<B: SendBuffer + Send>(
+        &self,
+        offsets: &[usize],
+        pages: Vec<B>,
+    ) -> SharedTransfer<(), Vec<B>> {
+        let offsets = offsets.to_vec();
+        // SAFETY: the `Lent` alone reaches the pages until the request ends.
+        self.window
+            .transfer(pages, move |window, lent| unsafe { window.put_listed(&offsets, lent) })
+    }
+
+    /// Like [`RemoteWindow::iget_pages`].
+    pub fn get_pages<B: RecvBuffer + Send>(
+        &self,
+        offsets: &[usize],
+        pages: Vec<B>,
+    ) -> SharedTransfer<(), Vec<B>> {
+        let offsets = offsets.to_vec();
+        // SAFETY: as in `put_pages`.
+        self.window
+            .transfer(pages, move |window, lent| unsafe { window.get_listed(&offsets, lent) })
     }
 
     /// Like [`RemoteWindow::iatomic`].

@@ -203,6 +203,7 @@ impl Peer {
         let error = match why {
             Failure::Withdrawn => spanning::withdrawn(&conn.wire),
             Failure::Denied => opened::denied(&mut conn.wire),
+            Failure::Borrowed => conn.wire.error(ErrorKind::Access, opened::BORROWED),
             Failure::Refused => conn
                 .wire
                 .error(ErrorKind::Rejected, "the peer dropped the message without receiving it"),

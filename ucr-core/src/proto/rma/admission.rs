@@ -9,7 +9,7 @@ use ucr_transports::bulk::{Descriptions, MappedWindow, Obstacle, Passed, WindowM
 use ucr_transports::lane::Violation;
 
 use super::access::{self, Access};
-use super::windows::{Exposed, Reachable, Sharing};
+use super::windows::{Exposed, Hold, Reachable, Sharing};
 use crate::log::log;
 use crate::proto::connection::Connection;
 use crate::proto::frames::{Encoded, Failure, Handled, Open, Opened, Relocated};
@@ -122,15 +122,27 @@ impl Admission {
         let may_map = access.contains(Access::READ)
             && (window.is_movable() || conn.identity.is_trusted())
             && MappedWindow::is_possible(conn.wire.lane());
-        // Once a device has the address, the window could no longer move for a local peer.
-        if may_map || conn.methods.has_device() {
+        let (op, len, has_device) = (open.op, window.bytes().len(), conn.methods.has_device());
+        let opened = Opened { op, len, access: access.bits(), has_file: false, obstacle: None };
+        let entry = (windows.1, conn.wire.id(), open.key);
+        if may_map && sharing.pages.is_some() || has_device {
+            if window.is_withheld(sharing) {
+                // The answer keeps its order with the `Relocated` that ends the wait.
+                let frame = opened.into();
+                if !send_aside(&mut conn.wire, &frame, None) {
+                    conn.wire.send(frame);
+                }
+                self.has_opened = true;
+                windows.0.hold(sharing, entry, Hold::Waits);
+                return Some(());
+            }
+            // Once a device has the address, the window could no longer move for a local peer.
             window.enter_file(sharing);
         }
         let descriptions = describe(conn, &window, sharing, open.key);
-        let (op, len) = (open.op, window.bytes().len());
         let frame = |has_file, obstacle| {
-            let opened = Opened { op, len, access: access.bits(), has_file, obstacle };
-            Encoded::from(opened).followed_by(descriptions.as_bytes())
+            Encoded::from(Opened { has_file, obstacle, ..opened })
+                .followed_by(descriptions.as_bytes())
         };
         let pages = sharing.pages.as_ref().filter(|_| may_map);
         let passed = pages.and_then(|it| it.file()).map(|file| {
@@ -156,9 +168,11 @@ impl Admission {
         self.has_opened = true;
         if !window.is_movable() {
             self.maps_fixed_window |= may_write;
-        } else if sharing.pages.is_some() && (is_mapped || !descriptions.as_bytes().is_empty()) {
-            windows.0.hold(sharing, (windows.1, conn.wire.id(), open.key), may_write);
-        } else if sharing.holders().is_empty() {
+        } else if is_mapped
+            || (sharing.pages.is_some() || has_device) && !descriptions.as_bytes().is_empty()
+        {
+            windows.0.hold(sharing, entry, if may_write { Hold::Writes } else { Hold::Revocable });
+        } else {
             window.leave_file(sharing);
         }
         Some(())

@@ -139,7 +139,7 @@ impl Grants {
             // The application has claimed too much, and only frames are checked by the owner.
             grant.settle(None);
             None
-        } else if grant.is_answered() {
+        } else if grant.is_mapped() {
             grant.describe(descriptions, epoch);
             grant.follow(file).1.err()
         } else {
@@ -148,8 +148,13 @@ impl Grants {
                 file.map(|it| MappedWindow::new(it, len, access::stamp(key), writable)).transpose();
             let failure = mapped.as_ref().err().copied();
             grant.describe(descriptions, epoch);
+            let is_first = !grant.is_answered();
             grant.settle(mapped.unwrap_or(None));
-            if grant.is_mapped() { &mut self.mapped } else { &mut self.unmapped }.insert(&grant);
+            if grant.is_mapped() {
+                self.mapped.insert(&grant);
+            } else if is_first {
+                self.unmapped.insert(&grant);
+            }
             failure
         };
         let failure =
@@ -170,12 +175,14 @@ impl Grants {
         Relocated { steps, key }: Relocated,
     ) {
         let file = wire.lane().take_file();
-        for grant in self.mapped.of(key).chain(self.unmapped.of(key)).collect::<Vec<_>>() {
+        let unmapped = self.unmapped.of(key).filter(|grant| !grant.is_mapped());
+        for grant in self.mapped.of(key).chain(unmapped).collect::<Vec<_>>() {
             // A failure is counted if the request for the file meets it again.
             let (has_lost_pages, _) = grant.follow(file.as_ref().map(OwnedFd::as_fd));
             grant.note_move(has_lost_pages.then(|| self.reopen(wire, ops, &grant)));
         }
         MappedWindow::hear_of_moves(wire.lane(), steps);
+        wire.note_work();
     }
 
     /// Fails a request that the owner has refused, if `id` is one.
@@ -206,7 +213,7 @@ impl Grants {
 
     /// Lets go of windows that are revoked, and forgets those that the application has dropped.
     pub fn sweep(&mut self, wire: &mut Wire) {
-        self.unmapped.visit(ENTRIES_PER_SWEEP, |_| true);
+        self.unmapped.visit(ENTRIES_PER_SWEEP, |grant| !grant.is_mapped());
         self.mapped.visit(ENTRIES_PER_SWEEP, |grant| !grant.let_go_if_revoked(wire));
     }
 

@@ -20,11 +20,12 @@ pub struct Grant {
     key: u128,
     len: usize,
     access: Access,
-    /// Set when the owner has first answered.
-    mapped: OnceLock<Option<MappedWindow>>,
-    /// Its key has been presented, and the application has been given the mapping's address.
-    /// Relaxed: neither orders other memory.
+    /// Set when the owner has first sent a file that could be mapped.
+    mapped: OnceLock<MappedWindow>,
+    /// Its key has been presented, the owner has answered, and the application has been given the
+    /// mapping's address. Relaxed: none orders other memory.
     is_presented: AtomicBool,
+    is_answered: AtomicBool,
     is_lent: AtomicBool,
     /// Only the origin's worker takes this lock.
     described: Mutex<Described>,
@@ -40,6 +41,9 @@ struct Described {
     /// owner only once.
     remapping: Option<OpId>,
 }
+
+pub(in crate::proto) const BORROWED: &str =
+    "the window's owner holds these bytes as a slice, and no peer can write them meanwhile";
 
 #[cold]
 pub(in crate::proto) fn denied(wire: &mut Wire) -> Error {
@@ -60,8 +64,8 @@ fn overtaken(wire: &Wire) -> Error {
 impl Grant {
     /// One whose key has not been presented, so that the length and the rights are only a claim.
     pub fn new(key: u128, len: usize, access: Access) -> Self {
-        let (mapped, is_presented, is_lent, described) = Default::default();
-        Self { key, len, access, mapped, is_presented, is_lent, described }
+        let (mapped, is_presented, is_answered, is_lent, described) = Default::default();
+        Self { key, len, access, mapped, is_presented, is_answered, is_lent, described }
     }
 
     /// Has `present` start the first request for the window, unless that has been done.
@@ -73,18 +77,21 @@ impl Grant {
     }
 
     pub(super) fn is_answered(&self) -> bool {
-        self.mapped.get().is_some()
+        self.is_answered.load(Ordering::Relaxed)
     }
 
-    /// Takes the mapping that has come of the owner's first answer.
+    /// Takes the mapping that has come of an answer of the owner's.
     pub(super) fn settle(&self, mapped: Option<MappedWindow>) {
         self.is_presented.store(true, Ordering::Relaxed);
-        self.mapped.get_or_init(|| mapped);
+        self.is_answered.store(true, Ordering::Relaxed);
+        if let Some(mapped) = mapped {
+            self.mapped.get_or_init(|| mapped);
+        }
     }
 
     #[inline(always)]
     fn mapped(&self) -> Option<&MappedWindow> {
-        self.mapped.get()?.as_ref()
+        self.mapped.get()
     }
 
     pub(super) fn key(&self) -> u128 {
@@ -140,7 +147,9 @@ impl Grant {
     /// request for the new ones.
     pub(super) fn note_move(&self, remapping: Option<OpId>) {
         let described = &mut *self.described.lock();
-        let remapping = remapping.or(described.remapping);
+        // A file that has come unasked spares operations the wait for an answer.
+        let has_pages = self.mapped().is_some_and(MappedWindow::is_current);
+        let remapping = remapping.or(described.remapping).filter(|_| !has_pages);
         *described = Described { descriptions: Descriptions::default(), epoch: None, remapping };
     }
 

@@ -2,14 +2,16 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::{Ordering, fence};
 
+use ucr_transports::copy::copy_unsynchronized;
 use ucr_transports::frame::Frame;
 use ucr_transports::lane::Violation;
 
 use super::access::{self, Access, MAX_BLOCKS};
 use super::admission::Admission;
-use super::windows::Reachable;
+use super::windows::{Exposed, Reachable};
 use crate::proto::connection::Connection;
 use crate::proto::frames::{
     CountPuts, Data, Failure, Get, GetRange, Handled, Put, PutsCounted, Reply, Update,
@@ -36,7 +38,19 @@ pub struct Target {
     /// Puts without a reply that have taken effect since the peer last asked.
     counted_puts: u64,
     last_denied: Option<OpId>,
+    /// The put of which a frame has been refused, and further ones are to come.
+    broken_put: Option<OpId>,
     admission: Admission,
+}
+
+/// The address of a range in the window that a key has opened, if it has opened one.
+fn reach(
+    window: Option<&Exposed>,
+    access: Access,
+    offset: usize,
+    len: usize,
+) -> Result<*mut u8, Failure> {
+    window.ok_or(Failure::Denied)?.reach(access, offset, len)
 }
 
 impl Target {
@@ -57,12 +71,17 @@ impl Target {
         mut frame: Frame,
     ) {
         let (window, len) = (windows.get(put.key), frame.remaining());
-        let Some(target) = window.as_ref().and_then(|it| it.reach(Access::WRITE, put.offset, len))
-        else {
-            if put.wants_reply {
-                self.deny(&mut conn.wire, put.op);
+        // The owner's slice refuses only some frames, and the last must not make a success of the put.
+        let window = window.filter(|_| self.broken_put != Some(put.op));
+        let target = match reach(window.as_deref(), Access::WRITE, put.offset, len) {
+            Ok(target) => target,
+            Err(why) => {
+                self.broken_put = (!put.is_last).then_some(put.op);
+                if put.wants_reply {
+                    self.deny(&mut conn.wire, put.op, why);
+                }
+                return;
             }
-            return;
         };
         // Orders this put after earlier ones for peers that map the window and fence after reading.
         fence(Ordering::Release);
@@ -78,11 +97,11 @@ impl Target {
 
     /// Fails an operation once, however many frames it has. The origin then counts none of its ranges
     /// any more, so neither may this side.
-    fn deny(&mut self, wire: &mut Wire, op: OpId) {
+    fn deny(&mut self, wire: &mut Wire, op: OpId, why: Failure) {
         while self.streams.pop_front_if(|stream| stream.get == op).is_some() {}
         while self.streams.pop_back_if(|stream| stream.get == op).is_some() {}
         if self.last_denied.replace(op) != Some(op) {
-            wire.refuse(op, Failure::Denied);
+            wire.refuse(op, why);
         }
     }
 
@@ -105,8 +124,8 @@ impl Target {
             let (offset, len) = (range.offset.get() as usize, range.len.get() as usize);
             if self.streams.len() >= MAX_BLOCKS {
                 return Err(Violation("it asked for too many ranges at once"));
-            } else if window.as_ref().and_then(|it| it.reach(Access::READ, offset, len)).is_none() {
-                self.deny(wire, op);
+            } else if let Err(why) = reach(window.as_deref(), Access::READ, offset, len) {
+                self.deny(wire, op, why);
                 break;
             }
             self.streams.push_back(Stream { key, get: op, range: offset..offset + len });
@@ -118,14 +137,14 @@ impl Target {
         let Update { op, key, offset, operand, expected, operation: code, width } = frame;
         let (update, window) =
             (access::Update { code, width: width.into(), operand, expected }, windows.get(key));
-        let word = window.as_ref().and_then(|it| it.reach(Access::ATOMIC, offset, update.width));
+        let word = reach(window.as_deref(), Access::ATOMIC, offset, update.width);
         // SAFETY: the word lies in a window that is not revoked, to which no reference exists.
-        match word.and_then(|word| unsafe { update.apply(word) }) {
-            Some(value) => {
+        match word.and_then(|word| unsafe { update.apply(word) }.ok_or(Failure::Denied)) {
+            Ok(value) => {
                 conn.meter.frames().received += u64::from(width);
                 conn.wire.send(Reply { op, value });
             }
-            None => conn.wire.refuse(op, Failure::Denied),
+            Err(why) => conn.wire.refuse(op, why),
         }
     }
 
@@ -139,17 +158,25 @@ impl Target {
     fn stream(&mut self, conn: &mut Connection, windows: Reachable) -> Option<()> {
         let Stream { key, get, range } = self.streams.front_mut()?;
         let (window, len) = (windows.get(*key), next_frame_len(&conn.wire, range.len()));
-        match window.as_ref().and_then(|window| window.reach(Access::READ, range.start, len)) {
-            Some(start) => {
-                // SAFETY: the range lies in a window that is not revoked, and is only copied from.
-                let bytes = unsafe { std::slice::from_raw_parts(start, len) };
+        match reach(window.as_deref(), Access::READ, range.start, len) {
+            Ok(start) => {
+                let bytes = slice_from_raw_parts_mut(start, len);
+                let copied;
+                let bytes = if window.as_ref().is_some_and(|it| it.is_borrowed(bytes)) {
+                    // SAFETY: the range lies in a window that is not revoked.
+                    copied = unsafe { copy_unsynchronized(start, len) };
+                    &copied[..]
+                } else {
+                    // SAFETY: the same, and the owner has no reference to it, and it is only copied from.
+                    unsafe { &*bytes }
+                };
                 conn.wire.offer(Data::OfGet(*get).header(), &[], bytes)?;
                 conn.meter.frames().sent += len as u64;
                 range.start += len;
             }
-            None => {
+            Err(why) => {
                 let get = *get;
-                self.deny(&mut conn.wire, get);
+                self.deny(&mut conn.wire, get, why);
             }
         }
         self.streams.pop_front_if(|stream| stream.range.is_empty());

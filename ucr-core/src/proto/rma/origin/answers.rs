@@ -12,7 +12,7 @@ use crate::proto::frames::{Handled, PutsCounted, Reply};
 use crate::proto::id::OpId;
 use crate::proto::ops::{Op, Ops};
 use crate::proto::rma::access::Action;
-use crate::proto::rma::opened::denied;
+use crate::proto::rma::opened::{BORROWED, denied};
 use crate::proto::wire::Wire;
 
 impl Origin {
@@ -23,7 +23,11 @@ impl Origin {
     ) {
         let Some(batch) = self.counted_batches.pop_front() else { return };
         self.in_flight -= 1;
-        let error = (count > 0).then(|| denied(&mut conn.wire));
+        let error = (count > 0).then(|| {
+            // A count does not tell why.
+            let error = denied(&mut conn.wire);
+            error.reworded(format!("{error}; or {BORROWED}"))
+        });
         self.end(conn, batch.serial, error);
     }
 

@@ -281,7 +281,7 @@ impl Origin {
         };
         let pieces: &SmallVec<[_; 1]> = &pieces(&it.ranges, ops.at(id).memory()).collect();
         let order = Order { op: id, direction, remote, pieces, is_one_allocation: true };
-        // SAFETY: the pieces lie in the operation's buffer, and it does not end while `device` is set.
+        // SAFETY: the pieces are the operation's memory, and it does not end while `device` is set.
         if let Moved::Started(len) = unsafe { conn.methods.transfer(lane, method, order) } {
             (it.device, it.moved) = (Some(method), len);
         }

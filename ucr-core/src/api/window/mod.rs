@@ -1,7 +1,11 @@
 //! Memory that peers read and write, at its owner.
 
+pub mod slice;
+pub mod subwindow;
+
 use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::atomic::{Ordering, fence};
 
 use ucr_transports::copy::copy;
@@ -57,7 +61,8 @@ pub(super) fn misaligned(offset: usize, width: usize) -> Error {
 
 /// Memory that peers with its [`Key`] can put to, get from and update atomically.
 ///
-/// Since they may write it at any time, its owner copies in and out instead of holding a slice.
+/// Since they may write it at any time, its owner copies in and out, or shuts them out while it
+/// holds a [`slice`](Self::slice). A [`subwindow`](Self::subwindow) has a key to a part of it.
 /// Dropping it revokes the key. `B` is the buffer that it was made from, if any.
 ///
 /// ```
@@ -142,6 +147,27 @@ impl<B> Window<B> {
         self.len() == 0
     }
 
+    /// Checks that the window has these bytes.
+    fn range(&self, bytes: impl RangeBounds<usize>) -> Result<Range<usize>> {
+        let start = match bytes.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match bytes.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len().max(start),
+        };
+        let len = end.checked_sub(start).ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("the range {start}..{end} ends before it starts"),
+            )
+        })?;
+        check_range(start, len, self.len()).map(|()| start..end)
+    }
+
     /// Runs `act` on the address of a range. The window does not move meanwhile.
     #[inline]
     fn reach<R>(&self, offset: usize, len: usize, act: impl FnOnce(*mut u8) -> R) -> Result<R> {
@@ -177,7 +203,8 @@ impl<B> Window<B> {
         old.map(W::from_wide).ok_or_else(|| misaligned(offset, size_of::<W>()))
     }
 
-    /// Makes the key an error from now on, and gives the buffer back. No peer can still write it.
+    /// Makes its key and those of its subwindows an error from now on, and gives the buffer back. No
+    /// peer can still write it.
     pub fn revoke(self) -> B {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: neither field is used again, and the registration goes first.

@@ -1,5 +1,7 @@
 //! A peer's window, and the one-sided operations on it.
 
+mod batch;
+
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -15,7 +17,7 @@ use crate::engine::LONG_ACCESS_BYTES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Outcome, Started};
-use crate::proto::rma::access::{Access, Action, Atomic, Block, MAX_BLOCKS, Update, check_range};
+use crate::proto::rma::access::{Access, Action, Atomic, Update, check_range};
 use crate::proto::rma::opened::Grant;
 
 /// A peer's [`Window`](crate::Window), opened with its key. Offsets are in bytes.
@@ -154,42 +156,6 @@ impl RemoteWindow {
         self.submit(action, &[(offset, memory.len())][..memory.len().min(1)], memory)
     }
 
-    /// # Safety
-    /// As for [`Memory::new`], for `local`.
-    unsafe fn start_batch(
-        &self,
-        action: Action,
-        blocks: &[Block],
-        local: *mut [u8],
-    ) -> Result<Started> {
-        if blocks.len() > MAX_BLOCKS {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("a batch has at most {MAX_BLOCKS} blocks, not {}", blocks.len()),
-            ));
-        }
-        for block in blocks {
-            check_range(block.remote, block.len, self.len())?;
-            let outside = |_| {
-                Error::new(
-                    ErrorKind::InvalidInput,
-                    format!("{block:?} lies outside a buffer of {} bytes", local.len()),
-                )
-            };
-            check_range(block.local, block.len, local.len()).map_err(outside)?;
-        }
-        let blocks = blocks.iter().filter(|block| block.len > 0);
-        let ranges: Vec<_> = blocks.clone().map(|block| (block.remote, block.len)).collect();
-        let run = |block: &Block| {
-            std::ptr::slice_from_raw_parts_mut(
-                local.cast::<u8>().wrapping_add(block.local),
-                block.len,
-            )
-        };
-        // SAFETY: each run lies in `local`.
-        self.submit(action, &ranges, unsafe { Memory::scattered(blocks.map(run)) })
-    }
-
     #[inline(always)]
     pub(super) fn start_atomic<W: Word>(
         &self,
@@ -266,30 +232,6 @@ impl RemoteWindow {
         unsafe {
             self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
                 self.start(Action::Get, offset, buffer::target(&mut *buffer::filled_part(buffer)?))
-            })
-        }
-    }
-
-    /// Starts to put up to 65,536 blocks of `buffer`, with one completion.
-    pub fn iput_batch<B: SendBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
-        // SAFETY: by `SendBuffer`'s contract; a put only reads.
-        unsafe {
-            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
-                self.start_batch(
-                    Action::Put,
-                    blocks,
-                    (&raw const *buffer::bytes_of(buffer)?).cast_mut(),
-                )
-            })
-        }
-    }
-
-    /// Starts to get up to 65,536 blocks into `buffer`, with one completion.
-    pub fn iget_batch<B: RecvBuffer>(&self, blocks: &[Block], buffer: B) -> Request<(), B> {
-        // SAFETY: by `RecvBuffer`'s contract.
-        unsafe {
-            self.endpoint.request(buffer, Finish::NOTHING, |buffer| {
-                self.start_batch(Action::Get, blocks, buffer::filled_part(buffer)?)
             })
         }
     }

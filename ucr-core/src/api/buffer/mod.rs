@@ -1,8 +1,13 @@
 //! What may be sent, and what may be received into.
 
+pub mod page;
+
+use std::any::type_name;
 use std::ptr::slice_from_raw_parts_mut;
 use std::rc::Rc;
 use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
 
 use super::buf::Buf;
 use super::plain::Plain;
@@ -13,6 +18,32 @@ use crate::proto::memory::Memory;
 pub(crate) fn as_bytes<T: Plain>(items: &[T]) -> &[u8] {
     // SAFETY: all bytes of a `Plain` value are initialized.
     unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items)) }
+}
+
+/// The bytes of items that are only going to be read.
+pub(crate) fn raw<T: Plain>(items: &[T]) -> *mut [u8] {
+    (&raw const *as_bytes(items)).cast_mut()
+}
+
+/// The bytes of items that may be written.
+pub(crate) fn raw_mut<T: Plain>(items: &mut [T]) -> *mut [u8] {
+    slice_from_raw_parts_mut(items.as_mut_ptr().cast(), size_of_val(items))
+}
+
+/// The items that these bytes make, if their address and their number allow that.
+pub(crate) fn as_items<T: Plain>(bytes: *mut [u8]) -> Result<*mut [T]> {
+    let (start, len, size) = (bytes.cast::<T>(), bytes.len(), size_of::<T>());
+    let why = if len == 0 {
+        return Ok(slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0));
+    } else if !len.is_multiple_of(size) {
+        format!("that is no multiple of its size, {size}")
+    } else if !start.is_aligned() {
+        format!("their address is not aligned to {} bytes", align_of::<T>())
+    } else {
+        return Ok(slice_from_raw_parts_mut(start, len / size));
+    };
+    let text = format!("{len} bytes are no slice of {}: {why}", type_name::<T>());
+    Err(Error::new(ErrorKind::InvalidInput, text))
 }
 
 /// # Safety
@@ -32,6 +63,9 @@ pub(crate) unsafe fn target<T: Plain>(items: &mut [T]) -> Memory {
 }
 
 /// An owned buffer that a request can send from. It comes back with the result.
+///
+/// To send the same bytes to many peers at once, give each request a clone of a [`Bytes`], an
+/// `Arc<Vec<T>>`, an `Arc<[T]>` or an `Arc<Buf>`. Nothing is copied for that.
 ///
 /// # Safety
 /// The bytes stay where they are, and unchanged, when the buffer is moved, until it is next used
@@ -85,6 +119,10 @@ send_buffers! {
     [T: Plain] Box<[T]>, items => items;
     [T: Plain] Arc<[T]>, items => items;
     [T: Plain] Rc<[T]>, items => items;
+    [T: Plain] Arc<Vec<T>>, items => items;
+    [T: Plain] Rc<Vec<T>>, items => items;
+    [] Bytes, bytes => &bytes[..];
+    [] BytesMut, bytes => &bytes[..];
     [T: Plain] &'static [T], items => items;
     [T: Plain, const N: usize] &'static [T; N], items => &items[..];
     [] String, text => str::as_bytes(text);
@@ -128,6 +166,29 @@ unsafe impl<T: Plain> RecvBuffer for Vec<T> {
         // SAFETY: the caller vouches that these items are within the capacity and initialized.
         unsafe { self.set_len(len / size_of::<T>().max(1)) };
         len.is_multiple_of(size_of::<T>())
+    }
+}
+
+/// A message fills its capacity, and sets its length.
+// SAFETY: it owns all of its capacity, also after a split.
+unsafe impl RecvBuffer for BytesMut {
+    #[inline]
+    fn room(&mut self) -> *mut [u8] {
+        // Only the spare capacity of an empty one gives a pointer that is valid for all of it.
+        let len = self.len();
+        self.clear();
+        let room = self.spare_capacity_mut();
+        let room = slice_from_raw_parts_mut(room.as_mut_ptr().cast(), room.len());
+        // SAFETY: these bytes were initialized, and have not changed.
+        unsafe { self.set_len(len) };
+        room
+    }
+
+    #[inline]
+    unsafe fn set_filled(&mut self, len: usize) -> bool {
+        // SAFETY: the caller vouches that these bytes are within the capacity and initialized.
+        unsafe { self.set_len(len) };
+        true
     }
 }
 

@@ -13,7 +13,7 @@ use clap::Parser;
 /// Runs `ucr-bench`. It may fork, so call it before starting any thread.
 #[doc(hidden)]
 pub fn bench() -> ExitCode {
-    exit::report("ucr-bench", bench::run(&bench::Options::parse()))
+    exit::report("ucr-bench", bench::run(&bench::Arguments::from_command_line()))
 }
 
 /// Runs `ucr-info`. It may fork, so call it before starting any thread.

@@ -2,8 +2,10 @@
 
 use ucr::{Headroom, Job};
 
+use super::catalog::{Family, Test};
+use super::collective;
 use super::memory::Layout;
-use super::options::{Options, Test, name};
+use super::options::{Options, name};
 use crate::exit::Result;
 
 /// What a request, or a held message, takes in the library and here together.
@@ -16,18 +18,22 @@ fn need(options: &Options, size: usize, (rank, ranks): (usize, usize)) -> usize 
     let (bytes, requests) = (layout.bytes(), layout.messages);
     // The count of buffers, the size of each, and the requests in flight.
     let (buffers, bytes, requests) = match options.test {
-        Barrier | Bcast | Bw | MbwMr => (1, bytes, requests),
-        Latency | AmLatency | QuietLatency | Allreduce | Bibw => (2, bytes, 2 * requests),
+        Bw | MbwMr => (1, bytes, requests),
+        Latency | AmLatency | QuietLatency | Bibw => (2, bytes, 2 * requests),
         // The window's owner keeps a copy, for `-c`.
         PutLatency | PutBw | GetLatency | GetBw | FopLatency if rank > 0 => (2, bytes, 0),
         PutLatency | PutBw | GetLatency | GetBw | FopLatency => (1, bytes, requests),
-        Allgather => (ranks + 1, bytes, 0),
-        Alltoall => (2 * ranks, bytes, ranks),
         SharedMemory => (ranks + 1, Layout::new(size, 1, false).bytes(), ranks),
+        test => {
+            let (input, output) = collective::buffer_bytes(test, size, (rank, ranks));
+            (1, input.saturating_add(output), ranks)
+        }
     };
     let waiting = requests + options.company.posted + 2 * options.company.held;
-    let samples = if options.tail_lat { options.iterations(size).1 as usize } else { 0 };
-    let parts = [(buffers, bytes), (waiting, REQUEST_BYTES), (samples, size_of::<f64>())];
+    let samples = if options.tail_lat.is_some() { options.iterations(size).1 as usize } else { 0 };
+    // A collective's samples are summed over the ranks into a second vector.
+    let copies = if options.test.family() == Family::Collective { 2 } else { 1 };
+    let parts = [(buffers, bytes), (waiting, REQUEST_BYTES), (samples, copies * size_of::<f64>())];
     parts.iter().fold(0, |sum, (count, each)| sum.saturating_add(count.saturating_mul(*each)))
 }
 

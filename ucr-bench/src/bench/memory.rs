@@ -88,6 +88,11 @@ impl Layout {
         Self { size, messages, stride }
     }
 
+    /// Messages with no gaps between them, as OSU lays them in a window.
+    pub fn end_to_end(size: usize, messages: usize) -> Self {
+        Self { size, messages, stride: size.max(1) }
+    }
+
     pub fn bytes(self) -> usize {
         self.stride.saturating_mul(self.messages).max(self.size).max(1)
     }
@@ -117,6 +122,17 @@ pub fn recycle<A, B>(mut vector: Vec<A>) -> Vec<B> {
 
 #[cfg(test)]
 mod tests {
+    use crate::bench::options::Options;
+
+    #[test]
+    fn the_operations_of_a_one_sided_window_lie_end_to_end() {
+        for test in ["put_bw", "get_bw"] {
+            let layout = Options::parse_line(&format!("{test} -W 3")).layout(8);
+            let offsets = Vec::from_iter(layout.messages(&[0; 24]).map(|(offset, _)| offset));
+            assert_eq!((offsets, layout.bytes()), (vec![0, 8, 16], 24));
+        }
+    }
+
     #[test]
     fn recycling_keeps_the_allocation() {
         let byte = 0;

@@ -7,8 +7,9 @@ use std::mem::take;
 
 use ucr::{Access, Atomic, Key, Match, RemoteWindow, Request, Window};
 
+use super::catalog::Family;
 use super::memory::{self, Layout, recycle};
-use super::options::{Family, WindowKind};
+use super::options::WindowKind;
 use super::payload::Stamp;
 use super::run::{Partner, Run, Timing};
 use super::tags::{KEY, TURN};

@@ -1,95 +1,24 @@
 //! The command line of `ucr-bench`, and OSU's defaults for each test.
 
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Parser, ValueEnum};
+use clap::{Args, Parser, ValueEnum};
 use ucr::Lane;
 
+use super::catalog::{Family, Test};
 use super::company::{CompanyOptions, MOST_PEERS};
 use super::memory::Layout;
+use super::vary::Varied;
 use crate::launch;
 
 /// Above this many bytes a size is large, and gets fewer iterations.
 const LARGEST_SMALL: usize = 8192;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[value(rename_all = "snake_case")]
-pub enum Test {
-    /// Half the round trip of a tagged message
-    Latency,
-    /// Windows of tagged messages, each acknowledged
-    Bw,
-    /// A window each way at once, both counted
-    Bibw,
-    /// bw between ranks r and r + N/2, summed, with the message rate
-    MbwMr,
-    /// A put and its flush
-    PutLatency,
-    /// Windows of puts, each flushed
-    PutBw,
-    /// A get
-    GetLatency,
-    /// Windows of gets
-    GetBw,
-    /// A 64-bit fetch-and-add
-    FopLatency,
-    /// Half the round trip of an active message
-    AmLatency,
-    /// A message from a peer that was quiet, to a worker that another keeps busy
-    QuietLatency,
-    /// A barrier
-    Barrier,
-    /// A broadcast from rank 0
-    Bcast,
-    /// A sum of 32-bit floats
-    Allreduce,
-    /// Every rank gets one block from each rank
-    Allgather,
-    /// Every rank gets its own block from each rank
-    Alltoall,
-    /// The shared memory that the ranks hold after every pair has exchanged a message
-    SharedMemory,
-}
-
-/// What a test's steps are, which decides its defaults and its figures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    Latency,
-    Bandwidth,
-    Collective,
-    Quiet,
-    Memory,
-}
-
-impl Test {
-    pub fn family(self) -> Family {
-        use Test::*;
-        match self {
-            Latency | PutLatency | GetLatency | FopLatency | AmLatency => Family::Latency,
-            Bw | Bibw | MbwMr | PutBw | GetBw => Family::Bandwidth,
-            Barrier | Bcast | Allreduce | Allgather | Alltoall => Family::Collective,
-            QuietLatency => Family::Quiet,
-            SharedMemory => Family::Memory,
-        }
-    }
-
-    /// Whether the figure rests on a clock or a counter that only the ranks of one host share.
-    pub fn needs_one_host(self) -> bool {
-        matches!(self.family(), Family::Quiet | Family::Memory)
-    }
-
-    pub fn check_ranks(self, ranks: usize) -> Result<(), String> {
-        let needed = match self {
-            _ if matches!(self.family(), Family::Collective | Family::Memory) => return Ok(()),
-            Self::MbwMr if !ranks.is_multiple_of(2) => "an even number of",
-            Self::MbwMr => return Ok(()),
-            _ if ranks != 2 => "exactly 2",
-            _ => return Ok(()),
-        };
-        Err(format!("{} needs {needed} ranks, not {ranks}", name(&self)))
-    }
-}
+const DEFAULT_PERCENTILES: [u8; 3] = [50, 90, 99];
+const DEFAULT_ROUNDS: usize = 5;
 
 /// A choice as it is typed.
 pub fn name(choice: &impl ValueEnum) -> String {
@@ -139,11 +68,45 @@ Examples:
   ucr-bench bw -c -m 64k:4M
   ucr-bench latency -m 8:8 --any-source --local-peers 26 --tcp-peers 1
   UCR_TLS=tcp ucr-bench bibw --format json
+  ucr-bench bw --vary RNDV_THRESH=8k,64k --rounds 9 --svg bw.svg
   srun -N 2 -n 8 ucr-bench allreduce -f
 
 Exit codes: 0 success, 1 failure, 2 bad arguments or settings, or sizes that cannot fit, 3 wrong data under -c")]
+pub struct Arguments {
+    /// The tests to run, one after another
+    #[arg(value_name = "TEST", required = true, ignore_case = true, value_delimiter = ',')]
+    tests: Vec<Test>,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Arguments {
+    /// Reads the command line, or exits with a message.
+    pub fn from_command_line() -> Self {
+        // OSU attaches percentiles as in -z95,99. Only an = lets clap tell them from other flags.
+        let attach = |word: OsString| match word.to_str().and_then(|it| it.strip_prefix("-z")) {
+            Some(list) if list.starts_with(|c: char| c.is_ascii_digit()) => {
+                format!("-z={list}").into()
+            }
+            _ => word,
+        };
+        Self::parse_from(std::env::args_os().map(attach))
+    }
+
+    /// The options of each test, if all of them can run.
+    pub fn per_test(&self) -> Result<Vec<Options>, String> {
+        if self.tests.len() > 1 && self.options.svg.is_some() {
+            return Err("--svg draws one test, so name only one".into());
+        }
+        let each = self.tests.iter().map(|&test| Options { test, ..self.options.clone() });
+        each.map(|options| options.check().map(|()| options)).collect()
+    }
+}
+
+#[derive(Args, Clone, Debug)]
 pub struct Options {
-    #[arg(ignore_case = true)]
+    // `Arguments::per_test` fills it in.
+    #[arg(skip = Test::Latency)]
     pub test: Test,
     /// Start this many local ranks [default without a launcher: 2]
     #[arg(short = 'n', long, value_name = "N", value_parser = launch::rank_count())]
@@ -151,17 +114,17 @@ pub struct Options {
     /// Sizes in bytes, doubling from MIN to MAX; k, M and G are powers of 1024 [default: 1:4M, and
     /// 1:1M for collectives]
     #[arg(short, long, value_name = "[MIN:]MAX", value_parser = size_range)]
-    message_size: Option<(usize, usize)>,
+    pub message_size: Option<(usize, usize)>,
     /// Exactly these sizes
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = size)]
     #[arg(conflicts_with = "message_size")]
-    sizes: Vec<usize>,
+    pub sizes: Vec<usize>,
     /// Timed iterations for each size [default: OSU's]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    iterations: Option<u64>,
+    pub iterations: Option<u64>,
     /// Untimed iterations before them [default: OSU's]
     #[arg(short = 'x', long, value_name = "N")]
-    warmup: Option<u64>,
+    pub warmup: Option<u64>,
     /// Choose the iterations so that each size takes about this long
     #[arg(short, long, value_name = "SECONDS", value_parser = seconds)]
     #[arg(conflicts_with = "iterations")]
@@ -170,9 +133,10 @@ pub struct Options {
     #[arg(short = 'W', long, value_name = "N", default_value_t = 64)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=1 << 20))]
     pub window_size: usize,
-    /// Whether the messages of a window share one buffer; -c and get_bw imply multiple
-    #[arg(short, long, value_name = "MODE", default_value = "single", ignore_case = true)]
-    buffer_num: Buffers,
+    /// Whether the messages of a window share one buffer; -c and get_bw imply multiple [default:
+    /// single, and multiple for put_bw]
+    #[arg(short, long, value_name = "MODE", ignore_case = true)]
+    buffer_num: Option<Buffers>,
     /// Check every byte against a pattern that changes with each message
     #[arg(short = 'c', long)]
     pub validation: bool,
@@ -188,15 +152,31 @@ pub struct Options {
     /// The target of one-sided tests: the library's memory, or ordinary memory that is exposed
     #[arg(short, long, value_name = "KIND", default_value = "allocate", ignore_case = true)]
     pub win_options: WindowKind,
-    /// Time each iteration alone, and add the 50th, 90th and 99th percentiles
-    #[arg(short = 'z', long)]
-    pub tail_lat: bool,
+    /// Time each iteration alone, and add the 50th, 90th and 99th percentiles, or those that are
+    /// attached as in -z95,99
+    #[arg(short = 'z', long, value_name = "P,...", num_args = 0..=1, require_equals = true)]
+    #[arg(value_parser = percentiles, default_missing_value = "50,90,99")]
+    pub tail_lat: Option<Percentiles>,
+    /// Progress the worker this often while a nonblocking collective overlaps with computing
+    /// [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1_000_000))]
+    pub num_test_calls: Option<u32>,
     /// Add the iterations and, for collectives, the fastest and slowest rank
     #[arg(short, long)]
     pub full: bool,
     /// What to print
     #[arg(long, default_value = "table", ignore_case = true)]
     pub format: Format,
+    /// Also draw the figures into this file
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
+    /// Compare these values of a setting with the first. Put semicolons between values that hold
+    /// commas, as in 'TLS=sm,tcp;tcp'. Repeat it to compare all combinations of several settings
+    #[arg(long, value_name = "NAME=A,B", value_parser = |it: &str| Ok::<_, Infallible>(Varied::split(it)))]
+    pub vary: Vec<Varied>,
+    /// Measure each size this often, and give the medians [default with --vary: 5]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=10_000))]
+    rounds: Option<usize>,
     /// The lane of the quiet peers in quiet_latency [default: mm]
     #[arg(long, value_name = "LANE", ignore_case = true)]
     quiet_lane: Option<QuietLane>,
@@ -211,9 +191,19 @@ pub struct Options {
     pub company: CompanyOptions,
 }
 
+#[derive(Clone, Debug)]
+pub struct Percentiles(Vec<u8>);
+
 impl Options {
+    /// The options of the first test in a command line.
+    #[cfg(test)]
+    pub fn parse_line(line: &str) -> Self {
+        let arguments = Arguments::parse_from(format!("ucr-bench {line}").split(' '));
+        arguments.per_test().unwrap().remove(0)
+    }
+
     /// Refuses an option that the test would ignore, since its figure would then mislead.
-    pub fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), String> {
         use Test::*;
         let (test, company) = (self.test, &self.company);
         let tagged = matches!(test, Latency | Bw | Bibw | MbwMr | QuietLatency);
@@ -234,7 +224,11 @@ impl Options {
             ("--touch", self.touch, !quiet),
             ("-t", self.time.is_some(), !quiet && !memory),
             ("-i", self.iterations.is_some(), !memory),
-            ("-z", self.tail_lat, !memory),
+            ("-z", self.tail_lat.is_some(), !memory),
+            ("--num-test-calls", self.num_test_calls.is_some(), test.is_nonblocking()),
+            ("--vary", !self.vary.is_empty(), !memory),
+            ("--rounds", self.rounds.is_some(), !memory),
+            ("--svg", self.svg.is_some(), !memory),
         ];
         match unfit.iter().find(|&&(_, given, applies)| given && !applies) {
             Some((option, ..)) => Err(format!("{option} does not apply to {}", name(&test))),
@@ -246,12 +240,12 @@ impl Options {
         let collective = self.test.family() == Family::Collective;
         let (min, max) = self.message_size.unwrap_or((1, if collective { 1 } else { 4 } << 20));
         let unit = match self.test {
-            Test::Barrier => return Ok(vec![0]),
+            test if test.is_barrier() => return Ok(vec![0]),
             Test::FopLatency | Test::QuietLatency => return Ok(vec![size_of::<u64>()]),
             Test::SharedMemory if self.message_size.is_none() && self.sizes.is_empty() => {
                 return Ok(vec![1024]);
             }
-            Test::Allreduce => size_of::<f32>(),
+            test if test.is_sum() => size_of::<f32>(),
             _ => 1,
         };
         let doubled = std::iter::successors(Some(min), |size| size.checked_mul(2).max(Some(1)));
@@ -273,7 +267,7 @@ impl Options {
             Family::Latency => (10, 1000),
             Family::Bandwidth if small || self.test == Test::MbwMr => (10, 100),
             Family::Bandwidth => (2, 20),
-            Family::Collective if small => (100, 1000),
+            Family::Collective if small && self.test != Test::Ibarrier => (100, 1000),
             Family::Collective => (10, 100),
             Family::Quiet => (16, 500),
             Family::Memory => (1, 1),
@@ -294,6 +288,24 @@ impl Options {
         self.company.stretch.or(default.filter(|_| self.company.local_peers > 0))
     }
 
+    /// The percentiles that are reported, if any.
+    pub fn percentiles(&self) -> &[u8] {
+        match &self.tail_lat {
+            Some(Percentiles(chosen)) => chosen,
+            None if self.test == Test::QuietLatency => &DEFAULT_PERCENTILES,
+            None => &[],
+        }
+    }
+
+    /// Whether each size is measured in rounds.
+    pub fn is_comparison(&self) -> bool {
+        self.rounds.is_some() || !self.vary.is_empty()
+    }
+
+    pub fn rounds(&self) -> usize {
+        self.rounds.unwrap_or(DEFAULT_ROUNDS)
+    }
+
     pub fn any_source(&self) -> bool {
         self.company.any_source || self.test == Test::QuietLatency
     }
@@ -312,16 +324,21 @@ impl Options {
 
     /// A buffer that many messages overwrite cannot be checked, nor be lent to many gets.
     pub fn buffers(&self) -> Buffers {
-        let apart = self.validation || self.test == Test::GetBw;
-        if apart { Buffers::Multiple } else { self.buffer_num }
+        match (self.test, self.buffer_num) {
+            _ if self.validation => Buffers::Multiple,
+            (Test::GetBw, _) | (Test::PutBw, None) => Buffers::Multiple,
+            (_, chosen) => chosen.unwrap_or(Buffers::Single),
+        }
     }
 
     /// The messages of one iteration.
     pub fn layout(&self, size: usize) -> Layout {
+        let shared = self.buffers() == Buffers::Single;
         match self.test.family() {
-            Family::Bandwidth => {
-                Layout::new(size, self.window_size, self.buffers() == Buffers::Single)
+            _ if matches!(self.test, Test::PutBw | Test::GetBw) && !shared => {
+                Layout::end_to_end(size, self.window_size)
             }
+            Family::Bandwidth => Layout::new(size, self.window_size, shared),
             _ => Layout::new(size, 1, true),
         }
     }
@@ -329,9 +346,11 @@ impl Options {
     /// The options on which all ranks must agree, or they would wait for each other for ever.
     pub fn agreement(&self) -> String {
         let shared = Self { ranks: None, seed: 0, memory: MemoryKind::Heap, ..self.clone() };
-        let (buffer_num, win_options) = (Buffers::Single, WindowKind::Allocate);
+        // The owner of a window must make room for as many buffers as its partner puts into.
+        let buffer_num = (self.test == Test::PutBw).then(|| self.buffers());
+        let win_options = WindowKind::Allocate;
         let shared = Self { buffer_num, win_options, format: Format::Table, ..shared };
-        format!("{:?}", Self { touch: false, full: false, tail_lat: false, ..shared })
+        format!("{:?}", Self { touch: false, full: false, svg: None, ..shared })
     }
 }
 
@@ -349,6 +368,18 @@ fn size_range(text: &str) -> Result<(usize, usize), String> {
         None => size(text).map(|max| (max.min(1), max))?,
     };
     if min > max { Err("MIN is larger than MAX".into()) } else { Ok((min, max)) }
+}
+
+fn percentiles(text: &str) -> Result<Percentiles, String> {
+    let mut chosen = Vec::new();
+    for word in text.split(',') {
+        match word.trim().parse() {
+            Ok(p) if chosen.contains(&p) => {}
+            Ok(p @ 1..=100) => chosen.push(p),
+            _ => return Err(format!("{word:?} is not a whole percentile from 1 to 100")),
+        }
+    }
+    Ok(Percentiles(chosen))
 }
 
 pub fn seconds(text: &str) -> Result<f64, String> {

@@ -40,8 +40,8 @@ pub fn measure(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
         send(run, &partner.endpoint, &quiet, warmup.saturating_add(timed))?;
         return Ok(Timing { iterations: timed, ..Timing::default() });
     }
-    let mut delays = receive(run, &partner.endpoint)?.split_off(warmup as usize);
-    Ok(Timing::new(timed, delays.iter().sum(), &mut delays))
+    let delays = receive(run, &partner.endpoint)?.split_off(warmup as usize);
+    Ok(Timing::new(timed, delays.iter().sum(), delays))
 }
 
 /// Unlike an `Instant`, this can be sent to another process of the host.

@@ -6,33 +6,28 @@ use std::time::Instant;
 
 use ucr::{Endpoint, Job, Match, Worker};
 
+use super::collective::Phases;
 use super::company::{Company, CompanyTraffic};
 use super::memory::Memory;
 use super::options::Options;
 use super::payload::Payload;
 use crate::exit::{Code, Failure, Result};
 
-pub const PERCENTILES: [usize; 3] = [50, 90, 99];
-
 /// What one rank measured at one size, in seconds per iteration.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Timing {
     pub iterations: u64,
     pub mean: f64,
-    /// By [`PERCENTILES`]; zero without `-z`.
-    pub percentiles: [f64; 3],
+    /// Each iteration's, if percentiles are reported.
+    pub samples: Vec<f64>,
+    /// Of a nonblocking collective.
+    pub phases: Phases,
 }
 
 impl Timing {
-    /// `total` is the seconds of all iterations, and `samples` has those of each, or is empty.
-    pub fn new(iterations: u64, total: f64, samples: &mut [f64]) -> Self {
-        samples.sort_by(f64::total_cmp);
-        let percentile = |p: usize| samples.get(samples.len() * p / 100).copied().unwrap_or(0.0);
-        Self {
-            iterations,
-            mean: total / iterations as f64,
-            percentiles: PERCENTILES.map(percentile),
-        }
+    /// `total` is the seconds of all iterations.
+    pub fn new(iterations: u64, total: f64, samples: Vec<f64>) -> Self {
+        Self { iterations, mean: total / iterations as f64, samples, phases: Phases::default() }
     }
 }
 
@@ -104,10 +99,10 @@ impl<'a> Run<'a> {
         size: usize,
         mut step: impl FnMut(u64) -> ucr::Result<()>,
     ) -> Result<Timing> {
-        if self.options.tail_lat {
+        if self.options.tail_lat.is_some() {
             return self.time_each(size, |round| seconds(|| step(round)));
         }
-        self.measure(size, |rounds, _| seconds(|| rounds.into_iter().try_for_each(&mut step)))
+        self.time_batches(size, |rounds, _| seconds(|| rounds.into_iter().try_for_each(&mut step)))
     }
 
     /// Times iterations of a `step` that returns the seconds which count.
@@ -116,10 +111,10 @@ impl<'a> Run<'a> {
         size: usize,
         mut step: impl FnMut(u64) -> ucr::Result<f64>,
     ) -> Result<Timing> {
-        self.measure(size, |rounds, samples| {
+        self.time_batches(size, |rounds, samples| {
             rounds.into_iter().try_fold(0.0, |total, round| {
                 let took = step(round)?;
-                if self.options.tail_lat {
+                if self.options.tail_lat.is_some() {
                     samples.push(took);
                 }
                 Ok(total + took)
@@ -129,11 +124,12 @@ impl<'a> Run<'a> {
 
     /// Keeps step with a partner that does all the work.
     pub fn attend(&self, size: usize) -> Result<Timing> {
-        self.measure(size, |_, _| Ok(0.0))
+        self.time_batches(size, |_, _| Ok(0.0))
     }
 
-    /// Warms up, chooses the iterations, and runs them. `batch` returns their total seconds.
-    fn measure(
+    /// Warms up, chooses the iterations, and runs them. `batch` returns their total seconds,
+    /// and under `-z` adds those of each to the samples.
+    pub fn time_batches(
         &self,
         size: usize,
         mut batch: impl FnMut(Range<u64>, &mut Vec<f64>) -> ucr::Result<f64>,
@@ -142,7 +138,8 @@ impl<'a> Run<'a> {
         // Returns the seconds that count, and those that passed.
         let mut pass = |iterations: u64| -> Result<(f64, f64)> {
             samples.clear();
-            if self.options.tail_lat && samples.try_reserve(iterations as usize).is_err() {
+            if self.options.tail_lat.is_some() && samples.try_reserve(iterations as usize).is_err()
+            {
                 return Err(Failure::new(Code::Failed, "-z cannot hold so many samples; lower -i"));
             }
             let end = self.round.get().saturating_add(iterations);
@@ -159,7 +156,7 @@ impl<'a> Run<'a> {
             Some(budget) => self.fit(budget, pass)?,
             None => (iterations, pass(iterations)?.0),
         };
-        Ok(Timing::new(iterations, counted, &mut samples))
+        Ok(Timing::new(iterations, counted, samples))
     }
 
     /// Prepares for the next rounds before `end` that are timed without a pause. It is never

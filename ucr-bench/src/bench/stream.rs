@@ -4,10 +4,11 @@ use std::mem::take;
 
 use ucr::{Endpoint, Match, Received, Request};
 
+use super::catalog::Test;
 use super::memory::{Layout, Memory, recycle};
 use super::overlap::OverlappingReceives;
 use super::payload::Stamp;
-use super::run::{Partner, Run, Timing};
+use super::run::{Partner, Run, Timing, seconds};
 use super::tags::{ACKNOWLEDGEMENT, DATA};
 use crate::exit::Result;
 
@@ -16,17 +17,34 @@ pub fn one_way(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
     if partner.we_lead {
         let mut sender = Sender::new(run, size)?;
         let acknowledgement = run.filter(ACKNOWLEDGEMENT, partner);
-        run.time(size, |round| {
+        time_windows(run, size, |round| {
             sender.send(peer, round)?;
             run.worker().recv(acknowledgement, &mut [0u8]).map(drop)
         })
     } else {
         let mut receiver = Receiver::new(run, partner, size)?;
-        run.time(size, |round| {
+        time_windows(run, size, |round| {
             receiver.receive(partner, round, || Ok(()))?;
             peer.send(ACKNOWLEDGEMENT, &[0u8])
         })
     }
+}
+
+/// In `mbw_mr` all pairs start each window together, after a barrier that is not timed. Otherwise a
+/// pair that finished early would leave the others more of the machine.
+#[inline]
+fn time_windows(
+    run: &Run,
+    size: usize,
+    mut window: impl FnMut(u64) -> ucr::Result<()>,
+) -> Result<Timing> {
+    if run.options.test != Test::MbwMr {
+        return run.time(size, window);
+    }
+    run.time_each(size, |round| {
+        run.job.barrier()?;
+        seconds(|| window(round))
+    })
 }
 
 pub fn both_ways(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {

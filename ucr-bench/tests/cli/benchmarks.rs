@@ -1,5 +1,8 @@
 //! The tests, their flags and their output.
 
+mod comparing;
+mod records;
+
 use serde_json::Value;
 use ucr_testkit::{Ranks, SCENARIOS};
 
@@ -17,7 +20,26 @@ const PAIRED: [&str; 10] = [
     "fop_latency",
     "am_latency",
 ];
-const COLLECTIVE: [&str; 5] = ["barrier", "bcast", "allreduce", "allgather", "alltoall"];
+const COLLECTIVE: [&str; 18] = [
+    "barrier",
+    "bcast",
+    "reduce",
+    "allreduce",
+    "reduce_scatter",
+    "scan",
+    "gather",
+    "gatherv",
+    "scatter",
+    "scatterv",
+    "allgather",
+    "allgatherv",
+    "alltoall",
+    "alltoallv",
+    "ibarrier",
+    "ibcast",
+    "iallreduce",
+    "ialltoall",
+];
 const BRIEF: &str = "--sizes 0,4,1028,300004 -i 3 -x 1 -W 4 --format json";
 
 fn keys(object: &Value) -> Vec<&str> {
@@ -33,13 +55,17 @@ fn every_test_gives_figures_in_every_mode() {
         let report = parse(&finished);
         assert_eq!(report["test"], *test);
         let sizes = match *test {
-            "barrier" => &[0][..],
+            "barrier" | "ibarrier" => &[0][..],
             "fop_latency" => &[8],
             _ => &[0, 4, 1028, 300_004],
         };
         assert_eq!(column(&report["results"], "size"), sizes);
         for row in report["results"].as_array().unwrap() {
-            let figure = if test.contains("bw") { "messages_per_s" } else { "latency_us" };
+            let figure = match test {
+                _ if test.contains("bw") => "messages_per_s",
+                _ if test.starts_with('i') => "overall_us",
+                _ => "latency_us",
+            };
             assert!(row[figure].as_f64().unwrap() > 0.0, "{finished}");
             assert_eq!(row["validated"] == true, mode.starts_with("-c"), "{finished}");
         }
@@ -63,11 +89,11 @@ fn the_check_of_every_test_fails_on_wrong_data() {
 #[test]
 fn the_table_has_the_columns_of_osu() {
     let table = run(0, "ucr-bench latency -m 2:5 -i 5 -c").stdout;
-    let lines: Vec<_> = table.lines().collect();
-    assert!(lines[2].starts_with("# Lanes: message mm; bulk "), "{table}");
-    assert_eq!(lines[3], "# Size         Avg Latency(us)          Validation");
-    assert_eq!(lines.len(), 6, "{table}");
-    for (line, size) in lines[4..].iter().zip(["2         ", "4         "]) {
+    let lines: Vec<_> = table.lines().skip_while(|line| !line.starts_with("# Lanes")).collect();
+    assert!(lines[0].starts_with("# Lanes: message mm; bulk "), "{table}");
+    assert_eq!(lines[1], "# Size         Avg Latency(us)          Validation");
+    assert_eq!(lines.len(), 4, "{table}");
+    for (line, size) in lines[2..].iter().zip(["2         ", "4         "]) {
         let (latency, verdict) = line.strip_prefix(size).unwrap().split_at(20);
         assert_eq!(latency, format!("{:20.3}", latency.trim().parse::<f64>().unwrap()));
         assert_eq!(verdict, format!("{:>20}", "Pass"));
@@ -80,17 +106,102 @@ fn the_table_has_the_columns_of_osu() {
 fn csv_and_json_name_the_same_figures() {
     let line = "ucr-bench allreduce -m 16 -i 7 -f -z -c --format";
     let (csv, json) = (run(0, &format!("{line} CSV")).stdout, run(0, &format!("{line} json")));
+    assert!(csv.contains(r#","ucr-bench allreduce "#), "{csv}");
+    // The command is the one cell that is quoted, for the commas of its percentiles.
+    let csv = csv.replace("50,90,99", "");
     let rows: Vec<Vec<_>> = csv.lines().map(|line| line.split(',').collect()).collect();
     assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), ["size", "4", "8", "16"]);
-    assert!(rows.iter().all(|row| row.len() == 9), "{csv}");
+    assert!(rows.iter().all(|row| row.len() == 14), "{csv}");
     let row = &parse(&json)["results"][0];
-    assert_eq!(keys(row), rows[0]);
+    assert_eq!(keys(row), rows[0][..9]);
+    assert_eq!(rows[0][9..], ["test", "ranks", "version", "command", "settings"]);
     assert_eq!(row["iterations"], 7);
     for ordered in
         [["min_latency_us", "latency_us", "max_latency_us"], ["p50_us", "p90_us", "p99_us"]]
     {
         assert!(ordered.map(|key| row[key].as_f64().unwrap()).is_sorted(), "{row}");
     }
+}
+
+#[test]
+fn json_keeps_the_members_that_stored_results_have() {
+    let report = parse(&run(0, "ucr-bench bw --sizes 8 -i 2 -f -z -c --format json"));
+    let members = ["test", "launcher", "ranks", "lanes", "results", "traffic", "refusals"];
+    assert_eq!(keys(&report)[..7], members);
+    let figures =
+        "size bandwidth_mb_s messages_per_s iterations p50_mb_s p90_mb_s p99_mb_s validated";
+    assert_eq!(keys(&report["results"][0]).join(" "), figures);
+}
+
+#[test]
+fn a_higher_percentile_of_a_bandwidth_is_a_higher_bandwidth() {
+    for test in ["bw", "bibw", "mbw_mr", "put_bw", "get_bw"] {
+        let report = parse(&run(0, &format!("ucr-bench {test} --sizes 8 -z1,100 --format json")));
+        let figure = |key: &str| report["results"][0][key].as_f64().unwrap();
+        assert!(["p1_mb_s", "bandwidth_mb_s", "p100_mb_s"].map(figure).is_sorted(), "{report}");
+    }
+}
+
+#[test]
+fn windows_of_puts_and_gets_have_a_buffer_for_each_message() {
+    for (arguments, buffers) in
+        [("put_bw", "multiple"), ("get_bw", "multiple"), ("put_bw -b single", "single")]
+    {
+        let table = run(0, &format!("ucr-bench {arguments} --sizes 8 -i 1")).stdout;
+        assert!(table.contains(&format!("; buffers: {buffers}\n")), "{table}");
+    }
+}
+
+#[test]
+fn the_pairs_of_mbw_mr_meet_before_each_window() {
+    // The messages are empty, so only barriers add to what rank 0 sends.
+    let sent = |test, windows| {
+        let line = format!("UCR_TLS=tcp ucr-bench {test} --sizes 0 -i {windows} --format json");
+        parse(&run(0, &line))["traffic"]["tcp"]["sent"].as_u64().unwrap()
+    };
+    assert!(sent("mbw_mr", 101) >= sent("mbw_mr", 1) + 100);
+    assert!(sent("bw", 101) < sent("bw", 1) + 100);
+}
+
+#[test]
+fn a_nonblocking_collective_has_the_columns_of_osu() {
+    let table = run(0, "ucr-bench ibcast --sizes 8 -i 2 -c -z99").stdout;
+    let headings = [
+        "Overall(us)",
+        "Compute(us)",
+        "Pure Comm.(us)",
+        "Overlap(%)",
+        "Validation",
+        "P99 Tail Lat(us)",
+    ];
+    let line = String::from_iter(headings.map(|heading| format!("{heading:>20}")));
+    assert!(table.contains(&format!("# Size    {line}\n8 ")), "{table}");
+}
+
+#[test]
+fn the_phases_of_a_nonblocking_collective_add_up_to_its_overall_time() {
+    for calls in [0, 3] {
+        let line = format!("ucr-bench iallreduce --sizes 64k -t 0.01 -f --num-test-calls {calls}");
+        let report = parse(&run(0, &format!("{line} --format json")));
+        let figure = |key: &str| report["results"][0][key].as_f64().unwrap();
+        let phases: f64 = ["init_us", "compute_us", "test_us", "wait_us"].map(figure).iter().sum();
+        assert!((phases / figure("overall_us") - 1.0).abs() < 1e-6, "{report}");
+        assert!(figure("compute_us") >= figure("pure_comm_us") * 0.999, "{report}");
+        assert_eq!(figure("test_us") > 0.0, calls > 0, "{report}");
+    }
+}
+
+#[test]
+fn each_of_several_tests_reports_only_its_own_traffic() {
+    let line = "UCR_TLS=tcp ucr-bench scatter,gather bcast --sizes 1M -i 1 -x 1 --format json";
+    let megabytes = |line: &str| {
+        let report: Value = serde_json::from_str(line).unwrap();
+        ["sent", "received"].map(|way| report["traffic"]["tcp"][way].as_u64().unwrap() >> 20)
+    };
+    assert_eq!(
+        Vec::from_iter(run(0, line).stdout.lines().map(megabytes)),
+        [[2, 0], [0, 2], [2, 0]]
+    );
 }
 
 #[test]

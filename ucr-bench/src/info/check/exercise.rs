@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ucr::{Access, Endpoint, Key, Match, RecvBuffer, Request, SendBuffer, Window};
 
 use super::messages::{Figures, Setup};
-use crate::bench::{Payload, Stamp, Timing};
+use crate::bench::{Payload, Stamp};
 use crate::exit::{Code, Failure, Result};
 
 const DATA: u64 = 1;
@@ -62,7 +62,7 @@ impl<'a> Exercise<'a> {
         let exposed = worker.expose(vec![0_u8; large], Access::all())?;
         self.put_and_get(&exposed, &[1000, 70_001]).map_err(during("put and get"))?;
 
-        let [median, _, p99] = self.round_trips().map_err(during("latency"))?.percentiles;
+        let [median, p99] = self.round_trips().map_err(during("latency"))?;
         let heap = self.stream(|| Ok(vec![0_u8; large])).map_err(during("bandwidth"))?;
         let buf = self.setup.with_buf.then(|| self.stream(|| worker.context().alloc(large)));
         Ok(Figures {
@@ -146,8 +146,8 @@ impl<'a> Exercise<'a> {
         Ok(())
     }
 
-    /// Times 8-byte round trips. The first batch only warms up.
-    fn round_trips(&mut self) -> Result<Timing> {
+    /// The median and the 99th percentile of 8-byte round trips. The first batch only warms up.
+    fn round_trips(&mut self) -> Result<[f64; 2]> {
         let (began, mut samples) = (Instant::now(), Vec::new());
         let batch = ROUND_TRIPS_PER_BATCH;
         while self.agree((samples.len() <= batch || began.elapsed() < MEASURE_FOR).into())? != 0 {
@@ -157,7 +157,7 @@ impl<'a> Exercise<'a> {
                 samples.push(self.round_trip()?);
             }
         }
-        Ok(timing(samples.get_mut(batch..).unwrap_or_default()))
+        Ok(percentiles(samples.get_mut(batch..).unwrap_or_default(), [50, 99]))
     }
 
     fn round_trip(&mut self) -> Result<f64> {
@@ -191,7 +191,7 @@ impl<'a> Exercise<'a> {
             };
             let count = self.agree(wanted)?.min(WINDOW) as usize;
             if count == 0 {
-                let [median, ..] = timing(&mut samples).percentiles;
+                let [median] = percentiles(&mut samples, [50]);
                 return Ok(self.setup.limits.size as f64 / median.max(1e-9) / 1e6);
             }
             let warm = count == buffers.len();
@@ -235,6 +235,7 @@ impl<'a> Exercise<'a> {
     }
 }
 
-fn timing(samples: &mut [f64]) -> Timing {
-    Timing::new(samples.len() as u64, samples.iter().sum(), samples)
+fn percentiles<const N: usize>(samples: &mut [f64], wanted: [usize; N]) -> [f64; N] {
+    samples.sort_by(f64::total_cmp);
+    wanted.map(|p| samples.get(samples.len() * p / 100).copied().unwrap_or(0.0))
 }

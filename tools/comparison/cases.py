@@ -2,12 +2,17 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 KIB = 1 << 10
 MIB = 1 << 20
 
-Test = Literal["latency", "bw", "put_latency", "get_latency", "am_latency", "allreduce"]
+Collective = Literal[
+    "barrier", "bcast", "reduce", "allreduce", "gather", "gatherv", "scatter", "scatterv",
+    "allgather", "allgatherv", "alltoall", "alltoallv", "reduce_scatter", "scan",
+    "ibarrier", "ibcast", "iallreduce", "ialltoall",
+]  # fmt: skip
+Test = Literal["latency", "bw", "put_latency", "get_latency", "am_latency"] | Collective
 Mode = Literal["single", "multiple", "touch"]
 Place = Literal["host", "containers", "one-cpu", "tcp"]
 Client = Literal["ompi", "mpich", "ucx_perftest"]
@@ -52,6 +57,7 @@ class Setup:
     """The program that runs unmodified, in the rows of the drop-in."""
     perftest: str | None = None
     """The test of `ucx_perftest`, if that is the client."""
+    ranks: int = 2
 
 
 Case = tuple[Setup, int]
@@ -146,6 +152,9 @@ STRETCHES = {"latency": 1000, "bw": 100}
 # The most time that ucr may take, as a ratio to each reference.
 ALONE_REACH, UCX_REACH, BASELINE_REACH = 1.2, 0.8, 1.05
 
+COLLECTIVES: list[Collective] = list(get_args(Collective))
+COLLECTIVE_SIZES, COLLECTIVE_RANKS, COLLECTIVE_REACH = [8, 64 * KIB, MIB], [2, 8], 1
+
 # Microseconds, by the quiet peer's lane.
 QUIET_REACH = {"mm": 5, "tcp": 30}
 
@@ -159,7 +168,7 @@ def window(size: int) -> int:
 
 def size_name(size: int) -> str:
     for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
-        if size % unit == 0:
+        if size and size % unit == 0:
             return f"{size // unit} {name}"
     return f"{size} B"
 

@@ -33,7 +33,7 @@ static char *allocate(size_t bytes) {
 typedef struct { double counted, passed; } timing;
 
 // Seconds per iteration, by the method of `ucr-bench -t`: one iteration, then ever longer trials,
-// then a run of about `budget` seconds. `pass` must return the same on both ranks.
+// then a run of about `budget` seconds. `pass` must return the same on all ranks.
 static double seconds_per(timing (*pass)(long), double budget) {
     pass(1);
     for (long n = 1, fitted = 0;;) {

@@ -5,10 +5,14 @@ short interleaved rounds, in a network namespace that has only lo. Needs microma
 user namespaces and two idle CPUs: the first two that it may use, so choose them with taskset.
 UCR_* variables reach ucr-bench. Tables and plots also go to target/compare.
 
-It runs the groups that are named, or else all: --table, --sweep, --drop-in, --company, --quiet
-and --memory. In the first three, ratios are ucr to the fastest peer that can run the same way: of
-speed for rates and bandwidths, of time for the rest. All other ratios are of time. Exits with 1 if
-a program failed; a missed target is only reported.
+It runs the groups that are named, or else all: --table, --sweep, --drop-in, --collectives,
+--company, --quiet and --memory. In the first four, ratios are ucr to the fastest peer that can run
+the same way: of speed for rates and bandwidths, of time for the rest. All other ratios are of time.
+Exits with 1 if a program failed; a missed target is only reported.
+
+--collectives pins the ranks to the two CPUs in turn, and has an MPI give up a shared CPU while it
+waits. A nonblocking collective is started and waited for at once. A bold ratio is above 1, and one
+with ? lacks an MPI. Every library's own times go to target/compare/collectives.md.
 
 --drop-in runs one binary under ucr-run, on UCX, and on its MPI's own shared memory: the runners
 ucr, ucx and own-sm. A run under ucr-run fails unless ucr's counters show that it carried the bytes.
@@ -23,9 +27,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import baseline, company, drop_in, footprint, quiet, tables
+from . import baseline, collectives, company, drop_in, footprint, quiet, tables
 from .cases import (
     BASELINE_REACH,
+    COLLECTIVE_RANKS,
+    COLLECTIVE_SIZES,
+    COLLECTIVES,
     COMPANIES,
     DROP_IN_ROWS,
     FOOTPRINT_RANKS,
@@ -49,13 +56,15 @@ RUNNERS = list(
 TABLE_ROUNDS, TABLE_SECONDS = 5, 0.08
 SWEEP_ROUNDS, SWEEP_SECONDS = 3, 0.03
 DROP_IN_ROUNDS, DROP_IN_SECONDS = 5, 0.06
+COLLECTIVE_ROUNDS, COLLECTIVE_SECONDS = 5, 0.015
 COMPANY_ROUNDS, COMPANY_SECONDS = 15, 0.04
 QUIET_ROUNDS, QUIET_SAMPLES = 5, 500
 # What each group's option may name.
-GROUPS = {
+GROUPS: dict[str, list[str]] = {
     "table": list(ROWS),
     "sweep": list(SERIES),
     "drop-in": list(DROP_IN_ROWS),
+    "collectives": list(COLLECTIVES),
     "company": list(COMPANIES),
     "quiet": list(QUIET_REACH),
 }
@@ -65,6 +74,9 @@ SMOKE_ROWS += ["put", "get", "am"]
 SMOKE_SERIES = ["bw", "bw-touch"]
 SMOKE_DROP_IN = ["ompi-latency", "ompi-containers", "mpich-rate", "tag_bw"]
 SMOKE_RANKS, SMOKE_SAMPLES = 4, 4
+# The fewest that share a CPU.
+SMOKE_COLLECTIVE_RANKS = 3
+MOST_COLLECTIVE_RANKS = 16
 
 
 def size(text: str) -> int:
@@ -95,6 +107,14 @@ def parse() -> argparse.Namespace:
         metavar="ROW",
         help="unmodified MPI programs and ucx_perftest on ucr, or these rows",
     )
+    add(
+        "--collectives",
+        nargs="*",
+        type=str.lower,
+        metavar="TEST",
+        help="every collective against the MPIs, or these",
+    )
+    add("--ranks", nargs="+", type=int, metavar="N", help="of the collectives (2 and 8)")
     add("--company", nargs="*", metavar="COMPANY", help="small messages in each or these companies")
     add("--quiet", nargs="*", metavar="LANE", help="a quiet peer's message to a busy worker")
     add(
@@ -105,19 +125,25 @@ def parse() -> argparse.Namespace:
         help=f"the shared memory of fully connected ranks ({FOOTPRINT_RANKS})",
     )
     add("--baseline", metavar="COMMIT", help="also run the table and the sweep with its ucr-bench")
-    add("--sizes", nargs="+", type=size, metavar="SIZE", help="of the sweep (1 to 64M, doubling)")
+    add(
+        "--sizes",
+        nargs="+",
+        type=size,
+        metavar="SIZE",
+        help="of the sweep (1 to 64M, doubling) and the collectives (8, 64k and 1M)",
+    )
     add("--runners", nargs="+", choices=RUNNERS, default=RUNNERS, metavar="RUNNER")
     add(
         "--rounds",
         type=int,
         help=f"(table {TABLE_ROUNDS}, sweep {SWEEP_ROUNDS}, drop-in {DROP_IN_ROUNDS}, "
-        f"company {COMPANY_ROUNDS}, quiet {QUIET_ROUNDS})",
+        f"collectives {COLLECTIVE_ROUNDS}, company {COMPANY_ROUNDS}, quiet {QUIET_ROUNDS})",
     )
     add(
         "--seconds",
         type=float,
         help=f"for a figure (table {TABLE_SECONDS}, sweep {SWEEP_SECONDS}, "
-        f"drop-in {DROP_IN_SECONDS}, company {COMPANY_SECONDS})",
+        f"drop-in {DROP_IN_SECONDS}, collectives {COLLECTIVE_SECONDS}, company {COMPANY_SECONDS})",
     )
     add(
         "--settle",
@@ -153,6 +179,7 @@ def parse() -> argparse.Namespace:
         if options.drop_in and not everything:
             parser.error(f"--drop-in needs one of the runners {' '.join(drop_in.NAMES)}")
         options.drop_in = []
+    check_collectives(parser, options, everything)
     if options.runners == ["own-sm"] and (options.table or options.sweep):
         parser.error("the runner own-sm applies only to --drop-in")
     if options.baseline is not None:
@@ -170,14 +197,35 @@ def parse() -> argparse.Namespace:
             parser.error("the figures of --smoke mean nothing, so they do not go into --docs")
         options.rounds, options.seconds = 1, 0.002
         options.sizes = options.sizes or [8, 64 * KIB]
+        options.ranks = options.ranks or [SMOKE_COLLECTIVE_RANKS]
         if everything:
             options.table, options.sweep = SMOKE_ROWS, SMOKE_SERIES
             options.drop_in = options.drop_in and SMOKE_DROP_IN
             options.company = options.company and ["all"]
+    options.ranks = sorted(set(options.ranks or COLLECTIVE_RANKS))
+    options.collective_sizes = sorted(set(options.sizes or COLLECTIVE_SIZES))
     options.sizes = sorted(set(options.sizes or SWEEP_SIZES))
     if len(os.sched_getaffinity(0)) < 2:
         parser.error("two CPUs are needed")
     return options
+
+
+def check_collectives(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, everything: bool
+) -> None:
+    """Refuses what --collectives cannot run, or leaves the group out if nobody named it."""
+    if options.ranks and not options.collectives:
+        parser.error("--ranks applies to --collectives")
+    if not all(2 <= ranks <= MOST_COLLECTIVE_RANKS for ranks in options.ranks or []):
+        parser.error(f"--ranks takes numbers from 2 to {MOST_COLLECTIVE_RANKS}")
+    refusal = None
+    if not set(options.runners) & set(collectives.NAMES):
+        refusal = f"--collectives needs one of the runners {' '.join(collectives.NAMES)}"
+    elif any(size % 4 for size in options.sizes or []):
+        refusal = "--collectives needs sizes that are multiples of 4, since it sums floats"
+    if refusal and options.collectives and not everything:
+        parser.error(refusal)
+    options.collectives = [] if refusal else list(dict.fromkeys(options.collectives))
 
 
 def main() -> int:
@@ -189,7 +237,7 @@ def main() -> int:
             return compare(options, workspace)
         workspace.prepare()
         benches = options.table, options.sweep, options.company, options.quiet, options.memory
-        if "ucr" in options.runners and any(benches):
+        if "ucr" in options.runners and (any(benches) or options.collectives):
             workspace.build_ucr_bench()
         if "ucr" in options.runners and options.drop_in:
             workspace.build_drop_in()
@@ -225,6 +273,8 @@ def compare(options: argparse.Namespace, workspace: Workspace) -> int:
         failures += run_sweep(options, machine, runners, page)
     if options.drop_in:
         failures += run_drop_in(options, machine, page)
+    if options.collectives:
+        failures += run_collectives(options, machine, page)
     if options.company:
         failures += run_company(options, machine, page)
     if options.quiet:
@@ -303,6 +353,23 @@ def run_drop_in(options: argparse.Namespace, machine: Machine, page: Path) -> in
     names = [runner.name for runner in runners]
     print(by_placement(samples, lambda it: tables.detail(it, cases, names)))
     publish(page, "drop-in", by_placement(samples, lambda it: drop_in.table(it, options.drop_in)))
+    return samples.failures
+
+
+def run_collectives(options: argparse.Namespace, machine: Machine, page: Path) -> int:
+    libraries = [it for key, it in collectives.libraries(machine).items() if key in options.runners]
+    rounds, seconds = options.rounds or COLLECTIVE_ROUNDS, options.seconds or COLLECTIVE_SECONDS
+    plan = collectives.Plan(options.collectives, options.collective_sizes, options.ranks, seconds)
+    samples = collectives.measure(libraries, plan, rounds, lambda: observe(machine))
+    names = [library.name for library in libraries]
+    peers = [name for name in names if name != UCR]
+    detail = by_placement(samples, lambda it: tables.detail(it, plan.cases(), names))
+    (machine.workspace.output / "collectives.md").write_text(detail)
+    if UCR in names and peers:
+        table = by_placement(samples, lambda it: collectives.table(it, plan, peers))
+        publish(page, "collectives", table)
+    else:
+        print(detail)
     return samples.failures
 
 

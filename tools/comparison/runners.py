@@ -175,9 +175,14 @@ class Mpi:
     def supports(self, setup: Setup, size: int) -> bool:
         return setup.place == "host" and setup.test != "am_latency"
 
+    def launcher(self, ranks: int) -> Command:
+        return [PEERS / self.prefix / "bin/mpiexec", "-n", ranks, *self.launch]
+
+    def program(self, name: str) -> Path:
+        return self.machine.workspace.output / f"{name}-{self.prefix}"
+
     def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
-        launcher: Command = [PEERS / self.prefix / "bin/mpiexec", "-n", 2, *self.launch]
-        program = self.machine.workspace.output / f"mpi_pt2pt-{self.prefix}"
+        launcher, program = self.launcher(2), self.program("mpi_pt2pt")
         arguments: Command = [setup.test, seconds, *self.machine.cpus, window(sizes[0]), setup.mode]
         container = self.machine.container(setup.place, MPI_CONTAINER)
         wrapper = self.wrapper.command if self.wrapper else []

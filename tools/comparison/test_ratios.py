@@ -3,7 +3,7 @@
 import unittest
 from dataclasses import dataclass
 
-from . import baseline, company, drop_in
+from . import baseline, collectives, company, drop_in
 from .cases import BANDWIDTH, LATENCY, ROWS, Setup
 from .placement import Placement
 from .ratios import Ratio, against, against_fastest
@@ -34,6 +34,39 @@ class Scripted:
 
     def run(self, setup: Setup, sizes: list[int], seconds: float) -> dict[int, float]:
         return {sizes[0]: self.times.pop(0)}
+
+
+@dataclass
+class ScriptedLibrary:
+    name: str
+    figures: list[collectives.Figures]
+
+    def run(self, plan: collectives.Plan, ranks: int) -> collectives.Figures:
+        return self.figures.pop(0)
+
+
+class Collectives(unittest.TestCase):
+    PLAN = collectives.Plan(["scan"], [8, 16], [2], 1)
+
+    def cells(self, seen: list[Placement]) -> list[str]:
+        times = {UCR: (1.0, 3.0), "Open MPI": (2.0, 6.0), "MPICH": (4.0, 2.0)}
+        libraries: list[collectives.Library] = [
+            ScriptedLibrary(name, [{("scan", 8): small, ("scan", 16): large}])
+            for name, (small, large) in times.items()
+        ]
+        samples = collectives.measure(libraries, self.PLAN, 1, lambda: seen.pop(0))
+        return last_row(collectives.table(samples.results["near"], self.PLAN, list(times)[1:]))[1:]
+
+    def test_each_cell_has_its_own_fastest_mpi_and_is_bold_if_ucr_is_slower(self) -> None:
+        self.assertEqual(self.cells(["near"] * 4), ["0.50x (0.50-0.50)", "**1.50x** (1.50-1.50)"])
+
+    def test_a_cell_is_marked_if_an_mpi_ran_only_while_the_cpus_moved(self) -> None:
+        self.assertEqual(self.cells(["near", "near", "near", "far"])[1], "0.50x? (0.50-0.50)")
+
+    def test_a_launch_that_leaves_a_cell_out_is_a_failure(self) -> None:
+        library = ScriptedLibrary(UCR, [{("scan", 8): 1.0}])
+        samples = collectives.measure([library], self.PLAN, 1, lambda: "near")
+        self.assertEqual((samples.failures, samples.runs.total()), (1, 0))
 
 
 class Ratios(unittest.TestCase):

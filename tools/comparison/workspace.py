@@ -77,8 +77,9 @@ class Workspace:
         for name in ("ompi", "mpich"):
             lib = PEERS / name / "lib"
             mpi = (f"-I{PEERS / name / 'include'}", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lmpi")
-            source = (SOURCES / "mpi_pt2pt.c", "-Wl,--allow-shlib-undefined")
-            run("cc", "-O3", *source, *mpi, "-o", self.output / f"mpi_pt2pt-{name}")
+            for program in ("mpi_pt2pt", "mpi_collectives"):
+                source = (SOURCES / f"{program}.c", "-Wl,--allow-shlib-undefined")
+                run("cc", "-O3", *source, *mpi, "-o", self.output / f"{program}-{name}")
         lib = PEERS / "ompi/lib"
         ucx = (f"-I{PEERS / 'ompi/include'}", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lucp", "-lucs")
         source = (SOURCES / "ucx_company.c", "-Wl,--allow-shlib-undefined")

@@ -1,0 +1,177 @@
+"""Every collective against the MPIs. One launch of a program runs all the tests and sizes."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from .cases import COLLECTIVE_REACH, Case, Collective, Setup, size_name
+from .placement import Placement
+from .ratios import against, against_fastest
+from .rounds import Results, Samples, each_round
+from .runners import (
+    OPEN_MPI_OVER_UCX,
+    OPEN_MPI_SM,
+    UCR,
+    Command,
+    Machine,
+    Mpi,
+    RunError,
+    mpich,
+    open_mpi,
+    output,
+    started,
+)
+from .tables import factor, markdown
+
+NAMES = ["ucr", "ompi-ucx", "ompi-sm", "mpich"]
+
+# With more ranks than CPUs, an MPI that spins holds a CPU for a whole time slice.
+OPEN_MPI_SHARING = {"mpi_yield_when_idle": "1"}
+# MPICH's own shared memory does not heed its settings for yielding. The throttle sleeps instead,
+# and is fastest when it does so after every idle poll.
+MPICH_SHARING = {
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "1",
+}
+
+Figures = dict[tuple[str, int], float]
+"""Seconds per call, by test and size."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    tests: list[Collective]
+    sizes: list[int]
+    ranks: list[int]
+    seconds: float
+    """For each figure."""
+
+    def cells(self) -> list[tuple[Collective, int]]:
+        return [(test, size) for test in self.tests for size in self.sizes_of(test)]
+
+    def sizes_of(self, test: Collective) -> list[int]:
+        return [0] if test in ("barrier", "ibarrier") else self.sizes
+
+    def cases(self) -> dict[str, Case]:
+        """By their titles."""
+        return {
+            f"{test}, {size_name(size)}, {ranks} ranks": (Setup(test, ranks=ranks), size)
+            for ranks in self.ranks
+            for test, size in self.cells()
+        }
+
+
+class Library(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, plan: Plan, ranks: int) -> Figures:
+        """Pins the ranks to the two CPUs in turn, and measures every cell of the plan."""
+
+
+@dataclass(frozen=True)
+class UcrCollectives:
+    machine: Machine
+    name: str = UCR
+
+    def run(self, plan: Plan, ranks: int) -> Figures:
+        command: Command = [
+            *("taskset", "-c", ",".join(map(str, self.machine.cpus))),
+            *(self.machine.workspace.ucr_bench, *plan.tests, "-n", ranks, "-t", plan.seconds),
+            *("--sizes", ",".join(map(str, plan.sizes)), "--format", "json"),
+        ]
+        with started(command) as child:
+            reports = map(json.loads, output(child).splitlines())
+        return {
+            (report["test"], row["size"]): (row.get("pure_comm_us") or row["latency_us"]) / 1e6
+            for report in reports
+            for row in report["results"]
+        }
+
+
+@dataclass(frozen=True)
+class MpiCollectives:
+    on_own_cpus: Mpi
+    sharing_cpus: Mpi
+
+    @property
+    def name(self) -> str:
+        return self.on_own_cpus.name
+
+    def run(self, plan: Plan, ranks: int) -> Figures:
+        cpus = self.on_own_cpus.machine.cpus
+        mpi = self.sharing_cpus if ranks > len(cpus) else self.on_own_cpus
+        arguments: Command = [",".join(plan.tests), plan.seconds, *cpus, *plan.sizes]
+        with started([*mpi.launcher(ranks), mpi.program("mpi_collectives"), *arguments]) as child:
+            printed = output(child)
+        figures: Figures = {}
+        for line in printed.splitlines():
+            match line.split():
+                case [test, size, seconds] if test in plan.tests:
+                    figures[test, int(size)] = float(seconds)
+        return figures
+
+
+def libraries(machine: Machine) -> dict[str, Library]:
+    def both_ways(parameters: dict[str, str], name: str) -> Library:
+        sharing = parameters | OPEN_MPI_SHARING
+        return MpiCollectives(open_mpi(machine, parameters, name), open_mpi(machine, sharing, name))
+
+    return {
+        "ucr": UcrCollectives(machine),
+        "ompi-ucx": both_ways(OPEN_MPI_OVER_UCX, "Open MPI over UCX"),
+        "ompi-sm": both_ways(OPEN_MPI_SM, "Open MPI sm"),
+        "mpich": MpiCollectives(mpich(machine, {}), mpich(machine, MPICH_SHARING)),
+    }
+
+
+def measure(
+    contenders: list[Library], plan: Plan, rounds: int, observe: Callable[[], Placement]
+) -> Samples:
+    """The libraries take turns to be first. A run during which the CPUs moved is dropped."""
+    samples, placement = Samples(), observe()
+    for turn in each_round(rounds):
+        first = turn % len(contenders)
+        for ranks in plan.ranks:
+            for library in contenders[first:] + contenders[:first]:
+                try:
+                    figures = library.run(plan, ranks)
+                    if missing := [it for it in plan.cells() if not figures.get(it, 0) > 0]:
+                        raise RunError(f"it gave no figure for {missing}")
+                    before, placement = placement, observe()
+                except RunError as error:
+                    samples.fail(f"{library.name} on {ranks} ranks", error)
+                    continue
+                if placement == before:
+                    samples.runs[placement] += 1
+                    for test, size in plan.cells():
+                        times = samples.results[placement][Setup(test, ranks=ranks), size]
+                        times[library.name][turn] = figures[test, size]
+    return samples
+
+
+def cell(results: Results, case: Case, peers: list[str]) -> str:
+    """Bold where ucr is slower, and with `?` where some peer never ran in the same placement."""
+    times = results[case]
+    ratio = against_fastest(case[0], times)
+    if ratio is None:
+        return "-"
+    median = factor(ratio.median)
+    if not ratio.reaches(COLLECTIVE_REACH):
+        median = f"**{median}**"
+    doubt = "" if all(against(peer, times) for peer in peers) else "?"
+    return f"{median}{doubt} ({min(ratio.rounds):.2f}-{max(ratio.rounds):.2f})"
+
+
+def table(results: Results, plan: Plan, peers: list[str]) -> str:
+    """ucr's time against the fastest peer's. A barrier stands in the column of the first size."""
+    titles = (f"{ranks} ranks, {size_name(size)}" for ranks in plan.ranks for size in plan.sizes)
+    rows = [["Time against the fastest MPI", *titles]]
+    for test in plan.tests:
+        rows.append([test])
+        for ranks in plan.ranks:
+            setup = Setup(test, ranks=ranks)
+            cells = [cell(results, (setup, size), peers) for size in plan.sizes_of(test)]
+            rows[-1] += cells + [""] * (len(plan.sizes) - len(cells))
+    return markdown(rows)

@@ -1,7 +1,7 @@
 """Every collective against the MPIs. One launch of a program runs all the tests and sizes."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,6 +25,8 @@ from .runners import (
 from .tables import factor, markdown
 
 NAMES = ["ucr", "ompi-ucx", "ompi-sm", "mpich"]
+# The most that a round spends, on average, on getting every library into one placement.
+LAUNCHES_PER_LIBRARY = 2
 
 # With more ranks than CPUs, an MPI that spins holds a CPU for a whole time slice.
 OPEN_MPI_SHARING = {"mpi_yield_when_idle": "1"}
@@ -129,26 +131,47 @@ def libraries(machine: Machine) -> dict[str, Library]:
 def measure(
     contenders: list[Library], plan: Plan, rounds: int, observe: Callable[[], Placement]
 ) -> Samples:
-    """The libraries take turns to be first. A run during which the CPUs moved is dropped."""
-    samples, placement = Samples(), observe()
+    """The libraries take turns to be first."""
+    samples = Samples()
     for turn in each_round(rounds):
         first = turn % len(contenders)
         for ranks in plan.ranks:
-            for library in contenders[first:] + contenders[:first]:
-                try:
-                    figures = library.run(plan, ranks)
-                    if missing := [it for it in plan.cells() if not figures.get(it, 0) > 0]:
-                        raise RunError(f"it gave no figure for {missing}")
-                    before, placement = placement, observe()
-                except RunError as error:
-                    samples.fail(f"{library.name} on {ranks} ranks", error)
-                    continue
-                if placement == before:
-                    samples.runs[placement] += 1
-                    for test, size in plan.cells():
-                        times = samples.results[placement][Setup(test, ranks=ranks), size]
-                        times[library.name][turn] = figures[test, size]
+            order = contenders[first:] + contenders[:first]
+            for placement, name, figures in run_alike(order, plan, ranks, observe, samples):
+                samples.runs[placement] += 1
+                for test, size in plan.cells():
+                    times = samples.results[placement][Setup(test, ranks=ranks), size]
+                    times[name][turn] = figures[test, size]
     return samples
+
+
+def run_alike(
+    order: list[Library],
+    plan: Plan,
+    ranks: int,
+    observe: Callable[[], Placement],
+    samples: Samples,
+) -> Iterator[tuple[Placement, str, Figures]]:
+    """Launches libraries until all have run in the placement of the moment, or the launches are
+    spent. A launch lasts seconds, so the CPUs often move during one, which is then dropped."""
+    done: set[tuple[Placement, str]] = set()
+    placement = observe()
+    for _ in range(LAUNCHES_PER_LIBRARY * len(order)):
+        library = next((it for it in order if (placement, it.name) not in done), None)
+        if library is None:
+            return
+        try:
+            figures = library.run(plan, ranks)
+            if missing := [it for it in plan.cells() if not figures.get(it, 0) > 0]:
+                raise RunError(f"it gave no figure for {missing}")
+            before, placement = placement, observe()
+        except RunError as error:
+            samples.fail(f"{library.name} on {ranks} ranks", error)
+            order = [it for it in order if it is not library]
+            continue
+        if placement == before:
+            done.add((placement, library.name))
+            yield placement, library.name, figures
 
 
 def cell(results: Results, case: Case, peers: list[str]) -> str:
@@ -166,6 +189,8 @@ def cell(results: Results, case: Case, peers: list[str]) -> str:
 
 def table(results: Results, plan: Plan, peers: list[str]) -> str:
     """ucr's time against the fastest peer's. A barrier stands in the column of the first size."""
+    if not any(against_fastest(case[0], results[case]) for case in plan.cases().values()):
+        return "No round had both ucr and an MPI in this placement.\n"
     titles = (f"{ranks} ranks, {size_name(size)}" for ranks in plan.ranks for size in plan.sizes)
     rows = [["Time against the fastest MPI", *titles]]
     for test in plan.tests:

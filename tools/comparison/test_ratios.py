@@ -39,10 +39,10 @@ class Scripted:
 @dataclass
 class ScriptedLibrary:
     name: str
-    figures: list[collectives.Figures]
+    figures: collectives.Figures
 
     def run(self, plan: collectives.Plan, ranks: int) -> collectives.Figures:
-        return self.figures.pop(0)
+        return self.figures
 
 
 class Collectives(unittest.TestCase):
@@ -51,7 +51,7 @@ class Collectives(unittest.TestCase):
     def cells(self, seen: list[Placement]) -> list[str]:
         times = {UCR: (1.0, 3.0), "Open MPI": (2.0, 6.0), "MPICH": (4.0, 2.0)}
         libraries: list[collectives.Library] = [
-            ScriptedLibrary(name, [{("scan", 8): small, ("scan", 16): large}])
+            ScriptedLibrary(name, {("scan", 8): small, ("scan", 16): large})
             for name, (small, large) in times.items()
         ]
         samples = collectives.measure(libraries, self.PLAN, 1, lambda: seen.pop(0))
@@ -60,11 +60,16 @@ class Collectives(unittest.TestCase):
     def test_each_cell_has_its_own_fastest_mpi_and_is_bold_if_ucr_is_slower(self) -> None:
         self.assertEqual(self.cells(["near"] * 4), ["0.50x (0.50-0.50)", "**1.50x** (1.50-1.50)"])
 
+    def test_libraries_run_again_after_the_cpus_have_moved(self) -> None:
+        seen: list[Placement] = ["far", "far", "near", "near", "near", "near"]
+        self.assertEqual(self.cells(seen)[1], "**1.50x** (1.50-1.50)")
+
     def test_a_cell_is_marked_if_an_mpi_ran_only_while_the_cpus_moved(self) -> None:
-        self.assertEqual(self.cells(["near", "near", "near", "far"])[1], "0.50x? (0.50-0.50)")
+        seen: list[Placement] = ["near", "near", "near", "far", "near", "far", "near"]
+        self.assertEqual(self.cells(seen)[1], "0.50x? (0.50-0.50)")
 
     def test_a_launch_that_leaves_a_cell_out_is_a_failure(self) -> None:
-        library = ScriptedLibrary(UCR, [{("scan", 8): 1.0}])
+        library = ScriptedLibrary(UCR, {("scan", 8): 1.0})
         samples = collectives.measure([library], self.PLAN, 1, lambda: "near")
         self.assertEqual((samples.failures, samples.runs.total()), (1, 0))
 

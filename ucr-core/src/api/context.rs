@@ -80,12 +80,12 @@ impl Context {
         let guard = Arc::new(ForkGuard::new().map_err(|error| Error::system("map memory", error))?);
         let service = config.service_thread.then(|| Service::start(guard.clone())).transpose()?;
         let host = Host::new(config, Facts::probe());
-        if host.config.tls.contains(Lane::Mm) && !seccomp::filtered() {
+        if host.config.inspect && host.config.tls.contains(Lane::Mm) && !seccomp::filtered() {
             // Registering takes milliseconds once the process has a second thread.
             host.has_membarrier();
         }
         Ok(Self {
-            inspector: Inspector::of_process(&guard),
+            inspector: host.config.inspect.then(|| Inspector::of_process(&guard)).flatten(),
             host,
             all_facts: Arc::default(),
             windows: Arc::default(),

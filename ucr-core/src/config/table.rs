@@ -135,6 +135,12 @@ settings! {
     SWITCH,
     "Give each context a thread that answers the peers of a worker whose own thread computes.";
 
+    inspect: bool = g::switch,
+    "UCR_INSPECT" = "y",
+    SWITCH,
+    "Keep one sleeping thread and one socket in the process, by which `ucr-info -p` asks it what its \
+     workers are doing.";
+
     peer_timeout: Duration = g::time,
     "UCR_PEER_TIMEOUT" = "30s",
     TIME,

@@ -189,10 +189,13 @@ fn it_says_why_a_process_cannot_be_asked() {
     assert!(asker("no-proc").contains("without /proc"));
 }
 
-/// A process that sits in a benchmark, and has a worker.
-fn busy_process(scenarios: &str) -> Process {
-    let line = "UCR_RANK=0 UCR_SIZE=1 ucr-bench barrier -i 1000000000000";
-    let process = Process::spawn(scenarios, command(line));
+/// A process that has a worker, and waits for the other rank of its job.
+fn joining_process(scenarios: &str) -> Process {
+    let line = "UCR_RANK=0 UCR_SIZE=2 UCR_TOKEN=t ucr-bench barrier";
+    let mut joining = command(line);
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    joining.env("UCR_ROOT", free.to_string());
+    let process = Process::spawn(scenarios, joining);
     let pid = process.pid() as u32;
     eventually("it has a context", || !ask(pid, "").is_err_and(|it| it.contains("no ucr context")));
     process
@@ -200,15 +203,15 @@ fn busy_process(scenarios: &str) -> Process {
 
 #[test]
 fn a_process_in_a_container_answers_unless_it_has_its_own_network() {
-    let process = busy_process("container,nodump,seccomp-kill");
-    worker_when(process.pid() as u32, |worker| worker["rank"] == 0);
-    assert_refused(busy_process("netns").pid() as u32, "another network namespace");
+    let process = joining_process("container,nodump,seccomp-kill");
+    worker_when(process.pid() as u32, |worker| worker["state"] == "computing");
+    assert_refused(joining_process("netns").pid() as u32, "another network namespace");
 }
 
 #[test]
 #[ignore = "needs root, to run as two users"]
 fn another_user_learns_nothing() {
-    let process = busy_process("other-uid");
+    let process = joining_process("other-uid");
     assert_refused(process.pid() as u32, "answers only its own user");
 }
 
@@ -266,6 +269,16 @@ fn an_answer_that_is_garbled_or_of_another_version_is_an_error() {
         for words in ["garbled", "another version", "without an answer"] {
             assert_refused(std::process::id(), words);
         }
+    });
+}
+
+#[test]
+fn a_process_that_declines_has_no_thread_for_it() {
+    Ranks::new(1).env("UCR_INSPECT", "n").run(|_| {
+        let threads = ucr_testkit::usage::status("Threads");
+        let _worker = Context::new().unwrap().worker().unwrap();
+        assert_eq!(ucr_testkit::usage::status("Threads"), threads);
+        assert_refused(std::process::id(), "UCR_INSPECT=n");
     });
 }
 

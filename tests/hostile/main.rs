@@ -26,6 +26,7 @@ mod network;
 mod peers;
 mod privacy;
 mod process;
+mod quota;
 mod reconnecting;
 mod regions;
 mod service;

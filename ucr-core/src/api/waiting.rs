@@ -219,6 +219,9 @@ impl Worker {
             })? || done()
             {
                 return Ok(());
+            } else if self.inspect()?.throttle.is_thrifty() {
+                // A yield that finds the CPU free spends the quota as spinning does.
+                break;
             }
         }
         loop {

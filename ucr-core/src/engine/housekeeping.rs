@@ -95,6 +95,7 @@ impl Engine {
         let now = clock::coarse();
         self.activity.on_tick(now);
         self.answer_inquiry();
+        self.throttle.on_tick(&self.connector.local.host, now, self.pace.looks());
         let timeout = self.connector.local.host.config.peer_timeout;
         if now >= self.schedule.next_sweep {
             self.schedule.next_sweep = now + SWEEP_PERIOD.min(timeout / 4).max(TIMEOUT_PERIOD);

@@ -18,6 +18,7 @@ mod poll;
 mod rings;
 mod service;
 mod sleep;
+mod throttle;
 mod timers;
 mod turn;
 
@@ -42,6 +43,7 @@ use self::pace::Pace;
 use self::rings::Rings;
 pub use self::service::Service;
 use self::sleep::Sleep;
+use self::throttle::Throttle;
 use self::timers::Timers;
 use crate::allocation;
 use crate::error::{Error, Result};
@@ -61,6 +63,7 @@ pub struct Engine {
     /// Set for the turns of a call that has a deadline.
     pub cutoff: Cutoff,
     pub activity: Activity,
+    pub throttle: Throttle,
     inquiry: Arc<Inquiry>,
     poller: Arc<Poller>,
     rings: Rings,
@@ -92,6 +95,7 @@ impl Engine {
             sleep: Sleep::default(),
             cutoff: Cutoff::default(),
             activity: Activity::default(),
+            throttle: Throttle::default(),
             inquiry: Arc::default(),
             poller,
             rings: Rings::default(),

@@ -99,6 +99,11 @@ impl Pace {
         self.idle_looks >= 2 || self.looks.is_multiple_of(LOOKS_PER_POLL)
     }
 
+    /// How many looks there have been. It wraps around.
+    pub fn looks(&self) -> u32 {
+        self.looks
+    }
+
     pub fn note_idle_poll(&mut self) {
         self.idle_looks = 0;
     }

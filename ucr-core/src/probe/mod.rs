@@ -1,6 +1,8 @@
 //! What the system says about this process. Probing changes nothing and never fails.
 
 mod namespace;
+pub(crate) mod placement;
+pub(crate) mod warning;
 
 use std::fmt;
 

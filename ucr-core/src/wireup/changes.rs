@@ -84,6 +84,7 @@ fn on_verbs_change(
     lanes.refusals.sort_by_key(|refusal| refusal.lane);
     let tcp = lanes.refusals.iter().all(|it| it.lane != Lane::Tcp).then_some(Lane::Tcp);
     set_routes(&name, lanes, routes, tcp.is_some());
+    local.host.adviser.note_routes(&lanes.routes);
     let opened_on =
         |lane: Option<Lane>| Lanes { message: lane, bulk: Vec::from_iter(lane), ..lanes.clone() };
     match (what, lanes.message) {

@@ -7,6 +7,7 @@ use siphasher::sip::SipHasher13;
 use ucr_transports::cma::{self, Beacon, Process};
 use ucr_transports::heap::Heap;
 use ucr_transports::mm::Segment;
+use ucr_transports::sys::cgroup::{self, CpuQuota};
 use ucr_transports::sys::socket::{self, Socket};
 use ucr_transports::sys::{barrier, seccomp};
 use ucr_transports::verbs::Adapters;
@@ -21,6 +22,7 @@ use crate::error::Result;
 use crate::lane::{Lane, LaneSet};
 use crate::log::log;
 use crate::probe::Facts;
+use crate::probe::warning::Adviser;
 use crate::proto::credit::Cost;
 use crate::proto::id::WorkerId;
 use crate::select::{self, Attach};
@@ -35,6 +37,9 @@ pub struct Host {
     pub facts: Facts,
     pub heap: Arc<Heap>,
     pub races: Results,
+    /// The CPU quotas that bound the process when the context was made.
+    pub quotas: Vec<CpuQuota>,
+    pub adviser: Adviser,
     /// Made at the first peer that shared memory does not reach, since it loads libibverbs.
     adapters: OnceLock<Arc<Adapters>>,
     /// Both are asked at the first local peer, since under seccomp each costs a child process.
@@ -44,7 +49,7 @@ pub struct Host {
 
 impl Host {
     pub fn new(config: Config, facts: Facts) -> Arc<Self> {
-        Arc::new(Self { config, facts, ..Self::default() })
+        Arc::new(Self { config, facts, quotas: cgroup::cpu_quotas(), ..Self::default() })
     }
 
     pub fn adapters(&self) -> Arc<Adapters> {

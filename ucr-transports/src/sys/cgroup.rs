@@ -20,6 +20,24 @@ pub struct MemoryLimit {
     pub left: u64,
 }
 
+/// A group that limits CPU time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CpuQuota {
+    /// The group's directory.
+    pub group: PathBuf,
+    /// The same for every process of the host that is in this group, in any namespace.
+    pub id: u64,
+    /// Its limit in thousandths of a CPU.
+    pub millicpus: u32,
+}
+
+impl CpuQuota {
+    /// In how many periods the group has run out of its own quota so far.
+    pub fn throttled_periods(&self) -> Option<u64> {
+        field(&fs::read_to_string(self.group.join("cpu.stat")).ok()?, "nr_throttled")
+    }
+}
+
 /// This process's group for one controller.
 struct Hierarchy {
     /// The group's directory, and then those of its ancestors as far as they are mounted.
@@ -65,6 +83,28 @@ impl Hierarchy {
             Some(below.ancestors().map(|it| Path::new(&point).join(it)).collect::<Vec<_>>())
         });
         Some(Self { groups: groups.max_by_key(Vec::len)?, is_unified })
+    }
+
+    fn cpu_quotas(&self) -> Vec<CpuQuota> {
+        // The lack of a quota shows as "max" in version 2 and as -1 in version 1.
+        let quota_and_period = |group: &Path| match self.is_unified {
+            true => {
+                let text = fs::read_to_string(group.join("cpu.max")).ok()?;
+                let (quota, period) = text.trim().split_once(' ')?;
+                quota.parse::<u64>().ok().zip(period.parse().ok())
+            }
+            false => Some((
+                number(group.join("cpu.cfs_quota_us"))?,
+                number(group.join("cpu.cfs_period_us"))?,
+            )),
+        };
+        let quotas = self.groups.iter().filter_map(|group| {
+            let (quota, period) = quota_and_period(group)?;
+            let millicpus = quota.checked_mul(1000)?.checked_div(period)?.try_into().ok()?;
+            let id = fs::metadata(group).ok()?.ino();
+            Some(CpuQuota { group: group.components().collect(), id, millicpus })
+        });
+        quotas.collect()
     }
 
     fn tightest_memory(&self, free_swap: u64) -> Option<MemoryLimit> {
@@ -120,6 +160,11 @@ pub fn tightest_memory(free_swap: u64) -> Option<MemoryLimit> {
     Hierarchy::of("memory")?.tightest_memory(free_swap)
 }
 
+/// The quotas of CPU time that bind this process, from its own group's outwards.
+pub fn cpu_quotas() -> Vec<CpuQuota> {
+    Hierarchy::of("cpu").map(|hierarchy| hierarchy.cpu_quotas()).unwrap_or_default()
+}
+
 /// A group that allows no further process or thread, and its limit.
 pub fn full_of_tasks() -> Option<(PathBuf, u64)> {
     Hierarchy::of("pids")?.groups.into_iter().find_map(|group| {
@@ -147,6 +192,30 @@ mod tests {
         let found = Hierarchy::parse("memory", own, &mounts).unwrap().tightest_memory(free_swap);
         fs::remove_dir_all(&top).unwrap();
         found.map(|it| (it.group.strip_prefix(top).unwrap().into(), it.limit, it.left)).unwrap()
+    }
+
+    #[test]
+    fn both_versions_show_the_cpu_quota_of_an_ancestor() {
+        let top = std::env::temp_dir().join(format!("ucr-quota-{}", std::process::id()));
+        fs::create_dir_all(top.join("task")).unwrap();
+        for (name, text) in [
+            ("task/cpu.max", "max 100000\n"),
+            ("task/cpu.cfs_quota_us", "-1\n"),
+            ("task/cpu.cfs_period_us", "100000\n"),
+            ("cpu.max", "150000 100000\n"),
+            ("cpu.cfs_quota_us", "5000\n"),
+            ("cpu.cfs_period_us", "20000\n"),
+            ("cpu.stat", "nr_periods 9\nnr_throttled 4\n"),
+        ] {
+            fs::write(top.join(name), text).unwrap();
+        }
+        let found = [true, false].map(|is_unified| {
+            let quotas =
+                Hierarchy { groups: vec![top.join("task"), top.clone()], is_unified }.cpu_quotas();
+            Vec::from_iter(quotas.iter().map(|it| (it.millicpus, it.throttled_periods())))
+        });
+        fs::remove_dir_all(&top).unwrap();
+        assert_eq!(found, [[(1500, Some(4))], [(250, Some(4))]]);
     }
 
     #[test]

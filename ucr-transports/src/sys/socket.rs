@@ -62,6 +62,12 @@ pub fn listen_unix(directory: Option<&Path>, name: &str) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Holds `name` in the abstract namespace, without taking calls. `AddrInUse` if another socket has it.
+pub fn claim_name(name: &str) -> io::Result<Socket> {
+    let socket = stream(Domain::UNIX)?;
+    at_unix(None, name, |address| socket.bind(address)).map(|()| socket)
+}
+
 /// Connects at once, or fails: with `WouldBlock` if the listener's queue is full.
 pub fn dial_unix(directory: Option<&Path>, name: &str) -> io::Result<Socket> {
     let socket = stream(Domain::UNIX)?;

@@ -97,6 +97,7 @@ impl Connector {
             node.attend(id);
             return Some(());
         } else {
+            local.host.adviser.note_routes(&lanes.routes);
             peer.attach(AnyLane::Boxed(Box::new(socket)), methods, profile.credit);
         }
         node.open(id, lanes);

@@ -1,14 +1,23 @@
 //! A rank's business card: its rank, machine and address, which all ranks exchange when they join.
 
+mod crowding;
+mod notes;
+
 use std::collections::HashMap;
 
 use siphasher::sip::SipHasher24;
+use zerocopy::{FromBytes, IntoBytes};
 
+pub use self::crowding::warn_of_crowding;
 use crate::error::{Error, ErrorKind, Result};
+use crate::probe::placement::Placement;
 
 /// Every card has this length, so that any allgather can carry it. As text it stays under the 900
 /// characters that Slurm's PMI keeps of a value.
 pub const CARD_LEN: usize = 440;
+
+/// The bytes of a card that come before its address.
+const HEAD_LEN: usize = 38;
 
 /// The largest job. It bounds what a wrong size can make a rank allocate.
 pub const MAX_RANKS: usize = 1 << 20;
@@ -48,12 +57,19 @@ impl Membership {
 pub struct Machine {
     boot_id: u128,
     name_hash: u64,
+    /// It follows the address on a card, unless that leaves it no room.
+    placement: Placement,
 }
 
 impl Machine {
+    /// That of the calling thread.
     pub fn new(boot_id: Option<u128>, host_name: Option<&str>) -> Self {
         let name_hash = host_name.map_or(0, |name| SipHasher24::new().hash(name.as_bytes()));
-        Self { boot_id: boot_id.unwrap_or(0), name_hash }
+        Self { boot_id: boot_id.unwrap_or(0), name_hash, placement: Placement::find() }
+    }
+
+    fn is_known(&self) -> bool {
+        self.boot_id != 0 || self.name_hash != 0
     }
 }
 
@@ -85,6 +101,11 @@ pub struct Card<'a> {
 }
 
 impl<'a> Card<'a> {
+    /// The bytes that it takes, with its placement.
+    fn len(&self) -> usize {
+        HEAD_LEN + self.address.len() + size_of::<Placement>()
+    }
+
     pub fn encode(&self) -> Result<CardBytes> {
         let fields: [&[u8]; 7] = [
             &(self.membership.rank as u32).to_le_bytes(),
@@ -100,6 +121,7 @@ impl<'a> Card<'a> {
         let room = bytes.get_mut(..used.len());
         room.ok_or_else(|| job_error("the worker's address is too long to exchange"))?
             .copy_from_slice(&used);
+        _ = self.machine.placement.write_to_prefix(&mut bytes[used.len()..]);
         Ok(bytes)
     }
 
@@ -110,12 +132,14 @@ impl<'a> Card<'a> {
         let boot_id = u128::from_le_bytes(take(&mut bytes)?);
         let name_hash = u64::from_le_bytes(take(&mut bytes)?);
         let len = u16::from_le_bytes(take(&mut bytes)?);
-        let (membership, machine) = (Membership { rank, size }, Machine { boot_id, name_hash });
+        let (address, rest) = bytes.split_at_checked(len.into())?;
+        let placement = Placement::read_from_prefix(rest).map(|(it, _)| it).unwrap_or_default();
+        let machine = Machine { boot_id, name_hash, placement };
         (rank < size).then_some(Self {
-            membership,
+            membership: Membership { rank, size },
             serial,
             machine,
-            address: bytes.get(..len.into())?,
+            address,
         })
     }
 }
@@ -139,7 +163,8 @@ pub fn read_table<'a>(table: &'a [u8], mine: &Card<'_>) -> Result<Vec<Card<'a>>>
                 card.membership.rank
             )));
         }
-        if place == mine.membership.rank && card != *mine {
+        // A long address leaves the placement out, so both are compared as they travel.
+        if place == mine.membership.rank && Some(card) != Card::decode(&mine.encode()?) {
             return Err(duplicate(place));
         }
         Ok(card)
@@ -186,7 +211,11 @@ mod tests {
 
     #[test]
     fn a_card_keeps_its_format() {
-        let machine = Machine { boot_id: 4, name_hash: 5 };
+        let machine = Machine {
+            boot_id: 4,
+            name_hash: 5,
+            placement: Placement { remoteness: 6, ..Placement::default() },
+        };
         let card = Card {
             membership: Membership { rank: 1, size: 2 },
             serial: 3,
@@ -197,6 +226,9 @@ mod tests {
         let golden = "010000000200000003000000040000000000000000000000000000000500000000000000\
                       0100aa00";
         assert_eq!(hex::encode(&bytes[..40]), golden);
-        assert_eq!(Card::decode(&bytes), Some(card));
+        assert_eq!((Card::decode(&bytes), bytes[card.len() - 1]), (Some(card), 6));
+        let longest = Card { address: &[7; 400], ..card };
+        let alone = Card { membership: Membership::ALONE, ..longest };
+        assert_eq!(read_table(&alone.encode().unwrap(), &alone).unwrap()[0].address, [7; 400]);
     }
 }

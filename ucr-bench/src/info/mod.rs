@@ -9,7 +9,7 @@ use clap::{ArgGroup, Parser};
 use serde_json::{Map, Value};
 use ucr::Context;
 
-use crate::exit::{self, Code, Failure, Result};
+use crate::exit::{self, Result};
 use crate::launch;
 
 /// Shows what ucr finds on this host, and which lanes it uses between processes.
@@ -67,20 +67,10 @@ pub fn run(options: &Options) -> Result<()> {
     let config = launch::configure()?;
     if options.check {
         return check::run(config, options);
-    } else if !options.endpoints {
-        return print(options, &Context::with_config(config)?, None);
+    } else if options.endpoints {
+        return endpoints::run(config, options);
     }
-    let local = launch::local_ranks(&config, options.ranks)?;
-    launch::run(config, local, |job| {
-        let Some(survey) = endpoints::survey(job)? else { return Ok(job.barrier()?) };
-        let complete = endpoints::all_connected(&survey);
-        print(options, job.worker().context(), Some(survey))?;
-        let parted = job.barrier();
-        if !complete {
-            return Err(Failure::new(Code::Failed, "some ranks cannot connect"));
-        }
-        Ok(parted?)
-    })
+    print(options, &Context::with_config(config)?, None)
 }
 
 fn print(options: &Options, context: &Context, survey: Option<Value>) -> Result<()> {
@@ -121,6 +111,10 @@ fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+fn say(label: &str, text: String) -> String {
+    line(label, &text.into())
+}
+
 /// A labelled line, aligned as `ucx_info` aligns its own. The value may come from another process,
 /// so its control characters are spelt out, where they can neither start a line nor reach a terminal.
 fn line(label: &str, value: &Value) -> String {
@@ -131,5 +125,6 @@ fn line(label: &str, value: &Value) -> String {
 }
 
 fn describe_refusal(refusal: &Value) -> String {
-    line("cause", &refusal["reason"]) + &line("remedy", &refusal["remedy"])
+    let remedy = refusal["remedy"].is_string().then(|| line("remedy", &refusal["remedy"]));
+    line("cause", &refusal["reason"]) + &remedy.unwrap_or_default()
 }

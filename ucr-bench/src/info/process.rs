@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use ucr::inspect::{self, Collective, Entry, Label, List, Peer, State, Worker};
 use ucr::{Lane, Traffic};
 
-use super::{items, line};
+use super::{items, line, say};
 use crate::exit::Result;
 use crate::json::{self, plain};
 
@@ -99,10 +99,6 @@ pub fn describe(process: &Value) -> String {
     text += &line("Workers", &workers["total"]);
     text.extend(items(&workers["items"]).iter().map(describe_worker));
     text + &left_out(workers).map_or(String::new(), |more| say("Workers", more))
-}
-
-fn say(label: &str, text: String) -> String {
-    line(label, &text.into())
 }
 
 fn left_out(list: &Value) -> Option<String> {

@@ -1,6 +1,8 @@
 //! The sections of `ucr-info`.
 
+mod broken;
 mod process;
+mod speed;
 
 use serde_json::{Value, json};
 use ucr_testkit::{Process, Ranks};

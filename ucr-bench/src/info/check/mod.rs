@@ -35,10 +35,11 @@ const TICK: Duration = Duration::from_millis(250);
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// With --check: how long a trial may take to connect, and again to run
-    #[arg(long, value_name = "SECONDS", default_value = "10", requires = "check")]
+    /// With --check: how long a trial may take to connect, and again to run. With -e: half of how long
+    /// a pair may take to connect
+    #[arg(long, value_name = "SECONDS", default_value = "10", requires = "job")]
     #[arg(value_parser = parse_seconds)]
-    timeout: f64,
+    pub timeout: f64,
     /// With --check: the size of the large messages, from 128k to 64M
     #[arg(long, default_value = "1M", requires = "check", value_parser = large_size)]
     size: usize,

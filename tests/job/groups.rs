@@ -127,6 +127,28 @@ fn a_death_ends_only_the_groups_of_that_rank_which_is_named_as_in_the_job() {
 }
 
 #[test]
+fn what_was_sent_in_a_group_that_has_failed_is_not_held() {
+    run_job(Ranks::new(2), |job, rank| {
+        let churn = || {
+            for _ in 0..20 {
+                let group = job.split(0, 0).unwrap();
+                if job.rank() == 0 {
+                    (0..20).for_each(|_| group.broadcast(0, &mut [0_u8; 10_000]).unwrap());
+                    rank.tell(1, &[]);
+                } else {
+                    rank.hear_while(0, || _ = job.worker().progress());
+                    group.broadcast(0, &mut [0_u8]).unwrap_err();
+                }
+            }
+            usage::heap()
+        };
+        let (before, after) = (churn(), churn());
+        job.barrier().unwrap();
+        assert!(after < before + (1 << 20), "{before} {after}");
+    });
+}
+
+#[test]
 fn groups_that_come_and_go_leave_nothing_behind() {
     run_job(Ranks::new(3), |job, _| {
         let churn = || {

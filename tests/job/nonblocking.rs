@@ -183,13 +183,71 @@ fn a_handler_may_start_and_wait_for_collectives_while_others_are_running() {
 }
 
 #[test]
-fn a_vector_that_has_only_capacity_is_refused_with_the_remedy() {
+fn a_vector_that_has_been_emptied_is_an_empty_part() {
     run_job(Ranks::new(2), |job, _| {
-        let (result, _) = job.iallgather(vec![1_u8], Vec::with_capacity(2)).wait();
-        let error = result.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::InvalidInput);
-        assert_says(&error, "use vec![0; n]");
+        let mut output = vec![9; 4];
+        output.truncate(2 * job.rank());
+        let (result, (_, output)) = job.igather(1, vec![job.rank()], output).wait();
+        assert!(result.is_ok() && output == [&[][..], &[0, 1]][job.rank()]);
+    });
+}
+
+#[test]
+fn an_overflow_that_nobody_has_looked_at_fails_one_later_call() {
+    run_job(Ranks::new(2), |job, _| {
+        let (mut dropped, kept) = ([200_u8], job.iallreduce_in_place(vec![200_u8; 2], Sum));
         job.barrier().unwrap();
+        assert_eq!(kept.wait().0.unwrap_err().kind(), ErrorKind::Overflow);
+        job.scope(|scope| drop(scope.iallreduce_in_place(&mut dropped, Sum)));
+        job.worker().progress().unwrap();
+        assert_says(
+            &job.barrier().unwrap_err(),
+            "was dropped: allreduce of 1 x u8 with Sum overflowed",
+        );
+        job.barrier().unwrap();
+    });
+}
+
+#[test]
+fn dropping_the_job_drives_the_calls_of_all_its_groups_and_an_abandoned_split() {
+    Ranks::new(2).job().env("UCR_CLOSE_TIMEOUT", "1m").run(|rank| {
+        let job = Job::from_env().unwrap();
+        let groups = [(); 2].map(|()| job.split(0, 0).unwrap());
+        if job.rank() == 0 {
+            groups.into_iter().for_each(|it| drop(it.iallreduce_in_place(vec![1; 100_000], Sum)));
+            drop(job.isplit(0, 0));
+            return rank.tell(1, &[]);
+        }
+        rank.hear(0);
+        job.split(0, 0).unwrap();
+        for group in groups.iter().rev() {
+            group.allreduce_in_place(&mut vec![1; 100_000], Sum).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_forked_child_leaves_the_buffers_of_queued_calls_alone() {
+    run_job(Ranks::new(2), |job, rank| {
+        if job.rank() == 1 {
+            rank.hear(0);
+            return job.allgather(&[1_u8], &mut [0; 2]).unwrap();
+        }
+        // It waits for its connection, with the copy of its own part still to make.
+        let request = job.iallgather(vec![7_u8], vec![0; 2]);
+        // SAFETY: the child only calls ucr, and exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let (result, (_, output)) = request.wait();
+            let is_refused = job.barrier().is_err() && result.is_err();
+            // SAFETY: it ends the process.
+            unsafe { libc::_exit(i32::from(!is_refused || output != [0, 0])) }
+        }
+        let mut status = -1;
+        // SAFETY: it writes only `status`.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        rank.tell(1, &[]);
+        assert_eq!((status, request.wait().1.1), (0, vec![7, 1]));
     });
 }
 

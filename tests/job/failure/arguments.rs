@@ -58,33 +58,36 @@ fn counts_that_do_not_fit_their_buffers_are_named() {
     });
 }
 
-/// Rank 7 is no partner of rank 1 in any tree or ring of 12 ranks, and it does not progress afterwards.
+/// The two ranks are no partners in any ring or in the tree of rank 0. The one that is refused comes
+/// last, when the ranks between have finished, and does not progress afterwards.
 #[test]
-fn the_root_of_a_gather_hears_of_a_refusal_from_any_rank() {
-    let calls: [(Call, &str); 2] = [
-        (|job| job.gatherv(99, &[0], &mut [], &[]), "there is no rank 99"),
-        (
-            |job| job.igatherv(1, vec![0], Vec::with_capacity(1), &[]).wait().0,
-            "has capacity but no length",
-        ),
+fn a_refusal_reaches_whichever_rank_waits_for_it_in_a_call_with_a_root() {
+    let gather: Call = |job| {
+        let counts = Vec::from_iter((0..12).map(|rank| if rank == 7 { 100_000 } else { 1 }));
+        job.gatherv(1, &vec![0; counts[job.rank()]], &mut vec![0; 100_011], &counts)
+    };
+    let reduce: Call = |job| job.reduce(1, &[0], &mut [0], Sum);
+    let cases: [(_, Call, _, Call, _); 3] = [
+        ((12, 1), gather, 7, |job| job.gatherv(99, &[0], &mut [], &[]), "there is no rank 99"),
+        ((12, 7), gather, 1, |job| job.gatherv(1, &[0], &mut [], &[1; 12]), "add up to 12"),
+        ((6, 1), reduce, 4, |job| job.reduce(9, &[0], &mut [0], Sum), "there is no rank 9"),
     ];
-    for (bad_call, reason) in calls {
-        run_job(Ranks::new(12), |job, rank| {
-            let good_call = || job.gatherv(1, &[0], &mut [0; 12], &[1; 12]);
-            match job.rank() {
-                1 => {
-                    assert_says(&good_call().unwrap_err(), reason);
-                    rank.tell(7, &[]);
-                }
-                7 => {
-                    (0..12).filter(|it| ![1, 7].contains(it)).for_each(|it| drop(rank.hear(it)));
-                    assert_says(&bad_call(job).unwrap_err(), reason);
-                    rank.hear(1);
-                }
-                _ => {
-                    good_call().unwrap();
-                    rank.tell(7, &[]);
-                }
+    for ((size, waiting), good_call, refused, bad_call, reason) in cases {
+        run_job(Ranks::new(size), |job, rank| {
+            // Connections that the group does not know of.
+            job.split(0, 0).unwrap().alltoall_in_place(&mut vec![0; size << 10]).unwrap();
+            if job.rank() == waiting {
+                assert_says(&good_call(job).unwrap_err(), reason);
+                rank.tell(refused, &[]);
+            } else if job.rank() == refused {
+                (0..size)
+                    .filter(|it| ![waiting, refused].contains(it))
+                    .for_each(|it| drop(rank.hear(it)));
+                assert_says(&bad_call(job).unwrap_err(), reason);
+                rank.hear(waiting);
+            } else {
+                good_call(job).unwrap();
+                rank.tell(refused, &[]);
             }
             rank.barrier_while(|| _ = job.worker().progress());
         });

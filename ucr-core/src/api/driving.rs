@@ -53,6 +53,11 @@ impl Worker {
         })
     }
 
+    /// Whether the caller runs inside the engine, as a [`Pack`](crate::Pack) does.
+    pub(crate) fn is_entered(&self) -> bool {
+        self.inspect().is_err() && !self.context().is_forked()
+    }
+
     pub(crate) fn start_timer(&self, pause: Duration) -> Result<OpId> {
         Ok(self.enter()?.start_timer(pause))
     }

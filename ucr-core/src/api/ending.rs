@@ -111,17 +111,16 @@ impl Endpoint {
         Ok(self.closed())
     }
 
-    /// Tells a network peer what has arrived here, and asks the same of it if that is not known.
-    pub(crate) fn exchange_receipts(&self) {
-        if let Ok(mut engine) = self.worker.enter() {
-            engine.node.exchange_receipts(self.id);
-        }
+    /// Tells a network peer what has arrived here, and asks the same of it if that is not known. Returns
+    /// a mark for all that has left so far.
+    pub(crate) fn exchange_receipts(&self) -> u64 {
+        self.worker.enter().map_or(0, |mut engine| engine.node.exchange_receipts(self.id))
     }
 
-    /// Whether the peer would lose no message that has left if this process exited now.
-    pub(crate) fn has_arrived(&self) -> bool {
+    /// Whether the peer would lose no message up to `mark` if this process exited now.
+    pub(crate) fn has_arrived(&self, mark: u64) -> bool {
         let Ok(mut engine) = self.worker.enter() else { return true };
         let peer = engine.node.peer(self.id);
-        peer.is_none_or(|peer| peer.wire().fault().is_some() || peer.has_arrived())
+        peer.is_none_or(|peer| peer.wire().fault().is_some() || peer.has_arrived_up_to(mark))
     }
 }

@@ -62,8 +62,8 @@ macro_rules! plain {
 
         // It asks the struct itself for its fields, since an attribute may have changed them.
         const _: () = {
-            const fn size<T: $crate::Plain>(_: fn($name) -> T) -> usize {
-                ::core::mem::size_of::<T>()
+            const fn size<UcrField: $crate::Plain>(_: fn($name) -> UcrField) -> usize {
+                ::core::mem::size_of::<UcrField>()
             }
             let fields = 0 $(+ size(|it| it.$field))*;
             let _exactly = |$name { $($field: _),* }: $name| ();

@@ -171,7 +171,7 @@ settings! {
     collective_timeout: Duration = g::time_or_off,
     "UCR_COLLECTIVE_TIMEOUT" = "off",
     "a time such as 500ms, 30s, 10m or 1h; off, 0 and inf mean no limit",
-    "How long a collective may go without finishing a transfer. It then fails, and names the ranks that it waits for.";
+    "How long a collective may wait for one message. It then fails, and names the ranks that it waits for.";
 
     cma_ptracer: bool = g::switch,
     "UCR_CMA_PTRACER" = "n",

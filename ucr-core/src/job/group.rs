@@ -5,6 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::collective::Communicator;
+use super::deadline::Deadline;
 use crate::{Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 
 /// Some of a job's ranks, numbered from zero, and the collectives among them.
@@ -33,7 +34,7 @@ use crate::{Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 ///
 /// A blocking call progresses the worker while it waits. A nonblocking one advances whenever the worker
 /// progresses, and so does not while this thread only computes. It cannot be cancelled, and goes on if
-/// its request is dropped.
+/// its request is dropped. If it then overflows, a later call of the group returns that error.
 ///
 /// # Errors
 ///
@@ -53,8 +54,7 @@ use crate::{Endpoint, Error, ErrorKind, PeerId, Result, Worker};
 #[derive(Clone)]
 pub struct Group {
     pub(super) communicator: Rc<Communicator>,
-    /// Keeps the job's groups whose handles were dropped while a call was running.
-    pub(super) orphans: Rc<RefCell<Vec<Rc<Communicator>>>>,
+    pub(super) orphans: Rc<Orphans>,
 }
 
 impl Group {
@@ -101,13 +101,33 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let mut orphans = self.orphans.take();
+        // Dropping one runs code of the application's, so the list is not borrowed meanwhile.
+        let mut orphans = self.orphans.0.take();
         orphans.retain(|orphan| orphan.is_busy());
         let is_kept = || orphans.iter().any(|orphan| Rc::ptr_eq(orphan, &self.communicator));
         if self.communicator.is_busy() && !is_kept() {
             orphans.push(self.communicator.clone());
         }
-        self.orphans.borrow_mut().append(&mut orphans);
+        self.orphans.0.borrow_mut().append(&mut orphans);
+    }
+}
+
+/// Keeps the groups of one job whose handles were dropped while a call was running.
+#[derive(Default)]
+pub(super) struct Orphans(RefCell<Vec<Rc<Communicator>>>);
+
+/// The job's last handle lets those calls run for as long as closing an endpoint may take.
+impl Drop for Orphans {
+    fn drop(&mut self) {
+        let orphans = self.0.get_mut();
+        let Some(worker) = orphans.first().map(|orphan| &orphan.roster.worker) else { return };
+        if !std::thread::panicking() && !worker.is_entered() {
+            let deadline = Deadline::after(worker.context().config().close_timeout);
+            deadline.progress_quietly(worker, || {
+                orphans.iter().for_each(|orphan| orphan.pump());
+                !orphans.iter().any(|orphan| orphan.is_busy())
+            });
+        }
     }
 }
 

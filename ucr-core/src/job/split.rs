@@ -20,14 +20,16 @@ pub(crate) enum Choice {
     List(Vec<usize>),
 }
 
-/// A split that is under way.
+/// Each rank's colour, key, and id for its new group.
+type Table = Vec<[u64; 3]>;
+
+/// A split that is under way. Its request does not hold this, since the worker keeps the buffer of one
+/// that is dropped, and would so keep itself alive.
 pub(crate) struct Splitting {
     parent: Group,
     choice: Choice,
     /// `None` if the split was refused.
     mailbox: Option<Mailbox>,
-    /// Each rank's colour, key, and id for its new group.
-    table: Vec<[u64; 3]>,
 }
 
 impl Group {
@@ -37,12 +39,12 @@ impl Group {
     /// This is a collective of the whole group, as are the other ways to make one. A group costs no
     /// connection of its own, and needs no call to end it.
     pub fn split(&self, colour: usize, key: usize) -> Result<Self> {
-        self.split_now(Choice::Colour { colour, key }).and_then(Splitting::own_group)
+        self.split_now(Choice::Colour { colour, key }).and_then(own_group)
     }
 
     /// Gives each rank the group of those on its own [node](crate::Job::nodes), in their present order.
     pub fn split_by_host(&self) -> Result<Self> {
-        self.split_now(Choice::Host).and_then(Splitting::own_group)
+        self.split_now(Choice::Host).and_then(own_group)
     }
 
     /// Makes a group of these ranks, in this order. A rank that is not among them gets `None`.
@@ -54,50 +56,57 @@ impl Group {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a rank is outside the group or is named twice.
     /// [`Job`](crate::ErrorKind::Job) if one in the list has passed another; the collectives then go on.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>> {
-        self.split_now(Choice::List(ranks.to_vec()))?.finish()
+        self.split_now(Choice::List(ranks.to_vec()))
     }
 
     /// Starts a [`split`](Self::split).
     pub fn isplit(&self, colour: usize, key: usize) -> impl Future<Output = Result<Self>> + use<> {
-        let request = self.start_split(Choice::Colour { colour, key });
-        async { settled(request.await)?.own_group() }
+        let split = self.split_later(Choice::Colour { colour, key });
+        async { own_group(split.await?) }
     }
 
     /// Starts a [`split_by_host`](Self::split_by_host).
     pub fn isplit_by_host(&self) -> impl Future<Output = Result<Self>> + use<> {
-        let request = self.start_split(Choice::Host);
-        async { settled(request.await)?.own_group() }
+        let split = self.split_later(Choice::Host);
+        async { own_group(split.await?) }
     }
 
     /// Starts a [`subgroup`](Self::subgroup).
     pub fn isubgroup(&self, ranks: &[usize]) -> impl Future<Output = Result<Option<Self>>> + use<> {
-        let request = self.start_split(Choice::List(ranks.to_vec()));
-        async { settled(request.await)?.finish() }
+        self.split_later(Choice::List(ranks.to_vec()))
     }
 
-    fn split_now(&self, choice: Choice) -> Result<Splitting> {
-        settled(self.start_split(choice).wait())
+    fn split_now(&self, choice: Choice) -> Result<Option<Self>> {
+        let (request, splitting) = self.start_split(choice);
+        let (result, table) = request.wait();
+        result.and_then(|()| splitting.finish(&table))
     }
 
-    pub(crate) fn start_split(&self, choice: Choice) -> Request<(), Splitting> {
-        let mut splitting =
-            Splitting { parent: self.clone(), choice, mailbox: None, table: Vec::new() };
-        let own = self.colour_and_key(&splitting.choice).and_then(|(colour, key)| {
-            Ok([colour, key, new_id().map_err(|error| error.to_string())?.into()])
+    fn split_later(&self, choice: Choice) -> impl Future<Output = Result<Option<Self>>> + use<> {
+        let (request, splitting) = self.start_split(choice);
+        async {
+            let (result, table) = request.await;
+            result.and_then(|()| splitting.finish(&table))
+        }
+    }
+
+    pub(crate) fn start_split(&self, choice: Choice) -> (Request<(), Table>, Splitting) {
+        let own = self.colour_and_key(&choice).and_then(|(colour, key)| {
+            Ok((colour, key, new_id().map_err(|error| error.to_string())?))
         });
-        match own {
-            Ok(own) => {
-                splitting.mailbox = Some(self.communicator.mailroom.open(own[2] as u32));
-                splitting.table = vec![own; self.size()];
+        let mailbox = own.as_ref().ok().map(|own| self.communicator.mailroom.open(own.2));
+        let request = match own {
+            Ok((colour, key, id)) => {
+                let table = vec![[colour, key, id.into()]; self.size()];
+                let describe = |it: &mut Table, (): &()| Ok(task!(Split()()(&mut it[..])()()));
+                // SAFETY: the table's elements stay where they are when it is moved.
+                unsafe { self.start((Collective::Split, 0), table, (), describe) }
             }
             Err(reason) => {
-                let error = self.communicator.refuse(Collective::Split, 0, reason);
-                return Request::failed(error, splitting);
+                Request::failed(self.communicator.refuse(Collective::Split, 0, reason), Vec::new())
             }
-        }
-        let describe = |it: &mut Splitting, (): &()| Ok(task!(Split()()(&mut it.table[..])()()));
-        // SAFETY: the table's elements stay where they are when it is moved.
-        unsafe { self.start((Collective::Split, 0), splitting, (), describe) }
+        };
+        (request, Splitting { parent: self.clone(), choice, mailbox })
     }
 
     fn colour_and_key(&self, choice: &Choice) -> Result<(u64, u64), String> {
@@ -122,18 +131,14 @@ impl Group {
     }
 }
 
-fn settled((result, splitting): (Result<()>, Splitting)) -> Result<Splitting> {
-    result.map(|()| splitting)
+/// For a split that leaves no rank out.
+pub(crate) fn own_group(group: Option<Group>) -> Result<Group> {
+    group.ok_or_else(|| job_error("split: this rank is missing from its own group"))
 }
 
 impl Splitting {
-    /// For a split that leaves no rank out.
-    pub(crate) fn own_group(self) -> Result<Group> {
-        self.finish()?.ok_or_else(|| job_error("split: this rank is missing from its own group"))
-    }
-
-    pub(crate) fn finish(self) -> Result<Option<Group>> {
-        let Self { parent, choice, mailbox, table } = self;
+    pub(crate) fn finish(self, table: &[[u64; 3]]) -> Result<Option<Group>> {
+        let Self { parent, choice, mailbox } = self;
         let (communicator, colour) = (&parent.communicator, table[parent.rank()][0]);
         let job_rank = |rank: usize| communicator.members[rank].job_rank;
         let ranks = if let Choice::List(ranks) = choice {

@@ -132,6 +132,14 @@ impl Delivery {
         self.cut_short = true;
     }
 
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    pub fn confirmed(&self) -> u64 {
+        self.confirmed
+    }
+
     pub fn is_confirmed(&self) -> bool {
         self.confirmed >= self.sent
     }

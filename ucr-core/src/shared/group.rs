@@ -9,7 +9,7 @@ use super::proxy::Proxy;
 use super::transfer::Lent;
 use super::{SharedEndpoint, SharedRequest, SharedTransfer, SharedWorker};
 use crate::job::collective::{each_collective, start_owned};
-use crate::job::split::Choice;
+use crate::job::split::{Choice, own_group};
 use crate::{Context, Elements, Group, Job, Launcher, PeerId, RecvBuffer, Reduce, Result, Worker};
 
 /// A [`Job`] on a progress thread, which any thread or task may use.
@@ -191,19 +191,19 @@ impl SharedGroup {
     }
 
     fn divide(&self, choice: Choice) -> SharedRequest<Self> {
-        self.group.request(
+        self.group.request_with(
             |group| group.start_split(choice),
-            |executor, (), splitting| Self::new(executor, splitting.own_group()?),
+            |executor, table, splitting| Self::new(executor, own_group(splitting.finish(&table)?)?),
         )
     }
 
     /// Starts [`Group::subgroup`].
     pub fn subgroup(&self, ranks: &[usize]) -> SharedRequest<Option<Self>> {
         let choice = Choice::List(ranks.to_vec());
-        self.group.request(
+        self.group.request_with(
             |group| group.start_split(choice),
-            |executor, (), splitting| {
-                splitting.finish()?.map(|it| Self::new(executor, it)).transpose()
+            |executor, table, splitting| {
+                splitting.finish(&table)?.map(|group| Self::new(executor, group)).transpose()
             },
         )
     }

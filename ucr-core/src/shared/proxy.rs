@@ -105,6 +105,21 @@ impl<T: 'static> Proxy<T> {
         })
     }
 
+    /// The same for a request that comes with state, which stays on the thread.
+    pub(super) fn request_with<B: 'static, S: 'static, R: Send + 'static>(
+        &self,
+        start: impl FnOnce(&T) -> (Request<(), B>, S) + Send + 'static,
+        share: impl FnOnce(&Executor, B, S) -> Result<R> + Send + 'static,
+    ) -> SharedRequest<R> {
+        let get = self.getter();
+        SharedRequest::submit(&self.thread, |executor, id, reply| {
+            let (request, state) = start(&get(executor));
+            executor.watch(id, request, |executor, result, buffer, _| {
+                reply.send(result.and_then(|()| share(executor, buffer, state)));
+            });
+        })
+    }
+
     /// Queues a request, and calls `finish` with its outcome and the means to reply.
     pub(super) fn watch<U: 'static, B: 'static, R: Send + 'static>(
         &self,

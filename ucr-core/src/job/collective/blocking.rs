@@ -8,6 +8,7 @@ use super::communicator::Communicator;
 use super::queue::{Pinned, Turn};
 use super::run::{Obstacle, Run};
 use super::stall::FIRST_PAUSE;
+use super::transfer::Peer;
 use crate::{ErrorKind, Result};
 
 impl Communicator {
@@ -36,7 +37,7 @@ impl Communicator {
             Ok(())
         }));
         let result = match outcome {
-            Ok(Ok(())) => self.verdict(&run),
+            Ok(Ok(())) => self.verdict(&mut run),
             Ok(Err(failure)) => Err(self.fail(&mut run, failure)),
             Err(payload) => self.fail_in_panic(&mut run, payload),
         };
@@ -63,7 +64,7 @@ impl Communicator {
     }
 
     fn await_delivery(&self, rank: usize, deadline: Instant) -> Result<()> {
-        let has_arrived = || self.peers[rank].get().is_none_or(|peer| peer.endpoint.has_arrived());
+        let has_arrived = || self.peers[rank].get().is_none_or(Peer::has_arrived);
         let mut pause = FIRST_PAUSE;
         loop {
             let until = deadline.min(Instant::now() + pause);

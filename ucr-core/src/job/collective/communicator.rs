@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
+use std::ops::Range;
 use std::panic;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
@@ -20,6 +21,8 @@ use crate::job::card::job_error;
 use crate::job::roster::Roster;
 use crate::proto::id::Space;
 use crate::{Error, ErrorKind, Result, Worker};
+
+const EARLIER: &str = "an earlier call failed after its request was dropped: ";
 
 /// A rank of a group.
 #[derive(Clone, Copy)]
@@ -134,31 +137,43 @@ impl Communicator {
         self.history.record_refusal(error);
         self.unverified.set(Unverified::HeardFromNobody);
         self.check_for_failure()?;
-        // The root of a gather waits for ranks that need not be its partners, and may be any rank.
-        let is_gather = matches!(collective, Collective::Gather | Collective::Gatherv);
-        let roots = match root < self.at.size {
-            true => root..root + 1,
-            false => 0..if is_gather { self.at.size } else { 0 },
-        };
-        self.announce(Topic::Refused, error, roots);
+        self.announce(Topic::Refused, error, self.concerned(collective, root));
         Ok(())
+    }
+
+    /// The ranks that may wait for this one in a call with a root, without being its partners. Nobody
+    /// else would tell them of a failure, since the ranks between may have finished.
+    pub(super) fn concerned(&self, collective: Collective, root: usize) -> Range<usize> {
+        let is_tree = matches!(collective, Collective::Broadcast | Collective::Reduce);
+        match root {
+            _ if !collective.has_root() || collective == Collective::Broadcast => 0..0,
+            root if root >= self.at.size || root == self.at.rank && !is_tree => 0..self.at.size,
+            root => root..root + 1,
+        }
     }
 
     /// The result of a call whose steps have all succeeded.
     #[inline(always)]
-    pub(super) fn verdict(&self, run: &Run) -> Result<()> {
-        if run.has_overflowed() { self.overflow_verdict() } else { Ok(()) }
+    pub(super) fn verdict(&self, run: &mut Run) -> Result<()> {
+        if run.is_spoilt || !run.overflows.is_empty() { self.overflow_verdict(run) } else { Ok(()) }
     }
 
+    /// An overflow that the program has not looked at, and no longer can, fails a later call instead.
     #[cold]
-    fn overflow_verdict(&self) -> Result<()> {
+    fn overflow_verdict(&self, run: &mut Run) -> Result<()> {
         let call = self.call();
-        if call.root().is_some_and(|root| root != self.at.rank) {
+        run.overflows.retain(|error| !error.is_seen());
+        let text = if run.is_spoilt && call.root().is_none_or(|root| root == self.at.rank) {
+            format!("{call} overflowed: use a wider type, or a closure that wraps or saturates")
+        } else if let Some(lost) = run.overflows.iter().find(|error| !error.is_shared()) {
+            format!("{EARLIER}{}", lost.to_string().trim_start_matches(EARLIER))
+        } else {
             return Ok(());
-        }
-        let text =
-            format!("{call} overflowed: use a wider type, or a closure that wraps or saturates");
-        Err(Error::new(ErrorKind::Overflow, text))
+        };
+        let error = Error::new(ErrorKind::Overflow, text);
+        run.overflows.retain(Error::is_shared);
+        run.overflows.extend((!run.blocks).then(|| error.clone()));
+        Err(error)
     }
 
     /// Ends the group's collectives. Nothing touches the running call's memory afterwards.
@@ -166,8 +181,14 @@ impl Communicator {
     pub(super) fn fail(&self, run: &mut Run, failure: Error) -> Error {
         run.give_up(&self.worker);
         if self.failure.set(failure.clone()).is_ok() {
-            self.announce(Topic::Failed(failure.kind()), &failure, self.call().root());
+            let (collective, root) = (self.call().collective(), self.call().root().unwrap_or(0));
+            self.announce(
+                Topic::Failed(failure.kind()),
+                &failure,
+                self.concerned(collective, root),
+            );
         }
+        self.mailbox.close(&self.worker);
         self.end_queued(&failure);
         failure
     }

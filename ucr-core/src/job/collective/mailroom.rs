@@ -4,7 +4,7 @@
 //! that is idle or has been dropped.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::rc::{Rc, Weak};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
@@ -22,6 +22,9 @@ pub fn new_id() -> Result<u32> {
         .map_err(|_| job_error(format!("a process can make at most {} groups", u32::MAX)))
 }
 
+/// For how many of the groups that failed last late messages are looked for.
+const MOST_CLOSED: usize = 64;
+
 type Reports = RefCell<Vec<Report>>;
 
 pub struct Mailroom {
@@ -29,6 +32,8 @@ pub struct Mailroom {
     /// Each rank's id for the whole job, under which it receives all reports.
     job_ids: Vec<u32>,
     boxes: RefCell<HashMap<u32, Weak<Reports>>>,
+    /// The ids of groups that have failed. Other ranks may have run ahead in them.
+    closed: RefCell<VecDeque<u32>>,
     /// The ranks whose end a group has met, and has waited for news of an earlier cause.
     pub(super) mourned: RefCell<HashSet<usize>>,
 }
@@ -44,7 +49,8 @@ pub struct Mailbox {
 
 impl Mailroom {
     pub fn new(roster: Rc<Roster>, job_ids: Vec<u32>) -> Rc<Self> {
-        Rc::new(Self { roster, job_ids, boxes: RefCell::default(), mourned: RefCell::default() })
+        let (boxes, closed, mourned) = Default::default();
+        Rc::new(Self { roster, job_ids, boxes, closed, mourned })
     }
 
     /// It must be open before another rank learns of its id.
@@ -58,8 +64,9 @@ impl Mailroom {
         Tags::new(self.job_ids[job_rank])
     }
 
-    /// Sorts the reports that have come.
+    /// Sorts the reports that have come, and discards what has for groups that have failed.
     pub(super) fn sort(&self, worker: &Worker) -> Result<()> {
+        self.closed.borrow().iter().for_each(|&id| discard(worker, id));
         let reports = self.tags_of(self.roster.membership.rank).any_report();
         while worker.peek(reports)?.is_some() && self.collect(worker, Instant::now()) {}
         Ok(())
@@ -79,6 +86,21 @@ impl Mailroom {
             reports.borrow_mut().push(report);
         }
         true
+    }
+}
+
+/// Messages that stayed would keep their senders' credit, which all groups share.
+fn discard(worker: &Worker, id: u32) {
+    while let Ok(Some(_)) = worker.take(Tags::new(id).any_data()) {}
+}
+
+impl Mailbox {
+    /// Nothing will be received by this group any more.
+    pub(super) fn close(&self, worker: &Worker) {
+        discard(worker, self.id);
+        let mut closed = self.mailroom.closed.borrow_mut();
+        closed.truncate(MOST_CLOSED - 1);
+        closed.push_front(self.id);
     }
 }
 

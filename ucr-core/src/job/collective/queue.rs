@@ -16,7 +16,6 @@ use super::communicator::Communicator;
 use super::run::{Obstacle, Run};
 use super::stall::FIRST_PAUSE;
 use crate::api::operation::Observer;
-use crate::job::deadline::Deadline;
 use crate::proto::id::OpId;
 use crate::{Error, ErrorKind, Result};
 
@@ -142,7 +141,7 @@ impl Communicator {
     }
 
     /// Drives the queued calls as far as they go without waiting.
-    pub(super) fn pump(&self) {
+    pub fn pump(&self) {
         // Whoever has the run pumps afterwards.
         let Ok(mut run) = self.run.try_borrow_mut() else { return };
         match panic::catch_unwind(AssertUnwindSafe(|| self.drive(&mut run))) {
@@ -153,6 +152,8 @@ impl Communicator {
     }
 
     fn drive(&self, run: &mut Run) -> Result<()> {
+        // In a child every request counts as done, and so may have given its buffers back.
+        self.worker.context().check_fork()?;
         let mut has_timed_out =
             self.queue.timer.get().is_some_and(|(id, _)| self.worker.is_done(id));
         if has_timed_out {
@@ -268,19 +269,12 @@ impl Communicator {
     }
 }
 
-/// Lets the calls that are left run for as long as closing an endpoint may take.
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.is_busy() && !std::thread::panicking() {
-            let deadline = Deadline::after(self.worker.context().config().close_timeout);
-            // Nothing can tell this communicator of an operation's end any more.
-            let has_ended = || {
-                self.pump();
-                !self.is_busy()
-            };
-            deadline.progress_quietly(&self.worker, has_ended);
-        }
-        if self.is_busy() {
+        if self.is_busy() && self.worker.is_entered() {
+            // Nothing can be given up from within a `Pack`, so what the transfers use has to stay.
+            return std::mem::forget((self.run.take(), std::mem::take(&mut self.peers)));
+        } else if self.is_busy() {
             self.break_off("has dropped its group before the call had ended");
         }
         self.stop_timer();

@@ -13,7 +13,7 @@ use super::schedule::{Position, Schedule, Span, Step};
 use super::stall::Stall;
 use super::transfer::{Flight, Staging};
 use crate::proto::id::OpId;
-use crate::{Result, Worker, allocation};
+use crate::{Error, Result, Worker, allocation};
 
 /// What keeps a call from going on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +58,8 @@ pub struct Run {
     /// or all that it sends from now on.
     pub is_spoilt: bool,
     pub spoils_others: bool,
+    /// The overflows of nonblocking calls, until the program has seen them.
+    pub overflows: Vec<Error>,
     /// What is known of a wait that has lasted until a check.
     pub stall: Option<Stall>,
 }
@@ -81,6 +83,7 @@ impl Default for Run {
             has_received: false,
             is_spoilt: false,
             spoils_others: false,
+            overflows: Vec::new(),
             stall: None,
         }
     }
@@ -160,11 +163,6 @@ impl Run {
     /// It differs after any headway within one call.
     pub fn position(&self) -> (usize, usize, usize) {
         (self.next, self.flights.len() + usize::from(self.gate.is_some()), self.on_network.len())
-    }
-
-    #[inline(always)]
-    pub fn has_overflowed(&self) -> bool {
-        self.is_spoilt
     }
 
     /// Ends the transfers that are in flight, whose peers may never take them.
@@ -259,11 +257,10 @@ impl Communicator {
         let peer = |rank: usize| self.peers[rank].get();
         if !std::mem::replace(&mut run.has_sent_receipts, true) {
             let peers = run.on_network.iter().filter_map(|&rank| peer(rank));
-            peers.for_each(|peer| peer.endpoint.exchange_receipts());
+            peers.for_each(|peer| peer.mark.set(peer.endpoint.exchange_receipts()));
         }
         let lacks = |rank| {
-            peer(rank)
-                .is_some_and(|it| it.sent_in.get() == self.number() && !it.endpoint.has_arrived())
+            peer(rank).is_some_and(|it| it.sent_in.get() == self.number() && !it.has_arrived())
         };
         while run.on_network.pop_if(|rank| !lacks(*rank)).is_some() {}
         run.on_network.last().copied()

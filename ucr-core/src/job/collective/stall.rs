@@ -119,7 +119,8 @@ impl Communicator {
         };
         let (me, all) = (self.job_rank(self.at.rank), job_ranks(awaited));
         let own = format!("rank {me} was waiting for {}", listed(&all).unwrap_or("no rank".into()));
-        for rank in self.partners(awaited.iter().copied().chain(self.call().root())) {
+        let concerned = self.concerned(self.call().collective(), self.call().root().unwrap_or(0));
+        for rank in self.partners(concerned.chain(awaited.iter().copied())) {
             self.tell(rank, Topic::TimedOut, all.first().copied(), &own);
         }
         let deadline = Instant::now() + GRACE + CHECK_INTERVAL;

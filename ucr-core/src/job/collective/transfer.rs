@@ -35,8 +35,17 @@ pub struct Peer {
     /// The numbers of the latest calls in which this rank sent to it, and received from it.
     pub sent_in: Cell<u64>,
     received_in: Cell<u64>,
+    /// How much had left for it when the last call's steps had been taken. Later traffic, as of another
+    /// group, must not hold that call up.
+    pub mark: Cell<u64>,
     /// Room for a call that comes without data.
     call: Cell<[u8; Call::BYTES]>,
+}
+
+impl Peer {
+    pub fn has_arrived(&self) -> bool {
+        self.endpoint.has_arrived(self.mark.get())
+    }
 }
 
 /// Room for calls and the data that shares their messages.
@@ -352,6 +361,7 @@ impl Communicator {
             },
             sent_in: Cell::new(0),
             received_in: Cell::new(0),
+            mark: Cell::new(0),
             call: Cell::default(),
         });
     }

@@ -17,12 +17,16 @@ impl Node {
         self.start(id, |peer, ops| peer.conn.delivery.flush(&peer.conn.wire, ops))
     }
 
-    /// Asks a peer for a receipt if one is lacking, and gives it one if it is owed.
-    pub fn exchange_receipts(&mut self, id: PeerId) {
-        if let Some(peer) = self.peers.get(id).filter(|peer| peer.conn.wire.is_open()) {
+    /// Asks a peer for a receipt if one is lacking, and gives it one if it is owed. Returns the count
+    /// that the receipt will confirm.
+    pub fn exchange_receipts(&mut self, id: PeerId) -> u64 {
+        let Some(peer) = self.peers.get(id) else { return 0 };
+        let sent = peer.conn.delivery.sent();
+        if peer.conn.wire.is_open() {
             peer.conn.delivery.ask(&mut peer.conn.wire);
             self.nudge(id);
         }
+        sent
     }
 
     /// Ends when a receipt shows that the peer's worker has all that has left for it.

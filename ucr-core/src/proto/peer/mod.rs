@@ -292,7 +292,12 @@ impl Peer {
 
     /// Whether the peer would lose no message that has left if this process exited now.
     pub fn has_arrived(&mut self) -> bool {
-        self.conn.delivery.is_confirmed() || self.conn.wire.lane().has_arrived()
+        self.has_arrived_up_to(self.conn.delivery.sent())
+    }
+
+    /// The same for the messages that had left when the count of what was sent was `count`.
+    pub fn has_arrived_up_to(&mut self, count: u64) -> bool {
+        self.conn.delivery.confirmed() >= count || self.conn.wire.lane().has_arrived()
     }
 
     /// Whether this process can exit without the peer losing anything, its goodbye included.

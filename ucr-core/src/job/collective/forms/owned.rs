@@ -1,14 +1,19 @@
 //! The nonblocking collectives that own their buffers.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr::slice_from_raw_parts_mut;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bytes::{Bytes, BytesMut};
+
 use super::each_collective;
-use crate::api::buffer::{bytes_of, filled_part};
+use crate::api::buffer::bytes_of;
 use crate::job::collective::queue::Pinned;
 use crate::job::collective::{Collective, Task};
-use crate::{Buf, Error, ErrorKind, Group, Plain, RecvBuffer, Reduce, Request, Result, SendBuffer};
+use crate::{
+    Buf, Error, ErrorKind, Group, Page, Plain, RecvBuffer, Reduce, Request, Result, SendBuffer,
+};
 
 /// An owned buffer of one type of element, for a nonblocking collective.
 ///
@@ -32,9 +37,9 @@ macro_rules! elements {
     };
 }
 elements! {
-    [T: Plain] T: Vec<T>, Box<[T]>, Arc<[T]>, Rc<[T]>, &'static [T];
+    [T: Plain] T: Vec<T>, Box<[T]>, Arc<[T]>, Rc<[T]>, Arc<Vec<T>>, Rc<Vec<T>>, Page<T>, &'static [T];
     [T: Plain, const N: usize] T: &'static [T; N];
-    [] u8: Buf, Arc<Buf>, Rc<Buf>;
+    [] u8: Buf, Arc<Buf>, Rc<Buf>, Bytes, BytesMut;
 }
 
 #[inline]
@@ -54,7 +59,8 @@ pub(crate) fn input_of<B: Elements>(buffer: &B) -> Result<*const [B::Item]> {
 
 #[inline]
 pub(crate) fn output_of<B: Elements + RecvBuffer>(buffer: &mut B) -> Result<*mut [B::Item]> {
-    as_items(filled_part(buffer)?)
+    let len = bytes_of(buffer)?.len();
+    as_items(slice_from_raw_parts_mut(buffer.room().cast(), len))
 }
 
 impl Group {
@@ -71,9 +77,15 @@ impl Group {
     ) -> Request<(), B> {
         let communicator = &self.communicator;
         let start = |buffers: &mut B| {
-            let (operation, task) =
-                Pinned::new(operation, |operation| describe(buffers, operation));
-            let task = task.map_err(|error| communicator.count_refusal(collective, root, error))?;
+            let refuse = |error| communicator.count_refusal(collective, root, error);
+            let (operation, task) = Pinned::new(operation, |operation| {
+                panic::catch_unwind(AssertUnwindSafe(|| describe(buffers, operation)))
+            });
+            let task = task.unwrap_or_else(|payload| {
+                refuse(Error::new(ErrorKind::InvalidInput, "a method of a buffer has panicked"));
+                panic::resume_unwind(payload)
+            });
+            let task = task.map_err(refuse)?;
             // SAFETY: the request keeps the buffers until the call has ended, even if it is dropped.
             unsafe { communicator.submit(&task, operation) }.map(Some)
         };

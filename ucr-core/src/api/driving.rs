@@ -14,9 +14,13 @@ use crate::proto::memory::Memory;
 use crate::proto::node::Milestone;
 use crate::proto::ops::{Received, Started};
 use crate::proto::tag::filter::Match;
+use crate::proto::tag::send::{Envelope, SendMode};
+
+/// How often a receive gives its CPU away before it is posted.
+const YIELDS: usize = 4;
 
 impl Worker {
-    /// Receives a message that is next on its ring. If it `may_wait`, it spins for a moment.
+    /// Receives a message that is next on its ring. If it `may_wait`, it waits for a moment.
     ///
     /// # Safety
     /// `room` is writable.
@@ -29,8 +33,21 @@ impl Worker {
     ) -> Option<Received> {
         // SAFETY: the memory is used only within this call.
         let memory = unsafe { Memory::new(room.cast(), room.len()) };
-        let spins = may_wait && !self.shared.patience.get().crowded;
-        self.enter().ok()?.receive_now(self.space, filter, &memory, spins)
+        if self.shared.patience.get().crowded {
+            return self.receive_in_crowd(filter, &memory, may_wait);
+        }
+        self.enter().ok()?.receive_now(self.space, filter, &memory, may_wait)
+    }
+
+    /// Yields where others would spin. It reads no other ring, whose messages would have to be held.
+    #[inline(never)]
+    fn receive_in_crowd(&self, filter: Match, memory: &Memory, may_wait: bool) -> Option<Received> {
+        for _ in 0..if may_wait { YIELDS } else { 0 } {
+            if !self.enter().ok()?.awaits_ring(self.space, filter) || !self.try_yield() {
+                break;
+            }
+        }
+        self.enter().ok()?.receive_from_ring(self.space, filter, memory)
     }
 
     /// One that `may_time_out` is slower, but can be given up while its sender is stopped.
@@ -51,6 +68,11 @@ impl Worker {
             true => node.post_with(0, (self.space, filter), memory, None, true),
             false => node.post(0, self.space, filter, memory),
         })
+    }
+
+    /// Has a receive that was just started do without its sender's help in copying.
+    pub(crate) fn copy_alone(&self, id: OpId) {
+        _ = self.inspect().map(|mut engine| engine.node.ops().at(id).copy_alone());
     }
 
     /// Whether the caller runs inside the engine, as a [`Pack`](crate::Pack) does.
@@ -140,6 +162,19 @@ impl Worker {
         }
     }
 
+    /// The oldest message that is here or on a ring, or with `takes_turn` that a turn finds. It runs none
+    /// of the application's code.
+    #[inline(always)]
+    pub(crate) fn probe_quietly(
+        &self,
+        filter: Match,
+        takes_turn: bool,
+    ) -> Result<Option<Received>> {
+        let mut engine = self.enter()?;
+        _ = if takes_turn { engine.progress_everywhere() } else { engine.read_all_rings() };
+        Ok(engine.node.peek(self.space, filter))
+    }
+
     /// Reads every ring, and with `polls` every socket too. It runs none of the application's code.
     #[inline]
     pub(crate) fn look_quietly(&self, polls: bool) -> Result<()> {
@@ -161,9 +196,16 @@ impl Endpoint {
     /// # Safety
     /// `data` stays as it is until the operation is done or given up.
     #[inline]
-    pub(crate) unsafe fn start_send(&self, tag: u64, data: &[u8]) -> Result<Option<OpId>> {
+    pub(crate) unsafe fn start_send(
+        &self,
+        tag: u64,
+        data: &[u8],
+        mode: SendMode,
+    ) -> Result<Option<OpId>> {
         // SAFETY: passed on to the caller.
-        pending(self.queue(&self.envelope(tag), unsafe { buffer::source(data) }))
+        pending(
+            self.queue(&Envelope { mode, ..self.envelope(tag) }, unsafe { buffer::source(data) }),
+        )
     }
 
     pub(crate) fn start_connecting(&self) -> Result<Option<OpId>> {

@@ -172,6 +172,21 @@ impl Worker {
         }
     }
 
+    /// Yields, and learns from the time that has passed `since` who else wants the CPU.
+    fn yield_since(&self, since: Instant) -> (Instant, Patience) {
+        std::thread::yield_now();
+        let now = Instant::now();
+        let no_yield = if now - since >= YIELD_FOR { WAITS_WITHOUT_YIELD } else { 0 };
+        let patience = Patience { crowded: now - since >= SWITCH, no_yield };
+        self.shared.patience.set(patience);
+        (now, patience)
+    }
+
+    /// Yields unless sleeping has lately been better, and tells whether another thread has run.
+    pub(super) fn try_yield(&self) -> bool {
+        self.shared.patience.get().no_yield == 0 && self.yield_since(Instant::now()).1.crowded
+    }
+
     /// Called between bouts of spinning. Returns when it is time for the next.
     #[inline(never)]
     fn rest<'a>(
@@ -209,11 +224,7 @@ impl Worker {
         self.shared.patience.set(patience);
         while patience.no_yield == 0 && now - since < YIELD_FOR {
             left(now)?;
-            std::thread::yield_now();
-            let before = std::mem::replace(&mut now, Instant::now());
-            patience.crowded = now - before >= SWITCH;
-            patience.no_yield = if now - before >= YIELD_FOR { WAITS_WITHOUT_YIELD } else { 0 };
-            self.shared.patience.set(patience);
+            (now, patience) = self.yield_since(now);
             if self.turn((callbacks, deadline), |engine| {
                 engine.progress_everywhere() || engine.poll(Duration::ZERO)
             })? || done()

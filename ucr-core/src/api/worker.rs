@@ -184,10 +184,11 @@ impl Worker {
     pub(crate) fn join_job<'a>(
         &self,
         ranks: &Arc<Ranks>,
+        is_crowded: bool,
         addresses: impl Iterator<Item = &'a Arc<Address>>,
     ) -> Result<()> {
         let Engine { connector, node, .. } = &mut *self.enter()?;
-        node.join_job(ranks);
+        node.join_job(ranks, is_crowded);
         addresses.for_each(|address| connector.note_address(node, address));
         Ok(())
     }

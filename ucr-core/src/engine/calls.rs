@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::proto::id::{PeerId, Space};
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Received, Started, Watcher};
+use crate::proto::peer::Peer;
 use crate::proto::rma::access::Action;
 use crate::proto::rma::opened::Grant;
 use crate::proto::tag::filter::Match;
@@ -160,6 +161,38 @@ impl Engine {
             return None;
         }
         self.read_for(space, filter, memory, if spins { Wait::AMoment } else { Wait::No })
+    }
+
+    /// Whether the message for a receive can only come on its source's ring, which is empty, and nothing
+    /// else needs this worker.
+    pub fn awaits_ring(&mut self, space: Space, filter: Match) -> bool {
+        let is_empty = |peer: &mut Peer| {
+            let wire = peer.wire();
+            wire.is_open() && wire.limits().is_memory && !wire.lane().is_readable()
+        };
+        self.may_spin()
+            && self.node.peer(filter.source).is_some_and(is_empty)
+            && self.node.peek(space, filter).is_none()
+    }
+
+    /// [`Self::receive_now`] for a worker that shares its CPU. Each of its calls may come after a long
+    /// time, so it looks around only once for each tick of the clock.
+    pub fn receive_from_ring(
+        &mut self,
+        space: Space,
+        filter: Match,
+        memory: &Memory,
+    ) -> Option<Received> {
+        self.keep_time();
+        self.may_spin().then(|| self.read_for(space, filter, memory, Wait::No))?
+    }
+
+    /// Reads every ring, and does nothing else.
+    #[inline]
+    pub fn read_all_rings(&mut self) -> bool {
+        let recent = self.rings.recent();
+        (self.rings.len() > 1 && self.read_all_quiet())
+            | (self.node.is_readable(recent) && self.read_ring(recent))
     }
 
     /// A turn that is sure to look at every ring.

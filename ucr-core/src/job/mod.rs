@@ -109,7 +109,6 @@ impl Job {
 
     fn assemble(worker: &Worker, launcher: Launcher, me: &Card<'_>, table: &[u8]) -> Result<Self> {
         let cards = card::read_table(table, me)?;
-        card::warn_of_crowding(&cards, me.membership.rank);
         let roster = Rc::new(Roster::new(worker, me.membership, &cards)?);
         let ids = || cards.iter().map(|card| card.serial);
         let mailbox = Mailroom::new(roster.clone(), ids().collect()).open(me.serial);

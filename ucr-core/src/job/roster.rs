@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::card::{Card, Membership, job_error, node_map};
+use super::card::{Card, Membership, check_crowding, job_error, node_map};
 use super::deadline::Deadline;
 use crate::proto::peers::Ranks;
 use crate::{Address, Endpoint, Error, ErrorKind, PeerId, Result, Worker};
@@ -13,6 +13,8 @@ pub struct Roster {
     pub worker: Worker,
     pub membership: Membership,
     pub nodes: Vec<usize>,
+    /// Whether the ranks of this node take turns on their CPUs.
+    pub is_crowded: bool,
     members: Vec<Member>,
     ranks: Arc<Ranks>,
 }
@@ -36,8 +38,9 @@ impl Roster {
         }
         let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
         let ranks = Arc::new(ranks);
-        worker.join_job(&ranks, members.iter().map(|member| &member.address))?;
-        Ok(Self { worker: worker.clone(), membership, nodes, members, ranks })
+        let is_crowded = check_crowding(cards, membership.rank);
+        worker.join_job(&ranks, is_crowded, members.iter().map(|member| &member.address))?;
+        Ok(Self { worker: worker.clone(), membership, nodes, is_crowded, members, ranks })
     }
 
     pub fn check(&self, rank: usize) -> Result<()> {

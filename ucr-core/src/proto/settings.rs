@@ -11,6 +11,8 @@ pub struct Settings {
     pub rendezvous_from: Thresholds,
     /// Time the bulk methods whose speed varies.
     pub adaptive: bool,
+    /// Local peers take turns on the CPUs, so a way of copying that needs both sides to run is slow.
+    pub is_crowded: bool,
     /// The bytes that all peers together can make this worker hold.
     pub budget_bytes: usize,
     /// The bytes of whole messages, and the announcements, that one peer can make it hold.
@@ -30,6 +32,7 @@ impl Settings {
         Self {
             rendezvous_from: config.rndv_thresh,
             adaptive: config.adaptive,
+            is_crowded: false,
             budget_bytes: config.held_limit,
             peer_bytes: config.eager_limit,
             peer_announcements: config.unexpected_limit,

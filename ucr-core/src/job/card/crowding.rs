@@ -63,10 +63,12 @@ fn short_of_quota(host: &Host) -> Option<Crowd> {
 }
 
 /// Warns of ranks that have too little CPU, and leaves each later warning to one rank of the job.
-pub fn warn_of_crowding(cards: &[Card<'_>], own_rank: usize) {
+///
+/// Tells whether ranks on this rank's host take turns on their CPUs. All ranks there get the same answer.
+pub fn check_crowding(cards: &[Card<'_>], own_rank: usize) -> bool {
     let machines: Vec<Machine> = cards.iter().map(|card| card.machine).collect();
-    let mut hosts = Vec::<Vec<_>>::new();
-    for (rank, (node, machine)) in node_map(&machines).into_iter().zip(&machines).enumerate() {
+    let (nodes, mut hosts) = (node_map(&machines), Vec::<Vec<_>>::new());
+    for (rank, (&node, machine)) in nodes.iter().zip(&machines).enumerate() {
         hosts.resize_with(hosts.len().max(node + 1), Vec::new);
         // Ranks that cannot tell their host are not known to share one.
         hosts[node].extend(machine.is_known().then_some((rank, machine.placement)));
@@ -102,6 +104,7 @@ pub fn warn_of_crowding(cards: &[Card<'_>], own_rank: usize) {
     if remotest.is_some_and(|(rank, it)| it.remoteness > 0 && rank != own_rank) {
         REMOTE_DEVICE.take();
     }
+    short_of_cpus(&hosts[nodes[own_rank]]).is_some()
 }
 
 #[cfg(test)]

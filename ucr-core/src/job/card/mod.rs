@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use siphasher::sip::SipHasher24;
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use self::crowding::warn_of_crowding;
+pub use self::crowding::check_crowding;
 use crate::error::{Error, ErrorKind, Result};
 use crate::probe::placement::Placement;
 

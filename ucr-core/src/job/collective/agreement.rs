@@ -88,8 +88,7 @@ impl Communicator {
 
     /// A cheaper check, which sees only the oldest message and no new reports.
     fn check_oldest_message(&self) -> Result<()> {
-        self.worker.look_quietly(false)?;
-        match self.worker.peek(self.mailbox.tags.any_data())? {
+        match self.worker.probe_quietly(self.mailbox.tags.any_data(), self.uses_network.get())? {
             Some(oldest) if self.number_in(oldest.tag) <= self.number() => {
                 self.check_arrivals(Stage::Finished, false)
             }
@@ -119,7 +118,17 @@ impl Communicator {
     }
 
     /// Judges the reports on calls that this rank has reached, and keeps the others.
+    #[inline(always)]
     fn judge_reports(&self, stage: Stage) -> Result<()> {
+        if self.mailbox.reports.borrow().is_empty() {
+            Ok(())
+        } else {
+            self.judge_kept_reports(stage)
+        }
+    }
+
+    #[cold]
+    fn judge_kept_reports(&self, stage: Stage) -> Result<()> {
         let reports = &mut *self.mailbox.reports.borrow_mut();
         // A report of a failure in a later call ends a running call, which may be waiting for that
         // rank. It does not fail a call that has finished.

@@ -1,5 +1,6 @@
 //! Drives a call to its end, while the caller waits.
 
+use std::cell::RefMut;
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 
@@ -15,10 +16,33 @@ impl Communicator {
     /// # Safety
     /// The task's buffers and operation are borrowed for this call.
     pub unsafe fn run_blocking(&self, task: &Task<'_>) -> Result<()> {
-        let Some(mut run) = self.run.try_borrow_mut().ok().filter(|_| self.queue.is_empty()) else {
+        let Some(run) = self.idle_run() else {
             // SAFETY: passed on to the caller.
             return unsafe { self.run_in_turn(task) };
         };
+        // SAFETY: likewise, since a blocking call leaves nothing running.
+        let result = unsafe { self.begin(run, task, true) }.map(drop);
+        self.pump_refusals();
+        result
+    }
+
+    /// The run, unless a call is running or is queued.
+    #[inline(always)]
+    pub(super) fn idle_run(&self) -> Option<RefMut<'_, Run>> {
+        self.run.try_borrow_mut().ok().filter(|_| self.queue.is_empty())
+    }
+
+    /// Begins a call for which no other has to end first. One that `blocks` runs to its end, and any
+    /// other up to its first obstacle.
+    ///
+    /// # Safety
+    /// As for [`Run::start`].
+    pub(super) unsafe fn begin(
+        &self,
+        mut run: RefMut<'_, Run>,
+        task: &Task<'_>,
+        blocks: bool,
+    ) -> Result<Option<Obstacle>> {
         let call = match run.prepare(self.at, task) {
             Ok(call) => call,
             Err(reason) => {
@@ -29,24 +53,21 @@ impl Communicator {
         self.check_usable()?;
         self.history.record(call);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            // SAFETY: the run ends below, or else `fail` gives it up.
-            unsafe { run.start(task, true) }?;
-            while let Some(obstacle) = self.advance(&mut run)? {
-                self.wait_out(&mut run, obstacle)?;
+            // SAFETY: passed on to the caller. On a failure, `fail` gives the run up.
+            unsafe { run.start(task, blocks) }?;
+            loop {
+                match self.advance(&mut run)? {
+                    Some(obstacle) if blocks => self.wait_out(&mut run, obstacle)?,
+                    obstacle => return Ok(obstacle),
+                }
             }
-            Ok(())
         }));
-        let result = match outcome {
-            Ok(Ok(())) => self.verdict(&mut run),
+        match outcome {
+            Ok(Ok(None)) => self.verdict(&mut run).map(|()| None),
+            Ok(Ok(obstacle)) => Ok(obstacle),
             Ok(Err(failure)) => Err(self.fail(&mut run, failure)),
             Err(payload) => self.fail_in_panic(&mut run, payload),
-        };
-        drop(run);
-        if !self.queue.is_empty() {
-            // Calls that were refused from inside this one take their turn.
-            self.pump();
         }
-        result
     }
 
     /// Returns when the obstacle is gone, or after a check that has found no failure.

@@ -61,7 +61,17 @@ impl Collective {
     /// Whether a rank may finish it without having heard, even indirectly, from all the others.
     #[inline(always)]
     pub fn is_one_way(self) -> bool {
-        self.has_root() || matches!(self, Self::Scan | Self::ExclusiveScan)
+        self.has_root() || matches!(self, Self::Scan | Self::ExclusiveScan | Self::ReduceScatter)
+    }
+
+    /// Whether ranks send while they receive.
+    pub fn is_mutual(self) -> bool {
+        !self.is_one_way() || self == Self::ReduceScatter
+    }
+
+    /// Whether a rank sends to many others without having anything to combine.
+    pub fn spreads(self) -> bool {
+        !self.reduces() && !matches!(self, Self::Gather | Self::Gatherv)
     }
 
     /// Whether only the two ends of a part know its length.

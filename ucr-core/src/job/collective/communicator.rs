@@ -68,7 +68,12 @@ impl Communicator {
         let timeout = roster.worker.context().config().collective_timeout;
         Rc::new_cyclic(|this| Self {
             this: this.clone(),
-            at: Position { rank, size: members.len(), is_one_node },
+            at: Position {
+                rank,
+                size: members.len(),
+                is_one_node,
+                is_crowded: is_one_node && roster.is_crowded,
+            },
             peers: members.iter().map(|_| OnceCell::new()).collect(),
             members,
             worker: roster.worker.in_space(Space::Collective),

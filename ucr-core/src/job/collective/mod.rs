@@ -15,6 +15,7 @@ mod fold;
 mod forms;
 mod history;
 mod mailroom;
+mod middling;
 mod operation;
 mod queue;
 mod run;

@@ -8,8 +8,6 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
 use super::arguments::{Arguments, Operands, Reason, Signature, Task};
 use super::call::Collective;
 use super::communicator::Communicator;
@@ -45,13 +43,19 @@ impl Drop for Pinned<'_> {
 }
 
 struct Entry {
-    signature: Signature,
-    counts: [SmallVec<[usize; 4]>; 2],
-    operands: Operands,
-    /// What `operands` refers to.
-    _operation: Pinned<'static>,
     /// What the application waits for.
     id: OpId,
+    /// What the task's operands refer to.
+    _operation: Pinned<'static>,
+    /// `None` for a call that began at once.
+    task: Option<Box<Waiting>>,
+}
+
+/// A task that has its own copy of the counts.
+struct Waiting {
+    signature: Signature,
+    counts: [Box<[usize]>; 2],
+    operands: Operands,
 }
 
 enum Queued {
@@ -90,32 +94,63 @@ impl Communicator {
         !self.queue.is_empty()
     }
 
-    /// Starts a call, and returns the operation that ends with it.
+    /// Starts a call, and returns the operation that ends with it unless it has ended already.
     ///
     /// # Safety
-    /// The task's buffers stay as they are, and nothing else uses its output, until that operation is
-    /// done or this has failed. `operation` holds what the task's refers to, and is valid as long.
-    pub(crate) unsafe fn submit(&self, task: &Task<'_>, operation: Pinned<'_>) -> Result<OpId> {
-        let Arguments { signature, sent, counts } = task.arguments;
+    /// The task's buffers stay as they are, and nothing else uses its output, until the call has ended
+    /// or this has failed. `operation` holds what the task's refers to, and is valid as long.
+    pub(crate) unsafe fn submit(
+        &self,
+        task: &Task<'_>,
+        operation: Pinned<'_>,
+    ) -> Result<Option<OpId>> {
+        // SAFETY: its entry is dropped as the call ends, until when the caller vouches for it.
+        let operation = unsafe { std::mem::transmute::<Pinned<'_>, Pinned<'static>>(operation) };
+        let Some(run) = self.idle_run() else {
+            return self.queue_behind(task, operation).map(Some);
+        };
+        // SAFETY: passed on to the caller.
+        let outcome = unsafe { self.begin(run, task, false) };
+        let Ok(Some(obstacle)) = outcome else {
+            self.pump_refusals();
+            return outcome.map(|_| None);
+        };
+        let keep = |()| {
+            let id = self.worker.start_collective()?;
+            self.queue.calls.borrow_mut().push_front(Queued::Call(Entry {
+                id,
+                _operation: operation,
+                task: None,
+            }));
+            self.queue.is_running.set(true);
+            Ok(Some(id))
+        };
+        self.watch(obstacle)
+            .and_then(keep)
+            .map_err(|error| self.fail(&mut self.run.borrow_mut(), error))
+    }
+
+    fn queue_behind(&self, task: &Task<'_>, _operation: Pinned<'static>) -> Result<OpId> {
         if self.run.try_borrow_mut().is_err() {
-            return Err(
-                self.refuse_task(task, "it was called from inside another collective".into())
-            );
+            let reason = "it was called from inside another collective";
+            return Err(self.refuse_task(task, reason.into()));
         }
         task.arguments.check(self.at).map_err(|reason| self.refuse_task(task, reason))?;
         self.check_usable()?;
-        let (id, counts) =
-            (self.worker.start_collective()?, [sent, counts].map(SmallVec::from_slice));
-        // SAFETY: the entry is dropped before its operation is done, until when the caller vouches for it.
-        let _operation = unsafe { std::mem::transmute::<Pinned<'_>, Pinned<'static>>(operation) };
-        self.enqueue(Queued::Call(Entry {
-            signature,
-            counts,
-            operands: task.operands,
-            _operation,
-            id,
-        }));
+        let Task { arguments: Arguments { signature, sent, counts }, operands } = *task;
+        let task =
+            Some(Box::new(Waiting { signature, counts: [sent, counts].map(Box::from), operands }));
+        let id = self.worker.start_collective()?;
+        self.enqueue(Queued::Call(Entry { id, _operation, task }));
         Ok(id)
+    }
+
+    /// Gives their turn to the calls that were refused from inside one that has now ended.
+    #[inline(always)]
+    pub(super) fn pump_refusals(&self) {
+        if !self.queue.is_empty() {
+            self.pump();
+        }
     }
 
     #[cold]
@@ -183,12 +218,8 @@ impl Communicator {
     fn begin_oldest(&self, run: &mut Run) -> Result<bool> {
         let calls = self.queue.calls.borrow();
         match calls.front() {
-            Some(&Queued::Call(Entry {
-                signature,
-                counts: [ref sent, ref counts],
-                operands,
-                ..
-            })) => {
+            Some(Queued::Call(Entry { task: Some(waiting), .. })) => {
+                let Waiting { signature, counts: [ref sent, ref counts], operands } = **waiting;
                 let task = Task { arguments: Arguments { signature, sent, counts }, operands };
                 let call = run.prepare(self.at, &task);
                 self.history.record(call.map_err(|it| Error::new(ErrorKind::InvalidInput, it))?);
@@ -198,7 +229,7 @@ impl Communicator {
             Some(Queued::Refusal(collective, root, error)) => {
                 self.run_refusal(*collective, *root, error).map(|()| false)
             }
-            None => Ok(false),
+            _ => Ok(false),
         }
     }
 
@@ -299,8 +330,10 @@ impl<'a> Turn<'a> {
         let queue = &self.communicator.queue;
         // SAFETY: passed on to the caller. A panic in it has ended all queued calls.
         let id = unsafe { self.communicator.submit(task, operation) }?;
-        self.until.set(queue.ended.get() + queue.calls.borrow().len() as u64);
-        Ok(Some(id))
+        if id.is_some() {
+            self.until.set(queue.ended.get() + queue.calls.borrow().len() as u64);
+        }
+        Ok(id)
     }
 
     fn has_ended(&self) -> bool {

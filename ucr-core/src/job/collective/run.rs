@@ -5,7 +5,7 @@ use std::ptr::{self, slice_from_raw_parts_mut};
 
 use ucr_transports::copy::copy;
 
-use super::arguments::{Reason, Signature, Task};
+use super::arguments::{Arguments, Reason, Signature, Task};
 use super::call::{COLLECTIVES, Call};
 use super::communicator::Communicator;
 use super::fold::{Folder, Vectors};
@@ -27,8 +27,32 @@ pub enum Obstacle {
 #[derive(Default)]
 struct Prepared {
     schedule: Schedule,
-    /// `None` if the call had counts, which are not kept.
     made_for: Option<(Signature, Call)>,
+    /// Its counts of what is sent, and then those of what is received.
+    counts: Vec<usize>,
+}
+
+impl Prepared {
+    #[inline(always)]
+    fn has_counts(&self, &Arguments { sent, counts, .. }: &Arguments<'_>) -> bool {
+        let (kept_sent, kept) = self.counts.split_at(self.counts.len() / 2);
+        // These lists are mostly too short for a call of `memcmp` to pay.
+        let same = |one: &[usize], other: &[usize]| {
+            one.len() == other.len() && one.iter().zip(other).all(|(a, b)| a == b)
+        };
+        same(kept_sent, sent) && same(kept, counts)
+    }
+
+    #[inline(never)]
+    fn rebuild(&mut self, at: Position, arguments: &Arguments<'_>) -> Result<Call, Reason> {
+        let call = arguments.check(at)?;
+        self.made_for = None;
+        self.schedule.build(at, arguments);
+        self.counts.clear();
+        self.counts.extend(arguments.sent.iter().chain(arguments.counts));
+        self.made_for = Some((arguments.signature, call));
+        Ok(call)
+    }
 }
 
 /// The call that is running, and the memory that serves one call after another.
@@ -94,20 +118,16 @@ impl Run {
     #[inline(always)]
     pub fn prepare(&mut self, at: Position, task: &Task<'_>) -> Result<Call, Reason> {
         let arguments = &task.arguments;
-        let collective = arguments.signature.collective();
-        self.current = collective as usize;
+        self.current = arguments.signature.collective() as usize;
         let prepared = &mut self.prepared[self.current];
-        if let Some((signature, call)) = &prepared.made_for
-            && *signature == arguments.signature
-        {
-            return Ok(*call);
+        match &prepared.made_for {
+            Some((signature, call))
+                if *signature == arguments.signature && prepared.has_counts(arguments) =>
+            {
+                Ok(*call)
+            }
+            _ => prepared.rebuild(at, arguments),
         }
-        let call = arguments.check(at)?;
-        prepared.made_for = None;
-        prepared.schedule.build(at, arguments);
-        let has_counts = collective.has_private_counts() || collective.has_common_counts();
-        prepared.made_for = (!has_counts).then_some((arguments.signature, call));
-        Ok(call)
     }
 
     /// Starts the call that has just been prepared.

@@ -8,16 +8,18 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ptr::slice_from_raw_parts_mut;
 use std::slice;
+use std::time::Instant;
 
 use ucr_transports::copy::copy;
 
-use super::call::Call;
+use super::call::{Call, Collective};
 use super::communicator::Communicator;
+use super::middling::{Chooser, MIDDLING_BYTES, PIECE_BYTES};
 use super::run::Run;
 use super::schedule::{Span, Step, Transfer};
 use super::wire::{OVERFLOWED, Tags, Topic};
 use crate::proto::id::{OpId, Space};
-use crate::{Endpoint, ErrorKind, Lane, Received, Result, Worker};
+use crate::{Endpoint, ErrorKind, Lane, Received, Result, SendMode, Worker};
 
 /// Up to this many bytes, copying data behind its call costs less than a second message does.
 const JOINED_BYTES_IN_MEMORY: usize = 512;
@@ -30,6 +32,10 @@ pub struct Peer {
     /// `try_send` is used only if this is set. Other lanes may hold back the end of a message until
     /// the worker next progresses, which may be long after the collective has returned.
     shares_memory: bool,
+    /// Whether `cma` serves it.
+    copies_directly: bool,
+    /// For data that goes one way, and for data that crosses.
+    choosers: [Chooser; 2],
     /// Both ends of a connection have the same.
     joined_bytes: usize,
     /// The numbers of the latest calls in which this rank sent to it, and received from it.
@@ -66,6 +72,10 @@ enum Purpose {
     Connection(Endpoint),
     /// With the copy that it is sent from, if it starts with the call.
     Send(Option<Vec<u8>>),
+    TimedSend {
+        start: Instant,
+        bytes: usize,
+    },
     Receive {
         expected: Expected,
         may_time_out: bool,
@@ -76,13 +86,9 @@ enum Purpose {
 #[derive(Clone, Copy)]
 enum Expected {
     /// The call, for a part of this length, and then the data if that is joined to it.
-    Opening {
-        whole: usize,
-        joined: Option<Span>,
-    },
-    Data {
-        bytes: usize,
-    },
+    Opening { whole: usize, joined: Option<Span> },
+    /// All of this room, or a piece of it.
+    Data(*mut [u8]),
 }
 
 impl Flight {
@@ -90,7 +96,7 @@ impl Flight {
     pub fn topic(&self) -> Option<Topic> {
         match self.purpose {
             Purpose::Connection(_) => None,
-            Purpose::Send(_) => Some(Topic::Sending),
+            Purpose::Send(_) | Purpose::TimedSend { .. } => Some(Topic::Sending),
             Purpose::Receive { .. } => Some(Topic::Receiving),
         }
     }
@@ -168,7 +174,7 @@ impl Communicator {
         message.clear();
         message.extend(call.to_bytes().iter().chain(data));
         // SAFETY: the flight keeps the vector until the operation has ended.
-        match unsafe { peer.endpoint.start_send(tag, &message) }
+        match unsafe { peer.endpoint.start_send(tag, &message, SendMode::Standard) }
             .map_err(|it| self.blame(rank, it))?
         {
             Some(id) => {
@@ -182,13 +188,72 @@ impl Communicator {
     #[inline(never)]
     fn send_bare(&self, run: &mut Run, to: (usize, &Peer), tag: u64, data: &[u8]) -> Result<()> {
         let (rank, peer) = to;
-        let blame = |error| self.blame(rank, error);
-        if peer.shares_memory && peer.endpoint.try_send(tag, data).map_err(blame)? {
+        if peer.shares_memory && self.is_middling(data.len()) {
+            return self.send_middling(run, to, tag, data);
+        } else if peer.shares_memory && self.try_send(to, tag, data)? {
             return Ok(());
         }
+        self.start_send(run, (rank, peer), (tag, SendMode::Standard), data, Purpose::Send(None))
+    }
+
+    #[inline(always)]
+    fn try_send(&self, (rank, peer): (usize, &Peer), tag: u64, data: &[u8]) -> Result<bool> {
+        peer.endpoint.try_send(tag, data).map_err(|error| self.blame(rank, error))
+    }
+
+    fn start_send(
+        &self,
+        run: &mut Run,
+        (rank, peer): (usize, &Peer),
+        (tag, mode): (u64, SendMode),
+        data: &[u8],
+        purpose: Purpose,
+    ) -> Result<()> {
         // SAFETY: the data stays as it is until the round's transfers have ended or been given up.
-        let id = unsafe { peer.endpoint.start_send(tag, data) }.map_err(blame)?;
-        run.flights.extend(id.map(|id| Flight { id, rank, purpose: Purpose::Send(None) }));
+        let id = unsafe { peer.endpoint.start_send(tag, data, mode) };
+        let id = id.map_err(|error| self.blame(rank, error))?;
+        run.flights.extend(id.map(|id| Flight { id, rank, purpose }));
+        Ok(())
+    }
+
+    /// Whether the sender chooses how data of this length travels. In a flat group no round has a second
+    /// receive from the same rank, which could take one of its pieces. What an allreduce passes on has
+    /// just been written, and does better eagerly.
+    #[inline(always)]
+    fn is_middling(&self, bytes: usize) -> bool {
+        MIDDLING_BYTES.contains(&bytes)
+            && self.at.is_flat()
+            && self.call().collective() != Collective::Allreduce
+    }
+
+    #[inline(never)]
+    fn send_middling(
+        &self,
+        run: &mut Run,
+        to: (usize, &Peer),
+        tag: u64,
+        data: &[u8],
+    ) -> Result<()> {
+        let (peer, collective, start) = (to.1, self.call().collective(), Instant::now());
+        let (is_mutual, is_crowded) = (collective.is_mutual(), self.at.is_crowded);
+        let chooser = &peer.choosers[usize::from(is_mutual)];
+        // Among ranks that take turns, a time says little. Those that only send do best by leaving early.
+        if peer.copies_directly && if is_crowded { collective.spreads() } else { chooser.waits() } {
+            let purpose = Purpose::TimedSend { start, bytes: data.len() };
+            return self.start_send(run, to, (tag, SendMode::Synchronous), data, purpose);
+        }
+        let mut is_timed = true;
+        for piece in data.chunks(if is_mutual || is_crowded { data.len() } else { PIECE_BYTES }) {
+            if !self.try_send(to, tag, piece)? {
+                self.start_send(run, to, (tag, SendMode::Standard), piece, Purpose::Send(None))?;
+                is_timed = false;
+            }
+        }
+        if is_timed {
+            // The receiver's copy takes longer than this one, of which pieces hide a part. Where data
+            // crosses, a wait would also have included the copy of this rank's own part.
+            chooser.learn(start.elapsed() * if is_mutual { 11 } else { 7 } / 4, data.len());
+        }
         Ok(())
     }
 
@@ -209,8 +274,7 @@ impl Communicator {
             let room = slice_from_raw_parts_mut(peer.call.as_ptr().cast(), Call::BYTES);
             self.receive_bare(run, (rank, peer), room, Expected::Opening { whole, joined: None })?;
         }
-        self.receive_bare(run, (rank, peer), room, Expected::Data { bytes: room.len() })
-            .map(|()| true)
+        self.receive_bare(run, (rank, peer), room, Expected::Data(room)).map(|()| true)
     }
 
     /// There is room for one such message, so the next step waits for it.
@@ -269,6 +333,9 @@ impl Communicator {
         let may_time_out = self.timeout.is_some();
         // SAFETY: the room is left alone, and stays where it is, until the flight has ended.
         let id = unsafe { self.worker.start_receive(filter, room, may_time_out) }?;
+        if room.len() > peer.joined_bytes && self.call().collective().is_mutual() {
+            self.worker.copy_alone(id);
+        }
         Ok(Flight { id, rank, purpose: Purpose::Receive { expected, may_time_out } })
     }
 
@@ -281,12 +348,18 @@ impl Communicator {
             // the transfer to report.
             (Purpose::Connection(endpoint), _) => self.add_peer(rank, &endpoint),
             (Purpose::Send(copy), None) => run.staging.outgoing.extend(copy),
+            (Purpose::TimedSend { start, bytes }, None) => {
+                let is_mutual = usize::from(self.call().collective().is_mutual());
+                self.peers[rank]
+                    .get()
+                    .inspect(|it| it.choosers[is_mutual].learn(start.elapsed(), bytes));
+            }
             (_, Some(error)) if !matches!(error.kind(), ErrorKind::Truncated { .. }) => {
                 return Err(self.blame(rank, error));
             }
             // One that was too long still starts with its call, which tells why.
             (Purpose::Receive { expected, .. }, _) => self.accept(run, rank, expected, received)?,
-            (Purpose::Send(_), Some(_)) => return Err(self.malformed(rank)),
+            (_, Some(_)) => return Err(self.malformed(rank)),
         }
         Ok(())
     }
@@ -305,7 +378,10 @@ impl Communicator {
             (run.is_spoilt, run.spoils_others) = (true, true);
         }
         let (whole, joined) = match expected {
-            Expected::Data { bytes } if is_due && received.len == bytes => return Ok(()),
+            Expected::Data(room) if is_due && received.len == room.len() => return Ok(()),
+            Expected::Data(room) if is_due && received.len == PIECE_BYTES => {
+                return self.receive_rest(run, rank, room);
+            }
             Expected::Opening { whole, joined } if received.len >= Call::BYTES => (whole, joined),
             _ => return Err(self.malformed(rank)),
         };
@@ -325,6 +401,20 @@ impl Communicator {
             unsafe { copy(data.as_ptr(), room.cast(), data.len()) };
         }
         Ok(())
+    }
+
+    /// Goes on behind a piece that has filled the start of `room`.
+    #[inline(never)]
+    fn receive_rest(&self, run: &mut Run, rank: usize, room: *mut [u8]) -> Result<()> {
+        let may_be_cut =
+            self.at.is_flat() && (PIECE_BYTES..=*MIDDLING_BYTES.end()).contains(&room.len());
+        let peer =
+            self.peers[rank].get().filter(|_| may_be_cut).ok_or_else(|| self.malformed(rank))?;
+        let rest = slice_from_raw_parts_mut(
+            room.cast::<u8>().wrapping_add(PIECE_BYTES),
+            room.len() - PIECE_BYTES,
+        );
+        self.receive_bare(run, (rank, peer), rest, Expected::Data(rest))
     }
 
     /// Waits for the connection, so that a rank which sends and exits leaves nothing in a queue.
@@ -348,12 +438,14 @@ impl Communicator {
     }
 
     fn add_peer(&self, rank: usize, endpoint: &Endpoint) {
-        let shares_memory = endpoint.lanes().message == Some(Lane::Mm);
+        let lanes = endpoint.lanes();
+        let shares_memory = lanes.message == Some(Lane::Mm);
         self.uses_network.update(|before| before || !shares_memory);
         self.peers[rank].get_or_init(|| Peer {
             endpoint: endpoint.in_space(Space::Collective),
             tags: Tags::new(self.members[rank].id),
             shares_memory,
+            copies_directly: lanes.bulk.contains(&Lane::Cma),
             joined_bytes: if shares_memory {
                 JOINED_BYTES_IN_MEMORY
             } else {
@@ -361,6 +453,7 @@ impl Communicator {
             },
             sent_in: Cell::new(0),
             received_in: Cell::new(0),
+            choosers: Default::default(),
             mark: Cell::new(0),
             call: Cell::default(),
         });

@@ -121,8 +121,9 @@ impl Node {
     }
 
     /// Has peers named by their rank, and remembered after their end.
-    pub fn join_job(&mut self, ranks: &Arc<Ranks>) {
+    pub fn join_job(&mut self, ranks: &Arc<Ranks>, is_crowded: bool) {
         self.peers.join_job(ranks);
+        self.common.settings.is_crowded |= is_crowded;
     }
 
     /// Adds a peer that is not connected yet.

@@ -127,6 +127,7 @@ pub struct Op {
     id: OpId,
     is_done: bool,
     has_deadline: bool,
+    copies_alone: bool,
     /// The depth of the scope that lent the memory, from 1, or 0. [`FREE`] once it is released.
     scope: u32,
     info: Received,
@@ -196,6 +197,15 @@ impl Op {
         self.has_deadline
     }
 
+    /// Tells a receive that its sender has other copying to do, and so is not worth asking for help.
+    pub fn copy_alone(&mut self) {
+        self.copies_alone = true;
+    }
+
+    pub(super) fn copies_alone(&self) -> bool {
+        self.copies_alone
+    }
+
     /// Makes a receive one that has a deadline, or allocates its own memory.
     pub(super) fn configure(&mut self, allocator: Option<Allocator>, has_deadline: bool) {
         (self.allocator, self.has_deadline) = (allocator, has_deadline);
@@ -209,7 +219,7 @@ impl Op {
     #[inline(always)]
     fn recycle(&mut self) {
         self.id.0 = self.id.0.wrapping_add(1 << 32);
-        self.scope = FREE;
+        (self.scope, self.copies_alone) = (FREE, false);
         (self.has_deadline, self.watcher, self.stage) = (false, Watcher::Request, Stage::Waiting);
     }
 
@@ -295,6 +305,7 @@ impl Ops {
             id: OpId(self.first_use << 32 | u64::from(index)),
             is_done: true,
             has_deadline: false,
+            copies_alone: false,
             scope: 0,
             info: Received::of(0),
             age: 0,

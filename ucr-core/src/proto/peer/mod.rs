@@ -249,7 +249,7 @@ impl Peer {
         }
         let mut worked = conn.wire.begin_round();
         if conn.meter.message_lane().is_some() {
-            worked |= receiver.pump(conn, ops, settings.adaptive);
+            worked |= receiver.pump(conn, ops, settings);
             worked |= !origin.is_settled() && origin.pump(conn, ops, sender);
             worked |= sender.pump(conn, ops);
             worked |= !target.is_idle() && target.pump(conn, Reachable(windows, *worker));

@@ -87,7 +87,7 @@ impl Group {
             });
             let task = task.map_err(refuse)?;
             // SAFETY: the request keeps the buffers until the call has ended, even if it is dropped.
-            unsafe { communicator.submit(&task, operation) }.map(Some)
+            unsafe { communicator.submit(&task, operation) }
         };
         // SAFETY: passed on to the caller.
         unsafe { self.worker().collective_request(buffers, start) }

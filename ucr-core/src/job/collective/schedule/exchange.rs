@@ -14,7 +14,8 @@ pub fn alltoall(plan: &mut Plan<'_>, outgoing: Parts<'_>, incoming: Parts<'_>) {
     if block.len == 0 {
         // No data moves, but the ranks still have to compare their calls.
         spread::barrier(plan);
-    } else if plan.at.size >= BRUCK_RANKS && plan.bytes(block) <= BRUCK_BYTES {
+    } else if plan.at.size >= BRUCK_RANKS && !plan.at.is_flat() && plan.bytes(block) <= BRUCK_BYTES
+    {
         bruck(plan, outgoing, incoming);
     } else {
         alltoallv(plan, outgoing, incoming);
@@ -53,7 +54,7 @@ pub fn pairwise(
             };
             for (slot, rank) in batch.clone().enumerate() {
                 let Some(mut send) = transfer(rank, outgoing(rank)) else { continue };
-                if outgoing(rank) == incoming(rank) {
+                if outgoing(rank) == incoming(rank) && send.data.len > 0 {
                     let copy = plan.scratch(slot, len.min(longest.len)).part(0..send.data.len);
                     plan.copy(std::mem::replace(&mut send.data, copy), copy);
                 }

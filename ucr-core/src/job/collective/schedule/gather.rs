@@ -37,6 +37,17 @@ pub fn scatter(plan: &mut Plan<'_>, root: usize, own: Span, parts: Option<Parts>
     plan.copy(parts.of(root), own);
 }
 
+/// A whole round in which rank 0 gets every rank's `own` part.
+pub fn at_first_rank(plan: &mut Plan<'_>, own: Span, part: impl Fn(usize) -> Span) {
+    if plan.at.rank == 0 {
+        plan.copy(own, part(0));
+        each_other_rank(plan, |plan, rank| plan.receive(rank, part(rank)));
+    } else {
+        plan.send(0, own);
+    }
+    plan.wait();
+}
+
 fn each_other_rank(plan: &mut Plan<'_>, transfer: impl Fn(&mut Plan<'_>, usize)) {
     for distance in 1..plan.at.size {
         if distance % WINDOW == 0 {

@@ -20,6 +20,9 @@ pub use self::reduce::partners;
 
 /// How many ranks a rank exchanges with at once. It bounds the requests and the scratch memory.
 const WINDOW: usize = 16;
+const FLAT_RANKS: usize = 8;
+/// What a rank of a [star](Position::is_star) gets at most.
+const STAR_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Area {
@@ -97,9 +100,25 @@ pub struct Position {
     pub rank: usize,
     pub size: usize,
     pub is_one_node: bool,
+    /// They are on one node, and take turns on its CPUs.
+    pub is_crowded: bool,
 }
 
 impl Position {
+    /// Whether every rank talks to every other directly. Among a few ranks of one node a message costs
+    /// less than a further round does, and far less if they have to take turns on the CPUs.
+    #[inline]
+    pub fn is_flat(self) -> bool {
+        self.is_one_node && self.size <= FLAT_RANKS
+    }
+
+    /// Whether short data passes through rank 0. That takes a further round, but the fewest messages,
+    /// and ranks that take turns pay for each other's messages.
+    #[inline]
+    fn is_star(self) -> bool {
+        self.is_flat() && self.is_crowded && self.size > 2
+    }
+
     /// The rank `distance` above this one, around the ring. `distance` is at most the size.
     #[inline]
     pub fn above(self, distance: usize) -> usize {

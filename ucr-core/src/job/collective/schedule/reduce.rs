@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Area, Parts, Plan, Position, Span, distances, exchange};
+use super::{Area, Parts, Plan, Position, STAR_BYTES, Span, distances, exchange, spread};
 
 /// Up to this many bytes, fewer steps matter more than less data.
 const DOUBLING_BYTES: usize = 4096;
@@ -19,6 +19,11 @@ const PAIR_SEGMENT_BYTES: usize = 128 << 10;
 const SHORT_PART_BYTES: usize = 1 << 10;
 /// What a rank gathers of all ranks' operands before it combines them.
 const OPERANDS_BYTES: usize = 1 << 20;
+
+/// Ranks that take turns gain nothing from working on different segments at once.
+fn segment_bytes(at: Position) -> usize {
+    if at.is_crowded { 2 * SEGMENT_BYTES } else { SEGMENT_BYTES }
+}
 
 /// The lowest ranks pair up, so that a power of two of leaves remains. Neighbouring leaves combine
 /// first, then neighbouring results, and so on.
@@ -135,8 +140,14 @@ pub fn allreduce(plan: &mut Plan<'_>, input: Span, output: Span) {
         return plan.copy(input, output);
     }
     let doubles = plan.bytes(input) <= DOUBLING_BYTES && plan.is_reproducible;
+    if at.is_star() && plan.bytes(input) <= STAR_BYTES {
+        reduce(plan, 0, input, output);
+        return spread::broadcast(plan, 0, output);
+    } else if at.is_flat() && at.size > 2 && doubles && plan.bytes(input) <= SHORT_PART_BYTES {
+        return direct(plan, |_| Some(input), input, Some(output));
+    }
     let is_local_pair = at.size == 2 && at.is_one_node;
-    let len = plan.segment_len(if is_local_pair { PAIR_SEGMENT_BYTES } else { SEGMENT_BYTES });
+    let len = plan.segment_len(if is_local_pair { PAIR_SEGMENT_BYTES } else { segment_bytes(at) });
     let (leaf, mate) = (tree.leaf_of(at.rank), tree.mate(at.rank));
     for index in input.segments(len) {
         let (value, output) = (input.segment(index, len), output.segment(index, len));
@@ -169,11 +180,15 @@ pub fn reduce(plan: &mut Plan<'_>, root: usize, input: Span, output: Span) {
     if at.size == 1 {
         return plan.copy(input, output);
     }
+    if at.is_flat() && at.size > 2 && plan.bytes(input) <= SHORT_PART_BYTES {
+        let output = (at.rank == root).then_some(output);
+        return direct(plan, |rank| (rank == root).then_some(input), input, output);
+    }
     let (leaf, root_leaf) = (tree.leaf_of(at.rank), tree.leaf_of(root));
     // At each level, the partner whose bit agrees with the root's goes on.
     let mate = tree.mate(at.rank).map(|mate| (mate, tree.speaker(leaf) == at.rank));
     let level = |bit| (tree.speaker(leaf ^ bit), (leaf ^ root_leaf) & bit == 0);
-    let len = plan.segment_len(SEGMENT_BYTES);
+    let len = plan.segment_len(segment_bytes(at));
     for index in input.segments(len) {
         let value = input.segment(index, len);
         let output =
@@ -190,13 +205,14 @@ pub fn reduce(plan: &mut Plan<'_>, root: usize, input: Span, output: Span) {
     }
 }
 
-/// Every rank sends each other rank its part directly, and combines what it gets. Short parts are
-/// cut from the result of an allreduce instead.
+/// Every rank sends each other rank its part directly, and combines what it gets. Among many ranks,
+/// short parts are cut from the result of an allreduce instead.
 pub fn reduce_scatter(plan: &mut Plan<'_>, parts: Parts<'_>, output: Span) {
     let (at, own) = (plan.at, parts.of(plan.at.rank));
     if at.size == 1 {
         return plan.copy(own, output);
-    } else if at.size > 2 && plan.bytes(parts.whole) <= SHORT_PART_BYTES * at.size {
+    } else if at.size > 2 && !at.is_flat() && plan.bytes(parts.whole) <= SHORT_PART_BYTES * at.size
+    {
         let all = plan.scratch(0, parts.whole.len);
         plan.reserved = all.len;
         allreduce(plan, parts.whole, all);
@@ -206,25 +222,40 @@ pub fn reduce_scatter(plan: &mut Plan<'_>, parts: Parts<'_>, output: Span) {
     let len = plan.segment_len((OPERANDS_BYTES / at.size).max(SHORT_PART_BYTES));
     let longest = (0..at.size).map(|rank| parts.of(rank)).max_by_key(|part| part.len);
     for index in longest.unwrap_or(own).segments(len) {
-        let is_due = |data: Span| index == 0 || data.len > 0;
-        let (own, output) = (own.segment(index, len), output.segment(index, len));
-        // The output takes one of the operands, which in place is this rank's own.
-        let in_output = if own == output { at.rank } else { at.above(1) };
-        let slots = plan.scratch(0, (at.size - 2 + usize::from(own == output)) * own.len);
-        let operand = |rank| match rank {
-            _ if rank == in_output => output,
-            _ if rank == at.rank => own,
-            _ => slots.segment(Position { rank, ..at }.below(in_output) - 1, own.len),
-        };
-        for batch in exchange::batches(at) {
-            let outgoing = batch.clone().map(|rank| (rank, parts.of(rank).segment(index, len)));
-            outgoing.filter(|it| is_due(it.1)).for_each(|(rank, data)| plan.send(rank, data));
-            batch.filter(|_| is_due(own)).for_each(|rank| plan.receive(rank, operand(rank)));
-            plan.wait();
-        }
-        if own.len > 0 {
-            let tree = Tree::new(at.size, 0);
-            tree.fold(plan, 0..tree.leaves, &operand, output);
-        }
+        // Some rank has to hear from all, to compare their calls.
+        let is_due = |rank, data: Span| data.len > 0 || index == 0 && (rank == 0 || !at.is_flat());
+        let part = |rank| Some(parts.of(rank).segment(index, len)).filter(|&it| is_due(rank, it));
+        let output = part(at.rank).map(|_| output.segment(index, len));
+        direct(plan, part, own.segment(index, len), output);
+    }
+}
+
+/// Sends each rank its operand, if there is one for it. If this rank has an `output`, it gets every
+/// other's operand for that, and combines them with its `own`.
+fn direct(
+    plan: &mut Plan<'_>,
+    outgoing: impl Fn(usize) -> Option<Span>,
+    own: Span,
+    output: Option<Span>,
+) {
+    let at = plan.at;
+    // The output takes one of the operands, which in place is this rank's own.
+    let in_output = if output == Some(own) { at.rank } else { at.above(1) };
+    let slots = plan.scratch(0, output.map_or(0, |_| (at.size - 1).saturating_mul(own.len)));
+    let operand = |rank| match output {
+        Some(output) if rank == in_output => output,
+        _ if rank == at.rank => own,
+        _ => slots.segment(Position { rank, ..at }.below(in_output) - 1, own.len),
+    };
+    for batch in exchange::batches(at) {
+        batch
+            .clone()
+            .for_each(|rank| outgoing(rank).into_iter().for_each(|it| plan.send(rank, it)));
+        batch.filter(|_| output.is_some()).for_each(|rank| plan.receive(rank, operand(rank)));
+        plan.wait();
+    }
+    if let Some(output) = output.filter(|output| output.len > 0) {
+        let tree = Tree::new(at.size, 0);
+        tree.fold(plan, 0..tree.leaves, &operand, output);
     }
 }

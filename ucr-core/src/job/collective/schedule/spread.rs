@@ -1,6 +1,6 @@
 //! The collectives that give every rank the same: barrier, broadcast and allgather.
 
-use super::{Parts, Plan, Span, WINDOW, distances, exchange};
+use super::{Parts, Plan, STAR_BYTES, Span, WINDOW, distances, exchange, gather};
 
 /// From this many bytes per rank, many steps cost less than moving data more than once.
 const LONG_BYTES: usize = 16 << 10;
@@ -8,6 +8,11 @@ const LONG_BYTES: usize = 16 << 10;
 /// Dissemination: after each step, a rank has heard of twice as many others.
 pub fn barrier(plan: &mut Plan<'_>) {
     let at = plan.at;
+    if at.is_star() {
+        return star(plan, Span::EMPTY, |_| Span::EMPTY, Span::EMPTY);
+    } else if at.is_flat() {
+        return exchange::pairwise(plan, |_| Span::EMPTY, |_| Span::EMPTY);
+    }
     for distance in distances(at.size) {
         plan.exchange(at.above(distance), Span::EMPTY, at.below(distance), Span::EMPTY);
     }
@@ -17,6 +22,11 @@ pub fn barrier(plan: &mut Plan<'_>) {
 /// rest, so that the root does not send everything to each of its children.
 pub fn broadcast(plan: &mut Plan<'_>, root: usize, data: Span) {
     let (at, len) = (plan.at, data.len);
+    if at.is_flat() && at.rank == root {
+        return (1..at.size).for_each(|distance| plan.send(at.above(distance), data));
+    } else if at.is_flat() {
+        return plan.receive(root, data);
+    }
     let scatters = at.size > 3 && plan.bytes(data) >= LONG_BYTES * at.size;
     let block = len.div_ceil(at.size);
     // Places count from the root. A place's subtree is the `span` places that start with it.
@@ -44,7 +54,9 @@ pub fn broadcast(plan: &mut Plan<'_>, root: usize, data: Span) {
 pub fn allgather(plan: &mut Plan<'_>, own: Span, parts: Parts<'_>) {
     let at = plan.at;
     let is_long = plan.bytes(parts.whole) >= LONG_BYTES * at.size;
-    if at.size <= 2 || is_long && at.size <= WINDOW {
+    if at.is_star() && plan.bytes(parts.whole) <= STAR_BYTES {
+        return star(plan, own, |rank| parts.of(rank), parts.whole);
+    } else if at.size <= 2 || at.is_flat() || is_long && at.size <= WINDOW {
         return exchange::pairwise(plan, |_| own, |rank| parts.of(rank));
     }
     plan.copy(own, parts.of(at.rank));
@@ -70,6 +82,12 @@ pub fn allgather(plan: &mut Plan<'_>, own: Span, parts: Parts<'_>) {
         held(at.above(distance)).for_each(|span| plan.receive(at.above(distance), span));
         plan.wait();
     }
+}
+
+/// Rank 0 gets every rank's `own` part, and then gives each the `whole`.
+fn star(plan: &mut Plan<'_>, own: Span, part: impl Fn(usize) -> Span, whole: Span) {
+    gather::at_first_rank(plan, own, part);
+    broadcast(plan, 0, whole);
 }
 
 /// Passes every block once around. This rank starts with block `first`.

@@ -26,6 +26,7 @@ struct Rank {
     /// Its sends that have not been waited for, and its receives likewise.
     sending: Vec<Span>,
     receiving: Vec<Span>,
+    sources: Vec<usize>,
     unreceived: usize,
 }
 
@@ -47,7 +48,7 @@ impl Rank {
     }
 }
 
-fn play(ranks: &mut [Rank]) {
+fn play(ranks: &mut [Rank], is_flat: bool) {
     let mut messages = HashMap::<_, VecDeque<(usize, Vec<Value>)>>::new();
     while ranks.iter().any(|rank| !rank.steps.is_empty()) {
         let mut has_moved = false;
@@ -68,13 +69,16 @@ fn play(ranks: &mut [Rank]) {
                         };
                         assert_eq!(message.0, whole);
                         rank.write(data, message.1);
+                        // Data may come in pieces there, which a second receive would take.
+                        assert!(!is_flat || !rank.sources.contains(&from));
+                        rank.sources.push(from);
                         rank.receiving.push(data);
                         ranks[from].unreceived -= 1;
                     }
                     Step::Wait if rank.unreceived > 0 => break,
                     Step::Wait => {
                         assert!(rank.sending.len().max(rank.receiving.len()) <= WINDOW);
-                        (rank.sending, rank.receiving) = Default::default();
+                        (rank.sending, rank.receiving, rank.sources) = Default::default();
                     }
                     Step::Copy { from, to } => {
                         assert!(!overlap(from, to));
@@ -195,11 +199,13 @@ impl Case {
     fn check(&self, random: &mut fastrand::Rng) {
         let size = self.counts.len();
         let (element_bytes, is_one_node) = (ELEMENT_BYTES[random.usize(..4)], random.bool());
+        let is_crowded = is_one_node && random.bool();
         let (is_custom, inputs) =
             (random.bool(), Vec::from_iter((0..size).map(|it| self.input(it))));
         let (mut ranks, mut expected) = (Vec::new(), Vec::new());
         for (rank, input) in inputs.iter().cloned().enumerate() {
-            let (at, output) = (Position { rank, size, is_one_node }, self.output(&inputs, rank));
+            let (at, output) =
+                (Position { rank, size, is_one_node, is_crowded }, self.output(&inputs, rank));
             let is_in_place = self.collective == Collective::Broadcast || random.bool();
             let [before, after] = match output {
                 _ if is_in_place => self.in_place(rank, input.clone(), output),
@@ -230,11 +236,12 @@ impl Case {
                 areas,
                 sending: Vec::new(),
                 receiving: Vec::new(),
+                sources: Vec::new(),
                 unreceived: 0,
             });
             expected.push(after);
         }
-        play(&mut ranks);
+        play(&mut ranks, Position { rank: 0, size, is_one_node, is_crowded }.is_flat());
         // A scan promises the order of its operands, but not their grouping.
         let is_scan = matches!(self.collective, Collective::Scan | Collective::ExclusiveScan);
         let text =
@@ -251,7 +258,7 @@ fn every_collective_gives_what_a_sequential_version_does_on_any_number_of_ranks(
     let mut random = fastrand::Rng::with_seed(1);
     for size in (1..=20).chain([31, 32, 33, 49]) {
         for (collective, _) in COLLECTIVES {
-            for _ in 0..(240 / size).min(24) {
+            for _ in 0..(400 / size).min(48) {
                 Case::draw(&mut random, collective, size).check(&mut random);
             }
         }
@@ -267,8 +274,10 @@ fn a_vector_of_any_number_of_empty_elements_has_a_short_schedule() {
         if collective.has_private_counts() || collective.has_common_counts() {
             draft.set_counts(&[&counts]);
         }
-        let (at, arguments) =
-            (Position { rank: 0, size: 5, is_one_node: true }, draft.finish().arguments);
+        let (at, arguments) = (
+            Position { rank: 0, size: 5, is_one_node: true, is_crowded: false },
+            draft.finish().arguments,
+        );
         let mut schedule = Schedule::default();
         arguments.check(at).map(drop).unwrap();
         schedule.build(at, &arguments);

@@ -27,6 +27,7 @@ use crate::proto::connection::Connection;
 use crate::proto::frames::{Fetch, Handled, Written};
 use crate::proto::id::OpId;
 use crate::proto::ops::{Op, Ops, Stage};
+use crate::proto::settings::Settings;
 use crate::proto::trim::{Trim, UNTIL_SWEEP};
 use crate::proto::wire::Wire;
 
@@ -34,6 +35,9 @@ use crate::proto::wire::Wire;
 const BYTES_PER_TURN: usize = 512 << 10;
 /// A receive whose runs are shorter than this on average is quicker in frames.
 const LEAST_MEAN_RUN_BYTES: usize = 4 << 10;
+
+/// Where ranks take turns on the CPUs, a shorter copy is over before its sender gets to help.
+const CROWDED_SHARED_BYTES: usize = 256 << 10;
 
 /// What the sender has said of a payload that waits with it.
 pub struct Offered {
@@ -112,15 +116,15 @@ impl Receiver {
 
     /// Starts the receives that wait, in order, and tells whether it started any.
     #[inline]
-    pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops, adaptive: bool) -> bool {
-        !self.waiting.is_empty() && self.start_waiting(conn, ops, adaptive)
+    pub fn pump(&mut self, conn: &mut Connection, ops: &mut Ops, settings: &Settings) -> bool {
+        !self.waiting.is_empty() && self.start_waiting(conn, ops, settings)
     }
 
-    fn start_waiting(&mut self, conn: &mut Connection, ops: &mut Ops, adaptive: bool) -> bool {
+    fn start_waiting(&mut self, conn: &mut Connection, ops: &mut Ops, settings: &Settings) -> bool {
         let waiting = self.waiting.len();
         while self.started < MOST_SHARED
             && let Some(&id) = self.waiting.front()
-            && ops.pending(id).is_none_or(|op| self.start(conn, op, adaptive).is_some())
+            && ops.pending(id).is_none_or(|op| self.start(conn, op, settings).is_some())
         {
             self.waiting.pop_front();
             self.advance(conn, ops, id);
@@ -129,7 +133,7 @@ impl Receiver {
     }
 
     /// `None` if it has to wait for the tuner.
-    fn start(&mut self, conn: &mut Connection, op: &mut Op, adaptive: bool) -> Option<()> {
+    fn start(&mut self, conn: &mut Connection, op: &mut Op, settings: &Settings) -> Option<()> {
         let Stage::Receiving { key } = op.stage() else { return Some(()) };
         let inbound = &mut self.table[key];
         let (offered, len) = (inbound.offered.as_ref()?, inbound.missing.end);
@@ -143,13 +147,17 @@ impl Receiver {
         };
         let (lane, wanted) = (conn.wire.lane(), (Direction::Read, len));
         let reader = conn.methods.choose(lane, &offered.descriptions, wanted, suitable);
-        let helper = conn.methods.helper().filter(|helper| {
+        let is_brief = settings.is_crowded && len < CROWDED_SHARED_BYTES;
+        let is_alone = reader.is_some() && (is_brief || op.copies_alone());
+        let helper = conn.methods.helper().filter(|_| !is_alone).filter(|helper| {
             let may_invite = conn.methods.shared_copy().is_some_and(|copier| copier.may_invite());
             may_invite && offered.helps && lends_memory && len >= helper.costs.from_bytes.max(1)
         });
         let target = op.memory().whole().filter(|_| helper.is_some());
         let first = reader.or(target.and(helper));
-        inbound.is_timed = adaptive && first.is_some_and(|method| method.costs.varies);
+        inbound.is_timed = settings.adaptive
+            && !settings.is_crowded
+            && first.is_some_and(|method| method.costs.varies);
         let route = match first {
             Some(_) if inbound.is_timed => self.tuner.start(len)?,
             Some(_) => Route::Direct,

@@ -158,7 +158,7 @@ fn nothing_passes_without_the_secret() {
     }
 }
 
-pub const WIRE_VERSION: u8 = 7;
+pub const WIRE_VERSION: u8 = 8;
 
 pub fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
     [&[body.len() as u8, 0, 0, 0, kind, 0, 0, 0][..], b"ucrW", &[version, 0, 0, 0], body].concat()

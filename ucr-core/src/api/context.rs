@@ -56,6 +56,7 @@ impl Context {
 
     /// Like [`new`](Self::new), with these settings in place of the environment's.
     pub fn with_config(mut config: Config) -> Result<Self> {
+        config.take_effect();
         if let Some(conflict) = config.conflict() {
             return Err(Error::new(ErrorKind::Config, conflict));
         }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::proto::id::OpId;
 use crate::proto::memory::Memory;
 use crate::proto::node::Milestone;
-use crate::proto::ops::{Received, Started};
+use crate::proto::ops::{Received, Stage, Started};
 use crate::proto::tag::filter::Match;
 use crate::proto::tag::send::{Envelope, SendMode};
 
@@ -86,7 +86,7 @@ impl Worker {
 
     /// Starts an operation that only [`Self::end_collective`] ends.
     pub(crate) fn start_collective(&self) -> Result<OpId> {
-        Ok(self.enter()?.node.ops().create_collective())
+        Ok(self.enter()?.node.ops().create_outside(Stage::Collective))
     }
 
     pub(crate) fn end_collective(&self, id: OpId, result: Result<()>) {

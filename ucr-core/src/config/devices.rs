@@ -55,9 +55,8 @@ impl Config {
         self.tcp_advertise.iter().filter_map(outside).collect()
     }
 
-    /// Has the settings [take effect](Self::take_effect), and says why they do not go together, if so.
-    pub(crate) fn conflict(&mut self) -> Option<String> {
-        self.take_effect();
+    /// Why the settings do not go together, if so.
+    pub(crate) fn conflict(&self) -> Option<String> {
         let ports = &self.tcp_port_range;
         let forwarded = self.tcp_advertise.iter().find(|it| it.port() != 0)?;
         let why = if ports.contains(&0) {

@@ -124,7 +124,7 @@ impl Engine {
     }
 
     /// Ends the access of devices to a window, and has the peers that used it ask anew.
-    fn end_registrations(&mut self, key: u128, sharing: &mut Sharing) {
+    pub fn end_registrations(&mut self, key: u128, sharing: &mut Sharing) {
         if !std::mem::take(&mut sharing.exposures).is_empty() {
             for &id in sharing.holders().keys() {
                 if self.mm_lane(id).is_none() {

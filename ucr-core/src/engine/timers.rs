@@ -6,8 +6,8 @@ use std::time::Duration;
 use ucr_transports::sys::clock;
 
 use super::Engine;
-use crate::proto::id::{OpId, PeerId};
-use crate::proto::memory::Memory;
+use crate::proto::id::OpId;
+use crate::proto::ops::Stage;
 
 /// When each is due, and its operation. One that was cancelled stays until then.
 #[derive(Default)]
@@ -22,7 +22,7 @@ impl Timers {
 impl Engine {
     /// The operation ends at the first tick of the coarse clock after `pause`.
     pub fn start_timer(&mut self, pause: Duration) -> OpId {
-        let id = self.node.ops().create(PeerId::ANY, 0, Memory::EMPTY);
+        let id = self.node.ops().create_outside(Stage::Timer);
         self.timers.0.insert((clock::precise() + pause, id.0));
         id
     }

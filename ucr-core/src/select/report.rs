@@ -119,6 +119,12 @@ impl Lanes {
         self.traffic[lane as usize]
     }
 
+    /// The lanes that have any traffic.
+    pub(crate) fn used(&self) -> impl Iterator<Item = (Lane, Traffic)> {
+        let all = Lane::ALL.into_iter().map(|lane| (lane, self.traffic(lane)));
+        all.filter(|(_, traffic)| *traffic != Traffic::default())
+    }
+
     pub(crate) fn traffic_mut(&mut self, lane: Lane) -> &mut Traffic {
         &mut self.traffic[lane as usize]
     }

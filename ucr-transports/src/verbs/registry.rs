@@ -75,7 +75,8 @@ impl Registry {
             .ok_or_else(|| Fault::new(Cause::ForkUnsafe, reason))
     }
 
-    /// A registration that covers `bytes`, and allows `access` or more.
+    /// A registration that covers `bytes`, and allows `access` or more. If they `have_gaps`, which may be
+    /// other allocations, it is not cached: a later send would give its key to a peer.
     ///
     /// # Safety
     /// The provenance of `bytes` is exposed, and they stay valid for `access` while the caller keeps
@@ -83,7 +84,7 @@ impl Registry {
     pub unsafe fn obtain(
         &self,
         device: &Arc<Device>,
-        bytes: Range<usize>,
+        (bytes, have_gaps): (Range<usize>, bool),
         access: u32,
         effort: &mut Effort,
     ) -> Result<Arc<Registration>, Fault> {
@@ -101,7 +102,7 @@ impl Registry {
         let kept = match self.owned.find(&bytes, covers) {
             Some((_, Some(kept))) => Some(kept),
             Some((allocation, None)) => self.keep(allocation, &bytes, |it| register(it, KEPT)),
-            None => self.cache().and_then(|cache| {
+            None => self.cache().filter(|_| !have_gaps).and_then(|cache| {
                 let (cache, key) = (cache.as_ref().ok()?, device.serial.into());
                 let insert = || {
                     cache

@@ -91,12 +91,24 @@ fn a_rank_in_a_collective_names_the_rank_that_is_missing_and_shows_no_raw_tag() 
     Ranks::new(2).job().run(|rank| {
         let (job, pids) = (Job::from_env().unwrap(), pids(rank));
         job.barrier().unwrap();
-        if rank.index() == 1 {
-            let is_waiting = |it: &Value| it["waits_for"]["items"] == json!(["rank 1"]);
-            let worker = worker_when(pids[0], |it| it["state"] == "blocked" && is_waiting(it));
-            assert!(!worker.to_string().contains("tagged"), "{worker}");
+        for blocks in [true, false] {
+            let data = vec![0_u64; 4];
+            if rank.index() == 1 {
+                let call =
+                    format!("allreduce of 4 x u64 with Sum (call {})", 3 - usize::from(blocks));
+                let is_waiting = |it: &Value| it["waits_for"]["items"] == json!(["rank 1"]);
+                let is_in_call =
+                    |it: &Value| it["state"] == "blocked" && it.to_string().contains(&call);
+                let worker =
+                    worker_when(pids[0], |it| is_in_call(it) && is_waiting(it)).to_string();
+                assert!(!worker.contains("tagged") && !worker.contains("accept"), "{worker}");
+            }
+            match blocks {
+                true => job.allreduce_in_place(&mut { data }, ucr::Sum),
+                false => job.iallreduce_in_place(data, ucr::Sum).wait().0,
+            }
+            .unwrap();
         }
-        job.barrier().unwrap();
     });
 }
 

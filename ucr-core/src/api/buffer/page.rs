@@ -160,7 +160,7 @@ unsafe impl<T: Plain> SendBuffer for Page<T> {
 unsafe impl<T: Plain> RecvBuffer for Page<T> {
     #[inline]
     fn room(&mut self) -> *mut [u8] {
-        slice_from_raw_parts_mut(self.items.cast(), self.items.len() * size_of::<T>())
+        slice_from_raw_parts_mut(self.items().cast(), self.items.len() * size_of::<T>())
     }
 }
 

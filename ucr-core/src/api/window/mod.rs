@@ -103,7 +103,8 @@ impl Worker {
     /// Allocates a zeroed window of `len` bytes. Peers on this host reach it by loads and stores.
     ///
     /// That takes a descriptor and a mapping, which a window of up to 64 KiB has only while a peer
-    /// that has opened it is connected. Windows and regions take at most a quarter of the process's descriptors
+    /// that has opened it is connected, or while it has a subwindow. Windows and regions take at most a
+    /// quarter of the process's descriptors
     /// and mappings. Further ones are reached as [exposed](Self::expose) memory is, and each peer
     /// that opens one counts a fallback in its [`lanes`](crate::Endpoint::lanes).
     pub fn window(&self, len: usize, access: Access) -> Result<Window> {

@@ -88,7 +88,9 @@ impl Drop for Subwindow {
     fn drop(&mut self) {
         let Registration { region, worker } = &self.0;
         // Without the engine, the region's own drop revokes the key, and a small window keeps its file.
-        if let Ok(_engine) = worker.inspect() {
+        if let Ok(mut engine) = worker.enter() {
+            // A peer that is told stops using the device's key, whose refusal would break its link.
+            engine.end_registrations(region.key().0, &mut region.exposed().sharing());
             region.revoke();
             let whole = region.exposed().whole();
             whole.leave_file(&mut whole.sharing());

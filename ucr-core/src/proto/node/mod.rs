@@ -354,7 +354,9 @@ impl Node {
         let (stage, source) = (op.stage(), op.info().source);
         match (stage, self.peers.get(source)) {
             (Stage::Posted { .. }, _) => _ = inbox.unpost(ops, id, ops::cancelled),
-            (Stage::Waiting | Stage::Joining { .. }, _) => ops.complete(id, Some(ops::cancelled())),
+            (Stage::Waiting | Stage::Timer | Stage::Joining { .. }, _) => {
+                ops.complete(id, Some(ops::cancelled()))
+            }
             (Stage::Opening, Some(peer)) => peer.origin.grants().cancel(ops, id),
             (Stage::OneSided { .. }, Some(peer)) => peer.origin.cancel(&mut peer.conn, ops, id),
             (Stage::Sending { .. }, Some(peer)) => peer.sender.cancel(&mut peer.conn, ops, id, now),

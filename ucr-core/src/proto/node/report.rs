@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 
 use super::Node;
 use crate::inspect::{self, Entry, Label, List, MOST_ENTRIES, MOST_PEERS};
-use crate::lane::Lane;
 use crate::proto::close::Milestone;
-use crate::proto::id::{OpId, PeerId, Space};
+use crate::proto::id::{OpId, PeerId, Space, WorkerId};
 use crate::proto::ops::{Received, Stage};
 use crate::proto::wire::Phase;
-use crate::select::Traffic;
 
 /// The tags of the library's own spaces mean nothing to the application.
 fn label(space: Space, tag: u64, mask: u64) -> Label {
@@ -35,6 +33,10 @@ impl Node {
         known.or_else(|| self.peers.get(id)?.wire().name().split(" on ").next().map(Into::into))
     }
 
+    pub fn name_of(&self, worker: WorkerId) -> String {
+        self.peers.name_of(worker)
+    }
+
     pub fn names_of(&mut self, peers: &[PeerId]) -> List<String> {
         let names = peers.iter().map(|&id| self.peer_name(id).unwrap_or("any peer".into()));
         List::first(MOST_PEERS, names)
@@ -44,7 +46,9 @@ impl Node {
     /// for a receive from any peer.
     pub fn peers_needed_by(&mut self, operation: Option<OpId>) -> Vec<PeerId> {
         let one = operation.and_then(|id| self.common.ops.pending(id));
-        let one = one.filter(|op| !matches!(op.stage(), Stage::Joining { .. })).map(|op| op.id());
+        let one = one
+            .filter(|op| !matches!(op.stage(), Stage::Joining { .. } | Stage::Collective))
+            .map(|op| op.id());
         let pending = self.common.ops.unfinished().filter(|op| one.is_none_or(|id| op.id() == id));
         let mut needed = BTreeSet::new();
         for op in pending {
@@ -104,7 +108,6 @@ impl Node {
         };
         let host = peer.wire().name().split_once(" on ").map(|(_, host)| host.to_owned());
         let (error, lanes) = (peer.wire().fault().map(ToString::to_string), peer.lanes());
-        let traffic = Lane::ALL.into_iter().map(|lane| (lane, lanes.traffic(lane)));
         Some(inspect::Peer {
             name,
             host,
@@ -113,7 +116,7 @@ impl Node {
             message: lanes.message,
             bulk: lanes.bulk.clone(),
             routes: lanes.routes.iter().map(ToString::to_string).collect(),
-            traffic: traffic.filter(|(_, traffic)| *traffic != Traffic::default()).collect(),
+            traffic: lanes.used().collect(),
         })
     }
 
@@ -140,7 +143,8 @@ impl Node {
         });
         let unexpected = List { total: held.total, items: unexpected.collect() };
         let others = self.common.ops.unfinished();
-        let mut others = others.filter(|op| !matches!(op.stage(), Stage::Posted { .. }));
+        let mut others =
+            others.filter(|op| !matches!(op.stage(), Stage::Posted { .. } | Stage::Timer));
         let items = Vec::from_iter(others.by_ref().take(MOST_ENTRIES).map(|op| op.id()));
         let operations = List { total: items.len() + others.count(), items };
         inspect::Worker {

@@ -114,6 +114,8 @@ pub enum Stage {
     },
     /// The peer's answer to a key.
     Opening,
+    /// A time.
+    Timer,
     /// The end of a collective, which cannot be cancelled.
     Collective,
     /// This many parts.
@@ -331,10 +333,10 @@ impl Ops {
         Started::Pending(whole)
     }
 
-    /// Makes an operation that stands for a whole collective, whose owner ends it.
-    pub fn create_collective(&mut self) -> OpId {
+    /// Makes an operation that no protocol ends: a timer, or one that stands for a whole collective.
+    pub fn create_outside(&mut self, stage: Stage) -> OpId {
         let op = self.create_in(0, PeerId::ANY, 0, Memory::EMPTY);
-        op.stage = Stage::Collective;
+        op.stage = stage;
         op.id
     }
 

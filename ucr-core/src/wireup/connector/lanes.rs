@@ -86,10 +86,9 @@ impl Connector {
                 profile.credit,
             );
             if let Err(error) = fabric.watch(&self.poller) {
-                peer.wire().fail(
-                    ErrorKind::Resource,
-                    format_args!("its devices cannot be watched ({error})"),
-                );
+                let (wire, text) =
+                    (peer.wire(), format!("its devices cannot be watched ({error})"));
+                wire.fail_with(wire.error(ErrorKind::Resource, text).caused_by(error));
             }
             // The peer opens when a path has passed its trial, or none can.
             peer.lanes().refusals = lanes.refusals;

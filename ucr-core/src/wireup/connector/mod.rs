@@ -49,8 +49,7 @@ const STRANGER: Identity =
     Identity { worker: None, is_stranger: true, is_same_user: false, sessions: (0, 0) };
 
 fn add_peer(node: &mut Node, worker: WorkerId) -> Result<PeerId> {
-    let rank = node.rank_of(worker).map(|rank| format!("rank {rank}"));
-    let name = rank.unwrap_or_else(|| format!("peer {:08x}", worker.0 >> 32));
+    let name = node.name_of(worker);
     let id = node.add_peer(name, Identity { worker: Some(worker), ..Identity::default() })?;
     note_rank(node, worker);
     Ok(id)

@@ -90,8 +90,9 @@ impl Session {
             (speed_left, start) = (speed_left - speed(link), part.end);
             let (registry, access) = (&shared.ports.adapters.registry, IBV_ACCESS_REMOTE_READ);
             // SAFETY: passed on to the caller.
-            let registration =
-                unsafe { registry.obtain(&link.device, part.clone(), access, &mut self.effort) }?;
+            let registration = unsafe {
+                registry.obtain(&link.device, (part.clone(), false), access, &mut self.effort)
+            }?;
             let memory = remote_memory(link, &registration, part.start);
             Ok(Shown { len: part.len(), memory, registration })
         };
@@ -185,7 +186,7 @@ impl Session {
             let link = &mut self.rails[place];
             let access = u32::from(direction == Direction::Read) * IBV_ACCESS_LOCAL_WRITE;
             let registry = &shared.ports.adapters.registry;
-            // SAFETY: the span lies in the pieces' allocation, and the part keeps its registration.
+            // SAFETY: only the pieces are used of the span, and the part keeps its registration.
             let registration = span_to_register(&part).map(|span| unsafe {
                 registry.obtain(&link.device, span, access, &mut self.effort)
             });
@@ -221,10 +222,12 @@ impl Session {
     }
 }
 
-/// The range that holds a part's local bytes, unless copying them is cheaper than registering that.
-fn span_to_register(part: &Part) -> Option<Range<usize>> {
+/// The range that holds a part's local bytes and whether it has gaps, unless copying them is cheaper
+/// than registering that.
+fn span_to_register(part: &Part) -> Option<(Range<usize>, bool)> {
     let start = part.pieces.iter().map(|piece| piece.local.expose_provenance()).min()?;
     let end = part.pieces.iter().map(|piece| piece.local.addr() + piece.len).max()?;
     let total: usize = part.pieces.iter().map(|piece| piece.len).sum();
-    (total > BOUNCE_LIMIT.max((end - start) / SPARSENESS)).then_some(start..end)
+    (total > BOUNCE_LIMIT.max((end - start) / SPARSENESS))
+        .then_some((start..end, total < end - start))
 }

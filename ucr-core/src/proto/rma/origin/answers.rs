@@ -49,7 +49,14 @@ impl Origin {
         // The window may be revoked, and each further attempt would break the link again.
         it.grant.forget_descriptions();
         (it.moved, it.is_in_doubt) = (0, is_put && ending != Ending::Untouched);
-        self.steps.push_front(Step::Operation(id));
+        // The owner judges a put by its consecutive frames, so this one must not cut into another.
+        let front = self.steps.front().and_then(|step| match *step {
+            Step::Operation(front) => Some(front),
+            _ => None,
+        });
+        let is_begun =
+            front.and_then(|id| self.find(&conn.wire, ops, id)).is_some_and(|it| it.0.moved > 0);
+        self.steps.insert(is_begun.into(), Step::Operation(id));
     }
 
     /// A get that has asked for frames.

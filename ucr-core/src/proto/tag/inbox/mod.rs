@@ -382,7 +382,7 @@ impl Inbox {
             {
                 let (cause, Received { tag, len, .. }) = (conn.wire.refusal(), ops.at(id).info());
                 let text = format!("a message of {len} bytes with tag {tag} is lost: {cause}");
-                ops.complete(id, Some(Error::new(cause.kind(), text)));
+                ops.complete(id, Some(cause.reworded(text)));
             }
             Payload::Announced { send, is_carried: true, .. } => {
                 conn.wire.request(Fetch::nothing(send, id));

@@ -41,17 +41,11 @@ fn a_rank_that_never_comes_is_named_by_those_that_wait_for_it() {
                 ),
             );
             if job.rank() < 3 {
-                // Rank 0 waits for rank 2, and learns from it who is missing.
-                assert_says(
-                    &error,
-                    &format!("rank {} was waiting for rank {}", job.rank(), [2, 3, 3][job.rank()]),
-                );
+                // Some wait only for a rank that waits for rank 3, and learn from that one who is missing.
+                assert_says(&error, &format!("TIMEOUT: rank {} was waiting for rank", job.rank()));
                 assert_says(&error, "was waiting for rank 3");
-                assert_eq!(
-                    error.to_string().contains("No answer has come from rank 3"),
-                    job.rank() > 0
-                );
-                assert_eq!(error.rank(), Some([2, 3, 3][job.rank()]));
+                assert_says(&error, "No answer has come from rank 3:");
+                assert_eq!(error.rank(), Some(3));
                 rank.tell(3, &[]);
             }
             rank.barrier_while(|| _ = job.worker().progress());

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use ucr_transports::heap::Owned;
 use ucr_transports::sys::fork::ForkGuard;
-use ucr_transports::sys::seccomp;
+use ucr_transports::sys::{barrier, seccomp};
 
 use super::buf::Buf;
 use super::worker::Worker;
@@ -82,8 +82,9 @@ impl Context {
         let service = config.service_thread.then(|| Service::start(guard.clone())).transpose()?;
         let host = Host::new(config, Facts::probe());
         if host.config.inspect && host.config.tls.contains(Lane::Mm) && !seccomp::filtered() {
-            // Registering takes milliseconds once the process has a second thread.
-            host.has_membarrier();
+            // Registering takes milliseconds once the process has a second thread. The answer is not
+            // kept, since the program may yet install a filter.
+            _ = barrier::register_for_host();
         }
         Ok(Self {
             inspector: host.config.inspect.then(|| Inspector::of_process(&guard)).flatten(),

@@ -69,8 +69,8 @@ impl Activity {
 }
 
 impl Engine {
-    /// All that is shown of this worker but the name of its thread.
-    pub(super) fn report(&mut self) -> inspect::Worker {
+    /// All that is shown of this worker but the name of its thread. A visit finds that outside the engine.
+    pub(super) fn report(&mut self, is_visit: bool) -> inspect::Worker {
         let Self { activity, node, sleep, .. } = self;
         let mut running = Vec::from_iter(activity.collectives.iter().map(|(_, it)| it));
         running.sort_by_key(|collective| collective.since);
@@ -78,7 +78,11 @@ impl Engine {
         let named = |name: String| Some(Entry { name, ..Entry::default() });
         let now = clock::coarse();
         let absence = now.saturating_sub(activity.progressed_at);
-        let (state, duration, call) = match (blocking, activity.call) {
+        // Only joining waits outside the engine. Any other call has been left for a callback.
+        let is_joining = blocking.is_some_and(|it| it.waits_for.is_empty());
+        let is_away = is_visit && absence > ABSENCE && !is_joining;
+        let (blocking, call) = (blocking.filter(|_| !is_away), activity.call.filter(|_| !is_away));
+        let (state, duration, entry) = match (blocking, call) {
             (Some(it), _) => (State::Blocked, it.since.elapsed(), named(it.call.to_string())),
             (_, Some((Awaited::Operation(id), since))) => {
                 (State::Blocked, since.elapsed(), node.describe(id))
@@ -90,7 +94,7 @@ impl Engine {
             _ if absence > ABSENCE => (State::Computing, absence, None),
             _ => (State::Polling, now.saturating_sub(activity.quiet_since), None),
         };
-        let needed = match (blocking, activity.call) {
+        let needed = match (blocking, call) {
             (Some(collective), _) if !collective.waits_for.is_empty() => {
                 collective.waits_for.clone()
             }
@@ -104,6 +108,6 @@ impl Engine {
             waits_for: node.names_of(&collective.waits_for),
         });
         let collectives = List::first(MOST_ENTRIES, collectives);
-        inspect::Worker { state, duration, call, collectives, ..node.report(&needed) }
+        inspect::Worker { state, duration, call: entry, collectives, ..node.report(&needed) }
     }
 }

@@ -26,7 +26,7 @@ impl Engine {
     pub(super) fn answer_inquiry(&mut self) {
         let is_asked = &self.inquiry.is_asked;
         if is_asked.load(Ordering::Relaxed) && is_asked.swap(false, Ordering::Relaxed) {
-            let report = self.report();
+            let report = self.report(false);
             *self.inquiry.answer.lock() = Some(report);
         }
     }
@@ -83,7 +83,7 @@ impl Question<'_> {
         };
         // An answer that is there before the question was meant for an earlier one.
         let left = inquiry.answer.lock().take().filter(|_| self.is_posted);
-        self.answer = left.or_else(|| lock.upgrade()?.visit(has_barrier, Engine::report));
+        self.answer = left.or_else(|| lock.upgrade()?.visit(has_barrier, |it| it.report(true)));
         if self.answer.is_none() && !std::mem::replace(&mut self.is_posted, true) {
             inquiry.is_asked.store(true, Ordering::Relaxed);
             // If this fails, the worker answers when it next wakes.

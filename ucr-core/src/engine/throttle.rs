@@ -12,7 +12,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(200);
 /// has to last much longer than the period in which a relapse is noticed.
 const THRIFT_PERIOD: Duration = Duration::from_secs(30);
 /// A worker that looks around this often for each tick of the clock spins, rather than calling in
-/// between pieces of work.
+/// between pieces of work. It also has to look once for each millisecond, which a rare wait does not.
 const LOOKS_OF_A_SPINNER: u32 = 16;
 
 #[derive(Default)]
@@ -37,11 +37,13 @@ impl Throttle {
         if host.quotas.is_empty() || now < self.next_check {
             return;
         }
-        self.next_check = now + CHECK_PERIOD;
+        let passed =
+            now - std::mem::replace(&mut self.next_check, now + CHECK_PERIOD) + CHECK_PERIOD;
         let periods = Vec::from_iter(host.quotas.iter().map(CpuQuota::throttled_periods));
         let before = std::mem::replace(&mut self.periods, periods);
         let looked = looks.wrapping_sub(std::mem::replace(&mut self.looks, looks));
-        let has_spun = looked / std::mem::take(&mut self.ticks) >= LOOKS_OF_A_SPINNER;
+        let has_spun = looked / std::mem::take(&mut self.ticks) >= LOOKS_OF_A_SPINNER
+            && u128::from(looked) >= passed.as_millis();
         self.thrifty_until.take_if(|until| now >= *until);
         for (quota, (before, after)) in host.quotas.iter().zip(before.iter().zip(&self.periods)) {
             if before.is_some() && before < after {

@@ -103,7 +103,7 @@ impl Target {
     }
 
     fn ask(&self, name: &str) -> Result<Process> {
-        let socket = socket::dial_unix(None, name).map_err(|error| self.refused(&error))?;
+        let socket = dial(name).map_err(|error| self.refused(&error))?;
         // Any process may bind any name, and the given id may be that of one of the threads.
         let owner = self.status("Tgid:").and_then(|pid| pid.parse().ok());
         if owner.is_none() || socket::peer_pid(&socket) != owner {
@@ -142,6 +142,17 @@ impl Target {
                     self.error(ErrorKind::Protocol, "gave an answer that is cut short or garbled")
                 })
             }
+        }
+    }
+}
+
+/// Waits for room in the socket's queue, which other callers may have filled.
+fn dial(name: &str) -> io::Result<socket::Socket> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match socket::dial_unix(None, name) {
+            Err(error) if is_pause(&error) && Instant::now() < deadline => std::thread::yield_now(),
+            outcome => return outcome,
         }
     }
 }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use ucr_transports::sys::descriptor::{self, Allowance, Counted};
 use ucr_transports::sys::fork::ForkGuard;
 use ucr_transports::sys::socket::{self, Socket};
-use ucr_transports::sys::{barrier, thread};
+use ucr_transports::sys::{barrier, seccomp, thread};
 
 use super::NAME_PREFIX;
 use super::codec::{Coded, GREETING, REFUSAL};
@@ -173,7 +173,8 @@ impl Shared {
     fn report(&self, caller: &Socket) -> Process {
         let living = Vec::from_iter(self.workers.lock().iter().filter(|it| it.is_alive()).cloned());
         let List { total, items: witnesses } = List::first(MOST_WORKERS, living.into_iter());
-        let has_barrier = barrier::register_for_process().unwrap_or(false);
+        // Under a filter, finding out would take a fork, which that may kill for.
+        let has_barrier = !seccomp::filtered() && barrier::register_for_process().unwrap_or(false);
         // The caller's socket is readable from here on, so it can wake the workers that sleep.
         _ = caller.shutdown(std::net::Shutdown::Read);
         let mut questions = Vec::from_iter(witnesses.iter().map(|it| it.question(caller)));

@@ -11,12 +11,13 @@ pub(crate) mod split;
 use std::fmt;
 use std::ops::Deref;
 use std::rc::Rc;
+use std::time::Instant;
 
 pub use collective::{Elements, GroupScope, Max, Min, Product, Reduce, Sum};
 pub use group::Group;
 pub use launch::Launcher;
 
-use self::card::{CARD_LEN, Card, Machine, Membership, job_error};
+use self::card::{CARD_LEN, Card, CardBytes, Machine, Membership, job_error};
 use self::collective::{Communicator, Mailroom, Member, new_id};
 use self::launch::Launch;
 use self::roster::Roster;
@@ -67,12 +68,21 @@ impl Job {
     /// disagree, a wrong token, ranks that share neither a token nor a user's secret, or a
     /// launcher's variables without its channel.
     pub fn join(worker: &Worker) -> Result<Self> {
+        Self::launch(worker, |card| card.encode()).map(|(job, _)| job)
+    }
+
+    /// Also returns all ranks' cards, as `encode` has written them.
+    fn launch(
+        worker: &Worker,
+        encode: impl Fn(&Card<'_>) -> Result<CardBytes>,
+    ) -> Result<(Self, Vec<u8>)> {
         let config = worker.context().config();
         let launch = Launch::from_env(config)?;
         let (launcher, me) = (launch.launcher, LocalInfo::new(worker)?);
+        let _shown = worker.show_collective("join", Instant::now(), true);
         let (membership, table) =
-            launch.gather(config, |membership| me.card(membership).encode())?;
-        Self::assemble(worker, launcher, &me.card(membership), &table)
+            launch.gather(config, |membership| encode(&me.card(membership)))?;
+        Ok((Self::assemble(worker, launcher, &me.card(membership), &table)?, table))
     }
 
     /// Joins through an allgather that the caller supplies, such as MPI's or another job's.

@@ -28,7 +28,10 @@ pub fn all_blocked<R>(work: impl FnOnce() -> R) -> R {
 /// Runs a `write` so that its failure raises no signal, which by default would kill the process:
 /// SIGPIPE for a pipe without a reader, or SIGXFSZ for a file at its limit.
 pub fn without_those_of_writes(write: impl FnOnce() -> rustix::io::Result<usize>) {
-    let Some(_restore) = Mask::block_all_but(&SYNCHRONOUS) else { return };
+    // A write can still block, and the process must then be able to end.
+    let spared =
+        [&SYNCHRONOUS[..], &[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]].concat();
+    let Some(_restore) = Mask::block_all_but(&spared) else { return };
     let (mut pending, mut raised) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
     // SAFETY: the set is writable.
     unsafe { libc::sigpending(pending.as_mut_ptr()) };

@@ -87,6 +87,32 @@ fn a_blocked_rank_shows_its_call_whom_it_waits_for_and_the_message_with_the_wron
 }
 
 #[test]
+fn a_rank_that_joins_is_blocked_and_one_that_is_stuck_in_a_handler_is_not() {
+    Ranks::new(2).job().run(|rank| {
+        let pids = pids(rank);
+        if rank.index() == 1 {
+            worker_when(pids[0], |it| it["state"] == "blocked" && it["call"]["name"] == "join");
+        }
+        let job = Job::from_env().unwrap();
+        let (peer, release) =
+            (job.endpoint(1 - rank.index()).unwrap(), rank.directory().join("go"));
+        if rank.index() == 0 {
+            job.worker()
+                .on_active_message(1, move |_| eventually("it may go on", || release.exists()));
+            job.worker().recv::<u8>(Match::tag(7).from(&peer), &mut []).unwrap();
+            return;
+        }
+        peer.connected().wait().0.unwrap();
+        worker_when(pids[0], |it| it["state"] == "blocked" && it["call"]["name"] == "recv");
+        peer.send_active::<u8>(1, &[], &[]).unwrap();
+        let worker = worker_when(pids[0], |it| it["state"] == "computing");
+        assert_eq!(worker["waits_for"]["items"], json!([]));
+        fs::write(release, "").unwrap();
+        peer.send::<u8>(7, &[]).unwrap();
+    });
+}
+
+#[test]
 fn a_rank_in_a_collective_names_the_rank_that_is_missing_and_shows_no_raw_tag() {
     Ranks::new(2).job().run(|rank| {
         let (job, pids) = (Job::from_env().unwrap(), pids(rank));

@@ -101,7 +101,8 @@ pub fn check_crowding(cards: &[Card<'_>], own_rank: usize) -> bool {
         QUOTA.take();
     }
     let remotest = placements().enumerate().rev().max_by_key(|(_, it)| it.remoteness);
-    if remotest.is_some_and(|(rank, it)| it.remoteness > 0 && rank != own_rank) {
+    // Which of its host's ranks use a remote device shows only later, and the first to do so speaks.
+    if remotest.is_some_and(|(rank, it)| it.remoteness > 0 && nodes[rank] != nodes[own_rank]) {
         REMOTE_DEVICE.take();
     }
     short_of_cpus(&hosts[nodes[own_rank]]).is_some()
@@ -130,7 +131,8 @@ mod tests {
         assert_eq!(find(&[&[0], &[1], &[64]]), None);
         assert_eq!(find(&[&[0, 64], &[0, 64], &[1], &[2], &[]]), None);
         assert_eq!(find(&[&[0, 1, 9], &[0, 1, 9], &[0, 5, 9], &[0, 5, 9]]), None);
-        assert_eq!(find(&[&[9], &[3], &[3]]), Some((1, 2, 1)));
+        assert_eq!(find(&[&[9, 10], &[3], &[3]]), Some((1, 2, 1)));
+        assert_eq!(find(&[&[9], &[3], &[3]]), Some((0, 3, 2)));
         assert_eq!(find(&[&[0], &[1], &[0, 1], &[7]]), Some((0, 3, 2)));
         assert_eq!(find(&[&[0, 64], &[0, 64], &[0, 64]]), Some((0, 3, 2)));
         assert_eq!(find(&[&[0], &[8], &[0], &[8]]), Some((0, 4, 2)));

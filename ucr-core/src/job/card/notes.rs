@@ -3,8 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::{CARD_LEN, Card, CardBytes};
-use crate::job::launch::Launch;
-use crate::job::{Job, LocalInfo};
+use crate::job::Job;
 use crate::{Result, Worker};
 
 impl Job {
@@ -22,12 +21,7 @@ impl Job {
     /// # Ok::<(), ucr::Error>(())
     /// ```
     pub fn join_with_note(worker: &Worker, note: &[u8]) -> Result<(Self, Vec<Vec<u8>>)> {
-        let config = worker.context().config();
-        let launch = Launch::from_env(config)?;
-        let (launcher, me) = (launch.launcher, LocalInfo::new(worker)?);
-        let (membership, table) =
-            launch.gather(config, |membership| encode(&me.card(membership), note))?;
-        let job = Self::assemble(worker, launcher, &me.card(membership), &table)?;
+        let (job, table) = Self::launch(worker, |card| encode(card, note))?;
         Ok((
             job,
             table.chunks(CARD_LEN).map(|card| note_of(card).unwrap_or_default().into()).collect(),

@@ -105,8 +105,7 @@ unsafe fn custom<T: Copy>(operation: &impl Reduce<T>, vectors: Vectors<T>) {
     }
     let mut block = MaybeUninit::<Block<T>>::uninit();
     let (spare, most) = (block.as_mut_ptr().cast::<T>(), block_len(size_of::<T>()));
-    // Elements of no size have nothing to combine, and may be any number.
-    for start in (0..vectors.len * size_of::<T>().min(1)).step_by(most) {
+    for start in (0..vectors.len).step_by(most) {
         let len = most.min(vectors.len - start);
         // SAFETY: the block lies within each vector and fits `spare`. `higher` is moved out of the
         // way if it is `into`, so the two slices do not overlap.

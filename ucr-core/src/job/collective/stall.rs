@@ -120,7 +120,8 @@ impl Communicator {
         let (me, all) = (self.job_rank(self.at.rank), job_ranks(awaited));
         let own = format!("rank {me} was waiting for {}", listed(&all).unwrap_or("no rank".into()));
         let concerned = self.concerned(self.call().collective(), self.call().root().unwrap_or(0));
-        for rank in self.partners(concerned.chain(awaited.iter().copied())) {
+        let told = self.partners(concerned.chain(awaited.iter().copied()));
+        for &rank in &told {
             self.tell(rank, Topic::TimedOut, all.first().copied(), &own);
         }
         let deadline = Instant::now() + GRACE + CHECK_INTERVAL;
@@ -133,14 +134,20 @@ impl Communicator {
         waits.sort_by_key(|report| !all.contains(&report.job_rank));
         let waits = waits.iter().take(MOST_WAITS).map(|report| report.text.as_str());
         let mut text = Vec::from_iter([own.as_str()].into_iter().chain(waits)).join("; ");
-        let silent = Vec::from_iter(all.iter().copied().filter(|rank| !others.contains_key(rank)));
+        // Only a rank that this one has told is sure to have been able to answer.
+        let wanted = all.iter().copied().chain(others.values().filter_map(|report| report.culprit));
+        let is_silent = |rank: &usize| {
+            !others.contains_key(rank) && self.rank_of(*rank).is_some_and(|it| told.contains(&it))
+        };
+        let silent = Vec::from_iter(BTreeSet::from_iter(wanted.filter(is_silent)));
+        let culprit = silent.first().or(all.first()).copied();
         if let Some(silent) = listed(&silent) {
             text += &format!(
                 ". No answer has come from {silent}: a rank that is silent has not made this call, or does \
                  not progress. `ucr-info -p PID` shows what it does"
             );
         }
-        let report = Report { text, culprit: all.first().copied(), ..self.report(Topic::TimedOut) };
+        let report = Report { text, culprit, ..self.report(Topic::TimedOut) };
         self.failure.get_or_init(|| timed_out(&report)).clone()
     }
 }

@@ -53,7 +53,7 @@ impl Span {
     /// The segment with this index, which is empty beyond the last.
     #[inline]
     fn segment(self, index: usize, len: usize) -> Self {
-        let bound = |index: usize| index.saturating_mul(len).min(self.len);
+        let bound = |index: usize| (index * len).min(self.len);
         self.part(bound(index)..bound(index + 1))
     }
 
@@ -192,7 +192,11 @@ pub struct Schedule {
 impl Schedule {
     /// The arguments must have passed their check.
     pub fn build(&mut self, at: Position, arguments: &Arguments<'_>) {
-        let Arguments { signature, sent, counts } = *arguments;
+        let Arguments { mut signature, mut sent, mut counts } = *arguments;
+        if signature.element_bytes == 0 {
+            // There is nothing to move, and the lengths may be too large to calculate with.
+            (signature.input_len, signature.output_len, sent, counts) = (None, 0, &[], &[]);
+        }
         let Self { steps, scratch_len, bounds: [in_bounds, out_bounds] } = self;
         *scratch_len = 0;
         steps.clear();
@@ -271,15 +275,13 @@ impl Plan<'_> {
     /// The length of a segment of about this many bytes.
     #[inline]
     fn segment_len(&self, bytes: usize) -> usize {
-        let len = bytes.checked_div(self.element_bytes);
-        len.map_or(usize::MAX, |len| len.max(1).next_multiple_of(self.cut))
+        (bytes / self.element_bytes.max(1)).max(1).next_multiple_of(self.cut)
     }
 
     /// The slot with this index, of slots of `len` elements.
     #[inline]
     fn scratch(&mut self, index: usize, len: usize) -> Span {
-        // Only elements of no size come in such numbers that this saturates.
-        let start = self.reserved.saturating_add(index.saturating_mul(len)).min(usize::MAX - len);
+        let start = self.reserved + index * len;
         *self.scratch_len = (start + len).max(*self.scratch_len);
         Span { area: Area::Scratch, start, len }
     }

@@ -241,7 +241,7 @@ fn direct(
     let at = plan.at;
     // The output takes one of the operands, which in place is this rank's own.
     let in_output = if output == Some(own) { at.rank } else { at.above(1) };
-    let slots = plan.scratch(0, output.map_or(0, |_| (at.size - 1).saturating_mul(own.len)));
+    let slots = plan.scratch(0, output.map_or(0, |_| (at.size - 1) * own.len));
     let operand = |rank| match output {
         Some(output) if rank == in_output => output,
         _ if rank == at.rank => own,

@@ -20,8 +20,8 @@ const SPIN_FOR: Duration = Duration::from_micros(20);
 const YIELD_FOR: Duration = Duration::from_millis(1);
 /// A yield that takes this long has let another thread run.
 const SWITCH: Duration = Duration::from_nanos(1500);
-/// After a yield that gave a whole time slice away, this many waits sleep instead, since a sleeper
-/// gets the CPU back when it is woken.
+/// After a yield that gave a whole time slice away, some waits sleep instead, since a sleeper gets the
+/// CPU back when it is woken. Their number doubles up to this while that keeps happening.
 const WAITS_WITHOUT_YIELD: u8 = 64;
 
 /// What earlier waits have shown about who else wants this CPU.
@@ -30,6 +30,8 @@ pub struct Patience {
     /// Spinning would only keep the peer from running.
     pub crowded: bool,
     no_yield: u8,
+    /// What `no_yield` was last set to, less one for each quick yield since.
+    penalty: u8,
 }
 
 #[cold]
@@ -176,8 +178,13 @@ impl Worker {
     fn yield_since(&self, since: Instant) -> (Instant, Patience) {
         std::thread::yield_now();
         let now = Instant::now();
-        let no_yield = if now - since >= YIELD_FOR { WAITS_WITHOUT_YIELD } else { 0 };
-        let patience = Patience { crowded: now - since >= SWITCH, no_yield };
+        let (is_slice, penalty) = (now - since >= YIELD_FOR, self.shared.patience.get().penalty);
+        let penalty = match is_slice {
+            true => (2 * penalty).clamp(2, WAITS_WITHOUT_YIELD),
+            false => penalty.saturating_sub(1),
+        };
+        let no_yield = if is_slice { penalty } else { 0 };
+        let patience = Patience { crowded: now - since >= SWITCH, no_yield, penalty };
         self.shared.patience.set(patience);
         (now, patience)
     }

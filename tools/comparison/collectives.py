@@ -49,6 +49,10 @@ class Plan:
     seconds: float
     """For each figure."""
 
+    def launched(self) -> list[Collective]:
+        """A launch's first few hundredths of a second are slower, so barriers fill them."""
+        return ["barrier", "barrier", *self.tests]
+
     def cells(self) -> list[tuple[Collective, int]]:
         return [(test, size) for test in self.tests for size in self.sizes_of(test)]
 
@@ -80,7 +84,8 @@ class UcrCollectives:
     def run(self, plan: Plan, ranks: int) -> Figures:
         command: Command = [
             *("taskset", "-c", ",".join(map(str, self.machine.cpus))),
-            *(self.machine.workspace.ucr_bench, *plan.tests, "-n", ranks, "-t", plan.seconds),
+            *(self.machine.workspace.ucr_bench, *plan.launched(), "-n", ranks),
+            *("-t", plan.seconds),
             *("--sizes", ",".join(map(str, plan.sizes)), "--format", "json"),
         ]
         with started(command) as child:
@@ -104,7 +109,7 @@ class MpiCollectives:
     def run(self, plan: Plan, ranks: int) -> Figures:
         cpus = self.on_own_cpus.machine.cpus
         mpi = self.sharing_cpus if ranks > len(cpus) else self.on_own_cpus
-        arguments: Command = [",".join(plan.tests), plan.seconds, *cpus, *plan.sizes]
+        arguments: Command = [",".join(plan.launched()), plan.seconds, *cpus, *plan.sizes]
         with started([*mpi.launcher(ranks), mpi.program("mpi_collectives"), *arguments]) as child:
             printed = output(child)
         figures: Figures = {}

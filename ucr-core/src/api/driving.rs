@@ -31,23 +31,35 @@ impl Worker {
         room: *mut [u8],
         may_wait: bool,
     ) -> Option<Received> {
+        if self.shared.patience.get().crowded {
+            // A filter that lived on the stack would be read back only when the last send had left.
+            // SAFETY: passed on to the caller.
+            return unsafe { self.receive_in_crowd(filter.copied(), room, may_wait) };
+        }
         // SAFETY: the memory is used only within this call.
         let memory = unsafe { Memory::new(room.cast(), room.len()) };
-        if self.shared.patience.get().crowded {
-            return self.receive_in_crowd(filter, &memory, may_wait);
-        }
-        self.enter().ok()?.receive_now(self.space, filter, &memory, may_wait)
+        self.enter().ok()?.receive_now(self.space, filter.copied(), &memory, may_wait)
     }
 
     /// Yields where others would spin. It reads no other ring, whose messages would have to be held.
+    ///
+    /// # Safety
+    /// As for [`Self::receive_at_once`].
     #[inline(never)]
-    fn receive_in_crowd(&self, filter: Match, memory: &Memory, may_wait: bool) -> Option<Received> {
+    unsafe fn receive_in_crowd(
+        &self,
+        filter: Match,
+        room: *mut [u8],
+        may_wait: bool,
+    ) -> Option<Received> {
         for _ in 0..if may_wait { YIELDS } else { 0 } {
             if !self.enter().ok()?.awaits_ring(self.space, filter) || !self.try_yield() {
                 break;
             }
         }
-        self.enter().ok()?.receive_from_ring(self.space, filter, memory)
+        // SAFETY: the memory is used only within this call.
+        let memory = unsafe { Memory::new(room.cast(), room.len()) };
+        self.enter().ok()?.receive_from_ring(self.space, filter, &memory)
     }
 
     /// One that `may_time_out` is slower, but can be given up while its sender is stopped.

@@ -15,7 +15,6 @@ mod fold;
 mod forms;
 mod history;
 mod mailroom;
-mod middling;
 mod operation;
 mod queue;
 mod run;

@@ -155,9 +155,9 @@ impl Receiver {
         });
         let target = op.memory().whole().filter(|_| helper.is_some());
         let first = reader.or(target.and(helper));
-        inbound.is_timed = settings.adaptive
-            && !settings.is_crowded
-            && first.is_some_and(|method| method.costs.varies);
+        // Frames need both sides to be running, and to have nothing else to copy.
+        let may_try_frames = settings.adaptive && !settings.is_crowded && !is_alone;
+        inbound.is_timed = may_try_frames && first.is_some_and(|method| method.costs.varies);
         let route = match first {
             Some(_) if inbound.is_timed => self.tuner.start(len)?,
             Some(_) => Route::Direct,

@@ -89,11 +89,11 @@ fn a_blocked_rank_shows_its_call_whom_it_waits_for_and_the_message_with_the_wron
 #[test]
 fn a_rank_that_joins_is_blocked_and_one_that_is_stuck_in_a_handler_is_not() {
     Ranks::new(2).job().run(|rank| {
-        let pids = pids(rank);
+        let (worker, pids) = (Context::new().unwrap().worker().unwrap(), pids(rank));
         if rank.index() == 1 {
             worker_when(pids[0], |it| it["state"] == "blocked" && it["call"]["name"] == "join");
         }
-        let job = Job::from_env().unwrap();
+        let job = Job::join(&worker).unwrap();
         let (peer, release) =
             (job.endpoint(1 - rank.index()).unwrap(), rank.directory().join("go"));
         if rank.index() == 0 {
@@ -242,7 +242,7 @@ fn joining_process(scenarios: &str) -> Process {
 #[test]
 fn a_process_in_a_container_answers_unless_it_has_its_own_network() {
     let process = joining_process("container,nodump,seccomp-kill");
-    worker_when(process.pid() as u32, |worker| worker["state"] == "computing");
+    worker_when(process.pid() as u32, |worker| worker["call"]["name"] == "join");
     assert_refused(joining_process("netns").pid() as u32, "another network namespace");
 }
 

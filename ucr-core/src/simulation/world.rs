@@ -234,7 +234,7 @@ impl World {
                     crate::config::Thresholds { intra: size, inter: size }
                 },
                 adaptive: world.rng.bool(),
-                is_crowded: world.rng.u8(..8) == 0,
+                is_crowded: seed % 16 == 15,
                 budget_bytes: world.pick(&[0, 12 << 10, 30 << 10, 60 << 10, 4 << 20, 1 << 28]),
                 peer_bytes: world.pick(&[0, 2 << 10, 40 << 10, 1 << 20, 1 << 20]),
                 peer_announcements: world.pick(&[1, 40, 1000]),

@@ -24,7 +24,9 @@ const FLAT_RANKS: usize = 8;
 /// What a rank of a [star](Position::is_star) gets at most.
 const STAR_BYTES: usize = 512;
 
+/// A whole word, since a span with padding is copied in odd pieces, and reading those back stalls the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub enum Area {
     /// Only ever read. A call that works in place has none.
     Input,

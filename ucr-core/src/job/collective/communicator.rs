@@ -148,13 +148,20 @@ impl Communicator {
 
     /// The ranks that may wait for this one in a call with a root, without being its partners. Nobody
     /// else would tell them of a failure, since the ranks between may have finished.
-    pub(super) fn concerned(&self, collective: Collective, root: usize) -> Range<usize> {
-        let is_tree = matches!(collective, Collective::Broadcast | Collective::Reduce);
-        match root {
-            _ if !collective.has_root() || collective == Collective::Broadcast => 0..0,
-            root if root >= self.at.size || root == self.at.rank && !is_tree => 0..self.at.size,
-            root => root..root + 1,
+    fn concerned(&self, collective: Collective, root: usize) -> Range<usize> {
+        let serves_all = root == self.at.rank && collective != Collective::Reduce;
+        if !collective.has_root() || collective == Collective::Broadcast {
+            0..0
+        } else if root >= self.at.size || serves_all {
+            0..self.at.size
+        } else {
+            root..root + 1
         }
+    }
+
+    /// The same for the call that is running.
+    pub(super) fn concerned_by_call(&self) -> Range<usize> {
+        self.concerned(self.call().collective(), self.call().root().unwrap_or(0))
     }
 
     /// The result of a call whose steps have all succeeded.
@@ -186,12 +193,7 @@ impl Communicator {
     pub(super) fn fail(&self, run: &mut Run, failure: Error) -> Error {
         run.give_up(&self.worker);
         if self.failure.set(failure.clone()).is_ok() {
-            let (collective, root) = (self.call().collective(), self.call().root().unwrap_or(0));
-            self.announce(
-                Topic::Failed(failure.kind()),
-                &failure,
-                self.concerned(collective, root),
-            );
+            self.announce(Topic::Failed(failure.kind()), &failure, self.concerned_by_call());
         }
         self.mailbox.close(&self.worker);
         self.end_queued(&failure);

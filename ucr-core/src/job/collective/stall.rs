@@ -119,8 +119,7 @@ impl Communicator {
         };
         let (me, all) = (self.job_rank(self.at.rank), job_ranks(awaited));
         let own = format!("rank {me} was waiting for {}", listed(&all).unwrap_or("no rank".into()));
-        let concerned = self.concerned(self.call().collective(), self.call().root().unwrap_or(0));
-        let told = self.partners(concerned.chain(awaited.iter().copied()));
+        let told = self.partners(self.concerned_by_call().chain(awaited.iter().copied()));
         for &rank in &told {
             self.tell(rank, Topic::TimedOut, all.first().copied(), &own);
         }

@@ -33,7 +33,7 @@ impl Communicator {
             let (call, joined) =
                 (self.opening(whole), data.take_if(|it| it.len() <= peer.joined_bytes));
             let joined = joined.unwrap_or_default();
-            if !(peer.shares_memory && self.try_open(rank, peer, tag, call, joined)?) {
+            if !(peer.shares_memory && self.try_open((rank, peer), tag, call, joined)?) {
                 self.open(run, (rank, peer), tag, call, joined)?;
             }
         }
@@ -41,14 +41,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn try_open(
-        &self,
-        rank: usize,
-        peer: &Peer,
-        tag: u64,
-        call: Call,
-        data: &[u8],
-    ) -> Result<bool> {
+    fn try_open(&self, to: (usize, &Peer), tag: u64, call: Call, data: &[u8]) -> Result<bool> {
         let mut message = MaybeUninit::<[u8; Call::BYTES + JOINED_BYTES_IN_MEMORY]>::uninit();
         let (start, len) =
             (message.as_mut_ptr().cast::<u8>(), data.len().min(JOINED_BYTES_IN_MEMORY));
@@ -58,7 +51,7 @@ impl Communicator {
             copy(data.as_ptr(), start.add(Call::BYTES), len);
             slice::from_raw_parts(start, Call::BYTES + len)
         };
-        peer.endpoint.try_send(tag, message).map_err(|error| self.blame(rank, error))
+        self.try_send(to, tag, message)
     }
 
     /// Sends the call and `data` from a copy that outlasts this step.

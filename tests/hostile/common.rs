@@ -3,7 +3,6 @@
 use std::fs;
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 
 use socket2::Socket;
@@ -77,27 +76,6 @@ impl tracing::Subscriber for Warnings {
     fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
     fn enter(&self, _: &span::Id) {}
     fn exit(&self, _: &span::Id) {}
-}
-
-/// Runs `body` in a forked child, which exits with 0 unless it panics.
-pub fn fork(body: impl FnOnce()) -> i32 {
-    // SAFETY: a rank's other thread is the test harness's, which waits and holds no lock.
-    let child = unsafe { libc::fork() };
-    assert!(child >= 0);
-    if child == 0 {
-        let panicked = panic::catch_unwind(AssertUnwindSafe(body)).is_err();
-        // SAFETY: it only ends the process.
-        unsafe { libc::_exit(panicked.into()) };
-    }
-    child
-}
-
-/// Waits for a child, and returns its raw status.
-pub fn reap(child: i32) -> i32 {
-    let mut status = -1;
-    // SAFETY: `status` is writable.
-    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-    status
 }
 
 /// The sockets that this process has open, lent behind their owners' backs.

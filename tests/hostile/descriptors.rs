@@ -5,9 +5,9 @@ use std::net::{SocketAddr, TcpListener};
 use std::{iter, thread};
 
 use ucr::{Cause, ErrorKind, Lane, Match, Request, Worker};
-use ucr_testkit::Ranks;
+use ucr_testkit::{Ranks, fork};
 
-use crate::common::{Warnings, cause, fork, using};
+use crate::common::{Warnings, cause, using};
 use crate::support::{Member, finish, kind};
 
 /// Uses up all descriptors but `spare`.

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use libc::{ENOSYS, EPERM};
 use ucr::{Context, ErrorKind, Lane, Match};
-use ucr_testkit::{CMA_CALLS, Ranks, Verdict, deny, deny_when, fill, usage};
+use ucr_testkit::{CMA_CALLS, Ranks, Verdict, deny, deny_when, fill, fork, reap, usage};
 
-use crate::common::{LOCAL_LANES, Warnings, fork, preferring_cma, reap, using};
+use crate::common::{LOCAL_LANES, Warnings, preferring_cma, using};
 use crate::descriptors::hoard;
 use crate::support::{LARGE, Member, Pair, SMALL, carried, finish, kind};
 

@@ -7,9 +7,9 @@ use std::process::{self, Command};
 use std::{fs, thread};
 
 use ucr::{Address, Cause, Context, ErrorKind, Lane, Match};
-use ucr_testkit::{Ranks, check, eventually, fill, pattern};
+use ucr_testkit::{Ranks, check, eventually, fill, fork, pattern, reap};
 
-use crate::common::{LOCAL_LANES, cause, fork, preferring_cma, reap, using};
+use crate::common::{LOCAL_LANES, cause, preferring_cma, using};
 use crate::support::{LARGE, Member, Pair, SMALL, carried, kind};
 
 #[test]

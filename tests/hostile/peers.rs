@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ucr::{Context, ErrorKind, Lane, Match};
-use ucr_testkit::{Ranks, check, fill, pattern};
+use ucr_testkit::{Ranks, check, fill, fork, pattern};
 
-use crate::common::{LOCAL_LANES, fork, using};
+use crate::common::{LOCAL_LANES, using};
 use crate::support::{LARGE, Member, Pair, SMALL, carried, finish, kind, verify};
 
 /// Rank 0 kills rank 1 with requests of every kind pending, and goes on with rank 2.

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use std::{fs, mem, ptr, thread};
 
 use ucr::{Context, ErrorKind, Match};
-use ucr_testkit::{Ranks, check, eventually, fill, pattern, usage};
+use ucr_testkit::{Ranks, check, eventually, fill, fork, pattern, reap, usage};
 
-use crate::common::{LOCAL_LANES, fork, reap, using};
+use crate::common::{LOCAL_LANES, using};
 use crate::support::{LARGE, MOMENT, Pair, SMALL, carried, finish, kind, verify};
 
 #[test]

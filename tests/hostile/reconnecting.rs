@@ -5,9 +5,9 @@ use std::{iter, thread};
 
 use fastrand::Rng;
 use ucr::{Address, Context, Endpoint, ErrorKind, Lane, Match, Request, Worker};
-use ucr_testkit::usage;
+use ucr_testkit::{fork, usage};
 
-use crate::common::{fork, using};
+use crate::common::using;
 use crate::support::{MOMENT, Member, finish, kind};
 
 /// One of two workers that a test drives on one thread.

@@ -5,9 +5,9 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use ucr::{Access, Context, ErrorKind, Key, Lane, Match, SendMode};
-use ucr_testkit::{Ranks, Verdict, check, deny, eventually, pattern, usage};
+use ucr_testkit::{Ranks, Verdict, check, deny, eventually, fork, pattern, reap, usage};
 
-use crate::common::{LOCAL_LANES, fork, reap, using};
+use crate::common::{LOCAL_LANES, using};
 use crate::support::packs::Packed;
 use crate::support::posts::Posts;
 use crate::support::{LARGE, MOMENT, Pair, SMALL, carried, kind};

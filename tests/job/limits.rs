@@ -1,4 +1,4 @@
-//! Joining while the job is suspended, beset by strangers, or without standard streams.
+//! Joining while the job is suspended or beset by strangers.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use ucr::{Context, Job};
 use ucr_testkit::{Rank, Ranks, eventually, usage};
@@ -89,38 +89,5 @@ fn silent_strangers_keep_no_rank_out_and_leave_rank_zero_its_descriptors() {
         assert!(usage::descriptors() < LIMIT / 4);
         rank.tell(1, &[]);
         outcome.recv().unwrap().unwrap();
-    });
-}
-
-#[test]
-fn the_watcher_leaves_the_standard_numbers_free() {
-    let ranks = Ranks::new(2).env("PMI_SIZE", "2").env("PMI_FD", "40");
-    ranks.env_of(0, "PMI_RANK", "0").env_of(1, "PMI_RANK", "1").run(|rank| {
-        let worker = Context::new().unwrap().worker().unwrap();
-        let (client, server) = UnixStream::pair().unwrap();
-        // SAFETY: nothing owns descriptor 40, and nothing reads standard input.
-        unsafe { (libc::dup2(client.as_raw_fd(), 40), libc::close(0)) };
-        let (notes, inbox) = (rank.directory().to_owned(), rank.directory().to_owned());
-        // A launcher whose key-value space is the shared directory.
-        thread::spawn(move || {
-            let (mut cards, count) = (Vec::new(), || inbox.read_dir().unwrap().count());
-            for request in BufReader::new(&server).lines().map_while(Result::ok) {
-                let field = |key| request.split(' ').find_map(|word| word.strip_prefix(key));
-                let path = notes.join(field("key=").unwrap_or_default());
-                match field("cmd=").unwrap() {
-                    "put" => std::os::unix::fs::symlink(field("value=").unwrap(), path).unwrap(),
-                    "get" => cards.push(fs::read_link(path).unwrap()),
-                    "barrier_in" => eventually("both cards are there", || count() == 2),
-                    _ => {}
-                }
-                let reply = if request == "cmd=barrier_in" { "barrier_out" } else { "reply" };
-                let card = cards.pop().unwrap_or_default();
-                writeln!(&server, "cmd={reply} kvsname=job value={}", card.display()).unwrap();
-            }
-        });
-        let _job = Job::join(&worker).unwrap();
-        let taken = fs::read_link("/proc/self/fd/0");
-        assert!(taken.is_err(), "{taken:?}");
-        rank.barrier();
     });
 }

@@ -16,6 +16,7 @@ mod servers;
 mod shared;
 mod train;
 mod users;
+mod watcher;
 
 use ucr::{Error, Job, Sum};
 use ucr_testkit::{Rank, Ranks};

@@ -24,6 +24,7 @@
 //! | run a program as several ranks | [`Ranks::spawn`], then [`Group::finish`] |
 //! | run one program | [`Process::spawn`] |
 //! | swap bytes, wait, kill, stop, cut a link | [`Rank`] |
+//! | fork a rank | [`fork()`], [`reap`] |
 //! | deny system calls mid-run | [`deny`] |
 //! | make and verify payloads | [`pattern`], [`fill`], [`check`] |
 //! | measure the calling process | [`usage`] |
@@ -37,6 +38,7 @@
 
 mod channel;
 mod confine;
+mod fork;
 mod network;
 mod pattern;
 mod pidns;
@@ -49,6 +51,7 @@ pub mod slurm;
 pub mod usage;
 pub mod vm;
 
+pub use fork::{fork, reap};
 pub use pattern::{check, fill, pattern};
 pub use process::{Finished, Process, eventually};
 pub use rank::Rank;

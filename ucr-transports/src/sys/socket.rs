@@ -216,7 +216,12 @@ pub(super) fn set_tcp_option(socket: &Socket, name: i32, value: u32) {
     set_option(socket, libc::IPPROTO_TCP, name, value);
 }
 
-fn set_option(socket: &Socket, level: i32, name: i32, value: u32) {
+/// Has a read of a stream socket go on waiting until it has `bytes`.
+pub fn set_low_water(socket: &impl AsRawFd, bytes: u32) {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes);
+}
+
+fn set_option(socket: &impl AsRawFd, level: i32, name: i32, value: u32) {
     let value = (&raw const value).cast();
     // SAFETY: the value has the four bytes that the length says.
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, 4) };

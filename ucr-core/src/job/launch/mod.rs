@@ -5,6 +5,7 @@ mod detect;
 mod dial;
 mod hostlist;
 mod interactive;
+mod latch;
 mod meeting;
 mod names;
 mod nesting;

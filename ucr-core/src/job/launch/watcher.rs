@@ -9,31 +9,31 @@
 //! alone. It therefore must not allocate, lock or use thread-local storage: it makes its system
 //! calls through rustix, which does none of these.
 
-use std::env;
 use std::ffi::{CStr, c_int, c_void};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use rustix::fs::{FlockOperation, Mode, OFlags, RawDir, fcntl_lock, inotify, open};
-use rustix::io::{Errno, pread, read, write};
+use rustix::fs::{Mode, OFlags, RawDir, open};
+use rustix::io::{Errno, pread, read, retry_on_intr, write};
 use rustix::ioctl::{Opcode, Updater, ioctl};
+use rustix::net::{SendFlags, send};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
 use ucr_transports::sys::descriptor::lift;
 use ucr_transports::sys::{memcheck, pidfd, signals, thread};
 
+use super::latch::Latch;
 use super::termination::{self, Termination};
 
 const STACK_BYTES: usize = 256 << 10;
+/// The latch's thread only makes system calls.
+const LATCH_STACK_BYTES: usize = 32 << 10;
 /// The kernel sends it when the rank has ended. Any signal would do, because the watcher blocks
 /// them all.
 const WAKE_UP: Signal = Signal::USR1;
-/// How many ranks of a node may hold an inotify instance: half of a user's default limit.
-const INOTIFY_SHARE: usize = 64;
-const OWN_STAT: &CStr = c"/proc/self/stat";
 /// The place of the wait status in `/proc/PID/stat`, among the fields after the name.
 const STATUS_FIELD: usize = 49;
 
@@ -42,8 +42,7 @@ struct Watcher {
     termination: &'static Termination,
     rank: usize,
     process: Pid,
-    /// The rank's end of the socket, on which it holds a lock. Neither process closes it.
-    report: UnixStream,
+    latch_stack: *mut c_void,
     descriptors: Descriptors,
 }
 
@@ -52,12 +51,14 @@ struct Descriptors {
     stat: OwnedFd,
     pidfd: Option<OwnedFd>,
     ready: UnixStream,
+    latch: Latch,
 }
 
 impl Descriptors {
     fn numbers(&self) -> impl Iterator<Item = RawFd> {
         let always = [self.signals.as_raw_fd(), self.stat.as_raw_fd(), self.ready.as_raw_fd()];
-        always.into_iter().chain(self.pidfd.as_ref().map(AsRawFd::as_raw_fd))
+        let pidfd = self.pidfd.as_ref().map(AsRawFd::as_raw_fd);
+        always.into_iter().chain(self.latch.descriptors()).chain(pidfd)
     }
 }
 
@@ -65,43 +66,35 @@ impl Descriptors {
 pub fn start(termination: &'static Termination, rank: usize) -> io::Result<()> {
     let (report, ready) = UnixStream::pair()?;
     let (report, ready) = (lift(report)?, lift(ready)?);
-    // A failure is harmless: without the lock the watcher wakes later, on its signal.
-    let _ = fcntl_lock(&report, FlockOperation::NonBlockingLockExclusive);
-    let stat = lift(open(OWN_STAT, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)?;
+    let stat = lift(open(c"/proc/self/stat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)?;
     let process = getpid();
-    // Valgrind would warn of a system call that it does not know.
-    let pidfd =
-        if memcheck::is_running() { None } else { pidfd::open(process).map(lift).transpose()? };
-    let descriptors = Descriptors { signals: signals()?, stat, pidfd, ready };
-    let state = Box::leak(Box::new(Watcher { termination, rank, process, report, descriptors }));
+    let (latch, latch_end) = Latch::new()?;
+    let descriptors =
+        Descriptors { signals: signals()?, stat, pidfd: pidfd::open(process), ready, latch };
+    let latch_stack = new_stack(LATCH_STACK_BYTES);
+    let state =
+        Box::leak(Box::new(Watcher { termination, rank, process, latch_stack, descriptors }));
     let pid = spawn(state);
     for number in state.descriptors.numbers() {
         // SAFETY: this process never uses or drops them again, and the watcher has its own copies.
         unsafe { rustix::io::close(number) };
     }
     let pid = pid?;
-    if let Err(error) = (&state.report).read_exact(&mut [0]) {
-        // SAFETY: this takes no pointer. The child has closed its socket, so it is ending.
+    latch_end.keep();
+    let is_told = send(&report, &[0], SendFlags::NOSIGNAL) == Ok(1);
+    if !is_told || retry_on_intr(|| read(&report, &mut [0])) != Ok(1) {
+        drop(report);
+        // SAFETY: this takes no pointer. The child's socket is closed, so it is ending.
         unsafe { libc::waitpid(pid, null_mut(), libc::__WCLONE) };
-        return Err(error);
+        return Err(io::Error::other("it ended before it was in place"));
     }
-    // A failure only leaves the watcher less time to read the exit status.
-    let _ = slow_down_exit();
     Ok(())
 }
 
-/// Gives the watcher time to read the status, which kernels before 6.15 forget when the parent
-/// reaps the rank. An exiting process sleeps for milliseconds to close an inotify instance that has
-/// a watch, and by then its locks are released.
-fn slow_down_exit() -> io::Result<()> {
-    let local_rank =
-        ["MPI_LOCALRANKID", "SLURM_LOCALID"].into_iter().find_map(|it| env::var(it).ok());
-    if local_rank.and_then(|it| it.parse().ok()).is_none_or(|it: usize| it < INOTIFY_SHARE) {
-        let instance = lift(inotify::init(inotify::CreateFlags::CLOEXEC)?)?;
-        inotify::add_watch(&instance, OWN_STAT, inotify::WatchFlags::DELETE_SELF)?;
-        std::mem::forget(instance);
-    }
-    Ok(())
+/// The top of a stack that is never freed.
+fn new_stack(bytes: usize) -> *mut c_void {
+    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(bytes / size_of::<u128>()));
+    stack.as_mut_ptr_range().end.cast()
 }
 
 fn all_signals() -> libc::sigset_t {
@@ -127,8 +120,7 @@ fn signals() -> io::Result<OwnedFd> {
 fn spawn(state: &'static Watcher) -> io::Result<libc::pid_t> {
     // Valgrind ends a program that shares its memory with another process, so it gets a copy.
     let flags = if memcheck::is_running() { 0 } else { libc::CLONE_VM | libc::CLONE_UNTRACED };
-    let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>()));
-    let (top, state) = (stack.as_mut_ptr_range().end.cast(), (&raw const *state).cast_mut().cast());
+    let (top, state) = (new_stack(STACK_BYTES), (&raw const *state).cast_mut().cast());
     // SAFETY: the stack is aligned, and it and the watcher's state are never freed. The child keeps
     // to the rules at the top of this file, and with every signal blocked it runs no handler.
     signals::all_blocked(|| match unsafe { libc::clone(run, top, flags, state) } {
@@ -139,15 +131,23 @@ fn spawn(state: &'static Watcher) -> io::Result<libc::pid_t> {
 
 extern "C" fn run(state: *mut c_void) -> c_int {
     // SAFETY: `spawn` passes a `&'static Watcher`.
-    unsafe { &*state.cast::<Watcher>() }.watch().is_err().into()
+    let has_failed = unsafe { &*state.cast::<Watcher>() }.watch().is_err();
+    // SAFETY: this is a bare system call. Unlike a return, it ends the latch's thread too.
+    unsafe { libc::_exit(has_failed.into()) }
 }
 
 impl Watcher {
-    fn watch(&self) -> Result<(), Errno> {
+    fn watch(&'static self) -> Result<(), Errno> {
         // The name only helps a reader of `ps`, so a failure is ignored.
         let _ = rustix::thread::set_name(c"ucr-watcher");
         set_parent_process_death_signal(Some(WAKE_UP))?;
         self.close_other_descriptors()?;
+        // The rank says when it has the latch's lock, which the watcher would otherwise take first.
+        if read(&self.descriptors.ready, &mut [0])? == 0 {
+            return Err(Errno::PIPE);
+        }
+        // SAFETY: `start` made this stack for this one call.
+        unsafe { self.descriptors.latch.engage(self.latch_stack) };
         write(&self.descriptors.ready, &[0])?;
         // An exit status that cannot be read counts as success, so that no healthy job is ended.
         match self.wait_for_status() {
@@ -164,12 +164,11 @@ impl Watcher {
         Ok(())
     }
 
-    /// The parent may reap the rank before the watcher runs, so the status is also read when the
-    /// rank's lock is released, which is early in its exit.
+    /// The parent may reap the rank before the watcher runs, so the status is also read while the
+    /// latch holds the rank's exit.
     fn wait_for_status(&self) -> Option<c_int> {
-        let _ = fcntl_lock(&self.report, FlockOperation::LockExclusive);
-        let early = self.status_before_reaping();
-        // An exec releases the lock too, and the signal also comes when the thread that joined ends.
+        let early = self.descriptors.latch.when_closed(|| self.status_before_reaping());
+        // An exec closes the latch too, and the signal also comes when the thread that joined ends.
         while getppid() == Some(self.process) {
             let _ = read(&self.descriptors.signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         }
@@ -181,9 +180,9 @@ impl Watcher {
         let listing = open(c"/proc/self/fd", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
         let kept = || {
             let others = self.termination.descriptor().into_iter().chain(termination::outputs());
-            self.descriptors.numbers().chain(
-                others.chain([listing.as_fd(), self.report.as_fd()]).map(|it| it.as_raw_fd()),
-            )
+            self.descriptors
+                .numbers()
+                .chain(others.chain([listing.as_fd()]).map(|it| it.as_raw_fd()))
         };
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut entries = RawDir::new(&listing, &mut buffer);

@@ -174,6 +174,18 @@ fn a_rank_may_close_every_descriptor() {
 }
 
 #[test]
+fn a_rank_that_looks_into_the_watchers_pipe_is_not_held_for_good() {
+    pair().run(|rank| {
+        let survey = || {
+            // SAFETY: the request only writes the integer, and fails where nothing is open.
+            let unread = |number| unsafe { libc::ioctl(number, libc::FIONREAD, &mut 0_i32) };
+            assert!((3..1024).filter(|&number| unread(number) == 0).count() > 1);
+        };
+        assert_eq!(Launched::new(rank, survey).end().recv(), Ok(CODE));
+    });
+}
+
+#[test]
 fn the_watcher_leaves_the_standard_numbers_free() {
     pair().run(|rank| {
         let worker = Context::new().unwrap().worker().unwrap();

@@ -12,12 +12,14 @@ use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::fs::{FlockOperation, Mode, fchmod, fcntl_lock};
-use rustix::io::ioctl_fionread;
+use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use rustix::pipe::{SpliceFlags, splice};
+use rustix::process::getppid;
 use rustix::thread::nanosleep;
 use ucr_transports::sys::descriptor::lift;
 use ucr_transports::sys::socket::set_low_water;
@@ -27,6 +29,9 @@ const WANTED_BYTES: u32 = 2;
 /// The watcher waits up to this many pauses for that.
 const START_PAUSES: usize = 10_000;
 const START_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000 };
+/// Not even SIGKILL ends a wait for the mutex, so the `splice` starts anew this often. That lets through
+/// whatever else uses the pipe, and a rank whose watcher has got stuck.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
 
 /// The rank's side.
 pub struct End(OwnedFd);
@@ -55,11 +60,12 @@ impl Latch {
     pub fn new() -> io::Result<(Self, End)> {
         let (end, pipe) = io::pipe()?;
         let (end, pipe) = (lift(OwnedFd::from(end))?, lift(OwnedFd::from(pipe))?);
-        // A program that opened the pipe through /proc would wait for the mutex too.
-        fchmod(&pipe, Mode::empty())?;
+        // This only spares a program that opens the pipe through /proc a wait for the mutex.
+        let _ = fchmod(&pipe, Mode::empty());
         let (input, feed) = UnixStream::pair()?;
         let (input, feed) = (lift(input)?, lift(feed)?);
         set_low_water(&input, WANTED_BYTES);
+        input.set_read_timeout(Some(LONGEST_HOLD))?;
         (&feed).write_all(&[0])?;
         Ok((Self { pipe, input, feed }, End(end)))
     }
@@ -96,7 +102,7 @@ impl Latch {
     pub fn when_closed<T>(&self, look: impl FnOnce() -> T) -> T {
         let _ = fcntl_lock(&self.pipe, FlockOperation::LockExclusive);
         let seen = look();
-        // This cannot fail on a connected socket.
+        // If this is refused, the rank goes on after `LONGEST_HOLD`.
         let _ = shutdown(&self.feed, Shutdown::Write);
         seen
     }
@@ -105,9 +111,10 @@ impl Latch {
 extern "C" fn hold(latch: *mut c_void) -> c_int {
     // SAFETY: `engage` passes a `&'static Latch`.
     let Latch { pipe, input, .. } = unsafe { &*latch.cast::<Latch>() };
-    let wanted = WANTED_BYTES as usize;
-    // Suspending the job makes the first call return with its one byte.
-    while splice(input, None, pipe, None, wanted, SpliceFlags::empty()).is_ok_and(|len| len > 0) {}
+    let rank = getppid();
+    let wait = || splice(input, None, pipe, None, WANTED_BYTES as usize, SpliceFlags::empty());
+    // The time limit ends a call, and so does suspending the job. The first then returns its one byte.
+    while matches!(wait(), Ok(1..) | Err(Errno::AGAIN | Errno::INTR)) && getppid() == rank {}
     // If `splice` is refused, the byte is still there, and the watcher waits for it to go.
     let _ = recv(input, &mut [0], RecvFlags::DONTWAIT);
     0

@@ -34,7 +34,8 @@ const LATCH_STACK_BYTES: usize = 32 << 10;
 /// The kernel sends it when the rank has ended. Any signal would do, because the watcher blocks
 /// them all.
 const WAKE_UP: Signal = Signal::USR1;
-/// The place of the wait status in `/proc/PID/stat`, among the fields after the name.
+/// The places of the flags and of the wait status in `/proc/PID/stat`, among the fields after the name.
+const FLAGS_FIELD: usize = 6;
 const STATUS_FIELD: usize = 49;
 
 /// The watcher's state. It is never freed, and the rank closes its own copies of `descriptors`.
@@ -200,7 +201,10 @@ impl Watcher {
         let mut stat = [0; 2048];
         let len = pread(&self.descriptors.stat, &mut stat, 0).ok()?;
         let fields = stat.get(..len)?.rsplit(|&byte| byte == b')').next()?;
-        str::from_utf8(fields).ok()?.split_whitespace().nth(STATUS_FIELD)?.parse().ok()
+        let field = |place| str::from_utf8(fields).ok()?.split_whitespace().nth(place);
+        // A process that lives on after an exec shows the signal for which a debugger has stopped it.
+        let is_exiting = field(FLAGS_FIELD)?.parse::<u32>().ok()? & libc::PF_EXITING as u32 != 0;
+        field(STATUS_FIELD).filter(|_| is_exiting)?.parse().ok()
     }
 
     /// The exit status from the pidfd, where Linux keeps it since 6.15.

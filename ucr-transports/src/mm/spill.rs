@@ -2,6 +2,7 @@
 //!
 //! Each slot says where its payload is, so the consumer needs none of this.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,6 +17,15 @@ const STEADY_BYTES: usize = 128 << 10;
 /// consumer's own cache before they are written again, which saves up to a fifth of the time.
 /// Without a permit it grows only when it is full.
 const BUSY_LAPS: u32 = 8;
+
+/// A lap does not count if this many of other rings have come since the last. The thread's rings are
+/// then long enough together, and growing them all would push their lines out of the shared cache.
+const LAPS_OF_OTHERS: u32 = (SPILL_BYTES / STEADY_BYTES) as u32 - 1;
+
+thread_local! {
+    /// The laps that rings without their full size have ended in this thread.
+    static ALL_LAPS: Cell<u32> = const { Cell::new(0) };
+}
 
 /// The permits that are left in this process.
 static PERMITS: AtomicUsize = AtomicUsize::new(8);
@@ -46,6 +56,8 @@ pub struct Spill {
     /// Bytes whose pages are reserved.
     pub limit: usize,
     laps: u32,
+    /// What [`ALL_LAPS`] was after the last of those.
+    last_lap: u32,
     permit: Option<Permit>,
 }
 
@@ -97,7 +109,11 @@ impl Spill {
 
     /// Counts a lap that is about to end.
     fn deserves_more(&mut self, permits: &'static AtomicUsize) -> bool {
-        self.laps = self.laps.saturating_add(1);
+        let all_laps = ALL_LAPS.get();
+        let is_busy = all_laps.wrapping_sub(self.last_lap) < LAPS_OF_OTHERS;
+        self.laps = if is_busy { self.laps.saturating_add(1) } else { 1 };
+        self.last_lap = all_laps.wrapping_add(1);
+        ALL_LAPS.set(self.last_lap);
         if self.laps >= BUSY_LAPS && self.permit.is_none() {
             self.permit = Permit::take(permits);
         }
@@ -130,6 +146,18 @@ mod tests {
         assert_eq!(grows_at(&mut rings[2]), Some(1));
         rings[1].stay();
         assert_eq!(grows_at(&mut rings[0]), Some(BUSY_LAPS));
+    }
+
+    #[test]
+    fn rings_that_are_used_in_turn_grow_only_if_they_are_few() {
+        static ENOUGH: AtomicUsize = AtomicUsize::new(usize::MAX);
+        let grown = |count: usize| {
+            let mut rings = Vec::from_iter((0..count).map(|_| Spill::default()));
+            let mut lap =
+                || rings.iter_mut().map(|it| it.deserves_more(&ENOUGH)).filter(|&it| it).count();
+            (0..100).map(|_| lap()).max()
+        };
+        assert_eq!([1, 3, 4, 7].map(grown), [1, 3, 0, 0].map(Some));
     }
 
     proptest! {

@@ -69,11 +69,6 @@ impl Collective {
         !self.is_one_way() || self == Self::ReduceScatter
     }
 
-    /// Whether a rank sends to many others without having anything to combine.
-    pub fn spreads(self) -> bool {
-        !self.reduces() && !matches!(self, Self::Gather | Self::Gatherv)
-    }
-
     /// Whether only the two ends of a part know its length.
     #[inline(always)]
     pub fn has_private_counts(self) -> bool {

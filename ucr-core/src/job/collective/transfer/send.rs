@@ -116,11 +116,13 @@ impl Communicator {
 
     /// Whether the sender chooses how data of this length travels. In a flat group no round has a second
     /// receive from the same rank, which could take one of its pieces. What an allreduce passes on has
-    /// just been written, and does better eagerly.
+    /// just been written, and does better eagerly. So does all data of ranks that take turns, which need
+    /// not wait then for each receiver to get a CPU.
     #[inline(always)]
     fn is_middling(&self, bytes: usize) -> bool {
         MIDDLING_BYTES.contains(&bytes)
             && self.at.is_flat()
+            && !self.at.is_crowded
             && self.call().collective() != Collective::Allreduce
     }
 
@@ -132,16 +134,14 @@ impl Communicator {
         tag: u64,
         data: &[u8],
     ) -> Result<()> {
-        let (peer, collective, start) = (to.1, self.call().collective(), Instant::now());
-        let (is_mutual, is_crowded) = (collective.is_mutual(), self.at.is_crowded);
+        let (peer, is_mutual, start) = (to.1, self.call().collective().is_mutual(), Instant::now());
         let chooser = &peer.choosers[usize::from(is_mutual)];
-        // Among ranks that take turns, a time says little. Those that only send do best by leaving early.
-        if peer.copies_directly && if is_crowded { collective.spreads() } else { chooser.waits() } {
+        if peer.copies_directly && chooser.waits() {
             let purpose = Purpose::TimedSend { start, bytes: data.len() };
             return self.start_send(run, to, (tag, SendMode::Synchronous), data, purpose);
         }
         let mut is_timed = true;
-        for piece in data.chunks(if is_mutual || is_crowded { data.len() } else { PIECE_BYTES }) {
+        for piece in data.chunks(if is_mutual { data.len() } else { PIECE_BYTES }) {
             if !self.try_send(to, tag, piece)? {
                 self.start_send(run, to, (tag, SendMode::Standard), piece, Purpose::Send(None))?;
                 is_timed = false;

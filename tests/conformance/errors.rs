@@ -65,6 +65,22 @@ fn a_connection_that_is_older_than_its_job_learns_its_rank() {
 }
 
 #[test]
+fn a_wrong_exchange_names_the_rank_and_so_does_a_ranks_own_endpoint() {
+    ranks(Lane::Mm, 1).job().run(|_| {
+        let job = Job::from_env().unwrap();
+        let echo = |mine: &[u8], all: &mut [u8]| {
+            all.chunks_mut(mine.len()).for_each(|place| place.copy_from_slice(mine));
+            Ok::<_, ucr::Error>(())
+        };
+        let error = Job::with_exchange(job.worker(), 0, 2, echo).unwrap_err();
+        assert_eq!((error.kind(), error.rank()), (ErrorKind::Job, Some(1)), "{error}");
+
+        let stale = job.worker().window(8, Access::READ).unwrap().key();
+        assert_eq!(job.endpoint(0).unwrap().open(&stale).unwrap_err().rank(), Some(0));
+    });
+}
+
+#[test]
 fn both_sides_of_a_failed_meeting_learn_which_rank_differs() {
     Ranks::new(2).job().env_of(1, "UCR_SIZE", "3").run(|_| {
         let error = Job::from_env().unwrap_err();

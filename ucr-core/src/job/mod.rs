@@ -102,7 +102,8 @@ impl Job {
     /// ```
     ///
     /// # Errors
-    /// [`Job`](crate::ErrorKind::Job) if `allgather` fails, or the ranks do not form a job.
+    /// [`Job`](crate::ErrorKind::Job) if `allgather` fails, or the ranks do not form a job. Of
+    /// `allgather`'s own error it keeps only the text.
     pub fn with_exchange<E: fmt::Display>(
         worker: &Worker,
         rank: usize,

@@ -29,10 +29,12 @@ impl Roster {
         let mut members = Vec::with_capacity(cards.len());
         let mut ranks = HashMap::with_capacity(cards.len());
         for (rank, card) in cards.iter().enumerate() {
-            let address = Address::from_bytes(card.address)
-                .map_err(|cause| job_error(format!("rank {rank} sent a bad address: {cause}")))?;
+            let address = Address::from_bytes(card.address).map_err(|cause| {
+                job_error(format!("rank {rank} sent a bad address: {cause}")).with_rank(rank)
+            })?;
             if let Some(other) = ranks.insert(address.id(), rank) {
-                return Err(job_error(format!("ranks {other} and {rank} are the same worker")));
+                return Err(job_error(format!("ranks {other} and {rank} are the same worker"))
+                    .with_rank(rank));
             }
             members.push(Member { address: address.into(), endpoint: OnceCell::new() });
         }

@@ -151,8 +151,9 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 /// Reads the gathered cards, and checks that they form the job which `mine` describes.
 pub fn read_table<'a>(table: &'a [u8], mine: &Card<'_>) -> Result<Vec<Card<'a>>> {
     let read = |(place, bytes)| {
-        let card = Card::decode(bytes)
-            .ok_or_else(|| job_error(format!("the exchange delivered nothing for rank {place}")))?;
+        let card = Card::decode(bytes).ok_or_else(|| {
+            job_error(format!("the exchange delivered nothing for rank {place}")).with_rank(place)
+        })?;
         if card.membership.size != mine.membership.size {
             return Err(sizes_disagree(mine.membership, card.membership));
         }
@@ -161,7 +162,8 @@ pub fn read_table<'a>(table: &'a [u8], mine: &Card<'_>) -> Result<Vec<Card<'a>>>
                 "the exchange put rank {} in the place of rank {place}: either two processes \
                  have one rank, or it does not gather in rank order",
                 card.membership.rank
-            )));
+            ))
+            .with_rank(place));
         }
         // A long address leaves the placement out, so both are compared as they travel.
         if place == mine.membership.rank && Some(card) != Card::decode(&mine.encode()?) {
@@ -181,6 +183,7 @@ pub fn duplicate(rank: usize) -> Error {
         "duplicate rank: two processes joined as rank {rank}; give each its own rank, and each \
          job its own MASTER_PORT or UCR_ROOT"
     ))
+    .with_rank(rank)
 }
 
 pub fn sizes_disagree(one: Membership, other: Membership) -> Error {
@@ -188,6 +191,7 @@ pub fn sizes_disagree(one: Membership, other: Membership) -> Error {
         "the job's sizes disagree: rank {} was given size {}, and rank {} size {}",
         one.rank, one.size, other.rank, other.size
     ))
+    .with_rank(other.rank)
 }
 
 #[cfg(test)]

@@ -108,6 +108,7 @@ impl Connector {
         let lane = MmLane::to_self().map_err(|error| Error::system("map memory", error))?;
         let identity = Identity { worker: Some(self.local.address.id), ..Identity::default() };
         let id = node.add_peer("this worker".into(), identity)?;
+        super::note_rank(node, self.local.address.id);
         let (credit, mut methods) = (node.first_credit(id), Methods::default());
         methods.push(Lane::Loopback, Box::new(SelfCopy));
         if let Some(peer) = node.peer(id) {

@@ -89,9 +89,9 @@ impl<'a> Registry<'a> {
             return (known || self.failure.is_some()).then_some(membership.rank);
         }
         if membership.size != self.me.membership.size {
-            self.fail(sizes_disagree(self.me.membership, membership).with_rank(membership.rank));
+            self.fail(sizes_disagree(self.me.membership, membership));
         } else if !known && self.ranks[membership.rank] != Status::Absent {
-            self.fail(duplicate(membership.rank).with_rank(membership.rank));
+            self.fail(duplicate(membership.rank));
         } else {
             if !known {
                 self.settled = Deadline::after(SETTLE_TIME);

@@ -5,9 +5,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::{self, Command};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use ucr::{Context, Job};
 use ucr_testkit::{Rank, Ranks, Verdict, deny, eventually, fork, reap};
@@ -57,6 +58,12 @@ fn stat(directory: &Path) -> Option<Vec<String>> {
     Some(stat.rsplit_once(')')?.1.split_whitespace().map(str::to_owned).collect())
 }
 
+fn only_child(parent: i32) -> i32 {
+    let mut processes = fs::read_dir("/proc").unwrap().map(Result::unwrap);
+    let child = processes.find(|it| stat(&it.path()).is_some_and(|it| it[1] == parent.to_string()));
+    child.unwrap().file_name().to_str().unwrap().parse().unwrap()
+}
+
 /// A rank that has joined, on a kernel that forgets its status once it is reaped.
 struct Launched {
     pid: i32,
@@ -80,10 +87,7 @@ impl Launched {
         });
         let last_request = serve(server, rank.directory());
         control.read_exact(&mut [0]).unwrap();
-        let mut processes = fs::read_dir("/proc").unwrap().map(Result::unwrap);
-        let child =
-            processes.find(|it| stat(&it.path()).is_some_and(|it| it[1] == pid.to_string()));
-        let watcher = child.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        let watcher = only_child(pid);
         rank.barrier();
         Self { pid, watcher, control, last_request }
     }
@@ -183,6 +187,30 @@ fn a_rank_that_looks_into_the_watchers_pipe_is_not_held_for_good() {
         };
         assert_eq!(Launched::new(rank, survey).end().recv(), Ok(CODE));
     });
+}
+
+#[test]
+#[ignore = "needs valgrind"]
+fn a_rank_under_valgrind_has_a_watcher_too() {
+    const NOTES: &str = "UCR_TEST_NOTES";
+    if let Some(notes) = env::var_os(NOTES) {
+        let _last_request = serve(open_channel(), notes.as_ref());
+        let job = Job::from_env().unwrap();
+        let name = fs::read_to_string(format!("/proc/{}/comm", only_child(process::id() as i32)));
+        assert_eq!(name.unwrap(), "ucr-watcher\n");
+        return job.barrier().unwrap();
+    }
+    let (notes, test) = (tempfile::tempdir().unwrap(), thread::current());
+    let under_valgrind = |_| {
+        let mut command = Command::new("valgrind");
+        command.args(["--quiet", "--fair-sched=yes"]).arg(env::current_exe().unwrap());
+        command.args([test.name().unwrap(), "--exact", "--ignored", "--nocapture"]);
+        command
+    };
+    let ranks = pair().env(NOTES, notes.path().to_str().unwrap());
+    for rank in ranks.spawn(under_valgrind).finish() {
+        assert!(rank.stdout.contains("1 passed") && rank.stderr.is_empty(), "{rank}");
+    }
 }
 
 #[test]

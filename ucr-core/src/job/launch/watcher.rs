@@ -191,7 +191,8 @@ impl Watcher {
             let number = parse(entry?.file_name());
             if let Some(number) = number.filter(|&number| kept().all(|it| it != number)) {
                 // SAFETY: the watcher has its own table, and uses only the descriptors it keeps.
-                unsafe { rustix::io::close(number) };
+                // It fails for those of valgrind, which are no peer's.
+                let _ = unsafe { rustix::io::try_close(number) };
             }
         }
         Ok(())

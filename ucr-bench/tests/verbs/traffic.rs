@@ -60,6 +60,19 @@ fn ud_carries_every_byte_under_loss() {
 
 #[test]
 #[ignore = "needs Soft-RoCE: run .ci/verbs"]
+fn variants_take_turns_on_ud_under_loss() {
+    let _loss = with_loss();
+    let arguments = "latency -m 8:8 -i 1 -x 0 --vary ADAPTIVE=y,n --rounds 30";
+    let first = start_bench("ud", arguments).finish().swap_remove(0);
+    let report: serde_json::Value = serde_json::from_str(&first.stdout).unwrap();
+    for variant in [&report["variants"][0], &report["variants"][1]] {
+        assert_eq!(variant["lanes"]["message"], "ud", "{first}");
+        assert_eq!(variant["results"][0]["rounds"].as_array().map(Vec::len), Some(30));
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run .ci/verbs"]
 fn put_and_get_are_rdma_on_rc() {
     for (test, window) in [("put_bw", "allocate"), ("get_bw", "create")] {
         let report = checked("rc", test, &format!("--sizes 1,9000,300001 -i 2 -W 3 -w {window}"));

@@ -3,11 +3,13 @@
 
 mod report;
 mod summary;
+mod switch;
 mod values;
 
 use ucr::{Context, Job};
 
 use self::report::Comparison;
+use self::switch::switch_to;
 pub use self::values::{Variant, Varied, variants};
 use super::figures::figures;
 use super::measure::{first_mismatch, measure};
@@ -27,23 +29,30 @@ pub fn compare(
     let Plan { options, sizes } = plan;
     let (mut jobs, mut routes) = (Vec::new(), Vec::new());
     for variant in variants {
-        jobs.push(under(variant, || {
+        under(variant, || {
+            switch_to(meeting, &jobs)?;
             let job = join(meeting, variant)?;
+            switch_to(&job, [meeting])?;
             routes.extend(Routes::at_rank_zero(&job, options.test, None)?);
-            job.barrier()?;
-            Ok(job)
-        })?);
+            jobs.push(job);
+            Ok(())
+        })?;
     }
+    let enter = |job| switch_to(job, jobs.iter().chain([meeting]));
+    let print = |text| {
+        enter(meeting)?;
+        ranks::print(meeting, text)
+    };
     let mut runs = Vec::from_iter(jobs.iter().map(|job| Run::new(job, options)));
     for (run, variant) in runs.iter_mut().zip(variants) {
         under(variant, || {
-            run.add_company()?;
-            Ok(run.job.barrier()?)
+            enter(run.job)?;
+            run.add_company()
         })?;
     }
     let mut report =
         (meeting.rank() == 0).then(|| Comparison::new(options, record, variants, &routes));
-    let read = ranks::print(meeting, report.as_ref().map(Comparison::header))?;
+    let read = print(report.as_ref().map(Comparison::header))?;
     let mut ending = Ending { read, mismatch: None, chart: None };
     for &size in sizes {
         if ending.is_early() {
@@ -53,6 +62,7 @@ pub fn compare(
         for round in 0..options.rounds() {
             for index in order(round, variants.len()) {
                 let (run, variant) = (&runs[index], &variants[index]);
+                under(variant, || enter(run.job))?;
                 let measured = under(variant, || measure(run, size, 0))?;
                 let mismatch = under(variant, || first_mismatch(run))?;
                 rounds[index].push(figures(options, size, &measured, mismatch.is_none()));
@@ -63,10 +73,11 @@ pub fn compare(
                 break;
             }
         }
-        ending.read = ranks::print(meeting, report.as_mut().map(|it| it.rows(size, &rounds)))?;
+        ending.read = print(report.as_mut().map(|it| it.rows(size, &rounds)))?;
     }
-    let company = runs.iter_mut().map(Run::finish_company).collect::<Result<Vec<_>>>()?;
-    ending.read &= ranks::print(meeting, report.as_ref().map(|report| report.footer(&company)))?;
+    let company = runs.iter_mut().map(|run| enter(run.job).and_then(|()| run.finish_company()));
+    let company = company.collect::<Result<Vec<_>>>()?;
+    ending.read &= print(report.as_ref().map(|report| report.footer(&company)))?;
     Ok(Ending { chart: report.map(Comparison::into_chart), ..ending })
 }
 

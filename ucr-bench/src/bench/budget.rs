@@ -2,7 +2,7 @@
 
 use ucr::{Headroom, Job};
 
-use super::catalog::{Family, Test};
+use super::catalog::Test;
 use super::collective;
 use super::memory::Layout;
 use super::options::{Options, name};
@@ -31,8 +31,8 @@ fn need(options: &Options, size: usize, (rank, ranks): (usize, usize)) -> usize 
     };
     let waiting = requests + options.company.posted + 2 * options.company.held;
     let samples = if options.tail_lat.is_some() { options.iterations(size).1 as usize } else { 0 };
-    // A collective's samples are summed over the ranks into a second vector.
-    let copies = if options.test.family() == Family::Collective { 2 } else { 1 };
+    // Samples that are summed over the ranks need a second vector.
+    let copies = if options.test.averaged_ranks(ranks).is_some() { 2 } else { 1 };
     let parts = [(buffers, bytes), (waiting, REQUEST_BYTES), (samples, copies * size_of::<f64>())];
     parts.iter().fold(0, |sum, (count, each)| sum.saturating_add(count.saturating_mul(*each)))
 }

@@ -101,6 +101,22 @@ impl Test {
         matches!(self, Self::Barrier | Self::Ibarrier)
     }
 
+    /// The size of a test that ignores the options for sizes.
+    pub fn only_size(self) -> Option<usize> {
+        match self {
+            Self::FopLatency | Self::QuietLatency => Some(size_of::<u64>()),
+            _ => self.is_barrier().then_some(0),
+        }
+    }
+
+    /// How many of the `ranks`, from the first, have times that are averaged for each iteration.
+    pub fn averaged_ranks(self, ranks: usize) -> Option<usize> {
+        match self {
+            Self::MbwMr => Some(ranks / 2),
+            _ => (self.family() == Family::Collective).then_some(ranks),
+        }
+    }
+
     /// Whether the data are floats that the ranks add up.
     pub fn is_sum(self) -> bool {
         use Test::*;

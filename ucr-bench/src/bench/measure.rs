@@ -66,11 +66,10 @@ fn gather_percentiles(run: &Run, mut samples: Vec<f64>) -> Result<Vec<f64>> {
     if wanted.is_empty() {
         return Ok(Vec::new());
     }
-    // The time of a collective's call is the average over the ranks.
-    if family == Family::Collective {
-        let own = samples.clone();
+    if let Some(count) = run.options.test.averaged_ranks(job.size()) {
+        let own = if job.rank() < count { samples.clone() } else { vec![0.0; samples.len()] };
         job.allreduce(&own, &mut samples, ucr::Sum)?;
-        samples.iter_mut().for_each(|sum| *sum /= job.size() as f64);
+        samples.iter_mut().for_each(|sum| *sum /= count as f64);
     }
     let mut times = percentiles(family, &mut samples, wanted);
     job.broadcast(usize::from(family == Family::Quiet), &mut times)?;

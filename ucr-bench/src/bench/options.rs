@@ -98,6 +98,11 @@ impl Arguments {
         if self.tests.len() > 1 && self.options.svg.is_some() {
             return Err("--svg draws one test, so name only one".into());
         }
+        if self.tests.iter().skip(1).any(|&test| test == Test::SharedMemory) {
+            return Err(
+                "shared_memory would count what earlier tests leave, so name it first".into()
+            );
+        }
         let each = self.tests.iter().map(|&test| Options { test, ..self.options.clone() });
         each.map(|options| options.check().map(|()| options)).collect()
     }
@@ -237,11 +242,12 @@ impl Options {
     }
 
     pub fn sizes(&self) -> Result<Vec<usize>, String> {
+        if let Some(size) = self.test.only_size() {
+            return Ok(vec![size]);
+        }
         let collective = self.test.family() == Family::Collective;
         let (min, max) = self.message_size.unwrap_or((1, if collective { 1 } else { 4 } << 20));
         let unit = match self.test {
-            test if test.is_barrier() => return Ok(vec![0]),
-            Test::FopLatency | Test::QuietLatency => return Ok(vec![size_of::<u64>()]),
             Test::SharedMemory if self.message_size.is_none() && self.sizes.is_empty() => {
                 return Ok(vec![1024]);
             }

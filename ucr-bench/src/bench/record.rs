@@ -54,7 +54,10 @@ impl Record {
             ranks: job.size(),
             launcher: job.launcher().to_string(),
             options: options_in_force(options),
-            in_force: settings.into_iter().map(|setting| (setting.name, setting.value)).collect(),
+            in_force: settings
+                .into_iter()
+                .map(|setting| (setting.name, setting.in_force))
+                .collect(),
             given,
         })
     }
@@ -145,13 +148,14 @@ fn options_in_force(options: &Options) -> Vec<(&'static str, Value)> {
     let (test, family) = (options.test, options.test.family());
     let (streams, quiet) = (family == Family::Bandwidth, family == Family::Quiet);
     let one_sided = matches!(test, PutLatency | PutBw | GetLatency | GetBw | FopLatency);
-    let range = options.message_size.map(|(min, max)| format!("{min}:{max}"));
+    let is_sized = test.only_size().is_none();
+    let range = options.message_size.filter(|_| is_sized).map(|(min, max)| format!("{min}:{max}"));
     let percentiles = options.tail_lat.is_some().then(|| options.percentiles());
     let vary = Vec::from_iter(options.vary.iter().map(ToString::to_string));
     let mut all = vec![
         ("ranks", json!(options.ranks)),
         ("message_size", json!(range)),
-        ("sizes", json!((!options.sizes.is_empty()).then_some(&options.sizes))),
+        ("sizes", json!((is_sized && !options.sizes.is_empty()).then_some(&options.sizes))),
         ("iterations", json!(options.iterations)),
         ("warmup", json!(options.warmup)),
         ("time", json!(options.time)),

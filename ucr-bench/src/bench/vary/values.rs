@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ucr::Config;
+use ucr::{Config, Setting};
 
 use crate::bench::format::assignments;
 use crate::bench::options::Options;
@@ -13,7 +13,8 @@ const MOST_VARIANTS: usize = 16;
 /// Stands for the value that a setting has when nobody sets it.
 const DEFAULT: &str = "default";
 /// One variant's value of these would hold for the others too.
-const PROCESS_SETTINGS: [&str; 3] = ["UCR_LOG_LEVEL", "UCR_CMA_PTRACER", "UCR_IB_FORK_INIT"];
+const PROCESS_SETTINGS: [&str; 4] =
+    ["UCR_LOG_LEVEL", "UCR_INSPECT", "UCR_CMA_PTRACER", "UCR_IB_FORK_INIT"];
 
 /// One `--vary`: a setting, and the values to compare.
 #[derive(Clone, Debug)]
@@ -58,7 +59,25 @@ impl Varied {
                 values[0]
             ));
         }
-        values.iter().try_for_each(|value| accepts(value))
+        values.iter().try_for_each(|value| accepts(value))?;
+        values.iter().try_for_each(|value| self.check_distinct(value))
+    }
+
+    /// Refuses a value that ucr turns into what another comes to, which would be compared with itself.
+    fn check_distinct(&self, value: &str) -> Result<(), String> {
+        let outcome = |value: &str| {
+            let settings = set(Config::default(), &self.name, value).ok()?.settings();
+            settings.into_iter().find(|it| it.name == self.name)
+        };
+        let Some(Setting { in_force, reason: Some(reason), .. }) = outcome(value) else {
+            return Ok(());
+        };
+        let is_same = |other: &&String| {
+            *other != value && outcome(other).is_some_and(|it| it.in_force == in_force)
+        };
+        self.values.iter().find(is_same).map_or(Ok(()), |other| {
+            Err(format!("{}={value} and {other} both come to {in_force}: {reason}", self.name))
+        })
     }
 }
 

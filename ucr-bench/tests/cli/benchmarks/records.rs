@@ -63,6 +63,14 @@ fn the_recorded_command_repeats_the_run() {
 }
 
 #[test]
+fn what_is_capped_or_ignored_is_recorded_as_it_holds() {
+    let line = "UCR_MAX_RAILS=16 ucr-bench fop_latency -i 1 --sizes 4 --format json";
+    let report = parse(&run(0, line));
+    assert_eq!(report["settings"]["UCR_MAX_RAILS"], "8");
+    assert_eq!(report["options"]["sizes"], json!(null));
+}
+
+#[test]
 fn ranks_whose_settings_differ_are_recorded_apart() {
     let ranks = Ranks::new(3).job().env_of(1, "UCR_ADAPTIVE", "n");
     let run = |options| {

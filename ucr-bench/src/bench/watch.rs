@@ -34,7 +34,7 @@ impl Watch {
 impl Wake for ExitOnWake {
     fn wake(self: Arc<Self>) {
         let message = format!("rank {}: lost rank {}", self.own, self.partner);
-        exit::report("ucr-bench", Err(Failure::new(Code::Failed, message)));
+        exit::report("ucr-bench", Err(Failure::lost_peer(message)));
         std::process::exit(Code::Failed as i32);
     }
 }

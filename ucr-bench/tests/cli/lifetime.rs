@@ -1,15 +1,15 @@
 //! How a run ends when something ends it.
 
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
+use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use ucr_testkit::{DEADLINE, Process, Ranks, eventually};
 
-use crate::{command, expect};
+use crate::{command, expect, run};
 
 const ENDLESS: &str = "--sizes 4k -i 1000000000000";
 
@@ -76,6 +76,21 @@ fn the_launcher_names_a_lost_rank_and_ends_the_others() {
         let finished = expect(1, launcher);
         let named = [format!("lost rank {lost}"), format!("rank {lost} is lost")];
         assert!(named.iter().any(|name| finished.stderr.contains(name)), "{finished}");
+    }
+}
+
+#[test]
+fn a_failed_rank_says_why_although_its_partner_notices_first() {
+    let allowed = sched_getaffinity(None).unwrap();
+    let mut of_rank_zero = CpuSet::new();
+    of_rank_zero.set((0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu)).unwrap());
+    let line = "UCR_TLS=sm ucr-bench quiet_latency --quiet-lane tcp";
+    let runs = thread::spawn(move || [(); 12].map(|()| run(1, line)));
+    // Keeping its CPU busy delays rank 0 between leaving the job and printing.
+    sched_setaffinity(None, &of_rank_zero).unwrap();
+    while !runs.is_finished() {}
+    for finished in runs.join().unwrap() {
+        assert!(finished.stderr.contains("cannot add a peer on tcp"), "{finished}");
     }
 }
 

@@ -6,19 +6,20 @@ use std::cell::Cell;
 use std::io::IoSlice;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use support::threadless::{alternate, pair, worker};
 use tracing::{Event, Metadata, span};
 use ucr::{Access, ErrorKind, Match, Worker};
-use ucr_testkit::{check, pattern};
+use ucr_testkit::{Ranks, check, pattern};
 
 const LARGE: usize = 1 << 20;
 
-fn is_readable(worker: &Worker, seconds: i64) -> bool {
-    let timeout = Timespec { tv_sec: seconds, tv_nsec: 0 };
-    poll(&mut [PollFd::new(worker, PollFlags::IN)], Some(&timeout)).unwrap() == 1
+fn is_readable(worker: &Worker) -> bool {
+    poll(&mut [PollFd::new(worker, PollFlags::IN)], Some(&Timespec::default())).unwrap() == 1
 }
 
 fn arm(worker: &Worker) {
@@ -29,11 +30,14 @@ fn arm(worker: &Worker) {
 
 struct Panicking;
 
+static PANICS: AtomicUsize = AtomicUsize::new(0);
+
 impl tracing::Subscriber for Panicking {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
         true
     }
     fn event(&self, _: &Event<'_>) {
+        PANICS.fetch_add(1, Relaxed);
         panic!("the log is broken");
     }
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
@@ -47,11 +51,15 @@ impl tracing::Subscriber for Panicking {
 
 #[test]
 fn a_panicking_subscriber_does_not_unwind_through_the_engine() {
-    tracing::subscriber::with_default(Panicking, || {
+    // In a process of its own, since an event that another test's thread meets first stays off.
+    Ranks::new(1).run(|_| {
+        tracing::subscriber::set_global_default(Panicking).unwrap();
         let (to_receiver, to_sender) = pair();
+        let before = PANICS.load(Relaxed);
         let closed = to_receiver.iclose();
         alternate([to_receiver.worker(), to_sender.worker()], || closed.is_done());
         closed.wait().0.unwrap();
+        assert!(PANICS.load(Relaxed) > before, "the close has logged nothing");
     });
 }
 
@@ -89,11 +97,13 @@ fn a_call_that_polls_leaves_an_armed_descriptor_readable() {
     let (remote, data) = (opened.wait().0.unwrap(), vec![1_u8; LARGE]);
     let calls: [&dyn Fn(); 2] =
         [&|| remote.put(0, &data).unwrap(), &|| _ = origin.progress().unwrap()];
-    for call in calls {
+    for call in calls.repeat(3) {
         arm(origin);
         to_origin.send(1, b"wake").unwrap();
         call();
-        assert!(is_readable(origin, 60));
+        // A wait would end anyway, with the timer that a worker with peers has.
+        std::thread::sleep(support::MOMENT);
+        assert!(is_readable(origin));
     }
 }
 
@@ -102,20 +112,28 @@ fn room_in_the_ring_wakes_whoever_was_refused() {
     let (to_receiver, to_sender) = pair();
     while to_receiver.try_send(1, &[0_u8; 64]).unwrap() {}
     arm(to_receiver.worker());
+    // Whatever is left of the wire-up would make it readable too.
+    while is_readable(to_receiver.worker()) {
+        to_receiver.worker().progress().unwrap();
+        arm(to_receiver.worker());
+    }
     while to_sender.worker().progress().unwrap() {}
-    assert!(is_readable(to_receiver.worker(), 0));
+    assert!(is_readable(to_receiver.worker()));
 }
 
 #[test]
 fn a_scope_that_drains_with_handlers_pending_sleeps() {
     let receiver = worker();
     let address = receiver.address().clone();
+    let (handled, (drains, draining)) = (Rc::new(Cell::new(false)), mpsc::channel());
+    let note = handled.clone();
+    receiver.on_active_message(1, move |_| note.set(true));
     let sender = std::thread::spawn(move || {
         let peer = worker().connect(&address).unwrap();
         peer.connected().wait().0.unwrap();
         let send = peer.isend(1, pattern(1, LARGE));
-        std::thread::sleep(Duration::from_millis(100));
-        peer.send_active(1, &[], b"unhandled").unwrap();
+        draining.recv().unwrap();
+        peer.send_active(1, &[], b"pending").unwrap();
         std::thread::sleep(Duration::from_millis(500));
         send.wait().0.unwrap();
     });
@@ -125,9 +143,15 @@ fn a_scope_that_drains_with_handlers_pending_sleeps() {
             .unwrap()
     };
     let (before, mut bytes) = (cpu(), vec![0_u8; LARGE]);
-    receiver.scope(|scope| std::mem::forget(scope.irecv(Match::any(), &mut bytes)));
+    receiver.scope(|scope| {
+        std::mem::forget(scope.irecv(Match::any(), &mut bytes));
+        drains.send(()).unwrap();
+    });
     assert!(cpu() - before < Duration::from_millis(100));
     check(1, &bytes);
+    assert!(!handled.get());
+    receiver.progress().unwrap();
+    assert!(handled.get(), "no handler was pending");
     sender.join().unwrap();
 }
 

@@ -29,8 +29,9 @@ fn served(lane: Lane) -> Ranks {
     ranks(lane, 2).env_of(1, "UCR_SERVICE_THREAD", "y")
 }
 
-fn await_readable(worker: &Worker) {
-    poll(&mut [PollFd::new(worker, PollFlags::IN)], None).unwrap();
+fn is_readable(worker: &Worker, within: Option<Duration>) -> bool {
+    let within = within.map(|time| time.try_into().unwrap());
+    poll(&mut [PollFd::new(worker, PollFlags::IN)], within.as_ref()).unwrap() == 1
 }
 
 fn arm(worker: &Worker) {
@@ -77,7 +78,7 @@ fn a_worker_that_has_left_its_event_loop_is_served(lane: Lane) {
         arm(worker);
         thread::sleep(MOMENT);
         waker.wake();
-        await_readable(worker);
+        is_readable(worker, None);
         worker.progress().unwrap();
     });
 }
@@ -109,7 +110,8 @@ fn an_event_loop_hears_of_what_was_served(lane: Lane) {
             send_meanwhile(&pair, 1, SMALL);
             if let Some(receive) = receive {
                 thread::sleep(MOMENT);
-                await_readable(&pair.worker);
+                // A wait would end anyway, with the timer that a worker with peers has.
+                assert!(is_readable(&pair.worker, Some(Duration::ZERO)));
                 verify(receive, 1, SMALL);
             }
         }

@@ -1,5 +1,6 @@
 //! Requests as futures, and the descriptor that an event loop waits on.
 
+use std::cell::Cell;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -11,14 +12,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use ucr::{Lane, Match, Worker};
 use ucr_testkit::{check, pattern};
 
-use crate::lanes::{assert_carried, scaled};
+use crate::lanes::{assert_carried, ranks, scaled};
 use crate::support::{LARGE, MOMENT, Pair, SMALL, finish};
 
 on_every_lane!(
     a_request_wakes_its_latest_waker,
     an_event_loop_needs_only_the_descriptor,
     a_future_may_be_dropped_after_any_number_of_polls,
-    another_thread_wakes_a_sleeping_worker,
 );
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ fn readable(worker: &Worker, within: Option<Duration>) -> bool {
     poll(&mut [PollFd::new(worker, PollFlags::IN)], within.as_ref()).unwrap() == 1
 }
 
-/// A whole event loop. It has no timeout, so a lost wake-up stops the test.
+/// A whole event loop. It has no timeout, so after a lost wake-up it waits for the worker's timer.
 fn run<F: Future>(worker: &Worker, future: F) -> F::Output {
     let (mut future, woken) = (pin!(future), Arc::new(Flag(true.into())));
     loop {
@@ -79,6 +79,7 @@ fn a_request_wakes_its_latest_waker(pair: &Pair, _: Lane) {
 }
 
 fn an_event_loop_needs_only_the_descriptor(pair: &Pair, lane: Lane) {
+    // The timer comes once a second, too seldom to get this many rounds done before the deadline.
     // Bursts that fill the lane make the sender sleep too.
     let rounds = [(SMALL, 1)]
         .repeat(scaled(lane, 500))
@@ -109,10 +110,13 @@ fn an_event_loop_needs_only_the_descriptor(pair: &Pair, lane: Lane) {
 
 fn a_future_may_be_dropped_after_any_number_of_polls(pair: &Pair, _: Lane) {
     for polls in 0..12 {
+        let has_received = Cell::new(false);
         let mut exchange = Box::pin(async {
             let send = pair.peer.isend(polls, pattern(polls, LARGE));
-            let _ = pair.worker.irecv(Match::tag(polls), Vec::<u8>::with_capacity(LARGE)).await;
-            let _ = send.await;
+            let receive = pair.worker.irecv(Match::tag(polls), Vec::<u8>::with_capacity(LARGE));
+            assert!(receive.await.1 == pattern(polls, LARGE));
+            has_received.set(true);
+            send.await.0.unwrap();
         });
         for _ in 0..polls {
             if Arc::<Flag>::default().poll(exchange.as_mut()).is_ready() {
@@ -125,41 +129,43 @@ fn a_future_may_be_dropped_after_any_number_of_polls(pair: &Pair, _: Lane) {
         let scribbles = [(); 2].map(|()| pattern(99, LARGE));
         pair.peer.send(100, b"after").unwrap();
         assert_eq!(pair.worker.recv_vec::<u8>(Match::tag(100)).unwrap().1, b"after");
-        // A message that the dropped receive had not matched is still there, and whole.
-        if let Some(message) = pair.worker.claim(Match::tag(polls)).unwrap() {
-            let (received, bytes) = message.irecv(Vec::with_capacity(LARGE)).wait();
-            assert_eq!(received.unwrap().len, LARGE);
-            check(polls, &bytes);
+        // The first poll starts the send, whose message only a finished receive may keep.
+        if polls > 0 && !has_received.get() {
+            pair.expect(polls, LARGE);
         }
         pair.peer.flush().unwrap();
         scribbles.iter().for_each(|bytes| check(99, bytes));
     }
 }
 
-fn another_thread_wakes_a_sleeping_worker(pair: &Pair, _: Lane) {
-    let later = |waker: Waker, flag: Arc<Flag>| {
-        thread::spawn(move || {
-            thread::sleep(MOMENT);
-            flag.wake();
-            waker.wake();
-        })
-    };
-    let [first, second, third] = [(); 3].map(|()| Arc::<Flag>::default());
-    later(pair.worker.waker().unwrap(), first.clone());
-    pair.worker.progress_until(None, || first.0.load(SeqCst)).unwrap();
+#[test]
+fn another_thread_wakes_a_sleeping_worker() {
+    ranks(Lane::Mm, 1).run(|_| {
+        // A worker that has peers also wakes by itself, once a second.
+        let worker = ucr::Context::new().unwrap().worker().unwrap();
+        let later = |waker: Waker, flag: Arc<Flag>| {
+            thread::spawn(move || {
+                thread::sleep(MOMENT);
+                flag.wake();
+                waker.wake();
+            })
+        };
+        let [first, second, third] = [(); 3].map(|()| Arc::<Flag>::default());
+        later(worker.waker().unwrap(), first.clone());
+        worker.progress_until(None, || first.0.load(SeqCst)).unwrap();
 
-    later(pair.worker.waker().unwrap(), second.clone());
-    while !second.0.load(SeqCst) {
-        if !pair.worker.progress().unwrap() && pair.worker.arm().unwrap() && !second.0.load(SeqCst)
-        {
-            readable(&pair.worker, None);
+        later(worker.waker().unwrap(), second.clone());
+        while !second.0.load(SeqCst) {
+            if !worker.progress().unwrap() && worker.arm().unwrap() && !second.0.load(SeqCst) {
+                readable(&worker, None);
+            }
         }
-    }
 
-    let mut thread = None;
-    let woken = std::future::poll_fn(|cx| {
-        thread.get_or_insert_with(|| later(cx.waker().clone(), third.clone()));
-        if third.0.load(SeqCst) { Poll::Ready(7) } else { Poll::Pending }
+        let mut thread = None;
+        let woken = std::future::poll_fn(|cx| {
+            thread.get_or_insert_with(|| later(cx.waker().clone(), third.clone()));
+            if third.0.load(SeqCst) { Poll::Ready(7) } else { Poll::Pending }
+        });
+        assert_eq!(worker.block_on(woken).unwrap(), 7);
     });
-    assert_eq!(pair.worker.block_on(woken).unwrap(), 7);
 }

@@ -131,14 +131,19 @@ fn probing_without_proc_survives_a_filter_that_kills_for_pidfds() {
 }
 
 #[test]
-fn losing_membarrier_mid_run_loses_no_wake_up() {
+fn wake_ups_go_on_when_membarrier_is_lost_mid_run() {
     Ranks::new(2).run(|rank| {
         let pair = Pair::join(rank);
         deny(&[libc::SYS_membarrier], Verdict::Errno(EPERM));
-        wake_one_another(&pair, 100, 2000);
+        wake_one_another(&pair, WAKE_ROUNDS, AROUND_SLEEP_US);
         pair.sync();
     });
 }
+
+/// A worker's timer makes up for a lost wake-up within a second, which is too late for this many.
+const WAKE_ROUNDS: u64 = 1000;
+/// A wait sleeps only after a millisecond.
+const AROUND_SLEEP_US: u64 = 2500;
 
 /// Plays ping-pong with random pauses, which catch the other side at each step of falling asleep.
 fn wake_one_another(pair: &Pair, rounds: u64, longest_pause_us: u64) {
@@ -155,11 +160,11 @@ fn wake_one_another(pair: &Pair, rounds: u64, longest_pause_us: u64) {
 }
 
 #[test]
-fn no_wake_up_is_lost() {
+fn a_message_wakes_a_worker_that_is_falling_asleep() {
     for tls in ["mm", "tcp"] {
         using(tls, 2).run(|rank| {
             let pair = Pair::join(rank);
-            wake_one_another(&pair, 1500, 400);
+            wake_one_another(&pair, WAKE_ROUNDS, AROUND_SLEEP_US);
             pair.sync();
         });
     }

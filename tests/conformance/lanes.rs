@@ -14,6 +14,8 @@ thread_local! {
 
 /// Makes seven tests of each named `fn(&Pair, Lane)`, or `fn(&Side, Lane)` after `shared =>`.
 ///
+/// After `but_rc =>` there is no `on_rc`.
+///
 /// On the self lane one process plays both parts, so a test is a list of steps under
 /// `if pair.sends()` and `if pair.receives()`, none of which blocks on a later one.
 macro_rules! on_every_lane {
@@ -22,6 +24,9 @@ macro_rules! on_every_lane {
     )+};
     (shared => $($test:ident),+ $(,)?) => {$(
         lane_tests!($test, |lane| $crate::threads::Side::run(lane, super::$test), on_self Loopback);
+    )+};
+    (but_rc => $($test:ident),+ $(,)?) => {$(
+        lane_tests!(but_rc $test, |lane| $crate::lanes::run(lane, super::$test), on_self Loopback);
     )+};
 }
 
@@ -32,12 +37,16 @@ macro_rules! between_processes {
 
 macro_rules! lane_tests {
     ($test:ident, $run:expr $(, $name:ident $lane:ident)?) => {
+        lane_tests!(
+            but_rc $test, $run $(, $name $lane)?, on_rc Rc #[ignore = "needs a verbs device"]
+        );
+    };
+    (but_rc $test:ident, $run:expr $(, $name:ident $lane:ident $(#[$attribute:meta])?)*) => {
         mod $test {
-            $(lane_tests!(@ $run, $name $lane);)?
+            $(lane_tests!(@ $run, $name $lane $(#[$attribute])?);)*
             lane_tests!(@ $run, on_mm Mm);
             lane_tests!(@ $run, on_cma Cma);
             lane_tests!(@ $run, on_tcp Tcp);
-            lane_tests!(@ $run, on_rc Rc #[ignore = "needs a verbs device"]);
             lane_tests!(@ $run, on_ud Ud #[ignore = "needs a verbs device"]);
 
             #[test]

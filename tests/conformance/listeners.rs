@@ -53,7 +53,9 @@ fn a_client_is_accepted_on_another_worker(lane: Lane) {
             Some(listener) => {
                 let other = member.worker.context().worker().unwrap();
                 let caller = listener.accept().unwrap().detach();
-                std::thread::spawn(|| caller).join().unwrap().accept(&other).unwrap()
+                let client = std::thread::spawn(|| caller).join().unwrap().accept(&other).unwrap();
+                assert_eq!(client.worker().address(), other.address());
+                client
             }
             None => member.worker.dial(address).unwrap(),
         };

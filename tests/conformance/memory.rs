@@ -76,17 +76,21 @@ fn library_memory_moves_in_any_combination(pair: &Pair, lane: Lane) {
 }
 
 fn a_dropped_or_forgotten_send_still_arrives(pair: &Pair, lane: Lane) {
-    drop(pair.offer(1, LARGE));
-    std::mem::forget(pair.offer(2, LARGE));
-    // Had a buffer been freed, these would reuse it.
-    let scribbles = [(); 2].map(|()| pattern(9, LARGE));
+    let mut sources = [1, 2].map(|tag| Arc::<[u8]>::from(pattern(tag, LARGE)));
+    if pair.sends() {
+        drop(pair.peer.isend(1, sources[0].clone()));
+        std::mem::forget(pair.peer.isend(2, sources[1].clone()));
+    }
+    // Bytes that the worker has let go of are free for reuse, so no send may need them.
+    sources.iter_mut().filter_map(Arc::get_mut).for_each(|bytes| bytes.fill(0));
     pair.sync();
     if pair.receives() {
         pair.expect(2, LARGE);
         pair.expect(1, LARGE);
         assert_carried(pair, lane, 2 * LARGE);
     }
-    scribbles.iter().for_each(|bytes| check(9, bytes));
+    // The worker frees a dropped send's buffer in the end.
+    pair.worker.progress_until(None, || Arc::strong_count(&sources[0]) == 1).unwrap();
 }
 
 fn a_scope_lends_slices(pair: &Pair, lane: Lane) {

@@ -196,10 +196,17 @@ fn a_synchronous_send_waits_for_its_receive(pair: &Pair, lane: Lane) {
 }
 
 fn try_send_sends_all_or_nothing(pair: &Pair, lane: Lane) {
-    let count = scaled(lane, 20_000) as u64;
+    // The receiver makes no call until a send has been refused. A worker need not refuse itself.
+    pair.rank.barrier();
+    let is_taken = |&tag: &u64| pair.peer.try_send(tag, &pattern(tag, SMALL)).unwrap();
+    let fills = pair.sends() && lane != Lane::Loopback;
+    let refused = if fills { (0..).find(|tag| !is_taken(tag)).unwrap() } else { 0 };
+    let refused =
+        u64::from_ne_bytes(pair.rank.allgather(&refused.to_ne_bytes())[0][..].try_into().unwrap());
+    let count = refused + scaled(lane, 20_000) as u64;
     if pair.sends() {
-        for tag in 0..count {
-            while !pair.peer.try_send(tag, &pattern(tag, SMALL)).unwrap() {
+        for tag in refused..count {
+            while !is_taken(&tag) {
                 pair.progress();
                 std::thread::yield_now();
             }
@@ -249,7 +256,9 @@ fn a_send_that_times_out_arrives_whole_or_not_at_all(pair: &Pair, lane: Lane) {
     }
     pair.sync();
     pair.transfer(2, SMALL);
-    if pair.receives() && pair.worker.probe(Match::tag(1)).unwrap().is_some() {
+    if lane == Lane::Loopback {
+        pair.expect(1, LARGE);
+    } else if pair.receives() && pair.worker.probe(Match::tag(1)).unwrap().is_some() {
         match pair.worker.recv_vec::<u8>(Match::tag(1)) {
             Ok((_, bytes)) => assert!(bytes == pattern(1, LARGE)),
             Err(error) => assert_eq!(error.kind(), ErrorKind::Cancelled),

@@ -12,8 +12,9 @@ on_every_lane!(
     gets_and_atomics_end_as_completions,
     a_flush_or_a_fence_waits_for_posted_puts,
     a_notification_follows_posted_puts,
-    a_posted_put_to_a_revoked_window_fails_one_flush,
 );
+// A denied RDMA write ends the rc link, which the tests of failover cover.
+on_every_lane!(but_rc => a_posted_put_to_a_revoked_window_fails_one_flush);
 between_processes!(a_close_waits_for_posted_puts_and_tells_of_a_denied_one);
 
 fn put(posts: &Posts, remote: &RemoteWindow, seed: u64, len: usize) -> Ticket {
@@ -92,11 +93,7 @@ fn a_notification_follows_posted_puts(pair: &Pair, _: Lane) {
     }
 }
 
-fn a_posted_put_to_a_revoked_window_fails_one_flush(pair: &Pair, lane: Lane) {
-    // A denied RDMA write ends the rc link, which the tests of failover cover.
-    if lane == Lane::Rc {
-        return;
-    }
+fn a_posted_put_to_a_revoked_window_fails_one_flush(pair: &Pair, _: Lane) {
     let posts = Posts::new(&pair.worker);
     let (owned, remote) = share(pair, Memory::Application, SMALL, Access::all());
     drop(owned);

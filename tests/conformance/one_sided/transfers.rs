@@ -1,5 +1,7 @@
 //! Put and get, batches, and their ordering.
 
+use std::sync::Arc;
+
 use ucr::{Access, Block, Lane, Match, RemoteWindow};
 use ucr_testkit::{check, pattern};
 
@@ -13,6 +15,7 @@ on_every_lane!(
     a_notification_arrives_after_the_data,
     a_fence_orders_operations_that_overlap,
     a_flush_ends_after_dropped_and_forgotten_puts,
+    a_flush_ends_after_gets_and_a_dropped_one_writes_no_freed_memory,
     a_scope_lends_slices_to_puts_and_gets,
     exposed_memory_comes_back_with_what_was_put,
 );
@@ -121,21 +124,41 @@ fn a_fence_orders_operations_that_overlap(pair: &Pair, _: Lane) {
 }
 
 fn a_flush_ends_after_dropped_and_forgotten_puts(pair: &Pair, _: Lane) {
+    for memory in MEMORIES {
+        let (owned, remote) = share(pair, memory, 2 * LARGE, Access::all());
+        if let Some(remote) = &remote {
+            let mut sources = [1, 2].map(|seed| Arc::<[u8]>::from(pattern(seed, LARGE)));
+            // The fence keeps the puts from leaving at once, which they would on a lane with room.
+            drop(remote.iget(0, vec![0_u8]));
+            remote.fence();
+            drop(remote.iput(0, sources[0].clone()));
+            std::mem::forget(remote.iput(LARGE, sources[1].clone()));
+            // Bytes that the worker has let go of are free for reuse, so no put may need them.
+            sources.iter_mut().filter_map(Arc::get_mut).for_each(|bytes| bytes.fill(0));
+            remote.flush().unwrap();
+            pair.rank.tell(pair.rank.size() - 1, &[]);
+        }
+        if let Some(window) = &owned {
+            pair.hear(0);
+            check(1, &window.bytes()[..LARGE]);
+            check(2, &window.bytes()[LARGE..]);
+        }
+        // The origin makes no call until the owner has looked, or that could finish the puts.
+        pair.rank.barrier();
+    }
+}
+
+fn a_flush_ends_after_gets_and_a_dropped_one_writes_no_freed_memory(pair: &Pair, _: Lane) {
     let reach = |remote: &RemoteWindow, _| {
-        drop(remote.iput(0, pattern(1, LARGE)));
-        std::mem::forget(remote.iput(LARGE, pattern(2, LARGE)));
-        drop(remote.iget(2 * LARGE, vec![0_u8; LARGE]));
-        let kept = remote.iget(2 * LARGE, vec![0_u8; LARGE]);
-        // Had a buffer been freed, these would reuse it.
-        let scribbles = [(); 3].map(|()| pattern(9, LARGE));
+        drop(remote.iget(0, vec![0_u8; LARGE]));
+        // Had the buffer been freed, this would reuse it.
+        let scribble = pattern(9, LARGE);
+        let kept = remote.iget(0, vec![0_u8; LARGE]);
         remote.flush().unwrap();
         assert!(kept.is_done());
-        scribbles.iter().for_each(|bytes| check(9, bytes));
+        check(9, &scribble);
     };
-    on_each_memory(pair, 3 * LARGE, Access::all(), reach, |bytes| {
-        check(1, &bytes[..LARGE]);
-        check(2, &bytes[LARGE..][..LARGE]);
-    });
+    on_each_memory(pair, LARGE, Access::all(), reach, |bytes| check(OWNED, bytes));
 }
 
 fn a_scope_lends_slices_to_puts_and_gets(pair: &Pair, _: Lane) {

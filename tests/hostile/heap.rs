@@ -87,12 +87,11 @@ fn bufs_use_a_limited_address_space_to_its_end_and_then_name_it() {
 }
 
 #[test]
+#[ignore = "needs a vm.max_map_count of at most 1048576"]
 fn a_lack_of_mappings_is_named() {
     let most = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let (pages, page) = (most.trim().parse::<usize>().unwrap(), rustix::param::page_size());
-    if pages > 1 << 20 {
-        return println!("{pages} mappings are too many to use up");
-    }
+    assert!(pages <= 1 << 20, "{pages} mappings are too many to use up");
     Ranks::new(1).run(|_| {
         let context = Context::new().unwrap();
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;

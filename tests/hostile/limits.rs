@@ -229,7 +229,7 @@ fn an_idle_local_peer_costs_at_most_64_kib() {
 }
 
 #[test]
-fn an_allocation_that_cannot_fit_is_a_quick_error() {
+fn an_allocation_that_cannot_fit_is_an_error() {
     Ranks::new(1).run(|_| {
         for len in [1 << 50, usize::MAX] {
             let refused = kind(Context::new().unwrap().alloc(len).map(drop));

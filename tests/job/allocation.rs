@@ -14,18 +14,24 @@ fn steady_collectives_allocate_nothing() {
         for len in [3, 3000, 90_000] {
             let (input, mut output) = (vec![1.0; len], vec![0.0; len]);
             let mut round = || {
-                let before = usage::allocations();
                 job.barrier().unwrap();
                 job.broadcast(1, &mut output).unwrap();
                 job.reduce(2, &input, &mut output, Sum).unwrap();
                 job.allreduce(&input, &mut output, Sum).unwrap();
                 job.allgather(&input[..len / 3], &mut output).unwrap();
                 job.alltoall(&input, &mut output).unwrap();
-                usage::allocations() - before
             };
-            // Pools grow whenever timing brings a new peak, so some rounds still allocate.
-            let counts: Vec<_> = (0..40).map(|_| round()).collect();
-            assert!(counts.iter().filter(|&&count| count == 0).count() >= 10, "{counts:?}");
+            // Pools grow whenever timing brings a new peak, so look for a quiet stretch.
+            let mut counts = Vec::new();
+            while counts.last() != Some(&0) {
+                assert!(counts.len() < 100, "at {len} elements: {counts:?}");
+                let before = usage::allocations();
+                assert!(before > 0, "allocations are not counted");
+                (0..50).for_each(|_| round());
+                let mut count = [usage::allocations() - before];
+                job.allreduce_in_place(&mut count, Sum).unwrap();
+                counts.push(count[0]);
+            }
         }
     });
 }

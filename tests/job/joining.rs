@@ -51,7 +51,9 @@ fn a_host_with_few_descriptors_gets_past_silent_callers_and_serves_many_ranks() 
         assert_eq!(Job::from_env().unwrap().size(), 20);
         for mut caller in silent {
             // A reset is as good as an end, but nothing may follow the greeting.
-            assert!(caller.read_to_end(&mut Vec::new()).unwrap_or(0) <= 32);
+            let mut heard = Vec::new();
+            _ = caller.read_to_end(&mut heard);
+            assert!(heard.len() <= 32);
         }
     });
 }
@@ -120,7 +122,13 @@ fn a_pmi_descriptor_that_was_not_inherited_is_left_alone() {
     ranks.run(|_| {
         let pairs: Vec<_> = (0..30).map(|_| UnixStream::pair().unwrap()).collect();
         assert_says(&Job::from_env().unwrap_err(), "did not inherit");
-        drop(pairs);
+        let ends = Vec::from_iter(pairs.into_iter().flat_map(<[_; 2]>::from));
+        assert!(ends.iter().any(|end| end.as_raw_fd() == 40));
+        // No end has been closed, shut down or written to.
+        for mut end in &ends {
+            end.set_nonblocking(true).unwrap();
+            assert_eq!(end.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        }
     });
 }
 

@@ -81,7 +81,7 @@ fn a_collective_runs_to_its_end_whatever_becomes_of_its_request_or_its_group() {
             cancelled.cancel();
             drop((cancelled, group.iallreduce_in_place(lent.clone(), Sum), group));
             // Memory that was freed too soon would be reused here.
-            let _litter = vec![vec![-1; 100_000]; 4];
+            let _litter = std::hint::black_box(vec![vec![-1; 100_000]; 4]);
             job.scope(|scope| {
                 std::mem::forget(scope.iallreduce_in_place(&mut lent, Sum));
                 rank.tell(1, &[]);

@@ -222,6 +222,7 @@ fn the_watcher_leaves_the_standard_numbers_free() {
         unsafe { libc::close(0) };
         let _last_request = serve(server, rank.directory());
         let _job = Job::join(&worker).unwrap();
+        let _watcher = only_child(process::id() as i32);
         let taken = fs::read_link("/proc/self/fd/0");
         assert!(taken.is_err(), "{taken:?}");
         rank.barrier();

@@ -97,7 +97,10 @@ fn a_ucx_on_the_search_path_is_not_loaded() {
     for name in ["libucp.so", "libucp.so.0", "libucs.so", "libucs.so.0", "libuct.so"] {
         fs::write(ucx.join(name), "The loader would stop at this file.").unwrap();
     }
-    let output = ucr_run(&[("LD_LIBRARY_PATH", ucx.to_str().unwrap())], &["true"]);
-    assert!(output.status.success(), "{output:?}");
+    // This asks for the libraries by name, as a program that is linked with them does.
+    let script = r#"LD_PRELOAD="$LD_PRELOAD libucp.so.0 libucs.so.0" exec true"#;
+    let output = ucr_run(&[("LD_LIBRARY_PATH", ucx.to_str().unwrap())], &["sh", "-c", script]);
+    // Of a file that it cannot preload, the loader only warns.
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     fs::remove_dir_all(ucx).unwrap();
 }

@@ -150,22 +150,17 @@ fn addresses_that_lead_home_or_nowhere_do_not_sink_the_endpoint() {
 #[ignore = "needs root and iproute2"]
 fn a_stranger_at_an_advertised_address_is_passed_over() {
     for answer in [&b""[..], b"SSH-2.0-OpenSSH_9.2\r\n"] {
-        let ranks = on_both(two_hosts(), |_| dead_end("a0", "172.17.0.1/16"));
-        ranks.env_of(1, "UCR_TCP_PORT_RANGE", "7000").run(|rank| {
-            if rank.index() == 0 {
-                let stranger = TcpListener::bind("0.0.0.0:7000").unwrap();
-                let greet = move |mut client: std::net::TcpStream| {
-                    client.write_all(answer).map(|()| client)
-                };
-                std::thread::spawn(move || {
-                    stranger.incoming().flatten().map(greet).collect::<Vec<_>>()
-                });
-            }
+        let ranks = two_hosts().env("UCR_TCP_PORT_RANGE", "7000");
+        ranks.env_of(1, "UCR_TCP_ADVERTISE", "192.0.2.2:9000").run(|rank| {
+            let stranger = TcpListener::bind("0.0.0.0:9000").unwrap();
             let member = Member::join(rank);
-            (rank.index() == 0).then(|| member.connect(1));
-            member.sync();
-            member.exchange(&member.connect(1 - rank.index()));
-            member.sync();
+            // The worker answers only after the stranger has.
+            let _call = (rank.index() == 1).then(|| {
+                let (mut call, _) = stranger.accept().unwrap();
+                call.write_all(answer).unwrap();
+                call
+            });
+            assert_carried_by(&member, &meet(&member, &[0]), "eth0");
         });
     }
 }

@@ -19,7 +19,7 @@ fn eager(ranks: Ranks) -> Ranks {
 
 #[test]
 #[ignore = "needs root and iproute2"]
-fn a_rank_that_has_left_is_not_called_and_keeps_its_number() {
+fn a_rank_that_has_left_keeps_its_number_while_the_worker_idles() {
     eager(two_hosts()).job().run(|rank| {
         let job = Job::from_env().unwrap();
         if job.rank() == 1 {

@@ -110,9 +110,11 @@ fn a_stranger_that_takes_a_call_and_says_nothing_does_not_hold_up_the_race() {
     let ranks =
         on_both(two_networks(), |_| throttle("eth0", "32k")).env("UCR_TCP_PORT_RANGE", "7000");
     ranks.env_of(1, "UCR_TCP_ADVERTISE", "192.0.2.2:9000").run(|rank| {
-        let _stranger = TcpListener::bind("0.0.0.0:9000").unwrap();
+        let stranger = TcpListener::bind("0.0.0.0:9000").unwrap();
         let member = Member::join(rank);
         assert_carried_by(&member, &meet(&member, &[0]), "eth1");
+        stranger.set_nonblocking(true).unwrap();
+        assert!(rank.index() == 0 || stranger.accept().is_ok(), "the stranger was not called");
     });
 }
 

@@ -143,7 +143,7 @@ fn a_higher_percentile_of_a_bandwidth_is_a_higher_bandwidth() {
 }
 
 #[test]
-fn windows_of_puts_and_gets_have_a_buffer_for_each_message() {
+fn the_table_says_that_puts_and_gets_default_to_multiple_buffers() {
     for (arguments, buffers) in
         [("put_bw", "multiple"), ("get_bw", "multiple"), ("put_bw -b single", "single")]
     {

@@ -141,6 +141,10 @@ fn a_setting_of_ucx_chooses_the_lanes() {
 #[test]
 #[ignore = "needs tools/install-peers; .ci/mpi runs it"]
 fn open_mpi_goes_on_when_ucc_declines() {
-    let run = ring("ompi").run("OMPI_MCA_coll_ucc_enable=1 ucr-run mpiexec -n 2 ./program");
+    let (program, line) =
+        (ring("ompi"), "OMPI_MCA_coll_ucc_enable=1 ucr-run mpiexec -n 2 ./program");
+    let run = program.run(line);
     assert!(run.status.success() && run.stderr.lines().count() <= 2, "{run}");
+    let logged = program.run(&format!("UCX_LOG_LEVEL=info {line}"));
+    assert!(logged.stderr.contains("does not support UCC"), "{logged}");
 }

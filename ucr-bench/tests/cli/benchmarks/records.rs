@@ -58,6 +58,7 @@ fn the_recorded_command_repeats_the_run() {
         let first = parse(&run(0, &format!("ucr-bench {arguments} --format json")));
         let again =
             parse(&run(0, &format!("{} --format json", first["command"].as_str().unwrap())));
+        assert!(first["options"].is_object(), "{first}");
         assert_eq!(first["options"], again["options"]);
     }
 }

@@ -16,13 +16,16 @@ fn warners(pins: &[usize]) -> Vec<usize> {
 }
 
 #[test]
-fn one_rank_warns_of_ranks_that_share_a_cpu_and_none_of_ranks_that_have_their_own() {
+fn one_rank_warns_of_ranks_that_share_a_cpu() {
     assert_eq!(warners(&[0, 0, 0]), [0]);
     assert_eq!(warners(&[0]).len(), 0);
-    if rustix::thread::sched_getaffinity(None).unwrap().count() > 1 {
-        assert_eq!(warners(&[0, 1]).len(), 0);
-        assert_eq!(warners(&[0, 1, 1]).len(), 1);
-    }
+}
+
+#[test]
+#[ignore = "needs two CPUs"]
+fn no_rank_warns_of_ranks_that_have_their_own_cpus() {
+    assert_eq!(warners(&[0, 1]).len(), 0);
+    assert_eq!(warners(&[0, 1, 1]).len(), 1);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-"""What is measured: the rows of the tables with their targets, and the series of the sweep."""
+"""What is measured: the rows of the tables, and the series of the sweep."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -66,55 +66,41 @@ Case = tuple[Setup, int]
 
 @dataclass(frozen=True)
 class Row:
-    """Targets are ratios of ucr to the fastest peer: of speed for `bw`, otherwise of time."""
-
     title: str
     setup: Setup
     size: int
-    reach: float
-    push: float | None = None
 
 
 LATENCY, BANDWIDTH, RATE = Setup("latency"), Setup("bw"), Setup("bw", "multiple")
 
 ROWS = {
-    "latency": Row("8 B latency", LATENCY, 8, 0.9, 0.65),
-    "rate-8": Row("8 B message rate, `-b multiple`", RATE, 8, 2.5, 5),
-    "rate-256": Row("256 B message rate, `-b multiple`", RATE, 256, 1.5, 2.5),
-    "rate-8-single": Row("8 B message rate, `-b single`", BANDWIDTH, 8, 1),
-    "bw-4k": Row("4 KiB bandwidth", BANDWIDTH, 4 * KIB, 1.1, 1.5),
-    "bw-64k": Row("64 KiB bandwidth", BANDWIDTH, 64 * KIB, 1.4, 2.5),
-    "bw-1m": Row("1 MiB bandwidth", BANDWIDTH, MIB, 1.5, 2.2),
-    "bw-4m": Row("4 MiB bandwidth", BANDWIDTH, 4 * MIB, 1.5, 2.2),
-    "bw-1m-ucr": Row(
-        "1 MiB bandwidth, `--memory ucr` (peers: ordinary memory)",
-        Setup("bw", ucr_memory=True),
-        MIB,
-        3,
-        5,
-    ),
+    "latency": Row("8 B latency", LATENCY, 8),
+    "rate-8": Row("8 B message rate, `-b multiple`", RATE, 8),
+    "rate-256": Row("256 B message rate, `-b multiple`", RATE, 256),
+    "rate-8-single": Row("8 B message rate, `-b single`", BANDWIDTH, 8),
+    "bw-4k": Row("4 KiB bandwidth", BANDWIDTH, 4 * KIB),
+    "bw-64k": Row("64 KiB bandwidth", BANDWIDTH, 64 * KIB),
+    "bw-1m": Row("1 MiB bandwidth", BANDWIDTH, MIB),
+    "bw-1m-ucr": Row("1 MiB bandwidth from a `Buf`", Setup("bw", ucr_memory=True), MIB),
+    "bw-1m-touch": Row("1 MiB bandwidth, touched", Setup("bw", "touch"), MIB),
     "containers-latency": Row(
-        "Two containers, 8 B latency", Setup("latency", place="containers"), 8, 1 / 20, 1 / 80
+        "Two containers, 8 B latency", Setup("latency", place="containers"), 8
     ),
-    "containers-bw": Row(
-        "Two containers, 1 MiB bandwidth", Setup("bw", place="containers"), MIB, 5, 25
-    ),
-    "one-cpu": Row("One CPU, 8 B latency", Setup("latency", place="one-cpu"), 8, 1 / 200, 1 / 1000),
-    "tcp-latency": Row("TCP on loopback, 8 B latency", Setup("latency", place="tcp"), 8, 0.9, 0.6),
-    "tcp-bw": Row("TCP on loopback, 1 MiB bandwidth", Setup("bw", place="tcp"), MIB, 2, 5),
-    "allreduce-8": Row("8 B allreduce", Setup("allreduce"), 8, 1, 0.7),
-    "allreduce-1m": Row("1 MiB allreduce", Setup("allreduce"), MIB, 1, 0.7),
-    "put": Row("8 B put and flush", Setup("put_latency"), 8, 1, 0.7),
-    "get": Row("8 B get", Setup("get_latency"), 8, 1, 0.7),
-    "am": Row("8 B active-message latency", Setup("am_latency"), 8, 1, 0.7),
+    "containers-bw": Row("Two containers, 1 MiB bandwidth", Setup("bw", place="containers"), MIB),
+    "one-cpu": Row("One CPU, 8 B latency", Setup("latency", place="one-cpu"), 8),
+    "tcp-latency": Row("TCP on loopback, 8 B latency", Setup("latency", place="tcp"), 8),
+    "tcp-bw": Row("TCP on loopback, 1 MiB bandwidth", Setup("bw", place="tcp"), MIB),
+    "put": Row("8 B put and flush", Setup("put_latency"), 8),
+    "get": Row("8 B get", Setup("get_latency"), 8),
+    "am": Row("8 B active-message latency", Setup("am_latency"), 8),
 }
 
 MPI_ROWS = {
-    "latency": Row("8 B latency", LATENCY, 8, 0.9, 0.7),
-    "rate": Row("8 B message rate", RATE, 8, 1.3, 2),
-    "bw-64k": Row("64 KiB bandwidth", BANDWIDTH, 64 * KIB, 1.4, 2.5),
-    "bw-1m": Row("1 MiB bandwidth", BANDWIDTH, MIB, 1.5, 2.2),
-    "containers": Row("two containers, 1 MiB", Setup("bw", place="containers"), MIB, 10, 25),
+    "latency": Row("8 B latency", LATENCY, 8),
+    "rate": Row("8 B message rate", RATE, 8),
+    "bw-64k": Row("64 KiB bandwidth", BANDWIDTH, 64 * KIB),
+    "bw-1m": Row("1 MiB bandwidth", BANDWIDTH, MIB),
+    "containers": Row("two containers, 1 MiB", Setup("bw", place="containers"), MIB),
 }
 MPI_NAMES: dict[Client, str] = {"ompi": "Open MPI", "mpich": "MPICH"}
 
@@ -124,7 +110,6 @@ PERFTESTS: list[tuple[Test, list[int], list[str]]] = [
     ("bw", [8, MIB], ["tag_bw", "tag_sync_bw", "stream_bw", "ucp_am_bw", "ucp_put_bw", "ucp_get"]),
     ("bw", [8], ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"]),
 ]
-PERFTEST_PUSH = 1.5
 
 # A round trip has one message in flight, so latency has no series with multiple buffers.
 SERIES = {
@@ -135,7 +120,8 @@ SERIES = {
     "bw-touch": Setup("bw", "touch"),
 }
 SWEEP_SIZES = [1 << power for power in range(27)]
-SWEEP_TOLERANCE = 0.05
+# A ratio against a peer is shown in bold if ucr is behind by more than this.
+TOLERANCE = 0.05
 
 COMPANIES = {
     "none": Company("None"),
@@ -149,16 +135,18 @@ COMPANIES = {
 }
 # Iterations between two exchanges with the local peers. The pair alone pauses just as often.
 STRETCHES = {"latency": 1000, "bw": 100}
-# The most time that ucr may take, as a ratio to each reference.
-ALONE_REACH, UCX_REACH, BASELINE_REACH = 1.2, 0.8, 1.05
+# A ratio of time to each reference is shown in bold above these.
+ALONE_BOUND, UCX_BOUND, BASELINE_BOUND = 1.2, 0.8, 1.05
 
 COLLECTIVES: list[Collective] = list(get_args(Collective))
-COLLECTIVE_SIZES, COLLECTIVE_RANKS, COLLECTIVE_REACH = [8, 64 * KIB, MIB], [2, 8], 1
+COLLECTIVE_SIZES, COLLECTIVE_RANKS = [8, 64 * KIB, MIB], [2, 8]
 
-# Microseconds, by the quiet peer's lane.
-QUIET_REACH = {"mm": 5, "tcp": 30}
+CROWD_TESTS: list[Collective] = ["barrier", "allreduce", "alltoall"]
+CROWD_SIZES, CROWD_RANKS = [8, KIB], [16, 64, 128]
 
-FOOTPRINT_RANKS, FOOTPRINT_SIZE, FOOTPRINT_REACH_MIB = 128, KIB, 512
+QUIET_LANES = {"mm": "Shared memory", "tcp": "TCP"}
+
+FOOTPRINT_RANKS, FOOTPRINT_SIZE = 128, KIB
 
 
 def window(size: int) -> int:
@@ -180,11 +168,10 @@ def drop_in_rows() -> dict[str, Row]:
             setup = replace(row.setup, client=client)
             rows[f"{client}-{key}"] = replace(row, title=f"{name}, {row.title}", setup=setup)
     for test, sizes, names in PERFTESTS:
-        push = PERFTEST_PUSH if test == "bw" else 1 / PERFTEST_PUSH
         for name, size in itertools.product(names, sizes):
             setup = Setup(test, client="ucx_perftest", perftest=name)
             title = f"`ucx_perftest -t {name}`, {size_name(size)}"
-            rows[f"{name}-1m" if size == MIB else name] = Row(title, setup, size, 1, push)
+            rows[f"{name}-1m" if size == MIB else name] = Row(title, setup, size)
     return rows
 
 

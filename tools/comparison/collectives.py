@@ -1,11 +1,12 @@
 """Every collective against the MPIs. One launch of a program runs all the tests and sizes."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from .cases import COLLECTIVE_REACH, Case, Collective, Setup, size_name
+from .cases import Case, Collective, Setup, size_name
 from .placement import Placement
 from .ratios import against, against_fastest
 from .rounds import Results, Samples, each_round
@@ -17,6 +18,7 @@ from .runners import (
     Machine,
     Mpi,
     RunError,
+    await_output,
     mpich,
     open_mpi,
     output,
@@ -75,20 +77,40 @@ class Library(Protocol):
     def run(self, plan: Plan, ranks: int) -> Figures:
         """Pins the ranks to the two CPUs in turn, and measures every cell of the plan."""
 
+    def join(self, ranks: int) -> float:
+        """Seconds from the launch until all ranks have met, and rank 0 says so."""
+
+
+def time_to_first_line(command: Command, **variables: str) -> float:
+    start = time.monotonic()
+    with started(command, **variables) as child:
+        await_output(child)
+        took = time.monotonic() - start
+        output(child)
+    return took
+
 
 @dataclass(frozen=True)
 class UcrCollectives:
     machine: Machine
     name: str = UCR
+    lanes: str = "all"
+
+    def command(self, ranks: int) -> Command:
+        cpus = ",".join(map(str, self.machine.cpus))
+        return ["taskset", "-c", cpus, self.machine.workspace.ucr_bench, "-n", ranks]
+
+    def join(self, ranks: int) -> float:
+        return time_to_first_line(
+            [*self.command(ranks), "barrier", "-i1", "-x0"], UCR_TLS=self.lanes
+        )
 
     def run(self, plan: Plan, ranks: int) -> Figures:
         command: Command = [
-            *("taskset", "-c", ",".join(map(str, self.machine.cpus))),
-            *(self.machine.workspace.ucr_bench, *plan.launched(), "-n", ranks),
-            *("-t", plan.seconds),
+            *(*self.command(ranks), *plan.launched(), "-t", plan.seconds),
             *("--sizes", ",".join(map(str, plan.sizes)), "--format", "json"),
         ]
-        with started(command) as child:
+        with started(command, UCR_TLS=self.lanes) as child:
             reports = map(json.loads, output(child).splitlines())
         return {
             (report["test"], row["size"]): (row.get("pure_comm_us") or row["latency_us"]) / 1e6
@@ -106,11 +128,17 @@ class MpiCollectives:
     def name(self) -> str:
         return self.on_own_cpus.name
 
-    def run(self, plan: Plan, ranks: int) -> Figures:
+    def command(self, plan: Plan, ranks: int, tests: list[Collective]) -> Command:
         cpus = self.on_own_cpus.machine.cpus
         mpi = self.sharing_cpus if ranks > len(cpus) else self.on_own_cpus
-        arguments: Command = [",".join(plan.launched()), plan.seconds, *cpus, *plan.sizes]
-        with started([*mpi.launcher(ranks), mpi.program("mpi_collectives"), *arguments]) as child:
+        arguments: Command = [",".join(tests), plan.seconds, *cpus, *plan.sizes]
+        return [*mpi.launcher(ranks), mpi.program("mpi_collectives"), *arguments]
+
+    def join(self, ranks: int) -> float:
+        return time_to_first_line(self.command(Plan([], [0], [ranks], 0), ranks, ["barrier"]))
+
+    def run(self, plan: Plan, ranks: int) -> Figures:
+        with started(self.command(plan, ranks, plan.launched())) as child:
             printed = output(child)
         figures: Figures = {}
         for line in printed.splitlines():
@@ -186,7 +214,7 @@ def cell(results: Results, case: Case, peers: list[str]) -> str:
     if ratio is None:
         return "-"
     median = factor(ratio.median)
-    if not ratio.reaches(COLLECTIVE_REACH):
+    if not ratio.is_within(1):
         median = f"**{median}**"
     doubt = "" if all(against(peer, times) for peer in peers) else "?"
     return f"{median}{doubt} ({min(ratio.rounds):.2f}-{max(ratio.rounds):.2f})"

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from .cases import ALONE_REACH, COMPANIES, LATENCY, RATE, STRETCHES, UCX_REACH, Case, Setup
+from .cases import ALONE_BOUND, COMPANIES, LATENCY, RATE, STRETCHES, UCX_BOUND, Case, Setup
 from .ratios import against
 from .rounds import Results
 from .runners import UCR, Command, Machine, Ucr, best_times
 from .tables import bounded, figure, markdown
 
 ALONE, UCX = "ucr alone", "UCX"
-TARGETS = {ALONE: ALONE_REACH, UCX: UCX_REACH}
+BOUNDS = {ALONE: ALONE_BOUND, UCX: UCX_BOUND}
 SIZE = 8
 
 
@@ -49,20 +49,15 @@ def cases(key: str) -> list[Case]:
 
 def table(results: Results, keys: list[str]) -> str:
     heading = ["Company", "8 B latency", "Time against alone", "8 B rate", "Time against alone"]
-    rows = [[*heading, "UCX's latency", "Time against UCX", "Missed"]]
+    rows = [[*heading, "UCX's latency", "Time against UCX"]]
     for key in keys:
         latency, rate = cases(key)
-        cells, missed, judged = [COMPANIES[key].title], [], False
-        for name, case, shown, reference, reach in (
-            ("latency", latency, UCR, ALONE, ALONE_REACH),
-            ("rate", rate, UCR, ALONE, ALONE_REACH),
-            ("UCX", latency, UCX, UCX, UCX_REACH),
+        rows.append([COMPANIES[key].title])
+        for case, shown, reference in (
+            (latency, UCR, ALONE),
+            (rate, UCR, ALONE),
+            (latency, UCX, UCX),
         ):
-            times = results[case]
-            ratio = against(reference, times)
-            cells += [figure(*case, times.get(shown)), bounded(ratio)]
-            judged |= ratio is not None
-            if ratio and not ratio.reaches(reach):
-                missed.append(name)
-        rows.append([*cells, (", ".join(missed) or "none") if judged else "-"])
+            ratio = against(reference, results[case])
+            rows[-1] += [figure(*case, results[case].get(shown)), bounded(ratio, BOUNDS[reference])]
     return markdown(rows)

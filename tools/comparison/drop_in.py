@@ -19,7 +19,7 @@ from .runners import (
     mpich,
     open_mpi,
 )
-from .tables import TARGET_HEADING, markdown, target_cells
+from .tables import HEADING, markdown, row_cells
 
 Library = Literal["ucr", "ucx", "own-sm"]
 NAMES: dict[Library, str] = {"ucr": UCR, "ucx": "UCX", "own-sm": "own shared memory"}
@@ -88,4 +88,4 @@ class Clients:
 
 
 def table(results: Results, keys: list[str]) -> str:
-    return markdown([TARGET_HEADING, *(target_cells(results, DROP_IN_ROWS[key]) for key in keys)])
+    return markdown([HEADING, *(row_cells(results, DROP_IN_ROWS[key]) for key in keys)])

@@ -2,7 +2,7 @@
 
 import json
 
-from .cases import FOOTPRINT_RANKS, FOOTPRINT_REACH_MIB, FOOTPRINT_SIZE, size_name
+from .cases import FOOTPRINT_SIZE, size_name
 from .rounds import Samples
 from .runners import Command, RunError, Ucr, output, started
 from .tables import digits, markdown
@@ -10,7 +10,7 @@ from .tables import digits, markdown
 
 def table(ucr: Ucr, counts: list[int], samples: Samples) -> str:
     """Runs once for each number of ranks, and tabulates. Failures are counted in `samples`."""
-    rows = [["Ranks", "Each pair exchanges", "Host's growth", "Mapped", "Target", "Reached"]]
+    rows = [["Ranks", "Each pair exchanges", "Host's growth", "Mapped"]]
     for ranks in counts:
         test: Command = ["shared_memory", "-n", ranks, "--sizes", FOOTPRINT_SIZE, "-c"]
         try:
@@ -19,9 +19,6 @@ def table(ucr: Ucr, counts: list[int], samples: Samples) -> str:
         except RunError as error:
             samples.fail(f"shared_memory with {ranks} ranks", error)
             continue
-        figures = [result["host_mib"], result["mapped_mib"]]
-        verdict = "yes" if max(figures) < FOOTPRINT_REACH_MIB else "no"
-        target = [f"{FOOTPRINT_REACH_MIB} MiB", verdict] if ranks == FOOTPRINT_RANKS else ["-", "-"]
-        shown = (f"{digits(figure)} MiB" for figure in figures)
-        rows.append([str(ranks), size_name(FOOTPRINT_SIZE), *shown, *target])
+        shown = (f"{digits(result[key])} MiB" for key in ("host_mib", "mapped_mib"))
+        rows.append([str(ranks), size_name(FOOTPRINT_SIZE), *shown])
     return markdown(rows)

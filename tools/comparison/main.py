@@ -6,13 +6,16 @@ user namespaces and two idle CPUs: the first two that it may use, so choose them
 UCR_* variables reach ucr-bench. Tables and plots also go to target/compare.
 
 It runs the groups that are named, or else all: --table, --sweep, --drop-in, --collectives,
---company, --quiet and --memory. In the first four, ratios are ucr to the fastest peer that can run
-the same way: of speed for rates and bandwidths, of time for the rest. All other ratios are of time.
-Exits with 1 if a program failed; a missed target is only reported.
+--crowd, --company, --quiet and --memory. In the first four, ratios are ucr to the fastest peer that
+can run the same way: of speed for rates and bandwidths, of time for the rest. All other ratios are
+of time. Exits with 1 if a program failed; being slower is only reported.
 
 --collectives pins the ranks to the two CPUs in turn, and has an MPI give up a shared CPU while it
 waits. A nonblocking collective is started and waited for at once. A bold ratio is above 1, and one
 with ? lacks an MPI. Every library's own times go to target/compare/collectives.md.
+
+--crowd does the same with many ranks, for joining, barrier, allreduce and alltoall, and also runs
+ucr on tcp alone.
 
 --drop-in runs one binary under ucr-run, on UCX, and on its MPI's own shared memory: the runners
 ucr, ucx and own-sm. A run under ucr-run fails unless ucr's counters show that it carried the bytes.
@@ -25,20 +28,22 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from . import baseline, collectives, company, drop_in, footprint, quiet, tables
+from . import baseline, collectives, company, crowd, drop_in, footprint, quiet, tables
 from .cases import (
-    BASELINE_REACH,
+    BASELINE_BOUND,
     COLLECTIVE_RANKS,
     COLLECTIVE_SIZES,
     COLLECTIVES,
     COMPANIES,
+    CROWD_RANKS,
     DROP_IN_ROWS,
     FOOTPRINT_RANKS,
     KIB,
     MIB,
-    QUIET_REACH,
+    QUIET_LANES,
     ROWS,
     SERIES,
     SWEEP_SIZES,
@@ -57,6 +62,7 @@ TABLE_ROUNDS, TABLE_SECONDS = 5, 0.08
 SWEEP_ROUNDS, SWEEP_SECONDS = 3, 0.03
 DROP_IN_ROUNDS, DROP_IN_SECONDS = 5, 0.06
 COLLECTIVE_ROUNDS, COLLECTIVE_SECONDS = 5, 0.03
+CROWD_ROUNDS, CROWD_SECONDS = 5, 0.1
 COMPANY_ROUNDS, COMPANY_SECONDS = 15, 0.04
 QUIET_ROUNDS, QUIET_SAMPLES = 5, 500
 # What each group's option may name.
@@ -66,11 +72,11 @@ GROUPS: dict[str, list[str]] = {
     "drop-in": list(DROP_IN_ROWS),
     "collectives": list(COLLECTIVES),
     "company": list(COMPANIES),
-    "quiet": list(QUIET_REACH),
+    "quiet": list(QUIET_LANES),
 }
 # Every test, place and mode once. Each start of a program that links UCX takes half a second.
-SMOKE_ROWS = ["latency", "bw-1m-ucr", "containers-bw", "one-cpu", "tcp-latency", "allreduce-8"]
-SMOKE_ROWS += ["put", "get", "am"]
+SMOKE_ROWS = ["latency", "bw-1m-ucr", "containers-bw", "one-cpu", "tcp-latency", "put"]
+SMOKE_ROWS += ["get", "am"]
 SMOKE_SERIES = ["bw", "bw-touch"]
 SMOKE_DROP_IN = ["ompi-latency", "ompi-containers", "mpich-rate", "tag_bw"]
 SMOKE_RANKS, SMOKE_SAMPLES = 4, 4
@@ -98,7 +104,9 @@ def parse() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--table", nargs="*", metavar="ROW", help="the table of targets, or these rows of it")
+    add(
+        "--table", nargs="*", metavar="ROW", help="the table for two processes, or these rows of it"
+    )
     add("--sweep", nargs="*", metavar="SERIES", help="the sweep over sizes, or these series of it")
     add(
         "--drop-in",
@@ -115,6 +123,13 @@ def parse() -> argparse.Namespace:
         help="every collective against the MPIs, or these",
     )
     add("--ranks", nargs="+", type=int, metavar="N", help="of the collectives (2 and 8)")
+    add(
+        "--crowd",
+        nargs="*",
+        type=int,
+        metavar="RANKS",
+        help="many ranks on two CPUs (16, 64 and 128)",
+    )
     add("--company", nargs="*", metavar="COMPANY", help="small messages in each or these companies")
     add("--quiet", nargs="*", metavar="LANE", help="a quiet peer's message to a busy worker")
     add(
@@ -137,26 +152,29 @@ def parse() -> argparse.Namespace:
         "--rounds",
         type=int,
         help=f"(table {TABLE_ROUNDS}, sweep {SWEEP_ROUNDS}, drop-in {DROP_IN_ROUNDS}, "
-        f"collectives {COLLECTIVE_ROUNDS}, company {COMPANY_ROUNDS}, quiet {QUIET_ROUNDS})",
+        f"collectives {COLLECTIVE_ROUNDS}, crowd {CROWD_ROUNDS}, "
+        f"company {COMPANY_ROUNDS}, quiet {QUIET_ROUNDS})",
     )
     add(
         "--seconds",
         type=float,
         help=f"for a figure (table {TABLE_SECONDS}, sweep {SWEEP_SECONDS}, "
-        f"drop-in {DROP_IN_SECONDS}, collectives {COLLECTIVE_SECONDS}, company {COMPANY_SECONDS})",
+        f"drop-in {DROP_IN_SECONDS}, collectives {COLLECTIVE_SECONDS}, crowd {CROWD_SECONDS}, "
+        f"company {COMPANY_SECONDS})",
     )
     add(
         "--settle",
         type=float,
         default=0,
         metavar="SECONDS",
-        help="for each group, on more rounds where a baseline's or company's target is in doubt",
+        help="for each group, on more rounds: until each placement has had --rounds, or until a "
+        "ratio against a baseline or in company is clear of its bound",
     )
     add("--docs", action="store_true", help="update docs/performance.md and the plots in docs/")
     add("--smoke", action="store_true", help="only prove that all runs, with a debug build of ucr")
     add("--prepared", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    everything = all(getattr(options, name) is None for name in [*GROUPS, "memory"])
+    everything = all(getattr(options, name) is None for name in [*GROUPS, "memory", "crowd"])
     for name, known in GROUPS.items():
         chosen = getattr(options, name)
         if unknown := set(chosen or []) - set(known):
@@ -165,16 +183,18 @@ def parse() -> argparse.Namespace:
         setattr(options, name.replace("-", "_"), chosen)
     if everything or options.memory == []:
         options.memory = [SMOKE_RANKS if options.smoke else FOOTPRINT_RANKS]
-    if any(ranks < 2 for ranks in options.memory or []):
-        parser.error("--memory needs at least 2 ranks")
+    if everything or options.crowd == []:
+        options.crowd = [SMOKE_RANKS] if options.smoke else CROWD_RANKS
+    if any(ranks < 2 for ranks in (options.memory or []) + (options.crowd or [])):
+        parser.error("--memory and --crowd need at least 2 ranks")
     if "ucr" not in options.runners:
         if (
             options.baseline
             or not everything
-            and (options.company or options.quiet or options.memory)
+            and (options.company or options.quiet or options.memory or options.crowd)
         ):
-            parser.error("--baseline, --company, --quiet and --memory need the runner ucr")
-        options.company = options.quiet = options.memory = []
+            parser.error("--baseline, --crowd, --company, --quiet and --memory need the runner ucr")
+        options.company = options.quiet = options.memory = options.crowd = []
     if not set(options.runners) & set(drop_in.NAMES):
         if options.drop_in and not everything:
             parser.error(f"--drop-in needs one of the runners {' '.join(drop_in.NAMES)}")
@@ -237,7 +257,7 @@ def main() -> int:
             return compare(options, workspace)
         workspace.prepare()
         benches = options.table, options.sweep, options.company, options.quiet, options.memory
-        if "ucr" in options.runners and (any(benches) or options.collectives):
+        if "ucr" in options.runners and (any(benches) or options.collectives or options.crowd):
             workspace.build_ucr_bench()
         if "ucr" in options.runners and options.drop_in:
             workspace.build_drop_in()
@@ -275,6 +295,8 @@ def compare(options: argparse.Namespace, workspace: Workspace) -> int:
         failures += run_drop_in(options, machine, page)
     if options.collectives:
         failures += run_collectives(options, machine, page)
+    if options.crowd:
+        failures += run_crowd(options, machine, page)
     if options.company:
         failures += run_company(options, machine, page)
     if options.quiet:
@@ -295,9 +317,13 @@ def measure(
     rounds, seconds = effort
     bench = Bench(runners, seconds, lambda: observe(machine))
     bench.measure(cases, rounds)
-    in_company = any(setup.company for setup, _ in cases)
-    targets = company.TARGETS if in_company else {BASELINE: BASELINE_REACH}
-    bench.settle(cases, targets, options.settle)
+    if any(setup.company for setup, _ in cases):
+        wanting = partial(bench.in_doubt, company.BOUNDS, cases)
+    elif options.baseline:
+        wanting = partial(bench.in_doubt, {BASELINE: BASELINE_BOUND}, cases)
+    else:
+        wanting = partial(bench.short_of, rounds, cases)
+    bench.settle(wanting, options.settle)
     return bench.samples
 
 
@@ -315,7 +341,7 @@ def run_table(
     if not only_baseline(runners):
         names = [runner.name for runner in runners]
         print(by_placement(samples, lambda it: tables.detail(it, cases, names)))
-        publish(page, "table", by_placement(samples, lambda it: tables.targets(it, options.table)))
+        publish(page, "table", by_placement(samples, lambda it: tables.overview(it, options.table)))
     if options.baseline:
         text = by_placement(samples, lambda it: baseline.table(it, options.table, options.baseline))
         publish(page, "baseline table", text)
@@ -370,6 +396,15 @@ def run_collectives(options: argparse.Namespace, machine: Machine, page: Path) -
         publish(page, "collectives", table)
     else:
         print(detail)
+    return samples.failures
+
+
+def run_crowd(options: argparse.Namespace, machine: Machine, page: Path) -> int:
+    rounds, seconds = options.rounds or CROWD_ROUNDS, options.seconds or CROWD_SECONDS
+    libraries = [it for key, it in collectives.libraries(machine).items() if key in options.runners]
+    libraries.append(collectives.UcrCollectives(machine, crowd.ON_TCP, "tcp"))
+    samples = Samples()
+    publish(page, "crowd", crowd.table(libraries, options.crowd, (rounds, seconds), samples))
     return samples.failures
 
 

@@ -127,6 +127,8 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &ranks);
     pin(atoi(argv[3 + rank % 2]));
+    MPI_Barrier(WORLD);
+    if (rank == 0) puts("joined"), fflush(stdout);
     counts = (int *)allocate(3 * ranks * sizeof(int)), offsets = counts + ranks, shares = offsets + ranks;
     for (char *names = strdup(argv[1]), *name; (name = strsep(&names, ","));) {
         test = find(name);

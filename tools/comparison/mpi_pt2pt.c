@@ -1,7 +1,7 @@
 // Two ranks of any MPI, measured as ucr-bench measures ucr.
 //
 // usage: mpi_pt2pt TEST SECONDS CPU0 CPU1 WINDOW MODE SIZE...
-//   TEST  latency, bw, put_latency, get_latency or allreduce
+//   TEST  latency, bw, put_latency or get_latency
 //   MODE  single, multiple (a buffer for each message of a window), or touch (multiple, and the
 //         sender writes and the receiver reads every byte)
 #include "harness.h"
@@ -13,7 +13,6 @@ static size_t stride;
 static char *source, *target;
 static MPI_Request *requests;
 static MPI_Win exposed;
-static double in_calls;
 static volatile uint64_t sink;
 
 static void produce(char *buffer) {
@@ -68,24 +67,16 @@ static void get(void) {
     MPI_Win_flush(1, exposed);
 }
 
-static void allreduce(void) {
-    double began = now();
-    MPI_Allreduce(source, target, size / sizeof(float), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    in_calls += now() - began;
-    MPI_Barrier(MPI_COMM_WORLD);
-}
-
 static void (*step)(void);
 
-// Rank 0's time; for a collective, the ranks' average time in its calls.
+// Rank 0's time.
 static timing pass(long n) {
-    in_calls = 0;
     MPI_Barrier(MPI_COMM_WORLD);
     double began = now();
     for (long i = 0; i < n; i++) step();
-    double own[2] = {in_calls / 2, rank == 0 ? now() - began : 0}, sum[2];
-    MPI_Allreduce(own, sum, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
-    return (timing){step == allreduce ? sum[0] : sum[1], sum[1]};
+    double took = now() - began;
+    MPI_Bcast(&took, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+    return (timing){took, took};
 }
 
 static double measure(double budget) {
@@ -94,7 +85,6 @@ static double measure(double budget) {
     size_t bytes = stride ? stride * window : (size_t)size;
     source = allocate(streams && rank == 1 ? 1 : bytes);
     target = allocate(streams && rank == 0 ? 1 : bytes);
-    for (size_t i = 0; step == allreduce && i < size / sizeof(float); i++) ((float *)source)[i] = 1;
     if (one_sided) {
         void *base;
         MPI_Win_allocate(size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &exposed);
@@ -110,7 +100,7 @@ static double measure(double budget) {
 int main(int argc, char **argv) {
     static const struct { const char *name; void (*step)(void); } tests[] = {
         {"latency", round_trip}, {"bw", acknowledged_window}, {"put_latency", put},
-        {"get_latency", get},    {"allreduce", allreduce},
+        {"get_latency", get},
     };
     for (size_t i = 0; argc > 7 && i < sizeof tests / sizeof *tests; i++)
         if (!strcmp(argv[1], tests[i].name)) step = tests[i].step;

@@ -3,13 +3,12 @@
 import itertools
 from statistics import median
 
-from .cases import COMPANIES, QUIET_REACH
+from .cases import COMPANIES, QUIET_LANES
 from .rounds import Samples, each_round
 from .runners import Command, RunError, Ucr
 from .tables import digits, markdown
 
 WINDOWS = {"Ping-pong": 1, "A stream": 64}
-LANE_NAMES = {"mm": "Shared memory", "tcp": "TCP"}
 PERCENTILES = ("p50_us", "p90_us", "p99_us")
 
 
@@ -25,16 +24,9 @@ def table(ucr: Ucr, lanes: list[str], rounds: int, iterations: int, samples: Sam
                 results[lane, busy, company] += found
             except RunError as error:
                 samples.fail(f"quiet_latency on {lane}", error)
-    rows = [["Quiet peer", "Busy with", "Company", "Median", "P90", "P99", "Target", "Reached by"]]
+    rows = [["Quiet peer", "Busy with", "Company", "Median", "P90", "P99"]]
     for (lane, busy, company), runs in results.items():
         figures = [median(run[key] for run in runs) for key in PERCENTILES] if runs else []
-        reached = sum(figure <= QUIET_REACH[lane] for figure in figures)
-        rows.append(
-            [
-                *(LANE_NAMES[lane], busy, COMPANIES[company].title),
-                *([f"{digits(figure)} us" for figure in figures] or ["-"] * len(PERCENTILES)),
-                f"{QUIET_REACH[lane]} us",
-                ("none", "median", "P90", "P99")[reached] if runs else "-",
-            ]
-        )
+        shown = [f"{digits(figure)} us" for figure in figures] or ["-"] * len(PERCENTILES)
+        rows.append([QUIET_LANES[lane], busy, COMPANIES[company].title, *shown])
     return markdown(rows)

@@ -37,12 +37,12 @@ class Ratio:
         ordered, rank = sorted(self.rounds), interval_rank(len(self.rounds))
         return (ordered[rank - 1], ordered[-rank]) if rank else None
 
-    def is_in_doubt(self, target: float) -> bool:
+    def is_in_doubt(self, bound: float) -> bool:
         interval = self.interval()
-        return interval is None or interval[0] <= target < interval[1]
+        return interval is None or interval[0] <= bound < interval[1]
 
-    def reaches(self, target: float) -> bool:
-        return self.median >= target if self.of_speed else self.median <= target
+    def is_within(self, bound: float) -> bool:
+        return self.median >= bound if self.of_speed else self.median <= bound
 
 
 def against(other: str, times: Times, of_speed: bool = False) -> Ratio | None:

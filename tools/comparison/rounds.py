@@ -18,7 +18,7 @@ Results = dict[Case, Times]
 BATCH_SIZES = 8
 # A placement is shown if it had this share of the runs.
 LEAST_SHARE = 0.1
-# A ratio that is still in doubt after this many rounds is as good as on its target.
+# A ratio that is still in doubt after this many rounds is as good as on its bound.
 MOST_ROUNDS = 200
 MOVE_POLL_SECONDS = 0.1
 
@@ -76,13 +76,13 @@ class Bench:
         for _ in each_round(rounds):
             self.run_round(work)
 
-    def settle(self, cases: Iterable[Case], targets: dict[str, float], seconds: float) -> None:
-        """Spends up to `seconds` on more rounds of the cases that chance could still put on either
-        side of their target against some runner, in the placement of the moment."""
-        cases, deadline = list(cases), time.monotonic() + seconds
+    def settle(self, wanting: Callable[[Results], list[Case]], seconds: float) -> None:
+        """Spends up to `seconds` on more rounds of the cases that are `wanting` in the placement of
+        the moment. If only the other placement has any, it waits for the CPUs to move."""
+        deadline = time.monotonic() + seconds
         spent: dict[Placement, dict[Case, float]] = defaultdict(lambda: defaultdict(float))
         while time.monotonic() < deadline and not self.samples.failures:
-            doubts = {it: self.in_doubt(cases, targets, it) for it in self.samples.placements()}
+            doubts = {it: wanting(self.samples.results[it]) for it in self.samples.runs}
             if not any(doubts.values()):
                 return
             if not doubts.get(self.placement):
@@ -95,15 +95,23 @@ class Bench:
             self.run_round([(setup, [size])])
             spent[placement][case] += time.monotonic() - start
 
-    def in_doubt(
-        self, cases: list[Case], targets: dict[str, float], placement: Placement
-    ) -> list[Case]:
+    def short_of(self, rounds: int, cases: list[Case], results: Results) -> list[Case]:
+        """The cases in which ucr has run next to some runner fewer times than that."""
+
+        def is_short(case: Case, runner: Runner) -> bool:
+            ratio = against(runner.name, results[case])
+            return runner.supports(*case) and (not ratio or len(ratio.rounds) < rounds)
+
+        return [case for case in cases if any(is_short(case, it) for it in self.runners)]
+
+    def in_doubt(self, bounds: dict[str, float], cases: list[Case], results: Results) -> list[Case]:
+        """The cases that chance could still put on either side of some runner's bound."""
         doubts = []
         for case, runner in itertools.product(cases, self.runners):
-            if runner.name in targets and runner.supports(*case):
-                ratio = against(runner.name, self.samples.results[placement][case])
+            if runner.name in bounds and runner.supports(*case):
+                ratio = against(runner.name, results[case])
                 rounds = len(ratio.rounds) if ratio else 0
-                if not ratio or rounds < MOST_ROUNDS and ratio.is_in_doubt(targets[runner.name]):
+                if not ratio or rounds < MOST_ROUNDS and ratio.is_in_doubt(bounds[runner.name]):
                     doubts.append(case)
         return doubts
 

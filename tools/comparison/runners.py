@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import select
 import signal
 import subprocess
 import time
@@ -87,6 +88,12 @@ def started(command: Command, **variables: str) -> Iterator[Child]:
 
 def output(child: Child) -> str:
     return outputs(child)[0]
+
+
+def await_output(child: Child) -> None:
+    """Returns when the child has printed something or ended, and leaves that unread."""
+    if child.stdout and not select.select([child.stdout], [], [], TIMEOUT_SECONDS)[0]:
+        raise RunError(f"{child.args!r} has printed nothing")
 
 
 def outputs(child: Child) -> tuple[str, str]:

@@ -2,13 +2,13 @@
 
 from statistics import median
 
-from .cases import ROWS, SERIES, SWEEP_TOLERANCE, Case, Row, Setup, size_name
+from .cases import ROWS, SERIES, TOLERANCE, Case, Row, Setup, size_name
 from .ratios import Ratio, against_fastest
 from .rounds import Results
 from .runners import LIMITS, UCR
 
 LARGEST_RATE_SIZE = 256
-TARGET_HEADING = ["Measure", UCR, "Fastest peer", "Ratio (range)", "Target", "Reached"]
+HEADING = ["Measure", UCR, "Fastest peer", "Ratio (range)", "Rounds"]
 
 
 def markdown(rows: list[list[str]]) -> str:
@@ -43,40 +43,43 @@ def spread(ratio: Ratio | None) -> str:
     return f"{factor(ratio.median)} ({factor(min(ratio.rounds))} to {factor(max(ratio.rounds))})"
 
 
-def bounded(ratio: Ratio | None) -> str:
-    """The median with its confidence interval."""
+def bounded(ratio: Ratio | None, bound: float) -> str:
+    """The median with its confidence interval, in bold if it is beyond the bound."""
     if ratio is None:
         return "-"
     interval = ratio.interval()
-    return f"{factor(ratio.median)} ({' to '.join(map(factor, interval)) if interval else '?'})"
+    text = f"{factor(ratio.median)} ({' to '.join(map(factor, interval)) if interval else '?'})"
+    return text if ratio.is_within(bound) else f"**{text}**"
 
 
 def keeps_up(ratio: Ratio) -> bool:
-    return ratio.reaches(1 - SWEEP_TOLERANCE if ratio.of_speed else 1 + SWEEP_TOLERANCE)
+    return ratio.is_within(1 - TOLERANCE if ratio.of_speed else 1 + TOLERANCE)
 
 
-def target_cells(results: Results, row: Row) -> list[str]:
-    """The cells under `TARGET_HEADING`."""
+def marked(ratio: Ratio | None) -> str:
+    """The median with its range, in bold where ucr is behind by more than the tolerance."""
+    return f"**{spread(ratio)}**" if ratio and not keeps_up(ratio) else spread(ratio)
+
+
+def row_cells(results: Results, row: Row) -> list[str]:
+    """The cells under `HEADING`."""
     times = results[row.setup, row.size]
     ratio = against_fastest(row.setup, times)
     shown = {name: figure(row.setup, row.size, rounds) for name, rounds in times.items()}
-    goals = [row.reach] if row.push is None else [row.reach, row.push]
-    reached = sum(ratio.reaches(goal) for goal in goals) if ratio else None
     return [
         row.title,
         shown.get(UCR, "-"),
         f"{shown[ratio.peer]}, {ratio.peer}" if ratio else "-",
-        spread(ratio),
-        ", then ".join(map(factor, goals)),
-        "-" if reached is None else ("no", "yes", "both")[reached],
+        marked(ratio),
+        str(len(ratio.rounds) if ratio else 0),
     ]
 
 
-def targets(results: Results, keys: list[str]) -> str:
-    rows = [[*TARGET_HEADING, LIMITS]]
+def overview(results: Results, keys: list[str]) -> str:
+    rows = [[*HEADING, LIMITS]]
     for row in (ROWS[key] for key in keys):
         limit = figure(row.setup, row.size, results[row.setup, row.size].get(LIMITS))
-        rows.append([*target_cells(results, row), limit])
+        rows.append([*row_cells(results, row), limit])
     return markdown(rows)
 
 
@@ -93,11 +96,10 @@ def detail(results: Results, cases: dict[str, Case], names: list[str]) -> str:
 
 
 def sweep(results: Results, series: list[str], sizes: list[int]) -> str:
-    """The ratio at each size; bold where ucr is behind by more than the tolerance."""
+    """The ratio at each size."""
     rows = [["Size", *series]]
     for size in sizes:
         setups = (SERIES[key] for key in series)
         ratios = (against_fastest(setup, results[setup, size]) for setup in setups)
-        cells = (f"**{spread(r)}**" if r and not keeps_up(r) else spread(r) for r in ratios)
-        rows.append([size_name(size), *cells])
+        rows.append([size_name(size), *map(marked, ratios)])
     return markdown(rows)

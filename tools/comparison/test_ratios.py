@@ -2,12 +2,13 @@
 
 import unittest
 from dataclasses import dataclass
+from functools import partial
 
-from . import baseline, collectives, company, drop_in
+from . import baseline, collectives, company, crowd, drop_in
 from .cases import BANDWIDTH, LATENCY, ROWS, Setup
 from .placement import Placement
 from .ratios import Ratio, against, against_fastest
-from .rounds import Bench, no_results
+from .rounds import Bench, Samples, no_results
 from .runners import BASELINE, LIMITS, UCR, RunError, ucx_times
 
 # The machine is four times slower in round 1, and MPICH failed in round 2.
@@ -44,6 +45,9 @@ class ScriptedLibrary:
     def run(self, plan: collectives.Plan, ranks: int) -> collectives.Figures:
         return self.figures
 
+    def join(self, ranks: int) -> float:
+        return self.figures["joining", 0]
+
 
 class Collectives(unittest.TestCase):
     PLAN = collectives.Plan(["scan"], [8, 16], [2], 1)
@@ -74,6 +78,18 @@ class Collectives(unittest.TestCase):
         self.assertEqual((samples.failures, samples.runs.total()), (1, 0))
 
 
+class Crowd(unittest.TestCase):
+    def test_tcp_is_a_reference_of_its_own_and_never_the_fastest_mpi(self) -> None:
+        times = {UCR: 2e-3, crowd.ON_TCP: 1e-3, "Open MPI": 8e-3, "MPICH": 4e-3}
+        libraries: list[collectives.Library] = [
+            ScriptedLibrary(name, {("joining", 0): time}) for name, time in times.items()
+        ]
+        cells = last_row(crowd.table(libraries, [16], (1, 1), Samples()))
+        self.assertEqual(
+            cells[-3:], ["**2.00x (2.00x to 2.00x)**", "4.00 ms, MPICH", "0.50x (0.50x to 0.50x)"]
+        )
+
+
 class Ratios(unittest.TestCase):
     def test_rounds_are_paired_with_the_fastest_peer_and_never_a_reference(self) -> None:
         self.assertEqual(against_fastest(LATENCY, TIMES), Ratio("MPICH", [0.5, 0.5], False))
@@ -95,35 +111,43 @@ class Ratios(unittest.TestCase):
             rounds = [float(rank) for rank in range(count, 0, -1)]
             self.assertEqual(Ratio("UCX", rounds, False).interval(), ranks)
 
-    def test_more_rounds_follow_until_a_target_is_clearly_met_or_missed(self) -> None:
+    def test_more_rounds_follow_until_a_ratio_is_clear_of_its_bound(self) -> None:
         for usual, odd in ((1.0, 1.1), (1.1, 1.0)):
             ucr, old = Scripted(UCR, [odd] + [usual] * 20), Scripted(BASELINE, [1] * 21)
             bench = Bench([ucr, old], 1, lambda: "near")
             bench.measure([(LATENCY, 8)], 3)
-            bench.settle([(LATENCY, 8)], {BASELINE: 1.05}, 60)
+            bench.settle(partial(bench.in_doubt, {BASELINE: 1.05}, [(LATENCY, 8)]), 60)
             # The interval of nine rounds is the first that leaves the odd one out.
             self.assertEqual(bench.rounds[LATENCY, 8], 9)
 
-    def test_speeds_reach_a_target_from_above_and_times_from_below(self) -> None:
+    def test_more_rounds_follow_until_each_placement_has_enough(self) -> None:
+        seen: list[Placement] = ["near" if look < 5 else "far" for look in range(25)]
+        bench = Bench([Scripted(UCR, [1] * 9), Scripted("UCX", [2] * 9)], 1, lambda: seen.pop(0))
+        bench.measure([(LATENCY, 8)], 3)
+        bench.settle(partial(bench.short_of, 2, [(LATENCY, 8)]), 60)
+        ratios = [against("UCX", results[LATENCY, 8]) for results in bench.samples.results.values()]
+        self.assertEqual(ratios, [Ratio("UCX", [0.5, 0.5], False)] * 2)
+
+    def test_speeds_are_within_a_bound_above_it_and_times_below(self) -> None:
         for of_speed in (True, False):
             ratio = Ratio("UCX", [1, 2, 9], of_speed)
-            self.assertEqual([ratio.reaches(1.5), ratio.reaches(2.5)], [of_speed, not of_speed])
+            self.assertEqual([ratio.is_within(1.5), ratio.is_within(2.5)], [of_speed, not of_speed])
 
-    def test_company_names_each_target_that_it_misses(self) -> None:
+    def test_company_has_each_ratio_in_bold_that_is_beyond_its_bound(self) -> None:
         results = no_results()
         latency, rate = company.cases("held")
-        self.assertEqual(last_row(company.table(results, ["held"]))[-1], "-")
-        for alone, ucx, missed in ((0.85, 1.3, "none"), (0.8, 1.2, "latency, rate, UCX")):
+        for alone, ucx, bold in ((0.85, 1.3, 0), (0.8, 1.3, 2), (0.8, 1.2, 3)):
             results[latency] = {UCR: {0: 1.0}, company.ALONE: {0: alone}, "UCX": {0: ucx}}
             results[rate] = {UCR: {0: 1.0}, company.ALONE: {0: alone}}
-            self.assertEqual(last_row(company.table(results, ["held"]))[-1], missed)
+            cells = last_row(company.table(results, ["held"]))
+            self.assertEqual(sum(cell.startswith("**") for cell in cells), bold)
 
     def test_a_baseline_allows_a_twentieth_more_time_for_latency_and_rate_alike(self) -> None:
         for key in ("latency", "rate-8"):
-            for time, reached in ((0.5, "yes"), (1.04, "yes"), (1.06, "no")):
+            for time, cell in ((0.5, "0.50x (?)"), (1.04, "1.04x (?)"), (1.06, "**1.06x (?)**")):
                 results = no_results()
                 results[ROWS[key].setup, 8] = {UCR: {0: time}, BASELINE: {0: 1.0}}
-                self.assertEqual(last_row(baseline.table(results, [key], "old"))[-1], reached)
+                self.assertEqual(last_row(baseline.table(results, [key], "old"))[-1], cell)
 
     def test_a_run_counts_only_if_both_ranks_report_and_shared_memory_carried_it(self) -> None:
         lanes = "self=900 mm=30 cma=20 rc=0 ud=0 tcp=900"

@@ -108,7 +108,7 @@ impl Layout {
     #[inline]
     pub fn buffers(self, memory: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
         let step = if self.stride == 0 { memory.len() } else { self.stride };
-        memory.chunks_mut(step).map(move |buffer| &mut buffer[..self.size])
+        memory.chunks_exact_mut(step).map(move |buffer| &mut buffer[..self.size])
     }
 }
 

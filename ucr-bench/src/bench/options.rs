@@ -138,8 +138,8 @@ pub struct Options {
     #[arg(short = 'W', long, value_name = "N", default_value_t = 64)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=1 << 20))]
     pub window_size: usize,
-    /// Whether the messages of a window share one buffer; -c and get_bw imply multiple [default:
-    /// single, and multiple for put_bw]
+    /// Whether the messages of a window share one buffer; -c, --touch and get_bw imply multiple
+    /// [default: single, and multiple for put_bw]
     #[arg(short, long, value_name = "MODE", ignore_case = true)]
     buffer_num: Option<Buffers>,
     /// Check every byte against a pattern that changes with each message
@@ -148,7 +148,7 @@ pub struct Options {
     /// Varies the pattern of -c; ranks with different seeds fail the check
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
-    /// Write the send buffers and read the receive buffers in each iteration
+    /// Write every byte of each message before it is sent, and read every byte that is received
     #[arg(long)]
     pub touch: bool,
     /// Buffers in ordinary memory, or in the library's shared heap
@@ -328,10 +328,11 @@ impl Options {
         Duration::from_secs_f64(self.quiet_time.unwrap_or(0.03))
     }
 
-    /// A buffer that many messages overwrite cannot be checked, nor be lent to many gets.
+    /// In a buffer that many messages share, only the last could be touched or checked. Nor can it be
+    /// lent to many gets.
     pub fn buffers(&self) -> Buffers {
         match (self.test, self.buffer_num) {
-            _ if self.validation => Buffers::Multiple,
+            _ if self.validation || self.touch => Buffers::Multiple,
             (Test::GetBw, _) | (Test::PutBw, None) => Buffers::Multiple,
             (_, chosen) => chosen.unwrap_or(Buffers::Single),
         }

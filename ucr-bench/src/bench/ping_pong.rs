@@ -1,6 +1,6 @@
 //! Round trips: `latency` and `am_latency`.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::rc::Rc;
 
 use super::payload::Stamp;
@@ -17,18 +17,33 @@ pub fn tagged(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
 
 pub fn active(run: &Run, partner: &Partner, size: usize) -> Result<Timing> {
     let (worker, peer) = (run.worker(), &partner.endpoint);
-    let inbox = Rc::new(RefCell::new(None));
+    let inbox = Rc::new(Cell::new(None));
     let delivery = Rc::clone(&inbox);
-    worker.on_active_message(PING_HANDLER, move |message| *delivery.borrow_mut() = Some(message));
+    worker.on_active_message(PING_HANDLER, move |message| delivery.set(Some(message)));
     let closed = peer.closed();
-    let recv = |target: &mut [u8]| {
-        worker.progress_until(None, || inbox.borrow().is_some() || closed.is_done())?;
-        match inbox.take() {
-            Some(message) => Ok(message.recv(target)?.len),
-            None => peer.status().map(|()| 0),
-        }
-    };
-    round_trips(run, partner, size, |source| peer.send_active(PING_HANDLER, &[], source), recv)
+    round_trips(
+        run,
+        partner,
+        size,
+        #[inline(always)]
+        |source| peer.send_active(PING_HANDLER, &[], source),
+        #[inline(always)]
+        |target| {
+            let mut message = None;
+            worker.progress_until(
+                None,
+                #[inline(always)]
+                || {
+                    message = message.take().or_else(|| inbox.take());
+                    message.is_some() || closed.is_done()
+                },
+            )?;
+            match message {
+                Some(message) => Ok(message.recv(target)?.len),
+                None => peer.status().map(|()| 0),
+            }
+        },
+    )
 }
 
 /// `recv` returns the length that arrived.

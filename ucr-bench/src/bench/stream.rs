@@ -125,7 +125,7 @@ impl<'a> Receiver<'a> {
                 let buffers = layout.buffers(memory);
                 worker.scope(|scope| {
                     let mut requests = recycle(take(spare));
-                    requests.extend(buffers.map(|buffer| scope.irecv(data, buffer)));
+                    requests.extend(buffers.map(move |buffer| scope.irecv(data, buffer)));
                     meanwhile()?;
                     for request in requests.drain(..) {
                         payload.expect_len(request.wait().0?.len, layout.size);

@@ -1,6 +1,7 @@
 //! Requests as futures, and the descriptor that an event loop waits on.
 
 use std::cell::Cell;
+use std::os::fd::AsRawFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -167,5 +168,30 @@ fn another_thread_wakes_a_sleeping_worker() {
             if third.0.load(SeqCst) { Poll::Ready(7) } else { Poll::Pending }
         });
         assert_eq!(worker.block_on(woken).unwrap(), 7);
+    });
+}
+
+#[test]
+fn a_busy_socket_that_has_left_the_poller_is_back_when_the_worker_is_armed() {
+    ranks(Lane::Tcp, 2).run(|rank| {
+        let pair = Pair::join(rank);
+        let (worker, peer) = (&pair.worker, &pair.peer);
+        let listing = format!("/proc/self/fdinfo/{}", worker.as_raw_fd());
+        let polled = || std::fs::read_to_string(&listing).unwrap().matches("tfd:").count();
+        let settle = || while worker.progress().unwrap() || !worker.arm().unwrap() {};
+        settle();
+        let all = polled();
+        for round in 0..1000_u32 {
+            peer.send(1, &[round]).unwrap();
+            let answer = worker.irecv(Match::tag(1), Vec::<u32>::with_capacity(1));
+            while !answer.is_done() {
+                worker.progress().unwrap();
+            }
+            assert_eq!(answer.wait().1, [round]);
+        }
+        assert_eq!(polled(), all - 1);
+        settle();
+        assert_eq!(polled(), all);
+        rank.barrier();
     });
 }

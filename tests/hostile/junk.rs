@@ -158,7 +158,7 @@ fn nothing_passes_without_the_secret() {
     }
 }
 
-pub const WIRE_VERSION: u8 = 8;
+pub const WIRE_VERSION: u8 = 9;
 
 pub fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
     [&[body.len() as u8, 0, 0, 0, kind, 0, 0, 0][..], b"ucrW", &[version, 0, 0, 0], body].concat()
@@ -168,22 +168,22 @@ pub fn handshake(kind: u8, version: u8, body: &[u8]) -> Vec<u8> {
 fn another_version_is_an_error_that_names_both() {
     let assert_names_both = |error: ucr::Error, own: u8| {
         let text = error.to_string();
-        assert!(text.contains("version 9") && text.contains(&format!("version {own}")), "{text}");
+        assert!(text.contains("version 99") && text.contains(&format!("version {own}")), "{text}");
     };
     alone("tcp").env("UCR_TCP_PORT_RANGE", "7000-7001").run(|rank| {
         let member = Member::join(rank);
-        assert_names_both(forge(member.worker.address(), |bytes| bytes[4] = 9).unwrap_err(), 1);
+        assert_names_both(forge(member.worker.address(), |bytes| bytes[4] = 99).unwrap_err(), 1);
 
         // A later release that dials learns this one's version.
         let mut socket = dial(&own_listeners()[0]);
-        socket.write_all(&handshake(128, 9, &[0; 32])).unwrap();
+        socket.write_all(&handshake(128, 99, &[0; 32])).unwrap();
         assert_eq!(answer(&member, socket), handshake(136, WIRE_VERSION, &[]));
 
         let address = Context::new().unwrap().worker().unwrap().address().clone();
         let later_release = std::net::TcpListener::bind("127.0.0.1:7001").unwrap();
         let peer = member.worker.connect(&address).unwrap();
         let (mut socket, _) = later_release.accept().unwrap();
-        socket.write_all(&handshake(136, 9, &[])).unwrap();
+        socket.write_all(&handshake(136, 99, &[])).unwrap();
         assert_names_both(peer.connected().wait().0.unwrap_err(), WIRE_VERSION);
     });
 }

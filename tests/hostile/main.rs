@@ -20,6 +20,7 @@ mod guest;
 mod handles;
 mod heap;
 mod identity;
+mod in_flight;
 mod junk;
 mod limits;
 mod network;

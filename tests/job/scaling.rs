@@ -30,7 +30,9 @@ fn a_rank_holds_descriptors_only_for_the_ranks_that_it_talks_to() {
 
             let start = Instant::now();
             job.barrier().unwrap();
-            let neighbours = 2 * size.ilog2() as usize - 1;
+            // Where the ranks outnumber the CPUs, short data passes through rank 0.
+            let neighbours =
+                if rank.index() == 0 { size - 1 } else { 2 * size.ilog2() as usize - 1 };
             assert!(measure("barrier", start, &job) - joined <= 2 * neighbours);
 
             let start = Instant::now();

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 /// The modules that state the order of their own modules.
 const ORDERED: [&[&str]; 3] = [&["proto"], &["proto", "tag"], &["proto", "rma"]];
-/// All of `ucr_transports` that is a contract, or plain copying.
-const CONTRACTS: [&str; 4] = ["bulk", "copy", "frame", "lane"];
+/// All of `ucr_transports` that is a contract, plain copying, or a hint to the compiler.
+const CONTRACTS: [&str; 5] = ["bulk", "copy", "frame", "hint", "lane"];
 /// Modules of this crate and of others that read clocks or sockets, and their types.
 const FORBIDDEN: [&str; 12] = [
     "engine",

@@ -108,17 +108,22 @@ impl Channel {
         if alone && self.flush() { Sent::Gone } else { Sent::Buffered }
     }
 
-    /// Sends a small frame with a descriptor. False, and nothing sent, if it cannot go at once.
-    pub fn send_file(&mut self, header: Header, payload: &[u8], file: BorrowedFd) -> bool {
+    /// Sends a small frame with a descriptor. If it cannot go at once, nothing is sent.
+    pub fn send_file(
+        &mut self,
+        header: Header,
+        payload: &[u8],
+        file: BorrowedFd,
+    ) -> Result<(), Errno> {
         if !self.local || !self.flush() {
-            return false;
+            return Err(Errno::AGAIN);
         }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file]);
         control.push(SendAncillaryMessage::ScmRights(&files));
         let frame = [&header.encode(payload.len() as u32), payload].concat();
         let sent = net::sendmsg(&self.socket, &[IoSlice::new(&frame)], &mut control, NO_SIGNAL);
-        sent.map(|count| self.backlog.extend_from_slice(&frame[count..])).is_ok()
+        sent.map(|count| self.backlog.extend_from_slice(&frame[count..]))
     }
 
     /// The descriptor of the frame just received. `None` if this process had no room for it.

@@ -1,5 +1,9 @@
 //! Copying payloads.
 
+use crate::hint::unlikely;
+
+const LINE_BYTES: usize = 64;
+
 /// Copies `len` bytes. Short copies are inlined, since calling `memcpy` costs more than they do.
 ///
 /// # Safety
@@ -9,7 +13,7 @@ pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
     // SAFETY: each arm stays within `len` bytes, which the caller vouches for.
     unsafe {
         if len <= 16 {
-            if len >= 8 {
+            if !unlikely(len < 8) {
                 copy_ends::<8>(source, target, len);
             } else if len >= 4 {
                 copy_ends::<4>(source, target, len);
@@ -35,6 +39,49 @@ unsafe fn copy_ends<const N: usize>(source: *const u8, target: *mut u8, len: usi
         std::ptr::copy_nonoverlapping(source, target, N);
         std::ptr::copy_nonoverlapping(source.add(len - N), target.add(len - N), N);
     }
+}
+
+/// Copies `source` with stores that leave its whole cache lines in no cache, where the CPU has those.
+/// They are ordered before whatever this thread stores afterwards.
+///
+/// # Safety
+/// `target` must be writable for `source`, and not overlap it.
+pub unsafe fn copy_past_cache(source: &[u8], target: *mut u8) {
+    let (head, rest) = source.split_at(target.align_offset(LINE_BYTES).min(source.len()));
+    let (lines, tail) = rest.as_chunks::<LINE_BYTES>();
+    // SAFETY: the three parts lie end to end within `source.len()` bytes, and the lines are aligned.
+    unsafe {
+        copy(head.as_ptr(), target, head.len());
+        copy(tail.as_ptr(), target.add(source.len() - tail.len()), tail.len());
+        stream_lines(lines, target.add(head.len()));
+    }
+}
+
+/// # Safety
+/// `target` must be writable for `lines`, and aligned like a cache line unless there are none.
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream_lines(lines: &[[u8; LINE_BYTES]], target: *mut u8) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    for (index, line) in lines.iter().enumerate() {
+        let (from, to) = (line.as_ptr().cast::<__m128i>(), target.wrapping_add(index * LINE_BYTES));
+        for part in 0..LINE_BYTES / size_of::<__m128i>() {
+            // SAFETY: both lie within their lines, and the fence comes before any other access.
+            unsafe {
+                _mm_stream_si128(to.cast::<__m128i>().add(part), _mm_loadu_si128(from.add(part)))
+            };
+        }
+    }
+    // SAFETY: every x86-64 CPU has SSE.
+    unsafe { _mm_sfence() };
+}
+
+/// # Safety
+/// `target` must be writable for `lines`.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn stream_lines(lines: &[[u8; LINE_BYTES]], target: *mut u8) {
+    // SAFETY: passed on to the caller.
+    unsafe { copy(lines.as_ptr().cast(), target, size_of_val(lines)) };
 }
 
 /// Copies `len` bytes that another thread may be changing, or holds a `&mut` to, as another process
@@ -83,10 +130,17 @@ mod tests {
     fn every_length_is_copied_exactly() {
         let source: Vec<u8> = (0..9000).map(|at| (at % 251) as u8 + 1).collect();
         for len in (0..1100).chain([4095, 4096, 8191]) {
-            for skew in [0, 1, 63] {
+            for (skew, bypasses) in [0, 1, 63].into_iter().flat_map(|it| [(it, false), (it, true)])
+            {
                 let mut target = vec![0; len + 128];
                 // SAFETY: both vectors hold at least `skew + len` bytes.
-                unsafe { super::copy(source.as_ptr(), target.as_mut_ptr().add(skew), len) };
+                unsafe {
+                    let place = target.as_mut_ptr().add(skew);
+                    match bypasses {
+                        true => super::copy_past_cache(&source[..len], place),
+                        false => super::copy(source.as_ptr(), place, len),
+                    }
+                }
                 assert_eq!(target[skew..skew + len], source[..len]);
                 assert!(target[..skew].iter().chain(&target[skew + len..]).all(|&byte| byte == 0));
             }

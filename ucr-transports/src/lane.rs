@@ -194,6 +194,9 @@ pub trait Lane: Any + Send {
         false
     }
 
+    /// Says whether the poller has to report that socket. If not, the caller fetches unasked.
+    fn set_polled(&mut self, _: bool) {}
+
     /// Makes a new frame wake the poller, and with `for_room` freed room too. Look once more after it.
     fn arm(&mut self, _for_room: bool) -> Armed {
         Armed::Surely
@@ -322,6 +325,18 @@ impl AnyLane {
         matches!(self, Self::Inlined(lane) if lane.segment.awaits_reply())
     }
 
+    /// Whether the frame just read came in that cache line, and none is [queued](Self::has_queued).
+    #[inline(always)]
+    pub fn has_read_last_answer(&self) -> bool {
+        matches!(self, Self::Inlined(lane) if lane.segment.has_read_reply() && !lane.has_queued())
+    }
+
+    /// Whether shared memory has a frame elsewhere than in that cache line, which it leaves alone.
+    #[inline(always)]
+    pub fn has_queued(&self) -> bool {
+        matches!(self, Self::Inlined(lane) if lane.has_queued())
+    }
+
     /// Whether the program has long been answering each of the peer's messages with one, so that a
     /// receive which it posts now will be waited for.
     #[inline(always)]
@@ -335,6 +350,14 @@ impl AnyLane {
     pub fn expect_answer(&self) {
         if let Self::Inlined(lane) = self {
             lane.segment.expect_reply();
+        }
+    }
+
+    /// Hints that the next frame is probably the first of many.
+    #[inline(always)]
+    pub fn expect_frames(&self) {
+        if let Self::Inlined(lane) = self {
+            lane.segment.expect_frames();
         }
     }
 

@@ -10,6 +10,7 @@ pub mod copy;
 pub mod deframer;
 pub mod frame;
 pub mod heap;
+pub mod hint;
 pub mod lane;
 pub mod logging;
 pub mod mm;

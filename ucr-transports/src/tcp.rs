@@ -20,6 +20,8 @@ pub struct SocketLane {
     token: u64,
     /// The poller reports when the socket has room.
     watches_writes: bool,
+    /// The socket is in the poller, as it always is while that watches for room.
+    is_polled: bool,
     unwatched: Option<io::Error>,
     silence: RefCell<Silence>,
 }
@@ -33,6 +35,7 @@ impl SocketLane {
             poller,
             token,
             watches_writes: false,
+            is_polled: true,
             unwatched,
             silence: RefCell::default(),
         }
@@ -63,6 +66,9 @@ impl Lane for SocketLane {
 
     fn end_round(&mut self, refused: bool) {
         let wanted = refused || self.channel.has_backlog();
+        if wanted {
+            self.set_polled(true);
+        }
         if std::mem::replace(&mut self.watches_writes, wanted) != wanted
             && let Err(error) = self.poller.modify(self.channel.socket(), self.token, wanted)
         {
@@ -102,6 +108,18 @@ impl Lane for SocketLane {
 
     fn is_on_socket(&self) -> bool {
         true
+    }
+
+    fn set_polled(&mut self, is_polled: bool) {
+        let is_polled = is_polled || self.watches_writes;
+        match (std::mem::replace(&mut self.is_polled, is_polled), is_polled) {
+            (true, false) => self.poller.remove(self.channel.socket()),
+            (false, true) => {
+                let added = self.poller.add(self.channel.socket(), self.token, false);
+                self.unwatched = self.unwatched.take().or(added.err());
+            }
+            _ => {}
+        }
     }
 
     fn stop(&mut self) {

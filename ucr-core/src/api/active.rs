@@ -144,6 +144,7 @@ impl fmt::Debug for ActiveMessage {
 
 impl Worker {
     /// Runs the handler for a message, or leaves that with the worker until the handler is free.
+    #[inline(always)]
     pub(super) fn dispatch(&self, arrival: Arrival) {
         let id = arrival.received().tag as u16;
         let slot = self.shared.handlers.borrow_mut().slot(id);
@@ -152,11 +153,14 @@ impl Worker {
                 let _running = Running(self, &slot, id);
                 handler(ActiveMessage { message: Message::new(self, arrival) });
             }
-            _ => {
-                slot.is_awaited.set(true);
-                _ = self.inspect().map(|mut engine| engine.node.park_active(arrival));
-            }
+            _ => self.park(&slot, arrival),
         }
+    }
+
+    #[cold]
+    fn park(&self, slot: &Slot, arrival: Arrival) {
+        slot.is_awaited.set(true);
+        _ = self.inspect().map(|mut engine| engine.node.park_active(arrival));
     }
 
     #[cold]
@@ -192,7 +196,7 @@ pub(super) fn envelope(id: u16, header: &[u8]) -> Result<Envelope<'_>> {
 
 impl Endpoint {
     /// Sends an active message to the peer's handler for `id`. The header has at most 1024 bytes.
-    #[inline]
+    #[inline(always)]
     pub fn send_active<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<()> {
         self.send_bytes(&envelope(id, header)?, buffer::as_bytes(payload), None)
     }

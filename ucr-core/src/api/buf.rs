@@ -20,8 +20,9 @@ const INHERITED: &str =
 /// every `Buf` of the context, but ucr gives them no way to write one. Any other peer gets a copy
 /// of what is sent.
 ///
-/// On `rc` a `Buf` is registered with a device once, and stays so until it is dropped. Until then, a
-/// peer that has been sent a part of it by RDMA holds a key that reads all of it.
+/// On `rc` a `Buf` is registered with a device at its first transfer, and stays so while the limit on
+/// locked memory leaves room. Meanwhile a peer that has been sent a part of it by RDMA holds a key that
+/// reads all of it.
 ///
 /// A `Buf` of up to 64 KiB is ordinary memory, since a message of that size is copied anyway. The
 /// pages of a larger one go back to the system when it is dropped, apart from 32 MiB that the context

@@ -22,7 +22,7 @@ use crate::wireup::listeners::Client;
 /// Clients that wait for an accept take at most an eighth of the process's descriptors, and further
 /// ones wait in the kernel. Handshakes take at most a quarter. When those are used up, the client that
 /// has been silent longest loses its socket. One that is only slow comes back by itself. Otherwise
-/// its endpoint fails after ten seconds, with [`Resource`](ErrorKind::Resource).
+/// its endpoint fails after `UCR_CONNECT_TIMEOUT`, with [`Resource`](ErrorKind::Resource).
 ///
 /// ```
 /// # use ucr_core as ucr;

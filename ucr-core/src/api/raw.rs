@@ -81,7 +81,10 @@ impl Worker {
         callback: impl FnOnce(Result<Received>) + 'static,
     ) -> RawRequest {
         // SAFETY: passed on to the caller.
-        self.call_back(self.post((0, false), filter, unsafe { Memory::new(buffer, len) }), callback)
+        self.call_back(
+            self.post((0, false), self.space, filter, unsafe { Memory::new(buffer, len) }),
+            callback,
+        )
     }
 
     /// Does for a raw operation of this worker what [`Request::cancel`](crate::Request::cancel) does.

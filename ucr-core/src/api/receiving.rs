@@ -22,10 +22,11 @@ impl Worker {
     pub(super) fn post(
         &self,
         scope: (u32, bool),
+        space: Space,
         filter: Match,
         memory: Memory,
     ) -> Result<Started> {
-        Ok(self.enter()?.receive(scope, self.space, filter, memory))
+        Ok(self.enter()?.receive(scope, space, filter, memory))
     }
 
     #[inline(always)]
@@ -123,7 +124,7 @@ impl Worker {
         unsafe {
             Request::receive(
                 self,
-                (0, filter),
+                (None, filter),
                 buffer,
                 Finish::with(filled),
                 #[inline(always)]

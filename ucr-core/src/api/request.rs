@@ -82,11 +82,11 @@ pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
 struct Matched<T> {
     /// Always a `Received`. Naming that type would make the requests of sends larger.
     info: T,
-    /// As in `Op::age`.
-    age: Cell<u64>,
     /// In the request's buffer.
     bytes: *const u8,
     shared: Rc<Shared>,
+    /// As in `Op::age`.
+    age: Cell<u64>,
 }
 
 impl<T> Matched<T> {
@@ -103,14 +103,23 @@ enum State<T, B> {
     Done(T),
     /// It has no entry in the worker.
     Matched(Matched<T>),
-    Failed(Error),
+    /// Without an error, the result and the buffer have been handed out. A fifth state would make the
+    /// choice among them an indirect jump.
+    Over(Option<Error>),
     Pending {
         worker: Worker,
         id: OpId,
         finish: Finish<T, B>,
     },
-    /// The result and the buffer have been handed out.
-    Spent,
+}
+
+impl<T, B> State<T, B> {
+    const SPENT: Self = Self::Over(None);
+
+    #[inline(always)]
+    fn failed(error: Error) -> Self {
+        Self::Over(Some(error))
+    }
 }
 
 /// An operation in flight. It ends with a `Result<T>`, and gives its buffer `B` back either way.
@@ -132,7 +141,7 @@ enum State<T, B> {
 #[must_use = "a request that is dropped is cancelled if it is a receive, and otherwise leaves its error to a flush"]
 pub struct Request<T, B = ()> {
     state: State<T, B>,
-    /// Initialized unless `Spent`. The wrapper stops a move from asserting that `B`'s bytes are
+    /// Initialized unless `SPENT`. The wrapper stops a move from asserting that `B`'s bytes are
     /// unaliased, as moving a `Box` or a reference otherwise would.
     buffer: MaybeUninit<B>,
 }
@@ -143,7 +152,7 @@ impl<T, B> Unpin for Request<T, B> {}
 impl<T, B> Request<T, B> {
     #[inline(always)]
     pub(crate) fn failed(error: Error, buffer: B) -> Self {
-        Self { state: State::Failed(error), buffer: MaybeUninit::new(buffer) }
+        Self { state: State::failed(error), buffer: MaybeUninit::new(buffer) }
     }
 
     /// Starts an operation on `buffer`. `start` may point it at the bytes that `B` points to.
@@ -171,9 +180,9 @@ impl<T, B> Request<T, B> {
             }
             Ok(Started::Done(info, _)) => {
                 let (result, buffer) = finish.apply(buffer, Outcome::plain(info), worker);
-                Self { state: result.map_or_else(State::Failed, State::Done), buffer }
+                Self { state: result.map_or_else(State::failed, State::Done), buffer }
             }
-            Err(error) => Self { state: State::Failed(error), buffer },
+            Err(error) => Self { state: State::failed(error), buffer },
         }
     }
 
@@ -205,16 +214,16 @@ impl<T, B> Request<T, B> {
     pub fn wait(self) -> (Result<T>, B) {
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and the request is not dropped. The buffer is initialized
-        // unless `Spent`. Moving the state out whole would keep it from living in registers.
+        // unless `SPENT`. Moving the state out whole would keep it from living in registers.
         unsafe {
             let buffer = ptr::read(&this.buffer);
             let result = match &this.state {
                 State::Done(value) => Ok(ptr::read(value)),
                 State::Matched(matched) => {
                     drop(ptr::read(&matched.shared));
-                    Ok(ptr::read(&matched.info))
+                    Ok(mem::transmute_copy(&matched.received().copied()))
                 }
-                State::Failed(error) => Err(seen(ptr::read(error))),
+                State::Over(error) => Err(seen(ptr::read(error))),
                 State::Pending { worker, id, finish } => {
                     let (worker, finish) = (ptr::read(worker), ptr::read(finish));
                     match finish.plain(&worker, *id) {
@@ -226,7 +235,6 @@ impl<T, B> Request<T, B> {
                         },
                     }
                 }
-                State::Spent => panic!("the request has already given its result"),
             };
             (result, buffer.assume_init())
         }
@@ -276,11 +284,11 @@ impl<T, B> Request<T, B> {
     #[inline(always)]
     fn take(&mut self) -> Option<(Result<T>, B)> {
         let buffer = mem::replace(&mut self.buffer, MaybeUninit::uninit());
-        let (result, buffer) = match mem::replace(&mut self.state, State::Spent) {
-            State::Spent => return None,
+        let (result, buffer) = match mem::replace(&mut self.state, State::SPENT) {
+            State::Over(None) => return None,
             State::Done(value) => (Ok(value), buffer),
             State::Matched(matched) => (Ok(matched.info), buffer),
-            State::Failed(error) => (Err(error), buffer),
+            State::Over(Some(error)) => (Err(error), buffer),
             State::Pending { worker, id, finish } => match worker
                 .release_plain(id)
                 .map_or_else(|| worker.release(id), |info| Ok(Outcome::plain(info)))
@@ -293,7 +301,7 @@ impl<T, B> Request<T, B> {
                 }
             },
         };
-        // SAFETY: it was initialized, and `Spent` keeps it from being read again.
+        // SAFETY: it was initialized, and `SPENT` keeps it from being read again.
         Some((result, unsafe { buffer.assume_init() }))
     }
 
@@ -312,7 +320,7 @@ impl<T, B> Request<T, B> {
         if !self.is_pending() {
             return;
         }
-        let State::Pending { worker, id, .. } = mem::replace(&mut self.state, State::Spent) else {
+        let State::Pending { worker, id, .. } = mem::replace(&mut self.state, State::SPENT) else {
             return;
         };
         let parked = mem::needs_drop::<B>().then(|| {
@@ -356,16 +364,16 @@ impl<T> Request<T> {
 impl Request<()> {
     /// Takes the request apart: its operation if that is in flight, or else its result.
     pub(super) fn into_operation(mut self) -> Result<Option<(Worker, OpId)>> {
-        match mem::replace(&mut self.state, State::Spent) {
+        match mem::replace(&mut self.state, State::SPENT) {
             State::Pending { worker, id, .. } => Ok(Some((worker, id))),
-            State::Failed(error) => Err(error.seen()),
+            State::Over(Some(error)) => Err(error.seen()),
             _ => Ok(None),
         }
     }
 }
 
 impl<B> Request<Received, B> {
-    /// Starts a receive into the `room` of `buffer`, for the scope at `depth` or for none at 0.
+    /// Starts a receive into the `room` of `buffer`, for the `scope` at that depth or for none.
     ///
     /// If it matches at once, `filled` tells the buffer the message's length and returns bytes that
     /// start with the message, or leaves all that to `finish`.
@@ -375,7 +383,7 @@ impl<B> Request<Received, B> {
     #[inline(always)]
     pub(super) unsafe fn receive(
         worker: &Worker,
-        (depth, filter): (u32, Match),
+        (scope, filter): (Option<u32>, Match),
         buffer: B,
         finish: Finish<Received, B>,
         room: impl FnOnce(&mut B) -> *mut [u8],
@@ -388,19 +396,22 @@ impl<B> Request<Received, B> {
         // SAFETY: passed on to the caller.
         let memory = || unsafe { Memory::new(room.cast(), room.len()) };
         let pending = |id| State::Pending { worker: worker.clone(), id, finish };
-        let state = match worker.post((depth, depth == 0), filter, memory()) {
-            Ok(Started::Done(info, age)) => match filled(lent, info.len).map(<[u8]>::as_ptr) {
-                Some(bytes) => {
-                    let age = Cell::new(if worker.space == Space::User { age } else { 0 });
-                    State::Matched(Matched { info, age, bytes, shared: worker.shared.clone() })
-                }
-                None => {
-                    worker.finished(info.copied(), memory()).map_or_else(State::Failed, pending)
-                }
-            },
-            Ok(Started::Pending(id)) => pending(id),
-            Err(error) => State::Failed(error),
-        };
+        // Only the library's own handles are in another space, and those have no scopes.
+        let space = if scope.is_some() { Space::User } else { worker.space };
+        let state =
+            match worker.post((scope.unwrap_or(0), scope.is_none()), space, filter, memory()) {
+                Ok(Started::Done(info, age)) => match filled(lent, info.len).map(<[u8]>::as_ptr) {
+                    Some(bytes) => {
+                        let age = Cell::new(if space == Space::User { age } else { 0 });
+                        State::Matched(Matched { info, bytes, shared: worker.shared.clone(), age })
+                    }
+                    None => {
+                        worker.finished(info.copied(), memory()).map_or_else(State::failed, pending)
+                    }
+                },
+                Ok(Started::Pending(id)) => pending(id),
+                Err(error) => State::failed(error),
+            };
         Self { state, buffer }
     }
 }
@@ -455,9 +466,9 @@ impl<T, B> fmt::Debug for Request<T, B> {
     }
 }
 
-/// Being cold spares the usual states of a request a jump table.
+/// The error of a request that is over.
 #[cold]
 #[inline(never)]
-fn seen(error: Error) -> Error {
-    error.seen()
+fn seen(error: Option<Error>) -> Error {
+    error.expect("the request has already given its result").seen()
 }

@@ -198,7 +198,7 @@ impl<'scope> Scope<'scope, '_> {
         unsafe {
             Request::receive(
                 &self.worker,
-                (self.depth, filter),
+                (Some(self.depth), filter),
                 buffer,
                 Finish::MESSAGE,
                 #[inline(always)]

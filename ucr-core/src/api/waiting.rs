@@ -18,6 +18,8 @@ const TURNS_PER_SPIN: u32 = 256;
 const SPIN_FOR: Duration = Duration::from_micros(20);
 /// Being woken takes tens of microseconds, which this keeps small beside the wait itself.
 const YIELD_FOR: Duration = Duration::from_millis(1);
+/// Where ranks take turns on a CPU, a wait yields for [`YIELD_FOR`] times their number, divided by this.
+const RANKS_PER_YIELD_FOR: u16 = 2;
 /// A yield that takes this long has let another thread run.
 const SWITCH: Duration = Duration::from_nanos(1500);
 /// After a yield that gave a whole time slice away, some waits sleep instead, since a sleeper gets the
@@ -32,6 +34,21 @@ pub struct Patience {
     no_yield: u8,
     /// What `no_yield` was last set to, less one for each quick yield since.
     penalty: u8,
+    /// How many ranks of its job are known to take turns on this CPU, or 0.
+    ranks_per_cpu: u16,
+}
+
+impl Patience {
+    pub fn among(self, ranks_per_cpu: usize) -> Self {
+        Self { ranks_per_cpu: ranks_per_cpu.try_into().unwrap_or(u16::MAX), ..self }
+    }
+
+    /// How long a wait yields before it sleeps. A yield that takes as long has given a time slice away.
+    /// Where many ranks take turns, one round of their own yields may last longer than [`YIELD_FOR`].
+    fn yield_for(self) -> Duration {
+        let rounds = if self.crowded { self.ranks_per_cpu / RANKS_PER_YIELD_FOR } else { 0 };
+        YIELD_FOR * u32::from(rounds.max(1))
+    }
 }
 
 #[cold]
@@ -83,10 +100,10 @@ impl Worker {
     pub fn progress_until(
         &self,
         deadline: Option<Instant>,
-        mut done: impl FnMut() -> bool,
+        done: impl FnMut() -> bool,
     ) -> Result<()> {
         self.context().check_fork()?;
-        self.wait(Awaited::Condition(&"progress_until"), deadline, Callbacks::Run, &mut done)
+        self.wait(Awaited::Condition(&"progress_until"), deadline, Callbacks::Run, done)
     }
 
     /// Progresses until an operation is done.
@@ -152,7 +169,14 @@ impl Worker {
         if done() {
             return Ok(());
         } else if !self.shared.patience.get().crowded {
-            self.turn((callbacks, deadline), Engine::spin_and_progress)?;
+            self.turn(
+                (callbacks, deadline),
+                #[inline(always)]
+                |engine| engine.spin_and_progress(),
+            )?;
+            if done() {
+                return Ok(());
+            }
         }
         let mut long = None;
         loop {
@@ -178,13 +202,14 @@ impl Worker {
     fn yield_since(&self, since: Instant) -> (Instant, Patience) {
         std::thread::yield_now();
         let now = Instant::now();
-        let (is_slice, penalty) = (now - since >= YIELD_FOR, self.shared.patience.get().penalty);
+        let before = Patience { crowded: now - since >= SWITCH, ..self.shared.patience.get() };
+        let is_slice = now - since >= before.yield_for();
         let penalty = match is_slice {
-            true => (2 * penalty).clamp(2, WAITS_WITHOUT_YIELD),
-            false => penalty.saturating_sub(1),
+            true => (2 * before.penalty).clamp(2, WAITS_WITHOUT_YIELD),
+            false => before.penalty.saturating_sub(1),
         };
         let no_yield = if is_slice { penalty } else { 0 };
-        let patience = Patience { crowded: now - since >= SWITCH, no_yield, penalty };
+        let patience = Patience { no_yield, penalty, ..before };
         self.shared.patience.set(patience);
         (now, patience)
     }
@@ -229,7 +254,7 @@ impl Worker {
         *idle_since = None;
         patience.no_yield = patience.no_yield.saturating_sub(1);
         self.shared.patience.set(patience);
-        while patience.no_yield == 0 && now - since < YIELD_FOR {
+        while patience.no_yield == 0 && now - since < patience.yield_for() {
             left(now)?;
             (now, patience) = self.yield_since(now);
             if self.turn((callbacks, deadline), |engine| {

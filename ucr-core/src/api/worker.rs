@@ -184,11 +184,12 @@ impl Worker {
     pub(crate) fn join_job<'a>(
         &self,
         ranks: &Arc<Ranks>,
-        is_crowded: bool,
+        ranks_per_cpu: usize,
         addresses: impl Iterator<Item = &'a Arc<Address>>,
     ) -> Result<()> {
         let Engine { connector, node, .. } = &mut *self.enter()?;
-        node.join_job(ranks, is_crowded);
+        node.join_job(ranks, ranks_per_cpu > 1);
+        self.shared.patience.update(|patience| patience.among(ranks_per_cpu));
         addresses.for_each(|address| connector.note_address(node, address));
         Ok(())
     }

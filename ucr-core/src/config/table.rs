@@ -93,8 +93,9 @@ settings! {
     tcp_advertise: Vec<SocketAddr> = g::advertised,
     "UCR_TCP_ADVERTISE" = "",
     "up to 8 IP addresses, each with or without a port, such as 192.0.2.7 or 192.0.2.7:8000",
-    "Addresses that are forwarded to this host, which workers advertise before its own. A port \
-     stands for the first of `UCR_TCP_PORT_RANGE`, and those after it for the others.";
+    "Outside addresses that are forwarded to this host. Workers advertise them before the host's \
+     own. A port given here maps to the first port of `UCR_TCP_PORT_RANGE`, the next port to the \
+     second, and so on.";
 
     socket_dir: Option<PathBuf> = g::text,
     "UCR_SOCKET_DIR" = "",
@@ -105,35 +106,37 @@ settings! {
     rndv_thresh: Thresholds = g::thresholds,
     "UCR_RNDV_THRESH" = "auto",
     "a size such as 8192, 64k or 1M, inf, or auto; or two, as in intra:32k,inter:auto",
-    "Messages from this size wait for the matching receive. `intra:` is for shared memory, and \
-     `inter:` for the network lanes.";
+    "A message of this size or more waits at the sender for its matching receive. `intra:` is for \
+     shared memory, and `inter:` for the network lanes.";
 
     adaptive: bool = g::switch,
     "UCR_ADAPTIVE" = "y",
     SWITCH,
-    "Choose between cma and the shared-memory copy by observed speed, not by rank alone.";
+    "Time both cma and the shared-memory copy for large messages, and use the faster. With n, cma \
+     is used wherever it works.";
 
     eager_limit: usize = g::at_least(256 << 10, g::size),
     "UCR_EAGER_LIMIT" = "16M",
     "a size of at least 256k, or inf",
-    "The bytes of unmatched messages that one sender can make a receiver hold. Beyond it, \
-     payloads wait at the sender.";
+    "How many bytes of unmatched messages a receiver buffers for one sender. Further payloads \
+     wait at the sender.";
 
     unexpected_limit: usize = g::at_least(64, g::size),
     "UCR_UNEXPECTED_LIMIT" = "262144",
     "a number of at least 64, or inf",
-    "How many such waiting messages one sender can announce. Beyond it, sends queue at the sender.";
+    "How many unmatched messages one sender can announce to a receiver while their payloads wait \
+     at the sender. Further sends queue at the sender.";
 
     held_limit: usize = g::at_least(1 << 20, g::size),
     "UCR_HELD_LIMIT" = "256M",
     "a size of at least 1M, or inf",
-    "The bytes of unmatched messages that all senders together can make a worker hold, including \
-     senders that have left.";
+    "How many bytes of unmatched messages a worker buffers for all senders together, including \
+     senders that have disconnected.";
 
     service_thread: bool = g::switch,
     "UCR_SERVICE_THREAD" = "n",
     SWITCH,
-    "Give each context a thread that answers the peers of a worker whose own thread computes.";
+    "Give each context a thread that answers peers while a worker's own thread is computing.";
 
     inspect: bool = g::switch,
     "UCR_INSPECT" = "y",
@@ -144,7 +147,7 @@ settings! {
     peer_timeout: Duration = g::time,
     "UCR_PEER_TIMEOUT" = "30s",
     TIME,
-    "How long a network link may be silently cut before it is an error.";
+    "How long a network link may be silently cut before the peer counts as lost.";
 
     connect_timeout: Duration = g::time,
     "UCR_CONNECT_TIMEOUT" = "10m",
@@ -154,9 +157,9 @@ settings! {
     callback_timeout: Option<Duration> = g::auto(g::time),
     "UCR_CALLBACK_TIMEOUT" = "auto",
     "a time such as 0, 30s or 10m, inf, or auto",
-    "How long a peer on another host that cannot be reached has to call this side instead. `auto` \
-     is 10s for a rank of a job, and 5s for any other peer, or `UCR_CONNECT_TIMEOUT` if that \
-     is less.";
+    "How long to wait for an unreachable peer on another host to connect to this side instead. \
+     `auto` is 10s for a rank of a job and 5s for any other peer, but no more than \
+     `UCR_CONNECT_TIMEOUT`.";
 
     close_timeout: Duration = g::time,
     "UCR_CLOSE_TIMEOUT" = "5s",
@@ -176,8 +179,8 @@ settings! {
     cma_ptracer: bool = g::switch,
     "UCR_CMA_PTRACER" = "n",
     SWITCH,
-    "Let every process of this user trace this one, which allows cma under Yama's ptrace_scope 1 \
-     and weakens the whole process.";
+    "Let every process of this user trace this one. That allows cma under Yama's ptrace_scope 1, \
+     but removes Yama's protection from the whole process.";
 
     log_level: LevelFilter = g::log_level,
     "UCR_LOG_LEVEL" = "warn",
@@ -198,7 +201,8 @@ settings! {
     "UCR_IB_TRAFFIC_CLASS" = "auto",
     "a number from 0 to 255, or auto",
     "The traffic class of RDMA packets; on RoCE v2 it is four times the DSCP, plus the ECN bits. \
-     `auto` is the port's own class or else 106 on RoCE v2, and 0 elsewhere.";
+     On RoCE v2, `auto` is the class configured for the port, or 106 if there is none. Elsewhere \
+     it is 0.";
 
     ib_sl: Option<u8> = g::auto(g::within(0..=15)),
     "UCR_IB_SL" = "auto",
@@ -214,12 +218,13 @@ settings! {
     ib_relaxed_ordering: bool = g::switch_or_try,
     "UCR_IB_RELAXED_ORDERING" = "y",
     SWITCH,
-    "Let devices write messages over PCI in any order. Windows always stay in order.";
+    "Let devices reorder the PCI writes of a message. Writes to one-sided windows always stay in \
+     order.";
 
     max_rails: u8 = g::rails,
     "UCR_MAX_RAILS" = "2",
     "a number, of which 1 to 8 are used",
-    "Over how many pairs of RDMA ports a large message is split.";
+    "The most pairs of RDMA ports over which one large message is split.";
 
     registration_cache: usize = g::size_or_off,
     "UCR_REGISTRATION_CACHE" = "0",
@@ -235,7 +240,7 @@ settings! {
     rc_max_peers: usize = g::size,
     "UCR_RC_MAX_PEERS" = "256",
     "a number, or inf",
-    "How many peers a worker reaches by rc. Further ones get ud.";
+    "The most peers that a worker reaches by rc. Further peers get ud.";
 
     rank: Option<usize> = g::optional(g::number),
     "UCR_RANK" = "",

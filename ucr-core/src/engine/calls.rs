@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
+use ucr_transports::hint::unlikely;
 
 use super::Engine;
 use crate::error::Result;
@@ -20,6 +21,8 @@ pub const LONG_ACCESS_BYTES: usize = 1 << 20;
 /// While receives are in line, one new one in this many looks at the ring. A look at an empty slot
 /// takes its cache line from the sender.
 const POSTS_PER_LOOK: usize = 8;
+/// Every receive of up to this many bytes looks, since such messages are sent faster than received.
+const SHORT_BYTES: usize = 48;
 
 /// Whether a receive waits for its message before it looks at the ring.
 #[derive(Clone, Copy)]
@@ -55,7 +58,7 @@ impl Engine {
     /// Points the turns at the ring of a source that a receive names.
     #[inline(always)]
     fn expect(&mut self, source: PeerId) {
-        if source != self.rings.recent() && source != PeerId::ANY {
+        if unlikely((source != self.rings.recent()) & (source != PeerId::ANY)) {
             self.rings.favour(&mut self.node, source);
         }
     }
@@ -128,9 +131,8 @@ impl Engine {
         filter: Match,
         memory: Memory,
     ) -> Started {
-        let in_line = self.node.in_line(space);
-        if (in_line == 0 || in_line % POSTS_PER_LOOK == POSTS_PER_LOOK - 1)
-            && (!self.pace.is_due() || !may_await && self.look_around_in_passing())
+        if (memory.len() <= SHORT_BYTES || self.is_time_to_look(space))
+            && (!unlikely(self.pace.is_due()) || !may_await && self.look_around_in_passing())
             && let Some(received) = self.read_for(space, filter, &memory, wait)
         {
             return Started::Done(received, self.node.ops().next_age());
@@ -138,8 +140,15 @@ impl Engine {
         Started::Pending(self.node.post(scope, space, filter, memory))
     }
 
+    #[inline(always)]
+    fn is_time_to_look(&self, space: Space) -> bool {
+        let in_line = self.node.in_line(space);
+        in_line == 0 || in_line % POSTS_PER_LOOK == POSTS_PER_LOOK - 1
+    }
+
     /// Looks around for a call that is not a turn. False if that is left to a wait, which also runs
     /// the handlers.
+    #[cold]
     #[inline(never)]
     fn look_around_in_passing(&mut self) -> bool {
         !self.pace.prefers_network() && !self.node.has_news() && {

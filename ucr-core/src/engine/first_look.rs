@@ -6,6 +6,8 @@
 
 /// The delay is counted in these parts of a pause, so that one wait does not change it much.
 const PARTS: u32 = 32;
+/// A whole pause is a third of a short message's way, so the parts that are left over are waited too.
+const CYCLES_PER_PART: u32 = 2;
 /// An answer that takes more pauses than this has been computed, and is not worth timing.
 const MOST_PAUSES: u32 = 24;
 /// What a look that was too early adds at least, where one in time takes one part away. It adds more
@@ -25,6 +27,7 @@ impl FirstLook {
     #[inline(always)]
     pub fn wait(&self) {
         (0..self.pauses()).for_each(|_| std::hint::spin_loop());
+        (0..self.0 % PARTS * CYCLES_PER_PART).for_each(|_| std::hint::black_box(()));
     }
 
     /// Learns that the answer has taken this many looks after the first, each behind one pause.

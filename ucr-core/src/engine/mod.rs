@@ -10,6 +10,7 @@ mod first_look;
 mod housekeeping;
 mod inquiry;
 mod lock;
+mod lone_socket;
 mod notices;
 mod outages;
 mod pace;
@@ -38,6 +39,7 @@ use self::housekeeping::Schedule;
 use self::inquiry::Inquiry;
 pub use self::inquiry::Witness;
 pub use self::lock::{EngineGuard, EngineLock};
+use self::lone_socket::LoneSocket;
 use self::outages::Outages;
 use self::pace::Pace;
 use self::rings::Rings;
@@ -74,6 +76,7 @@ pub struct Engine {
     outages: Outages,
     /// The peers whose frames come on a socket.
     on_sockets: BTreeSet<PeerId>,
+    lone_socket: LoneSocket,
     /// Buffers for one turn.
     due: Vec<PeerId>,
     tokens: Vec<u64>,
@@ -105,6 +108,7 @@ impl Engine {
             stopwatch: Stopwatch::start(),
             outages: Outages::default(),
             on_sockets: BTreeSet::new(),
+            lone_socket: LoneSocket::default(),
             due: Vec::new(),
             tokens: Vec::new(),
         })

@@ -13,7 +13,11 @@ pub(super) const DIED: &str = "the peer has exited or died without closing the e
 impl Engine {
     /// Waits up to `timeout` for the descriptors, handles them, and tells whether anything happened.
     pub fn poll(&mut self, timeout: Duration) -> bool {
+        if !timeout.is_zero() {
+            self.poll_every_socket();
+        }
         let mut tokens = std::mem::take(&mut self.tokens);
+        tokens.extend(self.unpolled_peer().map(|id| Token::Socket(id).encode()));
         if let Err(error) = self.poller.wait(timeout, &mut tokens) {
             self.fail_all(&Error::system("wait for the sockets", error));
         }

@@ -130,6 +130,7 @@ impl Rings {
     }
 
     /// Makes a watched peer the recent one.
+    #[cold]
     #[inline(never)]
     pub fn favour(&mut self, node: &mut Node, id: PeerId) {
         if self.place(id).is_some() {
@@ -164,13 +165,15 @@ impl Rings {
     /// ring may have one. Each pause counts as a turn, which takes about as long.
     #[inline(always)]
     pub fn spin(&mut self, lane: &mut AnyLane, pace: &mut Pace) -> bool {
-        if lane.is_readable() {
+        let is_expected = self.streak == STREAK || self.watched.len() == 1;
+        let is_timed = is_expected && lane.awaits_answer();
+        // Even this look could take the answer's cache line away from the peer.
+        let has_frame = if is_timed { lane.has_queued() } else { lane.is_readable() };
+        if has_frame {
             return true;
         } else if self.finds_other() {
             return false;
         }
-        let is_expected = self.streak == STREAK || self.watched.len() == 1;
-        let is_timed = is_expected && lane.awaits_answer();
         if is_timed {
             pace.count_turns(self.first_look.pauses());
             self.first_look.wait();

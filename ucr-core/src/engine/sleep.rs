@@ -106,6 +106,7 @@ impl Engine {
 
     /// Arms the watched rings and looks once more. Returns how long it is then safe to sleep, if at all.
     fn prepare_to_sleep(&mut self) -> Option<Duration> {
+        self.poll_every_socket();
         let (now, mut is_quiet) = (clock::precise(), true);
         self.sleep.second_look.take_if(|due| now >= *due);
         for (id, _) in self.rings.peers() {

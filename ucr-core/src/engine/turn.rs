@@ -217,13 +217,15 @@ impl Engine {
         let is_read_outright =
             is_busy && !has_completions && is_only_source && self.on_sockets.len() == 1;
         let is_up = self.pace.take_poll(now, is_read_outright);
+        if is_up && !(is_only_source && self.on_sockets.len() == 1) {
+            self.poll_every_socket();
+        }
         has_completions
             | match (self.on_sockets.first(), self.on_sockets.len()) {
                 _ if is_up => self.poll(Duration::ZERO),
                 _ if !is_busy || has_completions => false,
                 (None, _) if is_only_source => false,
-                // Reading the only socket outright saves asking the poller first.
-                (Some(&only), _) if is_read_outright => self.node.fetch(only),
+                (Some(&only), _) if is_read_outright => self.read_lone_socket(only),
                 _ => self.poll(Duration::ZERO),
             }
     }

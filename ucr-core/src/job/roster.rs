@@ -13,8 +13,8 @@ pub struct Roster {
     pub worker: Worker,
     pub membership: Membership,
     pub nodes: Vec<usize>,
-    /// Whether the ranks of this node take turns on their CPUs.
-    pub is_crowded: bool,
+    /// How many ranks of this node take turns on one CPU. It is 1 if each has its own.
+    pub ranks_per_cpu: usize,
     members: Vec<Member>,
     ranks: Arc<Ranks>,
 }
@@ -40,9 +40,9 @@ impl Roster {
         }
         let nodes = node_map(&Vec::from_iter(cards.iter().map(|card| card.machine)));
         let ranks = Arc::new(ranks);
-        let is_crowded = check_crowding(cards, membership.rank);
-        worker.join_job(&ranks, is_crowded, members.iter().map(|member| &member.address))?;
-        Ok(Self { worker: worker.clone(), membership, nodes, is_crowded, members, ranks })
+        let ranks_per_cpu = check_crowding(cards, membership.rank);
+        worker.join_job(&ranks, ranks_per_cpu, members.iter().map(|member| &member.address))?;
+        Ok(Self { worker: worker.clone(), membership, nodes, ranks_per_cpu, members, ranks })
     }
 
     pub fn check(&self, rank: usize) -> Result<()> {

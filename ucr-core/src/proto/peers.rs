@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use ucr_transports::hint::unlikely;
 
 use slab::Slab;
 
@@ -24,11 +25,12 @@ impl Agenda {
     /// Lists the peer if it has work.
     #[inline(always)]
     pub fn note(&mut self, peer: &mut Peer) {
-        if peer.conn.wire.has_work() && !peer.is_on_agenda {
+        if unlikely(peer.conn.wire.has_work()) && !peer.is_on_agenda {
             self.add(peer);
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn add(&mut self, peer: &mut Peer) {
         peer.is_on_agenda = true;
@@ -115,7 +117,7 @@ impl Peers {
 
     #[inline(always)]
     pub fn get(&mut self, id: PeerId) -> Option<&mut Peer> {
-        if id == self.nearest_id {
+        if !unlikely(id != self.nearest_id) {
             return self.nearest.as_deref_mut();
         }
         self.table.get_mut(id.index())?.as_deref_mut().filter(|peer| peer.id() == id)

@@ -67,6 +67,8 @@ pub struct Dial {
     /// The attempts that are known to be this peer's, and the one that this side has committed to.
     pub attempts: Vec<usize>,
     pub committed: Option<usize>,
+    /// It is in the queue for handing its segment over.
+    pub awaits_handover: bool,
     pub segment_errno: i32,
     pub failures: Vec<String>,
     /// The failure that explains more than the list of them all would.

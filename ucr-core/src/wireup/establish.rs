@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use rustix::io::Errno;
 use ucr_transports::channel::Channel;
 use ucr_transports::mm::Segment;
 
@@ -22,8 +23,14 @@ fn prepare(
     Prepared { profile, trial, process, segment: segment.unwrap_or_default() }
 }
 
-/// The leader makes the segment, if the socket is local, and sends it with its trial.
-pub fn commit(local: &Local, channel: &mut Channel, profile: Profile) -> Prepared {
+/// The leader makes the segment, if the socket is local, and sends it with its trial. If the kernel
+/// refuses to pass it and the leader `may_wait`, nothing is sent.
+pub fn commit(
+    local: &Local,
+    channel: &mut Channel,
+    profile: &Profile,
+    may_wait: bool,
+) -> Option<Prepared> {
     let made = channel
         .is_local()
         .then(|| Segment::create(local.host.config.socket_dir.as_deref()))
@@ -32,15 +39,18 @@ pub fn commit(local: &Local, channel: &mut Channel, profile: Profile) -> Prepare
         Ok(Some((segment, file))) => (Ok(Some(segment)), Some(file)),
         other => (other.map(|_| None), None),
     };
-    let mut prepared = prepare(local, channel, profile, segment);
+    let mut prepared = prepare(local, channel, profile.clone(), segment);
     let (header, body) = Message::Commit(prepared.trial).encode();
-    if !file.is_some_and(|file| channel.send_file(header, &body, file.as_fd())) {
+    let sent = file.map(|file| channel.send_file(header, &body, file.as_fd()));
+    if may_wait && sent == Some(Err(Errno::TOOMANYREFS)) {
+        return None;
+    } else if sent != Some(Ok(())) {
         if prepared.segment.take().is_some() {
             prepared.trial.segment_errno = libc::ETOOMANYREFS;
         }
         super::listeners::say(channel, &Message::Commit(prepared.trial));
     }
-    prepared
+    Some(prepared)
 }
 
 /// The follower maps the leader's segment, and answers with its own trial.
@@ -51,9 +61,8 @@ pub fn follow(
     leader: &Trial,
     stranger: bool,
 ) -> Prepared {
-    let attach = |file: Option<OwnedFd>| {
-        Segment::attach(file.ok_or(rustix::io::Errno::MFILE)?.as_fd(), !stranger)
-    };
+    let attach =
+        |file: Option<OwnedFd>| Segment::attach(file.ok_or(Errno::MFILE)?.as_fd(), !stranger);
     let segment = (channel.is_local() && leader.segment_errno == 0)
         .then(|| attach(channel.take_file()))
         .transpose();

@@ -11,7 +11,7 @@ use crate::proto::id::WorkerId;
 use crate::select::Attach;
 
 /// The version of everything that passes between two workers.
-pub const WIRE_VERSION: u32 = 8;
+pub const WIRE_VERSION: u32 = 9;
 const MAGIC: u32 = u32::from_le_bytes(*b"ucrW");
 
 /// What each side tells the other once it is trusted.

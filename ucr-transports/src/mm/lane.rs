@@ -120,7 +120,7 @@ impl MmLane {
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn publish(&mut self) {
         if self.segment.publish() {
             self.wake();
@@ -131,6 +131,12 @@ impl MmLane {
     #[inline(always)]
     pub(crate) fn is_readable(&self) -> bool {
         self.segment.is_readable() || self.has_aside()
+    }
+
+    /// The same apart from the reply line.
+    #[inline(always)]
+    pub(crate) fn has_queued(&self) -> bool {
+        self.segment.has_written_slot() || self.has_aside()
     }
 
     #[inline(always)]
@@ -158,6 +164,14 @@ impl MmLane {
     #[inline(always)]
     pub(crate) fn release_segment(&mut self, len: usize) {
         if self.segment.release(len) {
+            self.publish_if_due();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn publish_if_due(&mut self) {
+        if self.segment.is_due() {
             self.publish();
         }
     }
@@ -216,11 +230,9 @@ impl Lane for MmLane {
     fn send_aside(&mut self, header: Header, payload: &[u8], file: Option<BorrowedFd>) -> bool {
         let Some(SocketLane { channel, .. }) = &mut self.socket else { return false };
         match file {
-            Some(file) => channel.send_file(
-                Header { flags: header.flags | WITH_FILE, ..header },
-                payload,
-                file,
-            ),
+            Some(file) => channel
+                .send_file(Header { flags: header.flags | WITH_FILE, ..header }, payload, file)
+                .is_ok(),
             None => channel.send(header, &[], payload) != Sent::Full,
         }
     }

@@ -14,6 +14,7 @@ mod ring;
 mod segment;
 mod spill;
 mod status;
+mod stores;
 mod sync;
 mod watch;
 mod window;

@@ -177,6 +177,12 @@ impl Consumer {
         self.position += 1;
     }
 
+    /// Starts to take the cache line that [`Self::publish`] writes.
+    #[inline]
+    pub fn prepare_to_publish(ring: &Ring) {
+        prefetch_for_write(&ring.consumed);
+    }
+
     /// Lets the producer reuse every slot before the current one.
     #[inline]
     pub fn publish(&self, ring: &Ring) {

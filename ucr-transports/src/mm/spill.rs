@@ -8,19 +8,25 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The byte ring's full size.
-pub const SPILL_BYTES: usize = 512 << 10;
+pub const SPILL_BYTES: usize = 1 << 20;
 /// How much of it a pair's first payloads take.
 const FIRST_BYTES: usize = 4 << 10;
+/// A ring that is no longer than this is one of many, or has had little traffic.
+pub const SHORT_BYTES: usize = 16 << 10;
 /// Traffic grows it up to here, since a shorter one would have both cores work on the same lines.
 const STEADY_BYTES: usize = 128 << 10;
 /// After this many laps it takes its full size, if it gets a [`Permit`]. Lines have then left the
-/// consumer's own cache before they are written again, which saves up to a fifth of the time.
-/// Without a permit it grows only when it is full.
+/// consumer's own cache before they are written again, which saves a third of the time.
 const BUSY_LAPS: u32 = 8;
+/// Without a permit it grows only when it is full, and up to here.
+const UNPERMITTED_BYTES: usize = 512 << 10;
 
 /// A lap does not count if this many of other rings have come since the last. The thread's rings are
 /// then long enough together, and growing them all would push their lines out of the shared cache.
-const LAPS_OF_OTHERS: u32 = (SPILL_BYTES / STEADY_BYTES) as u32 - 1;
+const LAPS_OF_OTHERS: u32 = (UNPERMITTED_BYTES / STEADY_BYTES) as u32 - 1;
+/// After this many, a ring grows only when it is full. A rank that talks to all others in turn would
+/// otherwise spend its time on new pages and cache misses, and the job its memory.
+const LAPS_OF_MANY: u32 = 12;
 
 thread_local! {
     /// The laps that rings without their full size have ended in this thread.
@@ -98,8 +104,11 @@ impl Spill {
     #[inline]
     pub fn is_outgrown(&mut self, len: usize, can_shrink: bool) -> bool {
         self.head + len.next_multiple_of(64) > self.limit
-            && (self.limit < STEADY_BYTES
-                || can_shrink && self.limit < SPILL_BYTES && self.deserves_more(&PERMITS))
+            && match self.limit {
+                ..STEADY_BYTES => self.end_lap() < LAPS_OF_MANY,
+                STEADY_BYTES..SPILL_BYTES => can_shrink && self.deserves_more(&PERMITS),
+                _ => false,
+            }
     }
 
     /// Notes that there was no memory to grow with.
@@ -107,23 +116,27 @@ impl Spill {
         (self.laps, self.permit) = (0, None);
     }
 
-    /// Counts a lap that is about to end.
+    /// Counts a lap that is about to end, and returns how many of other rings have come since the last.
+    fn end_lap(&mut self) -> u32 {
+        let all_laps = ALL_LAPS.replace(ALL_LAPS.get().wrapping_add(1));
+        all_laps.wrapping_sub(std::mem::replace(&mut self.last_lap, ALL_LAPS.get()))
+    }
+
+    /// Counts a lap too.
     fn deserves_more(&mut self, permits: &'static AtomicUsize) -> bool {
-        let all_laps = ALL_LAPS.get();
-        let is_busy = all_laps.wrapping_sub(self.last_lap) < LAPS_OF_OTHERS;
+        let is_busy = self.end_lap() < LAPS_OF_OTHERS;
         self.laps = if is_busy { self.laps.saturating_add(1) } else { 1 };
-        self.last_lap = all_laps.wrapping_add(1);
-        ALL_LAPS.set(self.last_lap);
         if self.laps >= BUSY_LAPS && self.permit.is_none() {
             self.permit = Permit::take(permits);
         }
         self.permit.is_some()
     }
 
-    /// The limit to grow to for a payload of `len` bytes, unless this is the full size.
+    /// The limit to grow to for a payload of `len` bytes, unless it may not grow.
     pub fn next_limit(&self, len: usize) -> Option<usize> {
         let limit = (self.limit * 2).max(len.next_power_of_two()).max(FIRST_BYTES);
-        (self.limit < SPILL_BYTES).then_some(limit)
+        let most = if self.permit.is_some() { SPILL_BYTES } else { UNPERMITTED_BYTES };
+        (self.limit < most).then_some(limit)
     }
 }
 

@@ -64,8 +64,8 @@ fn short_of_quota(host: &Host) -> Option<Crowd> {
 
 /// Warns of ranks that have too little CPU, and leaves each later warning to one rank of the job.
 ///
-/// Tells whether ranks on this rank's host take turns on their CPUs. All ranks there get the same answer.
-pub fn check_crowding(cards: &[Card<'_>], own_rank: usize) -> bool {
+/// Returns how many ranks on this rank's host take turns on one CPU. All ranks there get the same answer.
+pub fn check_crowding(cards: &[Card<'_>], own_rank: usize) -> usize {
     let machines: Vec<Machine> = cards.iter().map(|card| card.machine).collect();
     let (nodes, mut hosts) = (node_map(&machines), Vec::<Vec<_>>::new());
     for (rank, (&node, machine)) in nodes.iter().zip(&machines).enumerate() {
@@ -105,7 +105,8 @@ pub fn check_crowding(cards: &[Card<'_>], own_rank: usize) -> bool {
     if remotest.is_some_and(|(rank, it)| it.remoteness > 0 && nodes[rank] != nodes[own_rank]) {
         REMOTE_DEVICE.take();
     }
-    short_of_cpus(&hosts[nodes[own_rank]]).is_some()
+    short_of_cpus(&hosts[nodes[own_rank]])
+        .map_or(1, |it| (it.ranks * 1000).div_ceil(it.cpus.max(1)))
 }
 
 #[cfg(test)]

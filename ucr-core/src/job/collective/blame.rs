@@ -111,7 +111,10 @@ impl Communicator {
             ranks.extend(schedule::partners(at, root));
         }
         ranks.extend(distances(at.size).flat_map(|it| [at.above(it), at.below(it)]));
-        ranks.extend((0..at.size).filter(|&rank| at.is_flat() || self.peers[rank].get().is_some()));
+        let is_direct = |rank| at.is_flat() || at.is_star() && at.rank.min(rank) == 0;
+        ranks.extend(
+            (0..at.size).filter(|&rank| is_direct(rank) || self.peers[rank].get().is_some()),
+        );
         ranks.extend(
             self.mailbox.reports.borrow().iter().filter_map(|it| self.rank_of(it.job_rank)),
         );

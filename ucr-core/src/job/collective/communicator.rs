@@ -72,7 +72,7 @@ impl Communicator {
                 rank,
                 size: members.len(),
                 is_one_node,
-                is_crowded: is_one_node && roster.is_crowded,
+                ranks_per_cpu: if is_one_node { roster.ranks_per_cpu } else { 1 },
             },
             peers: members.iter().map(|_| OnceCell::new()).collect(),
             members,

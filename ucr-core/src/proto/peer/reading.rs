@@ -1,6 +1,7 @@
 //! The one path by which a peer's frames reach its protocols.
 
 use ucr_transports::frame::Frame;
+use ucr_transports::hint::unlikely;
 use ucr_transports::lane::{Event, Fetched, Reason, Violation};
 
 use super::{Common, Culprit, Peer};
@@ -30,28 +31,32 @@ impl Peer {
     /// Handles the next frame in its lane, and returns its length. Every frame comes this way.
     ///
     /// With a `newcomer`, a frame that is not a message for a receive is left where it is.
+    /// With `AT_ONCE`, so is one that may be for an older receive, which keeps that code out of line.
     #[inline(always)]
-    fn read_frame<const INLINE: bool>(
+    fn read_frame<const INLINE: bool, const AT_ONCE: bool>(
         &mut self,
         common: &mut Common,
         newcomer: Option<Newcomer>,
     ) -> (Taken, usize) {
         // SAFETY: the frame ends before the release, and no handler fetches, trims or stops the lane.
         let frame = match unsafe { self.conn.wire.lane().peek::<INLINE>() } {
-            Ok(Some(frame)) if self.conn.wire.fault().is_none() => frame,
+            Ok(Some(frame)) if !unlikely(self.conn.wire.fault().is_some()) => frame,
             Ok(_) => return (Taken::No, 0),
             Err(violation) => return self.give_up_reading(violation),
         };
         let len = frame.remaining();
         let taken = match Eager::of(frame.header) {
-            Some(eager) => {
-                common.inbox.on_eager(&mut self.conn, &mut common.ops, (eager, frame), newcomer)
-            }
-            None if newcomer.is_some() => Ok(Taken::No),
+            Some(eager) => common.inbox.on_eager::<AT_ONCE>(
+                &mut self.conn,
+                &mut common.ops,
+                (eager, frame),
+                newcomer,
+            ),
+            None if unlikely(newcomer.is_some()) => Ok(Taken::No),
             None => self.handle(common, frame.moved()).map(|()| Taken::Yes),
         };
         match taken {
-            Ok(Taken::No) => (Taken::No, 0),
+            Ok(left @ (Taken::No | Taken::NotAtOnce)) => (left, 0),
             Ok(taken) => {
                 self.conn.wire.lane().release::<INLINE>(len);
                 (taken, len)
@@ -79,9 +84,11 @@ impl Peer {
     fn read_share<const INLINE: bool>(&mut self, common: &mut Common) {
         let mut share = BYTES_PER_TURN;
         loop {
-            share = match self.read_frame::<INLINE>(common, None) {
+            share = match self.read_frame::<INLINE, false>(common, None) {
                 (Taken::No, _) => return,
                 (Taken::ByLastReceive, _) => 0,
+                // The frame came on the reply line, so the peer probably waits for an answer.
+                _ if INLINE && self.conn.wire.lane().has_read_last_answer() => 0,
                 (_, len) => share.saturating_sub(len + FRAME_BYTES),
             };
             // What has been fetched from the system is bounded already, and nothing would recall it.
@@ -98,23 +105,22 @@ impl Peer {
         common: &mut Common,
         newcomer: Newcomer,
     ) -> Option<Received> {
-        match self.read_frame::<NEWCOMERS_INLINE>(common, Some(newcomer)).0 {
+        match self.read_frame::<NEWCOMERS_INLINE, true>(common, Some(newcomer)).0 {
             Taken::ByNewcomer(received) => Some(received),
             Taken::No => None,
-            Taken::Yes | Taken::ByLastReceive => {
-                self.catch_up(common, newcomer.copied()).map(|it| it.copied())
-            }
+            _ => self.catch_up(common, newcomer.copied()).map(|it| it.copied()),
         }
     }
 
     /// The rest of [`Self::read_for`]. It ends, since each further frame uses up a receive.
     #[inline(never)]
     fn catch_up(&mut self, common: &mut Common, newcomer: Newcomer) -> Option<Received> {
+        self.conn.wire.lane().expect_frames();
         loop {
-            match self.read_frame::<NEWCOMERS_INLINE>(common, Some(newcomer)).0 {
+            match self.read_frame::<NEWCOMERS_INLINE, false>(common, Some(newcomer)).0 {
                 Taken::ByNewcomer(received) => return Some(received),
                 Taken::No => return None,
-                Taken::Yes | Taken::ByLastReceive => {}
+                _ => {}
             }
         }
     }

@@ -140,7 +140,7 @@ impl Pool {
             ..=Self::SMALLEST_BYTES => self.0[Self::SMALLEST_BYTES.ilog2() as usize].pop(),
             _ => self.0.get_mut(room.checked_next_power_of_two()?.ilog2() as usize)?.pop(),
         }?;
-        (arrival.space, arrival.info, arrival.cost) = (space, info, cost);
+        (arrival.space, arrival.info, arrival.cost) = (space, info.copied(), cost);
         arrival.payload = Payload::Here;
         Some(arrival)
     }

@@ -6,6 +6,7 @@
 //! Shapes beyond the first few share one [`Trie`], and so do messages that return out of their order.
 
 use std::collections::VecDeque;
+use ucr_transports::hint::unlikely;
 
 use super::filter::{ByKey, Key, Match, Pattern, Shape};
 use super::trie::{Found, Trie, Usage};
@@ -173,7 +174,8 @@ impl<M> Held<M> {
     #[inline(always)]
     fn may_have(&self, filter: Match) -> bool {
         let Match { mask, tag, source } = &self.last_miss;
-        self.count > 0 && !(*tag == filter.tag && *mask == filter.mask && *source == filter.source)
+        unlikely(self.count > 0)
+            && !(*tag == filter.tag && *mask == filter.mask && *source == filter.source)
     }
 
     /// The place of the oldest message that `filter` accepts.
@@ -297,12 +299,13 @@ impl<M> Held<M> {
     /// The oldest message that `filter` accepts.
     #[inline(always)]
     pub fn peek(&mut self, filter: Match) -> Option<&M> {
-        self.may_have(filter).then(|| self.get_oldest(filter.copied()))?
+        self.may_have(filter).then(|| self.get_oldest(filter.tag, filter.mask, filter.source))?
     }
 
+    /// The filter comes in words, or the caller would store it before it knows that it has to call.
     #[inline(never)]
-    fn get_oldest(&mut self, filter: Match) -> Option<&M> {
-        self.find(filter).and_then(|place| self.get(place))
+    fn get_oldest(&mut self, tag: u64, mask: u64, source: PeerId) -> Option<&M> {
+        self.find(Match { mask, tag, source }).and_then(|place| self.get(place))
     }
 
     /// Removes the oldest message that `filter` accepts.

@@ -6,6 +6,7 @@
 //! first few share one [`Trie`].
 
 use std::collections::hash_map::Entry;
+use ucr_transports::hint::unlikely;
 
 use super::filter::{ByKey, Match, Pattern, Shape};
 use super::trie::{Found, Trie, Usage};
@@ -138,11 +139,21 @@ impl Posted {
         self.line.len() - self.front
     }
 
+    /// False only if no receive accepts this message.
+    #[inline(always)]
+    pub fn may_accept(&self, tag: u64, source: PeerId) -> bool {
+        unlikely(self.in_line() > 0) || self.may_have_passed(tag, source)
+    }
+
+    #[inline(always)]
+    fn may_have_passed(&self, tag: u64, source: PeerId) -> bool {
+        unlikely(self.passed > 0) && self.last_miss != Miss(tag, source)
+    }
+
     /// Removes the oldest receive that accepts this message.
     #[inline(always)]
     pub fn take(&mut self, tag: u64, source: PeerId) -> Option<OpId> {
-        if self.passed > 0
-            && self.last_miss != Miss(tag, source)
+        if self.may_have_passed(tag, source)
             && let Some(op) = self.take_passed(tag, source)
         {
             return Some(op);

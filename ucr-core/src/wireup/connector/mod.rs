@@ -2,6 +2,7 @@
 
 mod admission;
 mod choice;
+mod handover;
 mod lanes;
 mod names;
 mod offers;
@@ -20,6 +21,7 @@ use ucr_transports::sys::silence::Silence;
 use ucr_transports::sys::{descriptor, socket};
 
 use self::admission::Pause;
+use self::handover::Handovers;
 use self::names::Pending;
 use self::offers::Offers;
 use super::address::Address;
@@ -30,9 +32,9 @@ use super::listeners::{Client, Listeners, hang_up, say};
 use super::local::Local;
 use super::message::{Hello, Invitation, Message};
 use super::network::MOST_WAYS;
+use super::random;
 use super::room::Rooms;
 use super::route::Route;
-use super::{establish, random};
 use crate::error::{Error, Result};
 use crate::log::log;
 use crate::proto::connection::Identity;
@@ -76,6 +78,7 @@ pub struct Connector {
     /// Invitations that this side has issued, with their secrets.
     tickets: HashMap<u64, (PeerId, u128)>,
     rooms: Rooms,
+    handovers: Handovers,
     /// The latest invited clients that have had to make way.
     dismissed: VecDeque<PeerId>,
     pause: Option<Pause>,
@@ -103,6 +106,7 @@ impl Connector {
             dials,
             tickets,
             rooms,
+            handovers: Handovers::default(),
             dismissed,
             pause,
             now,
@@ -276,19 +280,7 @@ impl Connector {
                 matches!(attempt.awaiting, Awaiting::Commit { leads: true, .. })
             });
             if let Some((index, _)) = proved {
-                dial.committed = Some(index);
-                node.peer(id)?.commit();
-                let attempt = &mut self.attempts[index];
-                if let Awaiting::Commit { profile, .. } =
-                    std::mem::replace(&mut attempt.awaiting, Awaiting::Turn)
-                {
-                    attempt.awaiting = Awaiting::Ready(Box::new(establish::commit(
-                        &self.local,
-                        &mut attempt.channel,
-                        *profile,
-                    )));
-                }
-                return None;
+                return self.commit(node, id, index);
             }
             let reserve = attempts()
                 .find(|(_, attempt)| matches!(attempt.awaiting, Awaiting::Turn))

@@ -359,6 +359,7 @@ impl Connector {
         self.forget(id);
         self.note_meeting(node, id);
         self.open(node, (id, channel), (ours, theirs), segment_errno);
+        self.resume_handovers(node);
         Ok(())
     }
 }

@@ -39,6 +39,7 @@ impl Connector {
     /// Ends attempts that have stalled, and lets further routes join the races.
     pub fn on_time(&mut self, node: &mut Node) {
         self.take_answers(node);
+        self.resume_handovers(node);
         let due = self.attempts.iter().filter(|(_, attempt)| self.now >= attempt.next_look);
         let due: Vec<_> = due.map(|(index, _)| index).take(LOOKS_AT_ONCE).collect();
         self.has_further_looks = due.len() == LOOKS_AT_ONCE;

@@ -1,7 +1,10 @@
 //! One side's view of a pair's segment.
 
 mod outside;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
+use crate::hint::unlikely;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -13,9 +16,10 @@ use super::claim::Claim;
 use super::doorbell::{self, Ringer};
 use super::layout::{Direction, Layout, SEGMENT_BYTES};
 use super::reply::{Line, Rally, Turn};
-use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring, SLOTS};
+use super::ring::{Consumer, Corrupt, FIRST_LINE_BYTES, INLINE_BYTES, Producer, Ring};
 use super::spill::Spill;
 use super::status::Status;
+use super::stores::Stores;
 use super::sync::AtomicU64;
 use super::watch::Watch;
 use crate::bulk::MOST_SHARED;
@@ -27,9 +31,14 @@ use crate::sys::memfd;
 
 /// The largest payload of one frame.
 const MAX_PAYLOAD: usize = 66 << 10;
-/// The consumer publishes its position after this many bytes, where a slot counts as [`SLOT_COST`].
+/// The consumer publishes its position after this many slots, or this many bytes of long payloads.
+const PUBLISH_SLOTS: u64 = 32;
 const PUBLISH_BYTES: usize = 16 << 10;
-const SLOT_COST: usize = PUBLISH_BYTES / SLOTS as usize * 4;
+/// This many frames that follow each other in the ring are a burst.
+const BURST_SLOTS: u64 = 16;
+/// How many slots ahead the writer of short frames takes their cache lines, and their reader fetches them.
+const WRITER_LEAD: u64 = 12;
+const READER_LEAD: u64 = 4;
 
 /// Something that copies both parts to the place that it is given.
 ///
@@ -76,13 +85,18 @@ pub struct Segment {
     reply_len: usize,
     /// The producer's position when the last frame of more than a line was read.
     sent_by_then: u64,
+    /// The same when the last frame was written to the reply line.
+    sent_by_last_reply: u64,
     producer: Producer,
     consumer: Consumer,
+    /// The position that the peer has been told, and the bytes of long payloads since.
+    published: u64,
     unpublished: usize,
     ringer: Ringer,
     /// The outward and the inward payload area.
     areas: [*mut u8; 2],
     spill: Spill,
+    stores: Stores,
     /// Which sizes of cell have their pages, and how many payloads have gone without.
     has_cells: [bool; 2],
     without_cells: u32,
@@ -116,12 +130,15 @@ impl Segment {
             peeked_reply: false,
             reply_len: 0,
             sent_by_then: 0,
+            sent_by_last_reply: 0,
             producer: Producer::new(layout.first_slots()),
             consumer: Consumer::default(),
+            published: 0,
             unpublished: 0,
             ringer: Ringer::default(),
             areas: [outward, inward].map(|index| at(Layout::area(index)).as_ptr()),
             spill: Spill::default(),
+            stores: Stores::default(),
             has_cells: [false; 2],
             without_cells: 0,
             trimmable,
@@ -191,6 +208,9 @@ impl Segment {
         if self.turn.held && len <= FIRST_LINE_BYTES {
             let line = self.line();
             self.turn.write(line, self.producer.position, header, len, write);
+            if self.producer.position != self.sent_by_last_reply {
+                self.expect_burst();
+            }
         } else if self.turn.held && len <= INLINE_BYTES {
             // SAFETY: as above.
             let (line, write) = (self.line(), unsafe { two_line_writer(prefix, payload) });
@@ -198,10 +218,10 @@ impl Segment {
         } else if !self.producer.has_room(&outward.ring) && !self.grow_ring() {
             return None;
         } else if len <= FIRST_LINE_BYTES {
-            // Measured: a line taken early is often taken back by the consumer's hardware
-            // prefetcher, so it is asked for again just before its turn.
-            self.producer.prefetch(&outward.ring, 8, len);
-            self.producer.prefetch(&outward.ring, 2, len);
+            // A line taken early is often taken back by the consumer's look ahead, so it is asked
+            // for again just before its turn.
+            self.producer.prefetch(&outward.ring, WRITER_LEAD, len);
+            self.producer.prefetch(&outward.ring, READER_LEAD - 1, len);
             self.producer.push(&outward.ring, header, len, write);
         } else if len <= INLINE_BYTES {
             self.producer.prefetch(&outward.ring, 2, len);
@@ -215,6 +235,17 @@ impl Segment {
             self.prefetch_outside(len);
         }
         Some(self.ringer.must_wake(&outward.doorbell, doorbell::FRAME))
+    }
+
+    /// Prepares for a burst of frames, if one followed the previous frame on the reply line. A reader that
+    /// had caught up has fetched the slots ahead, and each would hold the writer up in turn.
+    #[cold]
+    fn expect_burst(&mut self) {
+        let position = self.producer.position;
+        if position - std::mem::replace(&mut self.sent_by_last_reply, position) >= BURST_SLOTS {
+            (0..WRITER_LEAD)
+                .for_each(|ahead| self.producer.prefetch(&self.directions().0.ring, ahead, 0));
+        }
     }
 
     /// Gives the rest of the slots their pages, if the first are used up. True if a slot is free then.
@@ -253,7 +284,7 @@ impl Segment {
         // A copy stays in a register, where the field would be read again after each acquiring load.
         let consumer = Consumer { position: self.consumer.position };
         let control = consumer.control(ring);
-        if self.turn.is_offered(self.line()) {
+        if unlikely(self.turn.is_offered(self.line())) {
             if let Some((header, len, body)) = self.turn.peek(self.line(), consumer.position)? {
                 self.peeked_reply = true;
                 self.reply_len = len;
@@ -269,8 +300,8 @@ impl Segment {
         self.peeked_reply = false;
         // Without looking ahead, a stream waits for one cache miss after another. The distances are
         // the best that were measured.
-        let payload = if len <= FIRST_LINE_BYTES {
-            consumer.prefetch(ring, 2, len);
+        let payload = if !unlikely(len > FIRST_LINE_BYTES) {
+            consumer.prefetch(ring, READER_LEAD, len);
             body
         } else if len <= INLINE_BYTES {
             if self.is_streaming() {
@@ -294,15 +325,26 @@ impl Segment {
     /// Whether [`peek`](Self::peek) has anything to report.
     #[inline(always)]
     pub(super) fn is_readable(&self) -> bool {
+        self.turn.is_offered(self.line()) || self.has_written_slot()
+    }
+
+    /// The same for the ring alone.
+    #[inline(always)]
+    pub(super) fn has_written_slot(&self) -> bool {
         let ring = &self.directions().1.ring;
-        self.turn.is_offered(self.line())
-            || self.consumer.control(ring) as u16 != self.consumer.awaited(ring).1
+        self.consumer.control(ring) as u16 != self.consumer.awaited(ring).1
     }
 
     /// Whether the two sides are using the reply line in turn, and the peer's turn is next.
     #[inline(always)]
     pub(crate) fn awaits_reply(&self) -> bool {
         self.peeked_reply && !self.turn.held
+    }
+
+    /// Whether the last frame came on the reply line.
+    #[inline(always)]
+    pub(crate) fn has_read_reply(&self) -> bool {
+        self.peeked_reply
     }
 
     /// Whether a receive that is posted now should wait for the reply, although it need not.
@@ -316,6 +358,13 @@ impl Segment {
     #[inline(always)]
     pub(crate) fn expect_reply(&self) {
         Turn::prefetch(self.line(), self.reply_len);
+    }
+
+    /// Starts to fetch the slots up to those that [`peek`](Self::peek) looks ahead to.
+    #[inline(always)]
+    pub(crate) fn expect_frames(&self) {
+        (1..READER_LEAD)
+            .for_each(|ahead| self.consumer.prefetch(&self.directions().1.ring, ahead, 0));
     }
 
     pub(super) fn watch(&self) -> Watch {
@@ -338,26 +387,43 @@ impl Segment {
     }
 
     /// Moves past the frame that `peek` returned, whose payload had `len` bytes. True if it is time
-    /// to [`publish`](Self::publish).
+    /// to ask [`is_due`](Self::is_due).
     #[inline(always)]
     pub(super) fn release(&mut self, len: usize) -> bool {
-        if self.peeked_reply {
+        if unlikely(self.peeked_reply) {
             self.turn.take();
             return false;
         }
         self.consumer.advance();
-        self.unpublished += len.max(SLOT_COST);
-        self.unpublished >= PUBLISH_BYTES
+        let has_many_bytes = unlikely(len > INLINE_BYTES) && {
+            self.unpublished += len;
+            self.unpublished >= PUBLISH_BYTES
+        };
+        has_many_bytes || self.consumer.position.is_multiple_of(PUBLISH_SLOTS / 2)
+    }
+
+    /// Whether to [`publish`](Self::publish) now. If not, it will soon be, and the cache line for that
+    /// is taken meanwhile: a store that waits for it holds up all that follow.
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        let is_due = self.unpublished >= PUBLISH_BYTES
+            || self.consumer.position.is_multiple_of(PUBLISH_SLOTS);
+        if !is_due {
+            Consumer::prepare_to_publish(&self.directions().1.ring);
+        }
+        is_due
     }
 
     /// Gives the slots that have been read back to the peer, and tells whether it has to be woken.
     #[inline(always)]
     pub(super) fn publish(&mut self) -> bool {
         let (outward, inward) = self.directions();
-        std::mem::take(&mut self.unpublished) > 0 && {
-            self.consumer.publish(&inward.ring);
-            self.ringer.must_wake(&outward.doorbell, doorbell::ROOM)
-        }
+        self.unpublished = 0;
+        std::mem::replace(&mut self.published, self.consumer.position) != self.consumer.position
+            && {
+                self.consumer.publish(&inward.ring);
+                self.ringer.must_wake(&outward.doorbell, doorbell::ROOM)
+            }
     }
 
     /// Asks to be woken for the next frame, and with `for_room` for freed room too.
@@ -393,70 +459,5 @@ impl Segment {
     #[inline(always)]
     pub(crate) fn peer_status(&self) -> &Status {
         &self.directions().1.status
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use std::os::fd::AsFd;
-
-    use rustix::param::page_size;
-
-    use super::*;
-
-    #[test]
-    fn a_reply_that_follows_no_frame_is_junk() {
-        let (mut leader, file) = Segment::create(None).unwrap();
-        let mut follower = Segment::attach(file.as_fd(), false).unwrap();
-        leader.producer.position = 3;
-        assert!(leader.try_send(Header::new(1, 0), &[], &[]).is_some());
-        // SAFETY: no frame comes of it.
-        assert_eq!(unsafe { follower.peek() }.err(), Some(Corrupt));
-    }
-
-    #[test]
-    fn answers_up_to_a_slots_length_take_no_slot() {
-        let (leader, file) = Segment::create(None).unwrap();
-        let mut sides = [leader, Segment::attach(file.as_fd(), false).unwrap()];
-        for len in 0..=INLINE_BYTES + 1 {
-            let bytes: Vec<u8> = (0..len).map(|at| (at + len) as u8).collect();
-            let (prefix, payload) = bytes.split_at(len * 7 % (len + 1));
-            assert!(sides[0].try_send(Header::new(1, 0), prefix, payload).is_some());
-            // SAFETY: the frame is dropped at once.
-            assert_eq!(unsafe { sides[1].peek() }.unwrap().unwrap().take_vec(), bytes);
-            sides[1].release(len);
-            assert_eq!(sides[0].producer.position, u64::from(len > INLINE_BYTES));
-            sides.swap(0, 1);
-        }
-    }
-
-    #[test]
-    fn only_a_payload_that_has_to_be_sent_starves_the_lane() {
-        let (file, mapping) = memfd::temporary_memory(SEGMENT_BYTES, None).unwrap();
-        let layout = Layout::choose(&mapping).unwrap();
-        let mut segment = Segment::new(mapping, layout, [0, 1], false).unwrap();
-        // No page can be had beyond the end of the file.
-        rustix::fs::ftruncate(&file, Layout::area(0) as u64).unwrap();
-        assert!(!segment.stage(&[7; 32 << 10]) && segment.starved.is_none());
-        assert!(segment.try_send(Header::new(1, 0), &[], &[7; 32 << 10]).is_none());
-        assert!(segment.starved.is_some());
-    }
-
-    #[test]
-    fn a_pair_takes_pages_as_its_traffic_needs_them() {
-        let (mut leader, file) = Segment::create(None).unwrap();
-        let mut follower = Segment::attach(file.as_fd(), false).unwrap();
-        let pages = || rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512 / page_size();
-        let mut pass = |len| {
-            assert!(leader.try_send(Header::new(1, 0), &[], &vec![7; len]).is_some());
-            // SAFETY: the frame is dropped at once.
-            assert_eq!(unsafe { follower.peek() }.unwrap().unwrap().take_vec(), vec![7; len]);
-            follower.release(len);
-            follower.publish();
-        };
-        pass(1024);
-        assert!(pages() <= 5, "{} pages", pages());
-        (0..300).for_each(|_| pass(4096));
-        assert!(pages() * page_size() >= 128 << 10);
     }
 }

@@ -1,20 +1,22 @@
 //! Payloads that are too long for a slot, and so lie in a cell or in the byte ring.
 
-use super::{MAX_PAYLOAD, Segment, writer};
+use super::{MAX_PAYLOAD, PUBLISH_BYTES, Segment, writer};
 use crate::copy::{prefetch_for_read, prefetch_for_write};
 use crate::frame::Header;
 use crate::mm::cells::{AREA_BYTES, Cells};
 use crate::mm::doorbell;
 use crate::mm::ring::{Consumer, Corrupt, INLINE_BYTES};
+use crate::mm::spill::SHORT_BYTES;
 
-/// A pair that exchanges only a few payloads is spared the memory of the cells.
+/// A pair that exchanges only a few payloads, or whose byte ring is short, is spared the memory of the cells.
 const PAYLOADS_BEFORE_CELLS: u32 = 32;
 
 impl Segment {
     /// Puts the next slot's payload in its cell or in the byte ring, and returns its offset there.
     pub(super) fn write_outside(&mut self, prefix: &[u8], payload: &[u8]) -> Option<usize> {
         let len = prefix.len() + payload.len();
-        let offset = match Cells::fitting(len) {
+        let cells = Cells::fitting(len);
+        let offset = match cells {
             Some(cells) if self.has_cells[cells.class] || self.reserve_cells(cells) => {
                 cells.offset(self.producer.position)
             }
@@ -24,7 +26,15 @@ impl Segment {
             }
         };
         // SAFETY: there is room for `len` bytes at `offset`.
-        unsafe { writer(prefix, payload)(self.areas[0].add(offset)) };
+        unsafe {
+            let target = self.areas[0].add(offset);
+            if cells.is_some() {
+                writer(prefix, payload)(target);
+            } else {
+                writer(prefix, &[])(target);
+                self.stores.write(payload, target.add(prefix.len()));
+            }
+        }
         Some(offset)
     }
 
@@ -46,7 +56,7 @@ impl Segment {
         self.starved = None;
         let Some(offset) = offset else { return false };
         // SAFETY: there is room for the payload at `offset`.
-        unsafe { writer(&[], payload)(self.areas[0].add(offset)) };
+        unsafe { self.stores.write(payload, self.areas[0].add(offset)) };
         true
     }
 
@@ -71,6 +81,7 @@ impl Segment {
     fn reserve_cells(&mut self, cells: Cells) -> bool {
         self.without_cells = self.without_cells.saturating_add(1);
         self.has_cells[cells.class] = self.without_cells > PAYLOADS_BEFORE_CELLS
+            && self.spill.limit > SHORT_BYTES
             && self
                 .mapping
                 .reserve(self.offset_of(self.areas[0]) + cells.start, cells.size())
@@ -137,7 +148,12 @@ impl Segment {
             self.consumer.prefetch(&self.directions().1.ring, 3, 0);
             (0..len).step_by(64).for_each(|at| prefetch_for_read(ahead.wrapping_add(at)));
         }
-        self.locate(body, len)
+        let payload = self.locate(body, len)?;
+        if payload.addr() - self.areas[1].addr() < SHORT_BYTES / 2 {
+            // A short byte ring would fill up, and so grow, unless its room came back at once.
+            self.unpublished = PUBLISH_BYTES;
+        }
+        Ok(payload)
     }
 
     /// Gives back the pages of the byte ring and the cells if all has been read. True if it has none now.

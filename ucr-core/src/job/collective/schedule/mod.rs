@@ -18,11 +18,17 @@ use super::call::Collective;
 
 pub use self::reduce::partners;
 
-/// How many ranks a rank exchanges with at once. It bounds the requests and the scratch memory.
+/// How many ranks a rank exchanges with at once, which bounds the requests and the scratch memory. In a
+/// [star](Position::is_star) it may exchange with all.
 const WINDOW: usize = 16;
 const FLAT_RANKS: usize = 8;
-/// What a rank of a [star](Position::is_star) gets at most.
-const STAR_BYTES: usize = 512;
+/// What a rank of a [star](Position::is_star) gets at most if the group is flat, and if it is larger.
+const FLAT_STAR_BYTES: usize = 512;
+const STAR_BYTES: usize = 4096;
+/// On more CPUs than this, a star's centre would keep the others waiting longer than further rounds do.
+const STAR_CPUS: usize = 16;
+/// The centre has a connection to each rank.
+const STAR_RANKS: usize = 256;
 
 /// A whole word, since a span with padding is copied in odd pieces, and reading those back stalls the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,11 +108,17 @@ pub struct Position {
     pub rank: usize,
     pub size: usize,
     pub is_one_node: bool,
-    /// They are on one node, and take turns on its CPUs.
-    pub is_crowded: bool,
+    /// How many ranks take turns on each CPU of that node. It is 1 if there are several nodes.
+    pub ranks_per_cpu: usize,
 }
 
 impl Position {
+    /// Whether the ranks are on one node, and take turns on its CPUs.
+    #[inline]
+    pub fn is_crowded(self) -> bool {
+        self.ranks_per_cpu > 1
+    }
+
     /// Whether every rank talks to every other directly. Among a few ranks of one node a message costs
     /// less than a further round does, and far less if they have to take turns on the CPUs.
     #[inline]
@@ -114,11 +126,12 @@ impl Position {
         self.is_one_node && self.size <= FLAT_RANKS
     }
 
-    /// Whether short data passes through rank 0. That takes a further round, but the fewest messages,
-    /// and ranks that take turns pay for each other's messages.
+    /// Whether short data passes through rank 0. That takes two rounds and the fewest messages, and
+    /// ranks that take turns pay for each other's messages, and with a turn of all for each round.
     #[inline]
-    fn is_star(self) -> bool {
-        self.is_flat() && self.is_crowded && self.size > 2
+    pub fn is_star(self) -> bool {
+        let most = (STAR_CPUS * self.ranks_per_cpu).min(STAR_RANKS);
+        self.is_crowded() && (3..=most).contains(&self.size)
     }
 
     /// The rank `distance` above this one, around the ring. `distance` is at most the size.
@@ -272,6 +285,13 @@ impl Plan<'_> {
     #[inline]
     fn bytes(&self, span: Span) -> usize {
         span.len * self.element_bytes
+    }
+
+    /// Whether this much data is to pass through rank 0.
+    #[inline]
+    fn fits_star(&self, span: Span) -> bool {
+        let most = if self.at.is_flat() { FLAT_STAR_BYTES } else { STAR_BYTES };
+        self.at.is_star() && self.bytes(span) <= most
     }
 
     /// The length of a segment of about this many bytes.

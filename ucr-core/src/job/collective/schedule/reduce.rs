@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Area, Parts, Plan, Position, STAR_BYTES, Span, distances, exchange, spread};
+use super::{Area, Parts, Plan, Position, Span, WINDOW, distances, exchange, spread};
 
 /// Up to this many bytes, fewer steps matter more than less data.
 const DOUBLING_BYTES: usize = 4096;
@@ -22,7 +22,7 @@ const OPERANDS_BYTES: usize = 1 << 20;
 
 /// Ranks that take turns gain nothing from working on different segments at once.
 fn segment_bytes(at: Position) -> usize {
-    if at.is_crowded { 2 * SEGMENT_BYTES } else { SEGMENT_BYTES }
+    if at.is_crowded() { 2 * SEGMENT_BYTES } else { SEGMENT_BYTES }
 }
 
 /// The lowest ranks pair up, so that a power of two of leaves remains. Neighbouring leaves combine
@@ -140,9 +140,9 @@ pub fn allreduce(plan: &mut Plan<'_>, input: Span, output: Span) {
         return plan.copy(input, output);
     }
     let doubles = plan.bytes(input) <= DOUBLING_BYTES && plan.is_reproducible;
-    if at.is_star() && plan.bytes(input) <= STAR_BYTES {
-        reduce(plan, 0, input, output);
-        return spread::broadcast(plan, 0, output);
+    if plan.fits_star(input) {
+        direct(plan, |rank| (rank == 0).then_some(input), input, (at.rank == 0).then_some(output));
+        return spread::directly(plan, 0, output);
     } else if at.is_flat() && at.size > 2 && doubles && plan.bytes(input) <= SHORT_PART_BYTES {
         return direct(plan, |_| Some(input), input, Some(output));
     }
@@ -247,7 +247,7 @@ fn direct(
         _ if rank == at.rank => own,
         _ => slots.segment(Position { rank, ..at }.below(in_output) - 1, own.len),
     };
-    for batch in exchange::batches(at) {
+    for batch in exchange::batches(at, WINDOW) {
         batch
             .clone()
             .for_each(|rank| outgoing(rank).into_iter().for_each(|it| plan.send(rank, it)));

@@ -8,7 +8,8 @@ const CHAIN_RANKS: usize = 8;
 const SEGMENT_BYTES: usize = 256 << 10;
 
 pub fn scan(plan: &mut Plan<'_>, input: Span, output: Span, is_inclusive: bool) {
-    let len = plan.segment_len(if plan.at.is_crowded { 4 * SEGMENT_BYTES } else { SEGMENT_BYTES });
+    let len =
+        plan.segment_len(if plan.at.is_crowded() { 4 * SEGMENT_BYTES } else { SEGMENT_BYTES });
     let algorithm = if plan.at.size <= CHAIN_RANKS { chain } else { doubling };
     for index in input.segments(len) {
         algorithm(plan, input.segment(index, len), output.segment(index, len), is_inclusive);

@@ -1,6 +1,6 @@
 //! The collectives that give every rank the same: barrier, broadcast and allgather.
 
-use super::{Parts, Plan, STAR_BYTES, Span, WINDOW, distances, exchange, gather};
+use super::{Parts, Plan, Span, WINDOW, distances, exchange, gather};
 
 /// From this many bytes per rank, many steps cost less than moving data more than once.
 const LONG_BYTES: usize = 16 << 10;
@@ -22,10 +22,8 @@ pub fn barrier(plan: &mut Plan<'_>) {
 /// rest, so that the root does not send everything to each of its children.
 pub fn broadcast(plan: &mut Plan<'_>, root: usize, data: Span) {
     let (at, len) = (plan.at, data.len);
-    if at.is_flat() && at.rank == root {
-        return (1..at.size).for_each(|distance| plan.send(at.above(distance), data));
-    } else if at.is_flat() {
-        return plan.receive(root, data);
+    if at.is_flat() {
+        return directly(plan, root, data);
     }
     let scatters = at.size > 3 && plan.bytes(data) >= LONG_BYTES * at.size;
     let block = len.div_ceil(at.size);
@@ -49,12 +47,21 @@ pub fn broadcast(plan: &mut Plan<'_>, root: usize, data: Span) {
     }
 }
 
+/// A broadcast in which the root sends to every rank itself.
+pub fn directly(plan: &mut Plan<'_>, root: usize, data: Span) {
+    let at = plan.at;
+    match at.rank == root {
+        true => (1..at.size).for_each(|distance| plan.send(at.above(distance), data)),
+        false => plan.receive(root, data),
+    }
+}
+
 /// Long parts go straight to each rank, or around a ring if the ranks are many. For short ones each
 /// step doubles what a rank holds.
 pub fn allgather(plan: &mut Plan<'_>, own: Span, parts: Parts<'_>) {
     let at = plan.at;
     let is_long = plan.bytes(parts.whole) >= LONG_BYTES * at.size;
-    if at.is_star() && plan.bytes(parts.whole) <= STAR_BYTES {
+    if plan.fits_star(parts.whole) {
         return star(plan, own, |rank| parts.of(rank), parts.whole);
     } else if at.size <= 2 || at.is_flat() || is_long && at.size <= WINDOW {
         return exchange::pairwise(plan, |_| own, |rank| parts.of(rank));
@@ -87,7 +94,7 @@ pub fn allgather(plan: &mut Plan<'_>, own: Span, parts: Parts<'_>) {
 /// Rank 0 gets every rank's `own` part, and then gives each the `whole`.
 fn star(plan: &mut Plan<'_>, own: Span, part: impl Fn(usize) -> Span, whole: Span) {
     gather::at_first_rank(plan, own, part);
-    broadcast(plan, 0, whole);
+    directly(plan, 0, whole);
 }
 
 /// Passes every block once around. This rank starts with block `first`.

@@ -48,7 +48,8 @@ impl Rank {
     }
 }
 
-fn play(ranks: &mut [Rank], is_flat: bool) {
+fn play(ranks: &mut [Rank], at: Position) {
+    let window = if at.is_star() { at.size } else { WINDOW };
     let mut messages = HashMap::<_, VecDeque<(usize, Vec<Value>)>>::new();
     while ranks.iter().any(|rank| !rank.steps.is_empty()) {
         let mut has_moved = false;
@@ -70,14 +71,14 @@ fn play(ranks: &mut [Rank], is_flat: bool) {
                         assert_eq!(message.0, whole);
                         rank.write(data, message.1);
                         // Data may come in pieces there, which a second receive would take.
-                        assert!(!is_flat || !rank.sources.contains(&from));
+                        assert!(!at.is_flat() || !rank.sources.contains(&from));
                         rank.sources.push(from);
                         rank.receiving.push(data);
                         ranks[from].unreceived -= 1;
                     }
                     Step::Wait if rank.unreceived > 0 => break,
                     Step::Wait => {
-                        assert!(rank.sending.len().max(rank.receiving.len()) <= WINDOW);
+                        assert!(rank.sending.len().max(rank.receiving.len()) <= window);
                         (rank.sending, rank.receiving, rank.sources) = Default::default();
                     }
                     Step::Copy { from, to } => {
@@ -199,13 +200,13 @@ impl Case {
     fn check(&self, random: &mut fastrand::Rng) {
         let size = self.counts.len();
         let (element_bytes, is_one_node) = (ELEMENT_BYTES[random.usize(..4)], random.bool());
-        let is_crowded = is_one_node && random.bool();
+        let ranks_per_cpu = if is_one_node { [1, 1, 2, 30][random.usize(..4)] } else { 1 };
         let (is_custom, inputs) =
             (random.bool(), Vec::from_iter((0..size).map(|it| self.input(it))));
         let (mut ranks, mut expected) = (Vec::new(), Vec::new());
         for (rank, input) in inputs.iter().cloned().enumerate() {
             let (at, output) =
-                (Position { rank, size, is_one_node, is_crowded }, self.output(&inputs, rank));
+                (Position { rank, size, is_one_node, ranks_per_cpu }, self.output(&inputs, rank));
             let is_in_place = self.collective == Collective::Broadcast || random.bool();
             let [before, after] = match output {
                 _ if is_in_place => self.in_place(rank, input.clone(), output),
@@ -241,7 +242,7 @@ impl Case {
             });
             expected.push(after);
         }
-        play(&mut ranks, Position { rank: 0, size, is_one_node, is_crowded }.is_flat());
+        play(&mut ranks, Position { rank: 0, size, is_one_node, ranks_per_cpu });
         // A scan promises the order of its operands, but not their grouping.
         let is_scan = matches!(self.collective, Collective::Scan | Collective::ExclusiveScan);
         let text =
@@ -256,7 +257,7 @@ impl Case {
 #[test]
 fn every_collective_gives_what_a_sequential_version_does_on_any_number_of_ranks() {
     let mut random = fastrand::Rng::with_seed(1);
-    for size in (1..=20).chain([31, 32, 33, 49]) {
+    for size in (1..=20).chain([31, 32, 33, 49, 53]) {
         for (collective, _) in COLLECTIVES {
             for _ in 0..(400 / size).min(48) {
                 Case::draw(&mut random, collective, size).check(&mut random);
@@ -275,7 +276,7 @@ fn a_vector_of_any_number_of_empty_elements_has_a_short_schedule() {
             draft.set_counts(&[&counts]);
         }
         let (at, arguments) = (
-            Position { rank: 0, size: 5, is_one_node: true, is_crowded: false },
+            Position { rank: 0, size: 5, is_one_node: true, ranks_per_cpu: 1 },
             draft.finish().arguments,
         );
         let mut schedule = Schedule::default();

@@ -15,6 +15,11 @@ use crate::job::collective::schedule::Transfer;
 use crate::job::collective::wire::OVERFLOWED;
 use crate::{Result, SendMode};
 
+/// In an alltoall among ranks that take turns, a shorter part is eager.
+const CROWD_EAGER_BYTES: usize = 16 << 10;
+/// So is a part if one of its length for each rank would come to less than this.
+const CROWD_EAGER_TOTAL_BYTES: usize = 1 << 20;
+
 impl Communicator {
     /// False if the step has to be taken again, once the rank is connected.
     #[inline(always)]
@@ -88,6 +93,14 @@ impl Communicator {
         let (rank, peer) = to;
         if peer.shares_memory && self.is_middling(data.len()) {
             return self.send_middling(run, to, tag, data);
+        } else if peer.copies_directly && self.spares_rings(data.len()) {
+            return self.start_send(
+                run,
+                to,
+                (tag, SendMode::Synchronous),
+                data,
+                Purpose::Send(None),
+            );
         } else if peer.shares_memory && self.try_send(to, tag, data)? {
             return Ok(());
         }
@@ -114,6 +127,16 @@ impl Communicator {
         Ok(())
     }
 
+    /// Whether data of this length waits for its receive, which then copies it once. The rings of all
+    /// pairs of a large crowd would outgrow any cache, and take gigabytes.
+    #[inline(always)]
+    fn spares_rings(&self, bytes: usize) -> bool {
+        bytes >= CROWD_EAGER_BYTES
+            && bytes.saturating_mul(self.at.size) >= CROWD_EAGER_TOTAL_BYTES
+            && self.at.is_star()
+            && matches!(self.call().collective(), Collective::Alltoall | Collective::Alltoallv)
+    }
+
     /// Whether the sender chooses how data of this length travels. In a flat group no round has a second
     /// receive from the same rank, which could take one of its pieces. What an allreduce passes on has
     /// just been written, and does better eagerly. So does all data of ranks that take turns, which need
@@ -122,7 +145,7 @@ impl Communicator {
     fn is_middling(&self, bytes: usize) -> bool {
         MIDDLING_BYTES.contains(&bytes)
             && self.at.is_flat()
-            && !self.at.is_crowded
+            && !self.at.is_crowded()
             && self.call().collective() != Collective::Allreduce
     }
 

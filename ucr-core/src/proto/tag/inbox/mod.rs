@@ -7,6 +7,7 @@ mod listing;
 
 use ucr_transports::bulk::Descriptions;
 use ucr_transports::frame::Frame;
+use ucr_transports::hint::unlikely;
 use ucr_transports::lane::Violation;
 
 use super::active::Active;
@@ -61,6 +62,8 @@ pub(in crate::proto) enum Taken {
     ByNewcomer(Received),
     /// It is for no receive, and is left in the lane until the newcomer has been posted.
     No,
+    /// It may be for an older receive, and is left in the lane for a look at those.
+    NotAtOnce,
 }
 
 /// The peer that a message has come from.
@@ -228,27 +231,32 @@ impl Inbox {
         self.active.resume(id);
     }
 
-    /// Gives a whole message to the oldest receive that accepts it, or holds it.
+    /// Gives a whole message to the oldest receive that accepts it, or holds it. With `AT_ONCE` it
+    /// gives it to none but the newcomer.
     #[inline(always)]
-    pub fn on_eager(
+    pub fn on_eager<const AT_ONCE: bool>(
         &mut self,
         conn: &mut Connection,
         ops: &mut Ops,
         (Eager { space, tag }, mut frame): (Eager, Frame),
         newcomer: Option<Newcomer>,
     ) -> Result<Taken, Violation> {
-        if newcomer.is_some_and(|newcomer| newcomer.space != space) {
+        if unlikely(newcomer.is_some_and(|newcomer| newcomer.space != space)) {
             return Ok(Taken::No);
         }
         let info = Received { tag, len: frame.remaining(), source: conn.wire.id() };
         let posted = &mut self.posted[newcomer.map_or(space, |newcomer| newcomer.space).index()];
-        let taken = match (posted.take(tag, info.source), newcomer) {
+        if AT_ONCE && posted.may_accept(tag, info.source) {
+            return Ok(Taken::NotAtOnce);
+        }
+        let older = if AT_ONCE { None } else { posted.take(tag, info.source) };
+        let taken = match (older, newcomer) {
             (Some(id), _) => {
                 fill(ops, id, info, frame);
                 if posted.in_line() == 0 { Taken::ByLastReceive } else { Taken::Yes }
             }
             (None, Some(Newcomer { filter, room, .. })) => {
-                if !filter.accepts(tag, info.source) || info.len > room.len() {
+                if unlikely(!filter.accepts(tag, info.source) || info.len > room.len()) {
                     return Ok(Taken::No);
                 }
                 // SAFETY: the room is the memory of a receive, by `Newcomer::new`'s contract.
@@ -256,10 +264,13 @@ impl Inbox {
                 Taken::ByNewcomer(info)
             }
             (None, None) => {
-                let mut arrival = self.admit(conn, space, info, Cost::eager(info.len), info.len)?;
-                frame.take_onto(&mut arrival.bytes, info.len);
-                arrival.info.len -= arrival::header_len(space, tag);
-                self.count_whole(conn, arrival.info.len);
+                // A header that is longer than its frame is not admitted.
+                let (whole, len) =
+                    (info.len, info.len.wrapping_sub(arrival::header_len(space, tag)));
+                let info = Received { tag, len, source: info.source };
+                let mut arrival = self.admit(conn, space, info, Cost::eager(whole), whole)?;
+                frame.take_onto(&mut arrival.bytes, whole);
+                self.count_whole(conn, len);
                 arrival.age = ops.next_age();
                 conn.newest_whole = arrival.age;
                 self.hold(conn, ops, arrival);

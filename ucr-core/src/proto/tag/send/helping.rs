@@ -13,8 +13,9 @@ use crate::proto::wire::Wire;
 
 /// Chunks of one message that the sender copies between two reports to the receiver.
 const CHUNKS_PER_TURN: usize = 2;
-/// Short chunks of several messages are written in one call, whose fixed cost they then share.
-const BATCH_BYTES: usize = 512 << 10;
+/// Chunks of several messages are written in one call, whose fixed cost they then share. This takes two
+/// halves of 1 MiB, even if they are cut unevenly.
+const BATCH_BYTES: usize = 1280 << 10;
 
 /// An invitation that is being acted on, within one call.
 struct Help {

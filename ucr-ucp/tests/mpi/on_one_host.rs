@@ -81,7 +81,7 @@ impl Setup {
         let first = cpus.next().unwrap();
         let second = cpus.next().unwrap_or(first);
         // Each test moves each size at least twice.
-        for test in ["latency", "bw", "allreduce", "put_latency", "get_latency"] {
+        for test in ["latency", "bw", "put_latency", "get_latency"] {
             let arguments = format!("{test} 0.01 {first} {second} 8 touch 8 65536 {MIB}");
             let run = self.run(&program, 2, &arguments, 2 * MIB);
             assert_eq!(

@@ -214,7 +214,8 @@ impl<T, B> Request<T, B> {
     pub fn wait(self) -> (Result<T>, B) {
         let this = ManuallyDrop::new(self);
         // SAFETY: each field is read once, and the request is not dropped. The buffer is initialized
-        // unless `SPENT`. Moving the state out whole would keep it from living in registers.
+        // unless `SPENT`, and the `T` of `Matched` is `Received`. Moving the state out whole would keep
+        // it from living in registers.
         unsafe {
             let buffer = ptr::read(&this.buffer);
             let result = match &this.state {

@@ -128,7 +128,8 @@ fn a_death_ends_only_the_groups_of_that_rank_which_is_named_as_in_the_job() {
 
 #[test]
 fn what_was_sent_in_a_group_that_has_failed_is_not_held() {
-    run_job(Ranks::new(2), |job, rank| {
+    // On one CPU, a group's messages are read only after it has failed.
+    run_job(Ranks::new(2).confine_all("one-cpu"), |job, rank| {
         let churn = || {
             for _ in 0..20 {
                 let group = job.split(0, 0).unwrap();

@@ -66,7 +66,7 @@ impl Mailroom {
 
     /// Sorts the reports that have come, and discards what has for groups that have failed.
     pub(super) fn sort(&self, worker: &Worker) -> Result<()> {
-        self.closed.borrow().iter().for_each(|&id| discard(worker, id));
+        self.discard_closed(worker);
         let reports = self.tags_of(self.roster.membership.rank).any_report();
         while worker.peek(reports)?.is_some() && self.collect(worker, Instant::now()) {}
         Ok(())
@@ -87,20 +87,24 @@ impl Mailroom {
         }
         true
     }
-}
 
-/// Messages that stayed would keep their senders' credit, which all groups share.
-fn discard(worker: &Worker, id: u32) {
-    while let Ok(Some(_)) = worker.take(Tags::new(id).any_data()) {}
+    /// Messages that stayed would keep their senders' credit, which all groups share.
+    fn discard_closed(&self, worker: &Worker) {
+        for &id in self.closed.borrow().iter() {
+            while let Ok(Some(_)) = worker.take(Tags::new(id).any_data()) {}
+        }
+    }
 }
 
 impl Mailbox {
     /// Nothing will be received by this group any more.
     pub(super) fn close(&self, worker: &Worker) {
-        discard(worker, self.id);
-        let mut closed = self.mailroom.closed.borrow_mut();
-        closed.truncate(MOST_CLOSED - 1);
-        closed.push_front(self.id);
+        let mailroom = &self.mailroom;
+        mailroom.closed.borrow_mut().push_front(self.id);
+        // Also for the earlier ones, whose last messages may have come since and are otherwise left
+        // until a call waits long.
+        mailroom.discard_closed(worker);
+        mailroom.closed.borrow_mut().truncate(MOST_CLOSED);
     }
 }
 

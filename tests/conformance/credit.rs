@@ -102,3 +102,39 @@ fn idle_credit_is_recalled_for_a_sender_that_needs_it(lane: Lane) {
         member.sync();
     });
 }
+
+#[test]
+fn a_sender_in_use_gains_credit_although_idle_peers_have_most() {
+    const IDLE_PEERS: usize = 64;
+    const ROUNDS: usize = 500;
+    const BURST: usize = 50;
+    limited(Lane::Mm, 2).run(|rank| {
+        let member = Member::join(rank);
+        if rank.index() == 0 {
+            for _ in 0..IDLE_PEERS + ROUNDS {
+                let source = member.worker.recv(Match::tag(0), &mut [0_u64]).unwrap().source;
+                member.worker.endpoint(source).unwrap().send(0, &[0_u64]).unwrap();
+            }
+            // It makes no progress meanwhile, so the burst has to do with the credit there is.
+            rank.hear(1);
+            (0..BURST).for_each(|_| member.expect(1, 8));
+            return member.sync();
+        }
+        let context = Context::new().unwrap();
+        // One message at a time never uses a share up, so no sender asks for more.
+        let visit = |rounds| {
+            let peer = context.worker().unwrap().connect(&member.addresses[0]).unwrap();
+            for _ in 0..rounds {
+                peer.send(0, &[0_u64]).unwrap();
+                peer.worker().recv(Match::tag(0), &mut [0_u64]).unwrap();
+            }
+            peer
+        };
+        let _idle = Vec::from_iter((0..IDLE_PEERS).map(|_| visit(1)));
+        let busy = visit(ROUNDS);
+        let sent = (0..BURST).filter(|_| busy.try_send(1, &pattern(1, 8)).unwrap()).count();
+        assert_eq!(sent, BURST);
+        rank.tell(0, &[]);
+        member.sync();
+    });
+}

@@ -19,6 +19,8 @@ use super::wire::Wire;
 /// A new peer gets this part of what is free, up to [`FIRST_SHARE`].
 const FIRST_PART: usize = 256;
 const FIRST_SHARE: Cost = Cost { bytes: 1 << 20, announcements: 256 };
+/// A share below this is repaid so often that the frames for that slow short messages down.
+const SMALL_SHARE_BYTES: usize = 128 << 10;
 
 /// Whether a message can be paid for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -180,8 +182,14 @@ impl Credit {
             return self.retire(budget);
         }
         // A peer that is using its share gets more, so that it need not stop to ask.
-        let wanted = if budget.is_ample() { self.owed.plus(self.owed) } else { Cost::default() };
-        let more = budget.offer(self.share, wanted, Need::None);
+        let wanted = self.owed.plus(self.owed);
+        let more = if budget.is_ample() {
+            budget.offer(self.share, wanted, Need::None)
+        } else {
+            // Idle peers may have all the rest, whereas this one's messages are being received.
+            let bytes = wanted.bytes.min(SMALL_SHARE_BYTES.saturating_sub(self.share.bytes));
+            budget.offer(self.share, Cost { bytes, announcements: 0 }, Need::Possible)
+        };
         self.grant(wire, budget, more, false);
     }
 

@@ -53,10 +53,18 @@ def against(other: str, times: Times, of_speed: bool = False) -> Ratio | None:
     return Ratio(other, rounds, of_speed) if rounds else None
 
 
+def peers_in(times: Times) -> list[str]:
+    return [name for name in times if name not in (UCR, BASELINE, LIMITS)]
+
+
+def lacks_peer(times: Times) -> bool:
+    """Whether some peer, which may be the fastest, has no round together with ucr."""
+    return not all(against(peer, times) for peer in peers_in(times))
+
+
 def against_fastest(setup: Setup, times: Times) -> Ratio | None:
     """The fastest peer is the one against which ucr's median ratio is worst."""
     of_speed = setup.test == "bw"
-    peers = (name for name in times if name not in (UCR, BASELINE, LIMITS))
-    ratios = filter(None, (against(peer, times, of_speed) for peer in peers))
+    ratios = filter(None, (against(peer, times, of_speed) for peer in peers_in(times)))
     worst = min if of_speed else max
     return worst(ratios, key=lambda ratio: ratio.median, default=None)

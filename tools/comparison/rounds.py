@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import get_args
 
 from .cases import Case, Setup, window
 from .placement import Placement
@@ -132,6 +133,9 @@ class Bench:
             before, self.placement = self.placement, self.observe()
         except RunError as error:
             return self.samples.fail(f"{runner.name} in {setup}", error)
+        # An empty entry shows in which placements this runner is still missing.
+        for placement, size in itertools.product(get_args(Placement), sizes):
+            self.samples.results[placement][setup, size].setdefault(runner.name, {})
         if self.placement == before:
             self.samples.runs[before] += 1
             for size, took in times.items():

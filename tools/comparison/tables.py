@@ -3,7 +3,7 @@
 from statistics import median
 
 from .cases import ROWS, SERIES, TOLERANCE, Case, Row, Setup, size_name
-from .ratios import Ratio, against_fastest
+from .ratios import Ratio, Times, against_fastest, lacks_peer
 from .rounds import Results
 from .runners import LIMITS, UCR
 
@@ -61,6 +61,12 @@ def marked(ratio: Ratio | None) -> str:
     return f"**{spread(ratio)}**" if ratio and not keeps_up(ratio) else spread(ratio)
 
 
+def verdict(setup: Setup, times: Times) -> str:
+    """The ratio against the fastest peer, with `?` if a faster one may have been left out."""
+    ratio = against_fastest(setup, times)
+    return marked(ratio) + (" ?" if ratio and lacks_peer(times) else "")
+
+
 def row_cells(results: Results, row: Row) -> list[str]:
     """The cells under `HEADING`."""
     times = results[row.setup, row.size]
@@ -70,7 +76,7 @@ def row_cells(results: Results, row: Row) -> list[str]:
         row.title,
         shown.get(UCR, "-"),
         f"{shown[ratio.peer]}, {ratio.peer}" if ratio else "-",
-        marked(ratio),
+        verdict(row.setup, times),
         str(len(ratio.rounds) if ratio else 0),
     ]
 
@@ -100,6 +106,5 @@ def sweep(results: Results, series: list[str], sizes: list[int]) -> str:
     rows = [["Size", *series]]
     for size in sizes:
         setups = (SERIES[key] for key in series)
-        ratios = (against_fastest(setup, results[setup, size]) for setup in setups)
-        rows.append([size_name(size), *map(marked, ratios)])
+        rows.append([size_name(size), *(verdict(it, results[it, size]) for it in setups)])
     return markdown(rows)

@@ -4,7 +4,7 @@ import unittest
 from dataclasses import dataclass
 from functools import partial
 
-from . import baseline, collectives, company, crowd, drop_in
+from . import baseline, collectives, company, crowd, drop_in, tables
 from .cases import BANDWIDTH, LATENCY, ROWS, Setup
 from .placement import Placement
 from .ratios import Ratio, against, against_fastest
@@ -105,6 +105,15 @@ class Ratios(unittest.TestCase):
         samples = bench.samples
         ratios = [against("UCX", samples.results[it][LATENCY, 8]) for it in samples.placements()]
         self.assertEqual(ratios, [Ratio("UCX", [0.5], False), Ratio("UCX", [0.8], False)])
+
+    def test_a_ratio_is_marked_if_a_peer_ran_only_in_the_other_placement(self) -> None:
+        for last, expected in (("near", ""), ("far", " ?")):
+            seen = iter(["near", "near", "near", last])
+            runners = [Scripted(UCR, [1]), Scripted("UCX", [2]), Scripted("MPICH", [4])]
+            bench = Bench([*runners], 1, partial(next, seen))
+            bench.measure([(LATENCY, 8)], 1)
+            cell = tables.verdict(LATENCY, bench.samples.results["near"][LATENCY, 8])
+            self.assertEqual(cell, "0.50x (0.50x to 0.50x)" + expected)
 
     def test_the_interval_has_the_ranks_of_the_sign_test(self) -> None:
         for count, ranks in ((5, None), (6, (1, 6)), (20, (6, 15)), (100, (40, 61))):

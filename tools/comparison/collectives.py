@@ -8,7 +8,7 @@ from typing import Protocol
 
 from .cases import Case, Collective, Setup, size_name
 from .placement import Placement
-from .ratios import against, against_fastest
+from .ratios import against_fastest, lacks_peer
 from .rounds import Results, Samples, each_round
 from .runners import (
     OPEN_MPI_OVER_UCX,
@@ -216,7 +216,7 @@ def cell(results: Results, case: Case, peers: list[str]) -> str:
     median = factor(ratio.median)
     if not ratio.is_within(1):
         median = f"**{median}**"
-    doubt = "" if all(against(peer, times) for peer in peers) else "?"
+    doubt = "?" if lacks_peer(times, peers) else ""
     return f"{median}{doubt} ({min(ratio.rounds):.2f}-{max(ratio.rounds):.2f})"
 
 

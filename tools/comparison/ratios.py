@@ -57,9 +57,9 @@ def peers_in(times: Times) -> list[str]:
     return [name for name in times if name not in (UCR, BASELINE, LIMITS)]
 
 
-def lacks_peer(times: Times) -> bool:
+def lacks_peer(times: Times, peers: list[str]) -> bool:
     """Whether some peer, which may be the fastest, has no round together with ucr."""
-    return not all(against(peer, times) for peer in peers_in(times))
+    return not all(against(peer, times) for peer in peers)
 
 
 def against_fastest(setup: Setup, times: Times) -> Ratio | None:

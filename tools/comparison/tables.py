@@ -3,7 +3,7 @@
 from statistics import median
 
 from .cases import ROWS, SERIES, TOLERANCE, Case, Row, Setup, size_name
-from .ratios import Ratio, Times, against_fastest, lacks_peer
+from .ratios import Ratio, Times, against_fastest, lacks_peer, peers_in
 from .rounds import Results
 from .runners import LIMITS, UCR
 
@@ -64,7 +64,7 @@ def marked(ratio: Ratio | None) -> str:
 def verdict(setup: Setup, times: Times) -> str:
     """The ratio against the fastest peer, with `?` if a faster one may have been left out."""
     ratio = against_fastest(setup, times)
-    return marked(ratio) + (" ?" if ratio and lacks_peer(times) else "")
+    return marked(ratio) + (" ?" if ratio and lacks_peer(times, peers_in(times)) else "")
 
 
 def row_cells(results: Results, row: Row) -> list[str]:

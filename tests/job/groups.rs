@@ -151,16 +151,21 @@ fn what_was_sent_in_a_group_that_has_failed_is_not_held() {
 
 #[test]
 fn groups_that_come_and_go_leave_nothing_behind() {
+    // Timing decides when pools grow, and when the first message is held and brings the inbox's 32 KiB
+    // of ballast. With this many groups, such steps stay far below one allocation for each.
+    const GROUPS: usize = 8000;
+    const SMALLEST_ALLOCATION: usize = 32;
     run_job(Ranks::new(3), |job, _| {
-        let churn = || {
-            for colour in 0..500 {
+        let churn = |groups| {
+            for colour in 0..groups {
                 let group = job.split((job.rank() + colour) % 3 / 2, 0).unwrap();
                 group.ibarrier().wait().0.unwrap();
             }
             (usage::heap(), usage::descriptors())
         };
-        let (before, after) = (churn(), churn());
+        let (before, after) = (churn(500), churn(GROUPS));
         job.barrier().unwrap();
-        assert!(after.0 < before.0 + (16 << 10) && after.1 == before.1, "{before:?} {after:?}");
+        let most = before.0 + GROUPS * SMALLEST_ALLOCATION / 2;
+        assert!(after.0 < most && after.1 == before.1, "{before:?} {after:?}");
     });
 }

@@ -96,7 +96,7 @@ fn silent_connections_cost_little_and_keep_nobody_out() {
             let before = usage::cpu_time();
             member.linger(10 * MOMENT);
             assert!(usage::cpu_time() - before < MOMENT);
-            assert!(usage::resident() - resident < 4 << 20);
+            assert!(usage::resident() < resident + (4 << 20));
         });
     }
 }

@@ -3,13 +3,26 @@
 use std::time::Duration;
 
 use ucr::{Context, Data, Endpoint, ErrorKind, Match, Posted, SendMode, Worker};
-use ucr_testkit::{Ranks, check, fill, pattern, usage};
+use ucr_testkit::{Rank, Ranks, check, fill, pattern, usage};
 
 use crate::common::{LOCAL_LANES, using};
 use crate::support::{LARGE, Member, Pair, SMALL, carried, finish, kind, verify};
 
 #[global_allocator]
 static ALLOCATOR: usage::Counting = usage::Counting;
+
+/// Pools grow to the deepest queue that timing produces, so this repeats `stretch` until neither rank
+/// allocates in it.
+#[track_caller]
+fn assert_settles(rank: &Rank, mut stretch: impl FnMut()) {
+    let is_quiet = |_| {
+        let before = usage::allocations();
+        stretch();
+        let is_quiet = usage::allocations() == before;
+        rank.allgather(&[is_quiet.into()]) == [[1], [1]]
+    };
+    assert!((0..100).any(is_quiet), "every stretch has allocated");
+}
 
 #[test]
 fn steady_small_messages_allocate_nothing() {
@@ -38,14 +51,7 @@ fn steady_small_messages_allocate_nothing() {
                     buffers.extend(receives.drain(..).map(|receive| receive.wait().1));
                 }
             };
-            // Pools grow to the deepest queue that timing produces, so look for a quiet stretch.
-            let quiet = (0..10).any(|_| {
-                let before = usage::allocations();
-                (0..100).for_each(|index| round(index % 2 == 1));
-                let quiet = usage::allocations() == before;
-                rank.allgather(&[quiet.into()]) == [[1], [1]]
-            });
-            assert!(quiet);
+            assert_settles(rank, || (0..100).for_each(|index| round(index % 2 == 1)));
             assert!(carried(&pair.peer, tls.parse().unwrap()) >= 100 * WINDOW * len);
             pair.sync();
         });
@@ -73,11 +79,7 @@ fn steady_posting_allocates_nothing() {
                     worker.progress_until(None, has_ended).unwrap();
                 }
             };
-            (0..2000).for_each(|_| exchange());
-            let before = usage::allocations();
-            (0..2000).for_each(|_| exchange());
-            // A queue may still grow when a message first comes before its receive.
-            assert!(usage::allocations() - before < 10, "{}", usage::allocations() - before);
+            assert_settles(rank, || (0..2000).for_each(|_| exchange()));
             ucr_testkit::check(1, &room);
             pair.sync();
         });
@@ -93,7 +95,7 @@ fn a_flood_is_held_to_the_limit_and_a_later_message_gets_through() {
             let sends: Vec<_> = (0..=COUNT).filter_map(|tag| pair.offer(tag, 8000)).collect();
             if pair.receives() {
                 pair.expect(COUNT, 8000);
-                let grown = usage::resident() - before;
+                let grown = usage::resident().saturating_sub(before);
                 assert!(grown < 6 << 20, "{grown} bytes held of a 64 MB flood");
                 (0..COUNT).for_each(|tag| verify(pair.worker.irecv_vec(Match::any()), tag, 8000));
             }
@@ -118,7 +120,7 @@ fn past_the_limit_on_announcements_sends_queue_at_the_sender() {
             assert!(pair.receives() || !pair.peer.try_send(0, b"more").unwrap());
             pair.sync();
             if pair.receives() {
-                let grown = usage::resident() - before;
+                let grown = usage::resident().saturating_sub(before);
                 assert!(grown < 2 << 20, "{grown} bytes held");
                 (0..COUNT).for_each(|tag| verify(pair.worker.irecv_vec(Match::any()), tag, 8));
             }

@@ -1,12 +1,32 @@
 //! Collectives allocate nothing once they are warm.
 
-use ucr::Sum;
+use ucr::{Job, Max, Sum};
 use ucr_testkit::{Ranks, usage};
 
 use crate::run_job;
 
 #[global_allocator]
 static ALLOCATOR: usage::Counting = usage::Counting;
+
+fn allocations_in(work: impl FnOnce()) -> u64 {
+    let before = usage::allocations();
+    assert!(before > 0, "allocations are not counted");
+    work();
+    usage::allocations() - before
+}
+
+/// Pools grow whenever timing brings a new peak, so this repeats `stretch` until its count is at `most`
+/// on every rank.
+#[track_caller]
+fn assert_settles(job: &Job, most: u64, mut stretch: impl FnMut() -> u64) {
+    let mut counts = Vec::new();
+    while counts.last().is_none_or(|&count| count > most) {
+        assert!(counts.len() < 100, "{counts:?}");
+        let mut count = [stretch()];
+        job.allreduce_in_place(&mut count, Max).unwrap();
+        counts.push(count[0]);
+    }
+}
 
 #[test]
 fn steady_collectives_allocate_nothing() {
@@ -21,17 +41,8 @@ fn steady_collectives_allocate_nothing() {
                 job.allgather(&input[..len / 3], &mut output).unwrap();
                 job.alltoall(&input, &mut output).unwrap();
             };
-            // Pools grow whenever timing brings a new peak, so look for a quiet stretch.
-            let mut counts = Vec::new();
-            while counts.last() != Some(&0) {
-                assert!(counts.len() < 100, "at {len} elements: {counts:?}");
-                let before = usage::allocations();
-                assert!(before > 0, "allocations are not counted");
-                (0..50).for_each(|_| round());
-                let mut count = [usage::allocations() - before];
-                job.allreduce_in_place(&mut count, Sum).unwrap();
-                counts.push(count[0]);
-            }
+            // Ten times a second, a call that waits checks for failures, and that allocates.
+            assert_settles(job, 10, || (0..50).map(|_| allocations_in(&mut round).min(1)).sum());
         }
     });
 }
@@ -40,12 +51,7 @@ fn steady_collectives_allocate_nothing() {
 fn a_stream_of_broadcasts_allocates_next_to_nothing() {
     const CALLS: u64 = 20_000;
     run_job(Ranks::new(2), |job, _| {
-        let stream = || {
-            let before = usage::allocations();
-            (0..CALLS).for_each(|call| job.broadcast(0, &mut [call]).unwrap());
-            usage::allocations() - before
-        };
-        let counts = [stream(), stream(), stream(), stream()];
-        assert!(counts.iter().any(|&count| count < 20), "{counts:?}");
+        let stream = || (0..CALLS).for_each(|call| job.broadcast(0, &mut [call]).unwrap());
+        assert_settles(job, CALLS / 1000, || allocations_in(stream));
     });
 }

@@ -15,7 +15,8 @@ fn a_rank_holds_descriptors_only_for_the_ranks_that_it_talks_to() {
             let measure = |stage, start: Instant, job: &Job| {
                 let time = start.elapsed();
                 rank.barrier_while(|| _ = job.worker().progress());
-                let (kib, open) = ((usage::resident() - memory) >> 10, usage::descriptors());
+                let (kib, open) =
+                    (usage::resident().saturating_sub(memory) >> 10, usage::descriptors());
                 if rank.index() == 1 {
                     let open = open - descriptors;
                     println!("{lanes} {size} {stage}: {time:.1?}, {kib} KiB, {open} descriptors");

@@ -69,7 +69,7 @@ fn calls_to_busy_peers_leave_descriptors_to_the_application() {
             };
             let _peers = Vec::from_iter((0..count).map(connect));
             member.linger(IDLE + IDLE / 2);
-            assert!(usage::descriptors() - before <= LIMIT / 2);
+            assert!(usage::descriptors() <= before + LIMIT / 2);
             rank.barrier();
         });
     }

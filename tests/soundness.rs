@@ -7,7 +7,7 @@ use std::io::IoSlice;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -180,6 +180,44 @@ fn messages_behind_a_handler_that_panics_are_still_handled() {
     assert!(catch_unwind(AssertUnwindSafe(|| worker.progress())).is_err());
     worker.progress().unwrap();
     assert_eq!(handled.get(), 2);
+}
+
+#[test]
+fn a_request_whose_wait_ends_in_a_panic_keeps_its_buffer_until_its_own_end() {
+    let (to_receiver, to_sender) = pair();
+    let (sender, receiver) = (to_receiver.worker(), to_sender.worker());
+    let data = Arc::<[u8]>::from(pattern(1, LARGE));
+    let send = to_receiver.isend(1, data.clone());
+    sender.on_active_message(1, |_| panic!("the handler is bad"));
+    to_sender.send_active(1, &[], b"").unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| send.wait())).is_err());
+    assert_eq!(Arc::strong_count(&data), 2);
+    let receive = receiver.irecv(Match::tag(1), Vec::<u8>::with_capacity(LARGE));
+    alternate([sender, receiver], || receive.is_done() && Arc::strong_count(&data) == 1);
+    assert!(receive.wait().1 == *data);
+}
+
+#[test]
+fn a_vector_that_waits_for_a_short_message_counts_only_whole_items() {
+    let (to_receiver, to_sender) = pair();
+    let receiver = to_sender.worker();
+    for is_awaited in [false, true] {
+        let exchange = |len| {
+            let receive = receiver.irecv(Match::tag(1), Vec::<u32>::with_capacity(4));
+            to_receiver.send(1, &vec![0xff_u8; len]).unwrap();
+            let (result, items) = match is_awaited {
+                true => {
+                    // A task that had to wait would take the way of any other operation.
+                    alternate([to_receiver.worker(), receiver], || receive.is_done());
+                    receiver.block_on(receive).unwrap()
+                }
+                false => receive.wait(),
+            };
+            (result.map(|received| received.len).map_err(|error| error.kind()), items)
+        };
+        assert_eq!(exchange(8), (Ok(8), vec![u32::MAX; 2]));
+        assert_eq!(exchange(6), (Err(ErrorKind::InvalidInput), vec![u32::MAX]));
+    }
 }
 
 #[test]

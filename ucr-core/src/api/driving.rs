@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::buffer;
 use super::endpoint::Endpoint;
+use super::finish::Finish;
 use super::operation::{Loan, Observer, Waiter};
-use super::request::{Finish, Request};
+use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, Result};
 use crate::proto::id::OpId;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::endpoint::Endpoint;
-use super::request::{Finish, Request};
+use super::finish::Finish;
+use super::request::Request;
 use crate::error::{ErrorKind, Result};
 use crate::proto::node::Milestone;
 

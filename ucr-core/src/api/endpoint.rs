@@ -5,9 +5,10 @@ use std::io::IoSlice;
 use std::time::Instant;
 
 use super::buffer::{self, SendBuffer};
+use super::finish::Finish;
 use super::operation::Loan;
 use super::plain::Plain;
-use super::request::{Finish, Request};
+use super::request::Request;
 use super::worker::Worker;
 use crate::allocation;
 use crate::error::{Error, ErrorKind, Result};

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use super::context::Context;
 use super::endpoint::Endpoint;
-use super::request::{self, Finish, Request};
+use super::finish::{self, Finish};
+use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::{PeerId, WorkerId};
@@ -121,7 +122,7 @@ impl Listener {
     /// Starts an [`accept`](Self::accept).
     pub fn iaccept(&self) -> Request<Incoming> {
         let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
-            let client: Client = request::product(outcome)?;
+            let client: Client = finish::product(outcome)?;
             let (context, origin) = (worker.context().clone(), worker.id());
             let caller = Caller { context, origin, from: client.from, client: Some(client) };
             Ok(Incoming { worker: worker.clone(), caller })

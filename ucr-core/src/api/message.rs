@@ -5,9 +5,9 @@ use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use super::buffer::{self, RecvBuffer};
+use super::finish::Finish;
 use super::plain::Plain;
-use super::receiving::filled;
-use super::request::{Finish, Request};
+use super::request::Request;
 use super::worker::{Shared, Worker};
 use crate::error::Result;
 use crate::proto::ops::{Received, Started};
@@ -89,7 +89,7 @@ impl Message {
         let (worker, arrival) = self.into_parts();
         // SAFETY: by `RecvBuffer`'s contract.
         unsafe {
-            Request::start(&worker, buffer, Finish::with(filled), |buffer| {
+            Request::start(&worker, buffer, Finish::FILLED, |buffer| {
                 let memory = buffer::room_of(buffer);
                 Ok(Started::Pending(worker.enter()?.node.receive_taken(arrival, memory)))
             })

@@ -8,6 +8,7 @@ pub mod context;
 pub mod driving;
 pub mod ending;
 pub mod endpoint;
+mod finish;
 pub mod giving_back;
 pub mod headroom;
 pub mod key;

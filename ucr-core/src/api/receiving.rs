@@ -4,13 +4,14 @@ use std::io::IoSliceMut;
 use std::time::Instant;
 
 use super::buffer::{self, RecvBuffer};
+use super::finish::{self, Finish};
 use super::message::Message;
 use super::operation::Loan;
 use super::plain::Plain;
-use super::request::{self, Finish, Request};
+use super::request::Request;
 use super::worker::Worker;
 use crate::allocation;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::proto::id::Space;
 use crate::proto::memory::Memory;
 use crate::proto::ops::{Outcome, Product, Received, Started};
@@ -126,7 +127,7 @@ impl Worker {
                 self,
                 (None, filter),
                 buffer,
-                Finish::with(filled),
+                Finish::FILLED,
                 #[inline(always)]
                 |buffer| buffer.room(),
                 #[inline(always)]
@@ -146,9 +147,9 @@ impl Worker {
                 false,
             )))
         };
-        let finish = |items: &mut Vec<T>, outcome: &mut Outcome, worker: &Worker| {
-            *items = request::product::<Items<T>>(outcome)?.0;
-            filled(items, outcome, worker)
+        let finish = |items: &mut Vec<T>, outcome: &mut Outcome, _: &Worker| {
+            *items = finish::product::<Items<T>>(outcome)?.0;
+            finish::filled(items, outcome, Vec::set_filled)
         };
         // SAFETY: the operation owns the vector that it writes to.
         unsafe { Request::start(self, Vec::new(), Finish::with(finish), start) }
@@ -185,31 +186,6 @@ impl Worker {
         let arrival = self.inspect()?.node.take(self.space, filter);
         Ok(arrival.map(|arrival| Message::new(self, arrival)))
     }
-}
-
-/// Tells a buffer how much of it a message has filled.
-#[inline(always)]
-pub(super) fn filled<B: RecvBuffer>(
-    buffer: &mut B,
-    outcome: &mut Outcome,
-    _: &Worker,
-) -> Result<Received> {
-    let result = outcome.result();
-    let len = match &result {
-        Ok(received) => received.len,
-        Err(error) if matches!(error.kind(), ErrorKind::Truncated { .. }) => outcome.filled,
-        Err(_) => return result,
-    };
-    // SAFETY: the receive has written that many bytes of the room.
-    if unsafe { buffer.set_filled(len) } || result.is_err() { result } else { Err(ragged(len)) }
-}
-
-#[cold]
-fn ragged(len: usize) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("a message of {len} bytes is not a whole number of the buffer's items"),
-    )
 }
 
 pub(super) fn allocate<T: Plain>(len: usize) -> Result<(Product, Memory)> {

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::task::{self, Poll};
 use std::time::Instant;
 
+use super::finish::Finish;
 use super::giving_back::Ticket;
 use super::operation::Waiter;
 use super::worker::{Shared, Worker};
@@ -19,64 +20,6 @@ use crate::proto::memory::Memory;
 use crate::proto::ops::{Outcome, Received, Started};
 use crate::proto::tag::filter::Match;
 use crate::proto::tag::salvage::{Kept, copy_of};
-
-type Convert<T, B> = fn(&mut B, &mut Outcome, &Worker) -> Result<T>;
-
-/// Turns what the engine reports into a request's result.
-///
-/// The two commonest ways need no call, which would force the request out of registers.
-pub(super) struct Finish<T, B>(Option<Convert<T, B>>);
-
-impl<B> Finish<(), B> {
-    pub const NOTHING: Self = Self(None);
-}
-
-impl<B> Finish<Received, B> {
-    pub const MESSAGE: Self = Self(None);
-}
-
-impl<T, B> Finish<T, B> {
-    #[inline(always)]
-    pub fn with(convert: Convert<T, B>) -> Self {
-        Self(Some(convert))
-    }
-
-    /// The result of a receive that has simply succeeded, if that needs no call.
-    #[inline(always)]
-    fn plain(&self, worker: &Worker, id: OpId) -> Option<T> {
-        if self.0.is_some() || size_of::<T>() == 0 {
-            return None;
-        }
-        let received = worker.release_plain(id)?.copied();
-        // SAFETY: only the two constants have no function, and their `T` is `()` or `Received`.
-        Some(unsafe { mem::transmute_copy(&received) })
-    }
-
-    #[inline(always)]
-    fn apply(
-        self,
-        mut buffer: MaybeUninit<B>,
-        mut outcome: Outcome,
-        worker: &Worker,
-    ) -> (Result<T>, MaybeUninit<B>) {
-        let result = match self.0 {
-            // SAFETY: as in `plain`.
-            None => outcome.result().map(|info| unsafe { mem::transmute_copy(&info) }),
-            // SAFETY: a request's buffer is initialized, and its operation has ended.
-            Some(convert) => convert(unsafe { buffer.assume_init_mut() }, &mut outcome, worker),
-        };
-        (result, buffer)
-    }
-}
-
-/// The `product` of an operation that has succeeded.
-pub(super) fn product<T: 'static>(outcome: &mut Outcome) -> Result<T> {
-    outcome.result()?;
-    let product = outcome.product.take().and_then(|product| product.downcast().ok());
-    product.map(|product| *product).ok_or_else(|| {
-        Error::new(crate::ErrorKind::Protocol, "the peer gave the wrong kind of answer")
-    })
-}
 
 /// A receive that matched at once, with what it takes to give its message back.
 struct Matched<T> {
@@ -174,12 +117,13 @@ impl<T, B> Request<T, B> {
             Ok(Started::Pending(id)) => {
                 Self { state: State::Pending { worker: worker.clone(), id, finish }, buffer }
             }
-            Ok(Started::Done(info, _)) if finish.0.is_none() => {
-                // SAFETY: as in `Finish::plain`.
-                Self { state: State::Done(unsafe { mem::transmute_copy(&info) }), buffer }
-            }
             Ok(Started::Done(info, _)) => {
-                let (result, buffer) = finish.apply(buffer, Outcome::plain(info), worker);
+                if let Some(value) = finish.plain(info) {
+                    return Self { state: State::Done(value), buffer };
+                }
+                // SAFETY: as above.
+                let result =
+                    finish.apply(unsafe { buffer.assume_init_mut() }, Outcome::plain(info), worker);
                 Self { state: result.map_or_else(State::failed, State::Done), buffer }
             }
             Err(error) => Self { state: State::failed(error), buffer },
@@ -226,8 +170,8 @@ impl<T, B> Request<T, B> {
                 }
                 State::Over(error) => Err(seen(ptr::read(error))),
                 State::Pending { worker, id, finish } => {
-                    let (worker, finish) = (ptr::read(worker), ptr::read(finish));
-                    match finish.plain(&worker, *id) {
+                    let (worker, finish) = (ptr::read(worker), *finish);
+                    match finish.release_plain(&worker, *id) {
                         Some(value) => Ok(value),
                         // Taken apart, or the other results would pass through its memory too.
                         None => match Self::wait_long(worker, *id, finish, buffer) {
@@ -241,26 +185,31 @@ impl<T, B> Request<T, B> {
         }
     }
 
+    /// [`Self::wait`] for a request in flight, or one whose result needs a call.
     #[cold]
     #[inline(never)]
     fn wait_long(
         worker: Worker,
         id: OpId,
         finish: Finish<T, B>,
-        buffer: MaybeUninit<B>,
+        mut buffer: MaybeUninit<B>,
     ) -> (Result<T>, B) {
-        // A request again, which keeps the buffer safe if a callback panics.
-        let mut this = Self { state: State::Pending { worker, id, finish }, buffer };
-        if let State::Pending { worker, .. } = &this.state
-            && !worker.is_done(id)
-        {
-            // Without a deadline it fails only in a forked child, which `take` reports.
-            _ = worker.wait_for(id, None);
+        let unwinding = Unwinding { worker: &worker, id, finish, buffer: &mut buffer };
+        worker.wait_out(id);
+        mem::forget(unwinding);
+        // SAFETY: it is initialized, and is used only once its operation has been released. A panic from
+        // here on leaks it.
+        unsafe {
+            // Results that met in one variable would be copied through the stack.
+            match finish.release_filled(&worker, id, buffer.assume_init_mut()) {
+                Some(Ok(value)) => (Ok(value), buffer.assume_init()),
+                Some(Err(error)) => (Err(error.seen()), buffer.assume_init()),
+                None => {
+                    let result = finish.release_any(&worker, id, buffer.assume_init_mut());
+                    (result.map_err(Error::seen), buffer.assume_init())
+                }
+            }
         }
-        let result = this.take();
-        mem::forget(this);
-        let (result, buffer) = result.expect("only a spent request has no result");
-        (result.map_err(Error::seen), buffer)
     }
 
     /// Like [`wait`](Self::wait), but gives the request back, still in flight, at the deadline.
@@ -284,26 +233,20 @@ impl<T, B> Request<T, B> {
     /// Hands out the result of an operation that is done.
     #[inline(always)]
     fn take(&mut self) -> Option<(Result<T>, B)> {
-        let buffer = mem::replace(&mut self.buffer, MaybeUninit::uninit());
-        let (result, buffer) = match mem::replace(&mut self.state, State::SPENT) {
+        let result = match mem::replace(&mut self.state, State::SPENT) {
             State::Over(None) => return None,
-            State::Done(value) => (Ok(value), buffer),
-            State::Matched(matched) => (Ok(matched.info), buffer),
-            State::Over(Some(error)) => (Err(error), buffer),
-            State::Pending { worker, id, finish } => match worker
-                .release_plain(id)
-                .map_or_else(|| worker.release(id), |info| Ok(Outcome::plain(info)))
-            {
-                Ok(outcome) => finish.apply(buffer, outcome, &worker),
-                Err(error) => {
-                    // The operation may still be using the buffer, which this panic leaks.
-                    worker.assert_forked(&error);
-                    (Err(error), buffer)
-                }
-            },
+            State::Done(value) => Ok(value),
+            State::Matched(matched) => Ok(matched.info),
+            State::Over(Some(error)) => Err(error),
+            State::Pending { worker, id, finish } => {
+                // SAFETY: it is initialized unless `SPENT`. A panic from here on leaks it.
+                let buffer = unsafe { self.buffer.assume_init_mut() };
+                let filled = finish.release_filled(&worker, id, buffer);
+                filled.unwrap_or_else(|| finish.release_any(&worker, id, buffer))
+            }
         };
         // SAFETY: it was initialized, and `SPENT` keeps it from being read again.
-        Some((result, unsafe { buffer.assume_init() }))
+        Some((result, unsafe { self.buffer.assume_init_read() }))
     }
 
     #[cold]
@@ -332,6 +275,23 @@ impl<T, B> Request<T, B> {
                 as Box<dyn Any>
         });
         worker.set_waiter(id, Waiter::Parked(parked));
+    }
+}
+
+/// The parts of a request whose wait runs callbacks. If one panics, they are dropped as a request.
+struct Unwinding<'a, T, B> {
+    worker: &'a Worker,
+    id: OpId,
+    finish: Finish<T, B>,
+    buffer: &'a mut MaybeUninit<B>,
+}
+
+impl<T, B> Drop for Unwinding<'_, T, B> {
+    #[cold]
+    fn drop(&mut self) {
+        let state =
+            State::Pending { worker: self.worker.clone(), id: self.id, finish: self.finish };
+        drop(Request { state, buffer: mem::replace(self.buffer, MaybeUninit::uninit()) });
     }
 }
 

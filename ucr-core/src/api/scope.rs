@@ -6,10 +6,11 @@ use std::ptr::slice_from_raw_parts_mut;
 
 use super::buffer;
 use super::endpoint::Endpoint;
+use super::finish::Finish;
 use super::plain::Plain;
 use super::receiving;
 use super::remote_window::RemoteWindow;
-use super::request::{Finish, Request};
+use super::request::Request;
 use super::worker::Worker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::id::OpId;

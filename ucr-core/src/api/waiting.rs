@@ -118,6 +118,13 @@ impl Worker {
         )
     }
 
+    /// The same without a deadline, in one place for every type of request.
+    #[inline(never)]
+    pub(super) fn wait_out(&self, id: OpId) {
+        // It fails only in a forked child, where the operation's release says so.
+        _ = self.wait_for(id, None);
+    }
+
     /// Progresses until `done`, without running any of the application's code.
     pub(super) fn drain(&self, mut done: impl FnMut(&mut Engine) -> bool) {
         // It fails only in a forked child, whose memory no peer writes.

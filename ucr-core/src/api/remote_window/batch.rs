@@ -4,7 +4,8 @@ use std::ptr::slice_from_raw_parts_mut;
 
 use super::RemoteWindow;
 use crate::api::buffer::{self, RecvBuffer, SendBuffer};
-use crate::api::request::{Finish, Request};
+use crate::api::finish::Finish;
+use crate::api::request::Request;
 use crate::error::{Error, ErrorKind, Result};
 use crate::proto::memory::Memory;
 use crate::proto::ops::Started;

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use super::buffer::{self, RecvBuffer, SendBuffer};
 use super::endpoint::Endpoint;
+use super::finish::{self, Finish};
 use super::key::Key;
 use super::plain::Plain;
-use super::request::{self, Finish, Request};
+use super::request::Request;
 use super::window::{Word, misaligned};
 use super::worker::Worker;
 use crate::engine::LONG_ACCESS_BYTES;
@@ -58,7 +59,7 @@ impl Endpoint {
     /// Starts an [`open`](Self::open).
     pub fn iopen(&self, key: &Key) -> Request<RemoteWindow> {
         let finish = |(): &mut (), outcome: &mut Outcome, worker: &Worker| {
-            let grant = ManuallyDrop::new(request::product(outcome)?);
+            let grant = ManuallyDrop::new(finish::product(outcome)?);
             Ok(RemoteWindow { endpoint: Self::new(worker.clone(), outcome.info.source), grant })
         };
         Request::bare(&self.worker, Finish::with(finish), || {

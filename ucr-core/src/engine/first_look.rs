@@ -12,7 +12,7 @@ const CYCLES_PER_PART: u32 = 2;
 const MOST_PAUSES: u32 = 24;
 /// What a look that was too early adds at least, where one in time takes one part away. It adds more
 /// between cores that are far apart, where it costs more.
-const EARLY_PARTS: u32 = 4;
+const EARLY_PARTS: u32 = 2;
 
 #[derive(Default)]
 pub struct FirstLook(u32);
@@ -20,7 +20,7 @@ pub struct FirstLook(u32);
 impl FirstLook {
     #[inline(always)]
     pub fn pauses(&self) -> u32 {
-        1 + self.0 / PARTS
+        self.0 / PARTS
     }
 
     /// Pauses until the answer is likely to be there.

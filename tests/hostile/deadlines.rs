@@ -143,25 +143,17 @@ fn a_huge_message_whose_receive_was_dropped_is_handed_on_in_steps() {
     using("sm", 2).run(|rank| {
         let pair = Pair::join(rank);
         let send = pair.offer(1, HUGE);
-        pair.transfer(2, SMALL);
-        drop(pair.post(Match::tag(1), HUGE));
-        let heir = pair.post(Match::tag(1), HUGE);
-        let is_done = || heir.as_ref().is_none_or(|heir| heir.is_done());
-        // The ranks take turns, since the sender may help, and so touches the receiver's pages too.
-        while rank.allgather(&[is_done().into()]) != [[1], [1]] {
-            if pair.sends() {
-                pair.progress();
+        if pair.receives() {
+            pair.await_arrival(Match::tag(1));
+            drop(pair.post(Match::tag(1), HUGE));
+            let heir = pair.post(Match::tag(1), HUGE).unwrap();
+            // Each copy goes to pages that nothing has touched, so they show what a call has done.
+            while !heir.is_done() {
+                let touched = usage::first_touched(|| pair.progress());
+                assert!(touched < HUGE / 4, "one call has copied {touched} bytes");
             }
-            rank.barrier();
-            if pair.receives() {
-                // Each copy goes to pages that nothing has touched, so they show what a call has done.
-                let before = usage::resident();
-                pair.progress();
-                let grown = usage::resident().saturating_sub(before);
-                assert!(grown < HUGE / 4, "one call has copied {grown} bytes");
-            }
+            crate::support::verify(heir, 1, HUGE);
         }
-        heir.into_iter().for_each(|heir| crate::support::verify(heir, 1, HUGE));
         finish(send);
         pair.sync();
     });

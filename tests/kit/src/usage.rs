@@ -27,6 +27,23 @@ pub fn resident() -> usize {
     (kib("RssAnon") + kib("RssShmem")) * 1024
 }
 
+/// The bytes of the pages that `work` is the first to touch. Unlike the growth of [`resident`], that
+/// counts pages which it frees again, and none that a peer writes meanwhile. Huge pages stay off.
+pub fn first_touched(work: impl FnOnce()) -> usize {
+    let faults = || {
+        // SAFETY: the structure consists of integers, and the call only fills it.
+        unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &mut usage), 0);
+            usage.ru_minflt as usize
+        }
+    };
+    rustix::thread::disable_transparent_huge_pages(true).unwrap();
+    let before = faults();
+    work();
+    (faults() - before) * rustix::param::page_size()
+}
+
 /// The number of open descriptors.
 pub fn descriptors() -> usize {
     // One of them reads the directory.

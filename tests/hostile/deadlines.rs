@@ -138,6 +138,14 @@ fn a_cancellation_that_crosses_a_late_receive_still_ends_the_send() {
     }
 }
 
+/// Each copy goes to pages that nothing has touched, so they show what a call has done.
+#[track_caller]
+fn in_a_step<T>(call: impl FnOnce() -> T) -> T {
+    let (result, touched) = usage::first_touched(call);
+    assert!(touched < HUGE / 4, "one call has copied {touched} bytes");
+    result
+}
+
 #[test]
 fn a_huge_message_whose_receive_was_dropped_is_handed_on_in_steps() {
     using("sm", 2).run(|rank| {
@@ -145,12 +153,10 @@ fn a_huge_message_whose_receive_was_dropped_is_handed_on_in_steps() {
         let send = pair.offer(1, HUGE);
         if pair.receives() {
             pair.await_arrival(Match::tag(1));
-            drop(pair.post(Match::tag(1), HUGE));
-            let heir = pair.post(Match::tag(1), HUGE).unwrap();
-            // Each copy goes to pages that nothing has touched, so they show what a call has done.
+            in_a_step(|| drop(pair.post(Match::tag(1), HUGE)));
+            let heir = in_a_step(|| pair.post(Match::tag(1), HUGE).unwrap());
             while !heir.is_done() {
-                let touched = usage::first_touched(|| pair.progress());
-                assert!(touched < HUGE / 4, "one call has copied {touched} bytes");
+                in_a_step(|| pair.progress());
             }
             crate::support::verify(heir, 1, HUGE);
         }

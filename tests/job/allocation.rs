@@ -1,5 +1,7 @@
 //! Collectives allocate nothing once they are warm.
 
+use std::time::Instant;
+
 use ucr::{Job, Max, Sum};
 use ucr_testkit::{Ranks, usage};
 
@@ -41,8 +43,13 @@ fn steady_collectives_allocate_nothing() {
                 job.allgather(&input[..len / 3], &mut output).unwrap();
                 job.alltoall(&input, &mut output).unwrap();
             };
-            // Ten times a second, a call that waits checks for failures, and that allocates.
-            assert_settles(job, 10, || (0..50).map(|_| allocations_in(&mut round).min(1)).sum());
+            println!("{len} elements");
+            assert_settles(job, 0, || {
+                let start = Instant::now();
+                let allocating: u64 = (0..50).map(|_| allocations_in(&mut round).min(1)).sum();
+                // Ten times a second, a call that waits checks for failures, and that allocates.
+                allocating.saturating_sub(1 + start.elapsed().as_millis() as u64 / 100)
+            });
         }
     });
 }

@@ -27,9 +27,10 @@ pub fn resident() -> usize {
     (kib("RssAnon") + kib("RssShmem")) * 1024
 }
 
-/// The bytes of the pages that `work` is the first to touch. Unlike the growth of [`resident`], that
-/// counts pages which it frees again, and none that a peer writes meanwhile. Huge pages stay off.
-pub fn first_touched(work: impl FnOnce()) -> usize {
+/// Runs `work`, and counts the bytes of the pages that it is the first to touch. Unlike the growth of
+/// [`resident`], that includes pages which it frees again, and none that a peer writes meanwhile. Huge
+/// pages stay off.
+pub fn first_touched<T>(work: impl FnOnce() -> T) -> (T, usize) {
     let faults = || {
         // SAFETY: the structure consists of integers, and the call only fills it.
         unsafe {
@@ -40,8 +41,7 @@ pub fn first_touched(work: impl FnOnce()) -> usize {
     };
     rustix::thread::disable_transparent_huge_pages(true).unwrap();
     let before = faults();
-    work();
-    (faults() - before) * rustix::param::page_size()
+    (work(), (faults() - before) * rustix::param::page_size())
 }
 
 /// The number of open descriptors.

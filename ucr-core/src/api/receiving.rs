@@ -39,7 +39,7 @@ impl Worker {
     /// Receives the oldest message that `filter` accepts. One sender's messages match in order.
     ///
     /// # Errors
-    /// [`Truncated`](ErrorKind::Truncated) if the message is longer than `buffer`, or the error of
+    /// [`Truncated`](crate::ErrorKind::Truncated) if the message is longer than `buffer`, or the error of
     /// the peer that `filter` names. A receive from any peer outlasts the failure of each, unless
     /// it matches a message whose payload was lost with its sender: it then fails in that one's place.
     #[inline]

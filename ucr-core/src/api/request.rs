@@ -197,8 +197,8 @@ impl<T, B> Request<T, B> {
         let unwinding = Unwinding { worker: &worker, id, finish, buffer: &mut buffer };
         worker.wait_out(id);
         mem::forget(unwinding);
-        // SAFETY: it is initialized, and is used only once its operation has been released. A panic from
-        // here on leaks it.
+        // SAFETY: it is initialized, and is used only after its operation's release, or in a forked child,
+        // whose memory no peer writes. A panic from here on leaks it.
         unsafe {
             // Results that met in one variable would be copied through the stack.
             match finish.release_filled(&worker, id, buffer.assume_init_mut()) {

@@ -121,7 +121,7 @@ impl Worker {
     /// The same without a deadline, in one place for every type of request.
     #[inline(never)]
     pub(super) fn wait_out(&self, id: OpId) {
-        // It fails only in a forked child, where the operation's release says so.
+        // It fails only in a forked child or within a `Pack`, and then the operation's release does too.
         _ = self.wait_for(id, None);
     }
 

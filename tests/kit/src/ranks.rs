@@ -154,8 +154,11 @@ impl Ranks {
         let role: Vec<usize> = role.split(' ').map(|number| number.parse().unwrap()).collect();
         if role[0] == run {
             // SAFETY: the test process left this descriptor open for this one use.
-            let socket = unsafe { UnixStream::from_raw_fd(role[2] as i32) };
-            fcntl_setfd(&socket, FdFlags::CLOEXEC).unwrap();
+            let inherited = unsafe { UnixStream::from_raw_fd(role[2] as i32) };
+            // Its number depends on the tests that run beside this one, and may be one that a test
+            // takes for a launcher's channel. A copy gets the lowest, and is closed on exec.
+            let socket = inherited.try_clone().unwrap();
+            drop(inherited);
             let (index, size) = (role[1], self.scenarios.len());
             let directory = env::var_os(DIRECTORY).unwrap().into();
             let rank = Rank { index, size, directory, socket, inbox: Default::default() };

@@ -16,9 +16,7 @@ static ALLOCATOR: usage::Counting = usage::Counting;
 #[track_caller]
 fn assert_settles(rank: &Rank, mut stretch: impl FnMut()) {
     let is_quiet = |_| {
-        let before = usage::allocations();
-        stretch();
-        let is_quiet = usage::allocations() == before;
+        let is_quiet = usage::allocations(&mut stretch) == 0;
         rank.allgather(&[is_quiet.into()]) == [[1], [1]]
     };
     assert!((0..100).any(is_quiet), "every stretch has allocated");

@@ -10,13 +10,6 @@ use crate::run_job;
 #[global_allocator]
 static ALLOCATOR: usage::Counting = usage::Counting;
 
-fn allocations_in(work: impl FnOnce()) -> u64 {
-    let before = usage::allocations();
-    assert!(before > 0, "allocations are not counted");
-    work();
-    usage::allocations() - before
-}
-
 /// Pools grow whenever timing brings a new peak, so this repeats `stretch` until its count is at `most`
 /// on every rank.
 #[track_caller]
@@ -46,7 +39,7 @@ fn steady_collectives_allocate_nothing() {
             println!("{len} elements");
             assert_settles(job, 0, || {
                 let start = Instant::now();
-                let allocating: u64 = (0..50).map(|_| allocations_in(&mut round).min(1)).sum();
+                let allocating: u64 = (0..50).map(|_| usage::allocations(&mut round).min(1)).sum();
                 // Ten times a second, a call that waits checks for failures, and that allocates.
                 allocating.saturating_sub(1 + start.elapsed().as_millis() as u64 / 100)
             });
@@ -59,6 +52,6 @@ fn a_stream_of_broadcasts_allocates_next_to_nothing() {
     const CALLS: u64 = 20_000;
     run_job(Ranks::new(2), |job, _| {
         let stream = || (0..CALLS).for_each(|call| job.broadcast(0, &mut [call]).unwrap());
-        assert_settles(job, CALLS / 1000, || allocations_in(stream));
+        assert_settles(job, 19, || usage::allocations(stream));
     });
 }

@@ -64,9 +64,12 @@ pub fn heap() -> usize {
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
-/// How often this thread has allocated, if [`Counting`] is the global allocator.
-pub fn allocations() -> u64 {
-    ALLOCATIONS.get()
+/// How often this thread allocates in `work`. [`Counting`] has to be the global allocator.
+pub fn allocations(work: impl FnOnce()) -> u64 {
+    let before = ALLOCATIONS.get();
+    assert!(before > 0, "allocations are not counted");
+    work();
+    ALLOCATIONS.get() - before
 }
 
 /// The system's allocator, counted for [`allocations`].
